@@ -1,0 +1,1 @@
+"""What the operator runs: the CLI, settings, the supervisor, generators and benchmarks."""

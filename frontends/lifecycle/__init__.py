@@ -1,0 +1,1 @@
+"""One request's life: select, send, first token, finish, with retries and resumption."""

@@ -1,0 +1,208 @@
+"""The channel between the supervisor and each child, and the child's end of it.
+
+A child is started as `python -m PACKAGE FD`, reads one `Boot`, and then proves life with a `Heartbeat`
+from its main loop, never from a side thread, which would go on beating while the loop is stuck.
+"""
+
+import asyncio
+import logging
+import os
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable
+from typing import Generic, Literal, NoReturn, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from ipc import metrics
+from ipc.counters import Counters
+from ipc.logs import LogSettings, configure_logging
+from ipc.rundir import RunDir
+from ipc.wire import FrameReader, frame
+from ipc.workers import WorkerSpec
+
+ProcessRole = Literal["frontend", "coordinator", "proxy", "generator", "engine"]
+ProcessState = Literal["starting", "ready", "draining", "backoff"]
+
+HEARTBEAT_SECONDS = 1.0
+EXIT_CANNOT_BOOT = 3
+
+S = TypeVar("S")
+log = logging.getLogger(__name__)
+
+
+class Boot(Struct, tag=True, kw_only=True):
+    role: ProcessRole
+    slot: int
+    name: str  # such as "frontend-3"; a generator's worker id
+    generation: int  # rises with every process that the supervisor starts
+    lane: int  # in the shared counters; for frontends and the coordinator also the process field of ids
+    node: int
+    run_dir: str
+    counters_fd: int
+    sockets: tuple[int, ...] = ()  # listeners: a frontend's public ones; the coordinator's Unix, then TCP
+    log: LogSettings = LogSettings()
+    settings: bytes = b""  # the role's own settings, in msgpack
+
+
+class Drain(Struct, tag=True):
+    """Take no new work, finish what runs within `timeout`, then exit."""
+
+    timeout: float
+    # A successor takes over, so idle connections get their keep-alive time rather than a prompt close.
+    replaced: bool = False
+
+
+class Reconfigure(Struct, tag=True):
+    """New settings, for a child that takes them without a restart."""
+
+    settings: bytes
+
+
+class ProcessInfo(Struct, kw_only=True):
+    role: ProcessRole
+    slot: int
+    name: str
+    pid: int | None
+    state: ProcessState
+    restarts: int
+    lane: int | None = None
+    started_at: float | None = None
+    detail: str = ""  # progress while it starts; else why the slot's last process ended
+    last_output: tuple[str, ...] = ()
+
+
+class Restart(Struct, kw_only=True):
+    at: float
+    name: str
+    cause: str
+
+
+class Roster(Struct, tag=True, kw_only=True):
+    """What the supervisor runs. The coordinator gets one after `Boot` and whenever it changes."""
+
+    processes: tuple[ProcessInfo, ...] = ()
+    # Generators and routed engines, from the moment they are wanted until their process has gone.
+    workers: tuple[WorkerSpec, ...] = ()
+    # Each of those workers' process state, by worker id.
+    worker_states: dict[str, ProcessState] = {}
+    recent_restarts: tuple[Restart, ...] = ()
+    stopping: bool = False
+
+
+class Heartbeat(Struct, tag=True):
+    pass
+
+
+class Progress(Struct, tag=True):
+    text: str
+
+
+class Ready(Struct, tag=True):
+    pass
+
+
+class CannotBoot(Struct, tag=True):
+    cause: str
+
+
+class FleetState(Struct, tag=True, kw_only=True):
+    """From the coordinator, whenever it changes."""
+
+    ready: bool
+    summary: str = ""  # one line; what is missing when it is not ready
+    # The draining workers that no longer hold a request, and so can be stopped.
+    drained: tuple[str, ...] = ()
+
+
+ToChild = Boot | Drain | Reconfigure | Roster
+ToSupervisor = Heartbeat | Progress | Ready | CannotBoot | FleetState
+
+
+class Child(Generic[S]):
+    """A child's end of the channel, with all that it was handed."""
+
+    def __init__(self, settings_type: type[S]) -> None:
+        self._socket = socket.socket(fileno=int(sys.argv[1]))
+        self._socket.set_inheritable(False)
+        self._reader = FrameReader[ToChild](ToChild)
+        self._settings_type = settings_type
+        self._inbox: list[ToChild] = []
+        while not self._inbox:
+            self._read(0)
+        boot = self._inbox.pop(0)
+        assert isinstance(boot, Boot)
+        self.boot = boot
+        self.settings = self.decode_settings(boot.settings)
+        self.run_dir = RunDir(boot.run_dir)
+        self.counters = Counters(boot.counters_fd, boot.lane)
+        self._beat_due = 0.0
+        configure_logging(boot.log, boot.name)
+        with open("/proc/self/comm", "w") as name:
+            name.write(boot.name)
+
+    def decode_settings(self, encoded: bytes) -> S:
+        return msgspec.msgpack.decode(encoded, type=self._settings_type)
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def send(self, message: ToSupervisor) -> None:
+        try:
+            self._socket.sendall(frame(message))
+        except ConnectionError:
+            self._orphaned()
+
+    def cannot_boot(self, cause: str) -> NoReturn:
+        self.send(CannotBoot(cause))
+        sys.exit(EXIT_CANNOT_BOOT)
+
+    def receive(self) -> list[ToChild]:
+        """The messages that have arrived. Never blocks."""
+        self._read(socket.MSG_DONTWAIT)
+        messages, self._inbox = self._inbox, []
+        return messages
+
+    def beat(self) -> None:
+        """Call it at least every `HEARTBEAT_SECONDS`; extra calls cost next to nothing."""
+        now = time.monotonic()
+        if now >= self._beat_due - 0.05:
+            lag = max(0.0, now - self._beat_due) if self._beat_due else 0.0
+            self.counters.set(metrics.LOOP_LAG, lag, self.boot.role, str(self.boot.slot))
+            self._beat_due = now + HEARTBEAT_SECONDS
+            self.send(Heartbeat())
+
+    def attach(self, on_message: Callable[[ToChild], None], drain_timeout: float) -> None:
+        """For a child on asyncio: beats from the running loop, and delivers messages and SIGTERM as a `Drain`."""
+        loop = asyncio.get_running_loop()
+
+        def deliver() -> None:
+            for message in self.receive():
+                on_message(message)
+
+        def beat() -> None:
+            self.beat()
+            loop.call_later(HEARTBEAT_SECONDS, beat)
+
+        loop.add_reader(self.fileno(), deliver)
+        loop.call_soon(deliver)
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(number, on_message, Drain(drain_timeout, replaced=True))
+        beat()
+
+    def _read(self, flags: int) -> None:
+        try:
+            data = self._socket.recv(2**18, flags)
+        except BlockingIOError:
+            return
+        except ConnectionError:
+            data = b""
+        if not data:
+            self._orphaned()
+        self._inbox += self._reader.feed(data)
+
+    def _orphaned(self) -> NoReturn:
+        os._exit(1)  # The supervisor is gone, and a new one needs the port.

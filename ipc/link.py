@@ -1,0 +1,127 @@
+"""The two-way link between a frontend and the coordinator.
+
+A frontend sends `upgrade_request()` on the coordinator's socket and gets a 101 and then a `Topology`.
+From there each side writes frames (`ipc.wire`), each a list of the messages of one event-loop turn.
+A reservation is named by (request id, role) and belongs to the link that made it.
+"""
+
+from enum import IntEnum
+
+from msgspec import Struct
+
+from ipc.routing_key import RoutingKey
+from ipc.wire import WIRE_VERSION
+from ipc.workers import Role, Topology
+
+LINK_PATH = "/link"
+LINK_PROTOCOL = f"fleet-link/{WIRE_VERSION}"
+
+
+def upgrade_request(token: str | None = None) -> bytes:
+    credentials = f"authorization: Bearer {token}\r\n" if token else ""
+    head = f"GET {LINK_PATH} HTTP/1.1\r\nhost: fleet\r\nconnection: upgrade\r\nupgrade: {LINK_PROTOCOL}\r\n"
+    return f"{head}{credentials}\r\n".encode()
+
+
+class Outcome(IntEnum):
+    OK = 0
+    CANCELLED = 1  # The client left, or the other leg failed: no fault of this worker.
+    REJECTED = 2  # A 4xx: the request's fault.
+    BUSY = 3  # 429 or 503.
+    FAILED = 4  # Another 5xx, a cut stream or a time-out.
+    UNREACHABLE = 5  # No connection could be made.
+
+
+class Refusal(IntEnum):
+    NO_WORKER = 0
+    QUEUE_FULL = 1
+    QUEUE_TIMEOUT = 2
+    RATE_LIMIT = 3
+
+
+class _Message(Struct, array_like=True, gc=False):
+    pass
+
+
+class Select(_Message, tag=1):
+    """Answered by `Selected` or `Refused`: at once, or after a wait in the admission queue."""
+
+    req_id: int
+    role: Role
+    attempt: int  # Echoed, so that an answer to an abandoned attempt is known as such.
+    model: str
+    key: RoutingKey
+    stream: bool = True  # False: no `FirstToken` will come.
+    tenant: str = ""  # The API key's name.
+    priority: int = 0  # Lower goes first, as in vLLM.
+    exclude: tuple[str, ...] = ()
+    # The request was admitted before: it goes to the front of the queue and is not charged again.
+    retry: bool = False
+    # Only this worker will do, healthy or draining, whatever the model and role.
+    pinned: str | None = None
+
+
+class FirstToken(_Message, tag=2):
+    req_id: int
+    role: Role
+
+
+class Finish(_Message, tag=3):
+    """Releases a reservation, or takes a selection out of the queue. Idempotent."""
+
+    req_id: int
+    role: Role
+    outcome: Outcome = Outcome.OK
+    # As the worker reported them; -1 when it did not.
+    prompt_tokens: int = -1
+    cached_tokens: int = -1
+    completion_tokens: int = -1
+
+
+class Held(_Message):
+    req_id: int
+    role: Role
+    worker: str
+    model: str
+    num_tokens: int
+    tenant: str
+    prefilling: bool
+
+
+class Declare(_Message, tag=4):
+    """Replaces all that the link holds or waits for. A link's first message, and the first after a silence."""
+
+    held: list[Held]
+
+
+class Ping(_Message, tag=5):
+    """Sent twice a second while a frontend has work. A coordinator that does not answer is taken as away."""
+
+    serial: int
+    # The workers that produced output since the last ping: they are busy, not dead.
+    active: list[str] = []
+
+
+class Selected(_Message, tag=6):
+    req_id: int
+    role: Role
+    attempt: int
+    worker: str
+    cached_tokens: int  # This worker's expected cache match.
+
+
+class Refused(_Message, tag=7):
+    req_id: int
+    role: Role
+    attempt: int
+    reason: Refusal
+    message: str
+    retry_after: int = 0
+
+
+class Pong(_Message, tag=8):
+    serial: int
+
+
+ToCoordinator = Select | FirstToken | Finish | Declare | Ping
+ToFrontend = Selected | Refused | Pong | Topology

@@ -1,0 +1,20 @@
+"""The coordinator's settings."""
+
+from msgspec import Struct
+
+from ipc.settings.cluster import ClusterSettings
+from ipc.settings.routing import KeyLimits, Limits, RoutingSettings
+from ipc.workers import WorkerSpec
+
+
+class CoordinatorSettings(Struct, frozen=True, kw_only=True):
+    upstreams: tuple[WorkerSpec, ...] = ()  # external engines; supervised workers come in the `Roster`
+    policy: str = "cache_aware"
+    routing: RoutingSettings = RoutingSettings()
+    limits: Limits = Limits()
+    key_limits: dict[str, KeyLimits] = {}  # by key name
+    aliases: dict[str, str] = {}
+    tokenized_models: tuple[str, ...] = ()  # the models that frontends have a tokenizer for
+    admin_token: str | None = None
+    public_url: str = ""  # where the frontends listen, for `/status`
+    cluster: ClusterSettings = ClusterSettings()

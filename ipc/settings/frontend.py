@@ -1,0 +1,80 @@
+"""A frontend's settings."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from ipc.settings.cluster import LinkSettings
+from ipc.settings.generation import LocalModel
+from ipc.settings.routing import KeyLimits, Limits
+from ipc.settings.store import StoreSettings
+from ipc.settings.tracing import TracingSettings
+
+Seconds = Annotated[float, Meta(gt=0, le=10**7)]
+Size = Annotated[int, Meta(gt=0)]
+RoutePath = Annotated[str, Meta(pattern=r"^/[A-Za-z0-9._~:/-]*$")]
+
+
+class Timeouts(Struct, frozen=True, kw_only=True):
+    connect: Annotated[Seconds, Meta(description="Seconds to reach an engine, its name and TLS included.")] = 5
+    first_token: Annotated[Seconds, Meta(description="Seconds from sending a stream to its first event.")] = 300
+    silence: Annotated[Seconds, Meta(description="Seconds between two events of a stream.")] = 60
+    request: Annotated[Seconds, Meta(description="Seconds for the whole of a non-streaming request.")] = 1800
+    worker_wait: Annotated[
+        Seconds, Meta(description="Seconds that a request waits for a worker that is starting or being restarted.")
+    ] = 30
+    headers: Annotated[Seconds, Meta(description="Seconds for a client to send a request's headers.")] = 10
+    client: Annotated[
+        Seconds, Meta(description="Seconds that a client may pause while it sends a body or reads a reply.")
+    ] = 120
+    keep_alive: Annotated[
+        Seconds, Meta(description="Seconds that an idle client connection stays open. Keep it above a proxy's own.")
+    ] = 20
+
+
+class HttpSettings(Struct, frozen=True, kw_only=True):
+    max_body_bytes: Annotated[Size, Meta(description="The largest request body.")] = 64 * 2**20
+    body_budget_bytes: Annotated[
+        Size, Meta(description="Request bodies that one frontend holds at a time. Beyond it, requests get 503.")
+    ] = 2**30
+    cors_origins: Annotated[
+        tuple[str, ...], Meta(description="Web origins that may call the API, or `*`. None by default.")
+    ] = ()
+    tls_cert: Annotated[str | None, Meta(description="A PEM certificate chain. Turns TLS on.")] = None
+    tls_key: Annotated[str | None, Meta(description="Its PEM key, unless the chain's file holds it.")] = None
+
+
+class RelaySettings(Struct, frozen=True, kw_only=True):
+    extra_routes: Annotated[tuple[RoutePath, ...], Meta(description="More paths whose POSTs go to engines.")] = ()
+    attempts: Annotated[int, Meta(ge=1, le=16, description="Workers that one request may fail on.")] = 3
+    resume: Annotated[bool, Meta(description="Continue a broken stream on another worker.")] = True
+    resume_budget_bytes: Annotated[
+        Size,
+        Meta(description="Streamed text that one frontend keeps for resumption. Beyond it, streams go unprotected."),
+    ] = 256 * 2**20
+    ask_for_usage: Annotated[
+        bool, Meta(description="Ask engines for a stream's usage. Turn it off for one that refuses `stream_options`.")
+    ] = True
+
+
+class ApiKey(Struct, frozen=True, kw_only=True):
+    name: str  # Names the key in limits, logs and stored state; never the secret.
+    secret: str
+
+
+class FrontendSettings(Struct, frozen=True, kw_only=True):
+    http: HttpSettings = HttpSettings()
+    timeouts: Timeouts = Timeouts()
+    relay: RelaySettings = RelaySettings()
+    drain_timeout: float = 60
+    aliases: dict[str, str] = {}
+    # The generators' model, and models of HTTP engines that have a configured tokenizer.
+    local_models: tuple[LocalModel, ...] = ()
+    max_local_prefill: int = 0
+    api_keys: tuple[ApiKey, ...] = ()
+    limits: Limits = Limits()
+    key_limits: dict[str, KeyLimits] = {}  # by key name
+    store: StoreSettings = StoreSettings()
+    tracing: TracingSettings = TracingSettings()
+    link: LinkSettings = LinkSettings()
+    state_dir: str = ""

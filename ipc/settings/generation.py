@@ -1,0 +1,14 @@
+"""Settings of the generation path: the model that frontends tokenize for, and the proxy."""
+
+from msgspec import Struct
+
+
+class LocalModel(Struct, frozen=True, kw_only=True):
+    name: str  # as clients ask for it
+    directory: str  # holds tokenizer.json and, for generators, config.json
+    max_context: int | None = None  # None: the model's own
+    generated: bool = True  # False: only HTTP engines serve it, and the tokenizer is for routing
+
+
+class ProxySettings(Struct, frozen=True, kw_only=True):
+    pass

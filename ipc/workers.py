@@ -1,0 +1,88 @@
+"""What a worker is. A generator and an HTTP engine are both workers; identity is never an address."""
+
+from typing import Any, Literal
+
+from msgspec import Struct, field
+
+Role = Literal["any", "context", "generation"]
+WorkerKind = Literal["http", "generator"]
+WorkerState = Literal["starting", "healthy", "unhealthy", "draining"]
+EngineName = Literal["vllm", "sglang", "trtllm", "lightllm", "llamacpp", "other"]
+Dialect = Literal["auto", "vllm", "sglang", "trtllm"]
+
+
+class KvEventSource(Struct, frozen=True, kw_only=True):
+    """Where a worker publishes its cache events. The endpoints already include any DP rank's offset."""
+
+    transport: Literal["zmq", "trtllm"] = "zmq"
+    endpoint: str = ""
+    replay_endpoint: str = ""
+    topic: str = ""
+    block_size: int = 0  # 0: learnt from the first event
+
+
+class WorkerSpec(Struct, frozen=True, kw_only=True):
+    """A worker as its source declares it: the settings, the supervisor, an admin call or discovery."""
+
+    id: str
+    kind: WorkerKind = "http"
+    role: Role = "any"
+    # An HTTP engine's base URL, as `ipc.addresses` normalises it. For a generator, the endpoint of its
+    # node's proxy; empty on this node.
+    url: str = ""
+    dp_rank: int | None = None
+    # Set by a source that knows when the process behind the id was replaced.
+    generation: int = 0
+    # True when a supervisor will bring it back, so that requests wait for it rather than fail.
+    supervised: bool = False
+    models: tuple[str, ...] = ()  # empty: ask the engine
+    api_key: str | None = None
+    forward_client_key: bool = False
+    ca_file: str | None = None
+    max_in_flight: int | None = None
+    engine: EngineName | None = None  # None: detect it
+    dialect: Dialect = "auto"
+    dp_aware: bool = False  # stands for one worker per DP rank, once the engine says how many it has
+    health_path: str | None = None
+    continue_chat: bool | None = None  # None: decided by the engine's name
+    kv_connector: Literal["nixl", "mooncake"] = "nixl"
+    bootstrap_port: int | None = None
+    internal_auth_key: str | None = None
+    kv_events: KvEventSource | None = None
+    # A prefill generator's KV transfer endpoint; empty when it is on this node.
+    kv_endpoint: str = ""
+
+
+class EngineFacts(Struct, frozen=True, kw_only=True):
+    """What probing learnt about an engine."""
+
+    name: EngineName = "other"
+    version: str = ""
+    dp_size: int = 1
+    bootstrap_port: int | None = None
+    # vLLM with Mooncake: the engine id of this worker's rank.
+    engine_id: str = ""
+    # TensorRT-LLM: `disaggregated_params` of `/server_info`.
+    transfer_params: dict[str, Any] = field(default_factory=dict)
+
+
+class Worker(Struct, frozen=True, kw_only=True):
+    spec: WorkerSpec
+    # Rises whenever what is behind the id may have lost its cache: a restart, or a return from failure.
+    incarnation: int = 0
+    state: WorkerState = "starting"
+    models: tuple[str, ...] = ()
+    facts: EngineFacts = field(default_factory=EngineFacts)
+
+
+class Topology(Struct, frozen=True, kw_only=True, tag=0, array_like=True):
+    """All that a frontend needs to know of the fleet. The coordinator pushes it whenever it changes."""
+
+    ready: bool = False
+    workers: tuple[Worker, ...] = ()
+    # Model name to its `/v1/models` entry, as JSON, with the engine's extra fields.
+    model_cards: dict[str, bytes] = field(default_factory=dict)
+    # Model name to block size, for models whose requests are keyed by token ids rather than by text.
+    token_blocks: dict[str, int] = field(default_factory=dict)
+    # How many frontends share the limits when each has to enforce its own part.
+    frontends: int = 1
