@@ -1,0 +1,68 @@
+"""One connection to a proxy, from its `Hello` until it breaks. Both ends make a new one to go on."""
+
+from collections.abc import Callable
+
+import msgspec
+import zmq
+
+from ipc.generation.control import MAX_MESSAGE_BYTES, PROXY, FromProxy, Hello, Reset
+
+_decode_control = msgspec.msgpack.Decoder(FromProxy).decode
+_encode = msgspec.msgpack.Encoder().encode
+# As plain numbers, since arithmetic on pyzmq's enums costs more than the call that takes them.
+_EVENTS, _POLLIN, _DONTWAIT, _MORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.DONTWAIT), int(zmq.SNDMORE)
+
+Socket = zmq.Socket[bytes]
+Context = zmq.Context[Socket]
+
+
+class ConnectionLost(Exception):
+    pass
+
+
+def readable(socket: Socket) -> bool:
+    """Also re-arms the socket's descriptor, which signals only edges."""
+    return bool(socket.get(_EVENTS) & _POLLIN)  # type: ignore[operator]
+
+
+class Connection:
+    def __init__(
+        self, context: Context, endpoint: str, hello: Hello, secure: Callable[[Socket], None] | None = None
+    ) -> None:
+        socket = self.socket = context.socket(zmq.DEALER)
+        socket.linger = 0
+        # No marks here, so a send never fails: the proxy always reads, and credit bounds what comes back.
+        socket.sndhwm = socket.rcvhwm = 0
+        socket.maxmsgsize = MAX_MESSAGE_BYTES
+        socket.reconnect_ivl, socket.reconnect_ivl_max = 20, 250
+        if secure:
+            secure(socket)
+        self.monitor: Socket = socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+        socket.connect(endpoint)
+        self.send(PROXY, hello)
+
+    def send(self, address: bytes, message: object) -> None:
+        payload = _encode(message)
+        self.socket.send(address, _MORE)
+        self.socket.send(payload)
+
+    def receive(self) -> tuple[bytes, bytes] | FromProxy | None:
+        """A peer's address and payload, a word from the proxy, or None when nothing is waiting."""
+        if not readable(self.socket):
+            return None
+        address, payload = self.socket.recv(_DONTWAIT), self.socket.recv(_DONTWAIT)
+        if address:
+            return address, payload
+        message: FromProxy = _decode_control(payload)
+        if isinstance(message, Reset):
+            raise ConnectionLost(message.reason)
+        return message
+
+    def check(self) -> None:
+        if readable(self.monitor):
+            raise ConnectionLost("the connection closed")
+
+    def close(self, linger_ms: int = 0) -> None:
+        self.socket.disable_monitor()
+        self.monitor.close(0)
+        self.socket.close(linger_ms)

@@ -1,0 +1,173 @@
+"""A generator's end of the proxy. It is synchronous, for a loop such as:
+
+while True:
+    end.wait(0 if scheduler.has_work else 1, child.fileno())
+    for stream in end.receive():
+        scheduler.remove(stream) if stream.ended else scheduler.add(stream)
+    scheduler.step()  # `emit` on streams that are `writable`; `finish` on those that are done
+    end.flush()
+"""
+
+import logging
+import time
+
+import msgspec
+import zmq
+
+from ipc.generation.connection import Connection, ConnectionLost
+from ipc.generation.control import Gone, Hello, Welcome
+from ipc.generation.messages import GENERATE, Credit, Delta, End, Logprobs, Submit, ToGenerator
+from ipc.wire import WIRE_VERSION
+
+_REFUSED_PAUSE_SECONDS = 0.2
+_decode = msgspec.msgpack.Decoder(list[ToGenerator]).decode
+log = logging.getLogger(__name__)
+
+
+class Stream:
+    """One submitted sequence. After its end, from whichever side, `emit` and `finish` do nothing."""
+
+    __slots__ = ("submit", "credit", "cached_tokens", "ended", "_frontend")
+
+    def __init__(self, submit: Submit, frontend: "_Frontend") -> None:
+        self.submit = submit
+        self.credit = submit.credit
+        self.cached_tokens = 0  # Set it before the first `emit`.
+        self.ended = False
+        self._frontend = frontend
+
+    @property
+    def writable(self) -> bool:
+        """False while the client is behind. Leave the stream out of the batch until it is true again."""
+        return self.credit > 0
+
+    def emit(self, token: int, logprobs: Logprobs | None = None) -> None:
+        if self.ended:
+            return
+        self.credit -= 1
+        delta = self._delta()
+        delta.tokens.append(token)
+        if logprobs is not None:
+            delta.logprobs = [*(delta.logprobs or ()), logprobs]
+
+    def finish(self, end: End, error: str = "") -> None:
+        if self.ended:
+            return
+        self.ended = True
+        delta = self._delta()
+        delta.end, delta.error = end, error
+        del self._frontend.streams[self.submit.stream]
+
+    def _delta(self) -> Delta:
+        unsent, number = self._frontend.unsent, self.submit.stream
+        delta = unsent.get(number)
+        if delta is None:
+            delta = unsent[number] = Delta(number, [], self.cached_tokens)
+        return delta
+
+
+class _Frontend:
+    def __init__(self) -> None:
+        self.streams: dict[int, Stream] = {}
+        self.unsent: dict[int, Delta] = {}
+
+
+class GeneratorEnd:
+    """Make it once the engine can serve, and report `Ready` once it is `connected`. It reconnects by itself."""
+
+    def __init__(self, endpoint: str, name: str, generation: int = 0) -> None:
+        self.connected = False
+        self._endpoint = endpoint
+        self._hello = Hello(WIRE_VERSION, name, generation)
+        self._context = zmq.Context()
+        self._connection = Connection(self._context, endpoint, self._hello)
+        self._frontends: dict[bytes, _Frontend] = {}
+        self._news: dict[Stream, None] = {}
+
+    def wait(self, timeout: float, *descriptors: int) -> None:
+        """Sleeps until `receive` may have something, a descriptor is readable or `timeout` seconds pass."""
+        if timeout > 0:
+            poller = zmq.Poller()
+            for source in (self._connection.socket, self._connection.monitor, *descriptors):
+                poller.register(source, zmq.POLLIN)
+            poller.poll(max(1, round(timeout * 1000)))
+
+    def receive(self) -> list[Stream]:
+        """The streams that are new, and those known ones that have `ended` from outside. Never blocks.
+
+        A stream ends from outside when it is cancelled, or its frontend or the proxy goes away.
+        """
+        try:
+            while (message := self._connection.receive()) is not None:
+                if isinstance(message, tuple):
+                    self._take(*message)
+                elif isinstance(message, Gone):
+                    self._forget(message.address)
+                elif isinstance(message, Welcome):
+                    self.connected = True
+            self._connection.check()
+        except ConnectionLost as cause:
+            self._reconnect(cause)
+        news, self._news = self._news, {}
+        return list(news)
+
+    def flush(self) -> None:
+        """Sends what was emitted and finished since the last call: one message to each frontend."""
+        for address, frontend in self._frontends.items():
+            if frontend.unsent:
+                self._connection.send(address, list(frontend.unsent.values()))
+                frontend.unsent.clear()
+
+    def close(self) -> None:
+        """Waits up to a second for the last messages to leave."""
+        self.flush()
+        self._connection.close(linger_ms=1000 if self.connected else 0)
+        self._context.term()
+
+    def _take(self, address: bytes, payload: bytes) -> None:
+        frontend = self._frontends.get(address)
+        if frontend is None:
+            frontend = self._frontends[address] = _Frontend()
+        try:
+            messages: list[ToGenerator] = _decode(payload)
+        except msgspec.DecodeError as error:
+            # There is no telling which streams it was about. A new connection fails them all in the open.
+            raise ConnectionLost(f"a frontend sent a malformed message: {error}") from None
+        for message in messages:
+            if isinstance(message, Submit):
+                self._start(message, frontend)
+            elif (stream := frontend.streams.get(message.stream)) is None:
+                continue  # It crossed the stream's end on the way.
+            elif isinstance(message, Credit):
+                stream.credit += message.amount
+            else:
+                self._cancel(stream)
+
+    def _start(self, submit: Submit, frontend: _Frontend) -> None:
+        stream = frontend.streams[submit.stream] = Stream(submit, frontend)
+        if submit.task == GENERATE:
+            self._news[stream] = None
+        else:
+            stream.finish(End.REJECTED, f"This generator cannot run the task {submit.task!r}.")
+
+    def _cancel(self, stream: Stream) -> None:
+        stream.finish(End.CANCELLED)
+        if stream in self._news:  # The caller has yet to hear of it, and now never needs to.
+            del self._news[stream]
+        else:
+            self._news[stream] = None
+
+    def _forget(self, address: bytes) -> None:
+        if frontend := self._frontends.pop(address, None):
+            for stream in list(frontend.streams.values()):
+                self._cancel(stream)
+
+    def _reconnect(self, cause: ConnectionLost) -> None:
+        log.warning("lost the proxy (%s); dropping the running work and reconnecting", cause)
+        for address in list(self._frontends):
+            self._forget(address)
+        self._connection.close()
+        if not self.connected:
+            time.sleep(_REFUSED_PAUSE_SECONDS)
+        self.connected = False
+        self._connection = Connection(self._context, self._endpoint, self._hello)

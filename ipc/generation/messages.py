@@ -1,0 +1,108 @@
+"""What frontends and generators say to each other. The proxy passes it on unread.
+
+A stream is one sequence of tokens. It starts with a `Submit` and gets `Delta`s, exactly one of which has an
+`end`. Each ZMQ message is a list: all that one loop turn or engine step has for one peer.
+
+A generator sends no more than a stream's credit, so no queue on the way can grow without bound and a slow
+client holds back its own stream only.
+
+The version is `ipc.wire.WIRE_VERSION`, checked when a peer joins. A one-shot call (an embedding, an image) is a
+stream with another `task`, whose result comes in pieces of `data` that each cost one credit.
+"""
+
+from enum import IntEnum
+from typing import Literal
+
+from msgspec import Struct
+
+PROXY_SOCKET = "proxy.sock"
+GENERATE = "generate"
+# Tokens that a stream may have under way to its frontend.
+WINDOW = 256
+MAX_TOP_LOGPROBS = 20
+
+
+class _Message(Struct, array_like=True, gc=False):
+    pass
+
+
+class Sampling(_Message, kw_only=True):
+    """With the same values, the token at a position depends only on the tokens before it."""
+
+    max_tokens: int  # of the whole output, `Submit.output` included
+    seed: int = 0  # unsigned, 64 bits
+    temperature: float = 1.0  # 0: greedy
+    top_p: float = 1.0
+    top_k: int = 0  # 0: off
+    min_p: float = 0.0
+    presence_penalty: float = 0.0  # over the output
+    frequency_penalty: float = 0.0  # over the output
+    repetition_penalty: float = 1.0  # over prompt and output
+    logit_bias: dict[int, float] = {}
+    logprobs: int | None = None  # how many alternatives to report; None: no log-probabilities at all
+    ignore_eos: bool = False
+    # Complete: it has the model's end tokens unless `ignore_eos`. The token that stops a stream is sent too.
+    stop_token_ids: list[int] = []
+
+
+class Transfer(_Message, kw_only=True):
+    """One side of a KV hand-off. The prefill side yields no tokens, and ends with `End.STOP` once it is done."""
+
+    leg: Literal["prefill", "decode"]
+    id: int
+    part: int = 0  # A request with several sequences has one transfer for each, under the same id.
+    peer: str  # the other generator's worker id
+    peer_endpoint: str = ""  # its `WorkerSpec.kv_endpoint`
+
+
+class Submit(_Message, tag=1, kw_only=True):
+    stream: int  # unique among this frontend's streams
+    request_id: int = 0  # for logs
+    prompt: list[int]
+    output: list[int] = []  # what an earlier attempt generated; the stream goes on after it
+    sampling: Sampling
+    cache_salt: str = ""
+    priority: int = 0  # lower goes first
+    transfer: Transfer | None = None
+    credit: int = WINDOW
+    task: str = GENERATE
+
+
+class Credit(_Message, tag=2):
+    stream: int
+    amount: int
+
+
+class Cancel(_Message, tag=3):
+    stream: int
+
+
+ToGenerator = Submit | Credit | Cancel
+
+
+class End(IntEnum):
+    STOP = 1
+    LENGTH = 2
+    CANCELLED = 3
+    FAILED = 4  # The generator's fault.
+    REJECTED = 5  # The request's fault: no other generator would take it either.
+    BUSY = 6  # Not taken, as the queue is full or the generator is stopping.
+    PEER_FAILED = 7  # The other side of the KV transfer went away or never came.
+
+
+class Logprobs(_Message):
+    """Of one sampled token and, likeliest first, of its alternatives."""
+
+    logprob: float
+    top_tokens: list[int] = []
+    top_logprobs: list[float] = []
+
+
+class Delta(_Message):
+    stream: int
+    tokens: list[int] = []
+    cached_tokens: int = 0  # the leading tokens that did not have to be computed
+    logprobs: list[Logprobs] | None = None  # one for each token
+    end: End | None = None
+    error: str = ""  # why it failed; a client may read it
+    data: bytes = b""
