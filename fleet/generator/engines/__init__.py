@@ -1,0 +1,1 @@
+"""The engines that ship with Fleet, and the catalog that names them."""

@@ -1,0 +1,172 @@
+"""From a hub id or a folder to a local directory. Only data files are fetched, never a model's code."""
+
+import io
+import json
+import os
+import re
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from fleet.generator.errors import ModelError
+
+Report = Callable[[str], None]
+
+TOKENIZER = "tokenizer.json"
+CONFIG = "config.json"
+_WEIGHTS = "model.safetensors"
+_WEIGHTS_INDEX = "model.safetensors.index.json"
+# In the order of download. The files that `_missing` asks for come last, so they prove that the rest is there.
+_SMALL_FILES = (
+    "chat_template.jinja",
+    "chat_template.json",
+    "generation_config.json",
+    "special_tokens_map.json",
+    "tokenizer_config.json",
+    _WEIGHTS_INDEX,
+    CONFIG,
+    TOKENIZER,
+)
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_REPORT_SECONDS = 1.0
+
+
+def fetch_model(model: str, *, weights: bool, progress: Report = lambda text: None) -> Path:
+    """Blocks while it downloads, and may call `progress` from another thread. A cached model needs no network."""
+    if cached := find_model(model, weights=weights):
+        return cached
+    from huggingface_hub import errors
+
+    try:
+        return _download(model, weights, progress)
+    except ModelError:
+        raise
+    except errors.GatedRepoError:
+        raise ModelError(f"the model {model} is gated: accept its terms on the hub and set HF_TOKEN") from None
+    except errors.RepositoryNotFoundError:
+        raise ModelError(
+            f"{model!r} is neither a folder nor a model on the hub (a private one needs HF_TOKEN)"
+        ) from None
+    except Exception as error:  # The hub's client lets through the errors of whichever HTTP library it uses.
+        folder = _snapshot(model)
+        if folder and not _missing(folder, weights):
+            return folder
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise ModelError(f"{model!r} is not a folder, is not cached and could not be downloaded: {cause}") from None
+
+
+def find_model(model: str, *, weights: bool) -> Path | None:
+    """Never touches the network. None: it can only be a hub id, and is not cached yet."""
+    folder = Path(os.path.expanduser(model))
+    if model and os.path.isdir(folder):
+        _require(folder, weights, f"the model folder {folder}")
+        return folder.resolve()
+    if os.path.exists(folder) and model:
+        raise ModelError(f"the model {model} is a file: give the folder that holds its {CONFIG} and safetensors")
+    if not _HUB_ID.fullmatch(model) or "--" in model or ".." in model:
+        raise ModelError(f"the model {model!r} is neither a folder nor a hub id such as owner/name")
+    cached = _snapshot(model)
+    # Another program may have cached the tokenizer alone, without its chat template.
+    if cached and not _missing(cached, weights) and (cached / "tokenizer_config.json").exists():
+        return cached
+    return None
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The safetensors files that the folder ought to hold."""
+    if (folder / _WEIGHTS).exists() or not (folder / _WEIGHTS_INDEX).exists():
+        return [folder / _WEIGHTS]
+    shards = read_json(folder / _WEIGHTS_INDEX).get("weight_map")
+    if not isinstance(shards, dict) or not all(re.fullmatch(r"[^/]+\.safetensors", str(v)) for v in shards.values()):
+        raise ModelError(f"{folder / _WEIGHTS_INDEX} must map tensors to safetensors files in the same folder")
+    return [folder / name for name in sorted(set(shards.values()))]
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise ModelError(f"cannot read {path}: {error}") from None
+    if not isinstance(content, dict):
+        raise ModelError(f"{path} must hold a JSON object")
+    return content
+
+
+def cache_directory() -> Path:
+    """Where Fleet keeps what it can make again."""
+    if from_systemd := os.environ.get("CACHE_DIRECTORY"):
+        return Path(from_systemd.partition(":")[0])
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fleet"
+
+
+def _hub_cache() -> Path | None:
+    """None is the hub's own cache, which a service with no home cannot write to."""
+    chosen = any(os.environ.get(name) for name in ("HF_HOME", "HF_HUB_CACHE"))
+    return cache_directory() / "hub" if os.environ.get("CACHE_DIRECTORY") and not chosen else None
+
+
+def _snapshot(model: str) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        found = try_to_load_from_cache(model, TOKENIZER, cache_dir=_hub_cache())
+    except ValueError as error:
+        raise ModelError(f"the model {model!r} is neither a folder nor a hub id: {error}") from None
+    return Path(found).parent if isinstance(found, str) else None
+
+
+def _missing(folder: Path, weights: bool) -> list[str]:
+    wanted = [folder / TOKENIZER, *([folder / CONFIG, *weight_files(folder)] if weights else [])]
+    return [path.name for path in wanted if not path.is_file()]
+
+
+def _require(folder: Path, weights: bool, name: str) -> None:
+    if missing := _missing(folder, weights):
+        raise ModelError(_lacks(name, missing))
+
+
+def _lacks(name: str, missing: Iterable[str]) -> str:
+    return f"{name} has no {', '.join(missing)}: Fleet reads Hugging Face models with {TOKENIZER} and safetensors"
+
+
+def _download(model: str, weights: bool, progress: Report) -> Path:
+    from huggingface_hub import HfApi, hf_hub_download
+
+    progress(f"looking up {model}")
+    listed = {file.rfilename for file in HfApi().model_info(model, timeout=20).siblings or ()}
+    if TOKENIZER not in listed:
+        raise ModelError(_lacks(f"the model {model}", [TOKENIZER]))
+
+    def download(name: str, revision: str | None) -> Path:
+        bar = _progress_bar(f"downloading {model}: {name}", progress)
+        return Path(hf_hub_download(model, name, revision=revision, cache_dir=_hub_cache(), tqdm_class=bar)).parent
+
+    # The first file settles the commit, so that a push during the download cannot mix two versions.
+    first, *rest = (name for name in _SMALL_FILES if name in listed)
+    folder = download(first, None)
+    for name in rest:
+        download(name, folder.name)
+    if weights:
+        for name in [_WEIGHTS] if _WEIGHTS in listed else [path.name for path in weight_files(folder)]:
+            if name in listed:
+                download(name, folder.name)
+    _require(folder, weights, f"the model {model}")
+    return folder
+
+
+def _progress_bar(title: str, progress: Report) -> Any:
+    from tqdm import tqdm  # type: ignore[import-untyped]
+
+    class Bar(tqdm):  # type: ignore[misc]
+        def __init__(self, *arguments: Any, total: int | None = None, initial: int = 0, **_: Any) -> None:
+            super().__init__(total=total, initial=initial, file=io.StringIO(), disable=True)
+            self._due = 0.0
+
+        def update(self, n: float | None = 1) -> None:
+            self.n += n or 0
+            if self.total and self.total > 2**20 and (time.monotonic() >= self._due or self.n >= self.total):
+                self._due = time.monotonic() + _REPORT_SECONDS
+                progress(f"{title}, {self.n / 1e6:.0f} of {self.total / 1e6:.0f} MB")
+
+    return Bar
