@@ -1,0 +1,1 @@
+"""The built-in routing policies, one to a file."""

@@ -1,0 +1,49 @@
+"""The interface of a routing policy, and finding one by name."""
+
+from collections.abc import Sequence
+from difflib import get_close_matches
+from importlib import import_module
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    from coordinator.routing.ledger import Candidate, Request
+
+BUILT_IN = {
+    "cache_aware": "coordinator.routing.policies.cache_aware:CacheAware",
+    "conversation": "coordinator.routing.policies.conversation:Conversation",
+    "least_load": "coordinator.routing.policies.least_load:LeastLoad",
+    "power_of_two": "coordinator.routing.policies.power_of_two:PowerOfTwo",
+    "round_robin": "coordinator.routing.policies.round_robin:RoundRobin",
+}
+
+
+class Policy(Protocol):
+    """Made with no arguments, once for each model and role. It must not block."""
+
+    def choose(self, request: "Request", workers: "Sequence[Candidate]", now: float) -> "Candidate":
+        """Returns one of `workers`, which are never empty and all able to take the request."""
+
+
+class PolicyError(ValueError):
+    pass
+
+
+def check_policy(name: str) -> None:
+    """Raises `PolicyError` unless `name` is built in, or names a class that can be imported and made."""
+    if name not in BUILT_IN:
+        load_policy(name)
+
+
+def load_policy(name: str) -> Policy:
+    module, colon, attribute = BUILT_IN.get(name, name).partition(":")
+    if not (module and colon and attribute):
+        nearest = get_close_matches(name, BUILT_IN, 1)
+        hint = f"did you mean {nearest[0]}? " if nearest else ""
+        raise PolicyError(f"unknown policy {name!r}; {hint}Use {', '.join(BUILT_IN)} or package.module:Class")
+    try:
+        policy: Policy = getattr(import_module(module), attribute)()
+    except (Exception, SystemExit) as error:
+        raise PolicyError(f"policy {name!r} cannot be loaded: {type(error).__name__}: {error}") from error
+    if not callable(getattr(policy, "choose", None)):
+        raise PolicyError(f"policy {name!r} has no method choose(request, workers, now)")
+    return policy
