@@ -1,0 +1,1 @@
+"""`fleetctl`: one command per file."""

@@ -1,0 +1,131 @@
+"""Finds a running fleet, and calls its supervisor or its coordinator."""
+
+import functools
+import http.client
+import json
+import os
+import socket
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from fleet.settings import places
+from fleet.supervisor.calls import Answer, Call, Outcome, Stop
+from ipc.rundir import COORDINATOR_SOCKET, SUPERVISOR_SOCKET, RunDir
+from ipc.wire import FrameReader, frame
+
+_SUPERVISOR_SILENCE_SECONDS = 15
+
+
+def fleet_target(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Adds the options that name a running fleet, and passes the command its `run_dir`."""
+
+    @click.option("--run-dir", metavar="DIR", help="The fleet's run directory.")
+    @click.option(
+        "--port", type=click.IntRange(1, 65535), help="The fleet's public port, if its run directory is the default."
+    )
+    @click.option("-c", "--config", metavar="FILE", envvar="FLEET_CONFIG", help="The fleet's config file.")
+    @functools.wraps(command)
+    def targeted(*args: Any, run_dir: str | None, port: int | None, config: str | None, **kwargs: Any) -> Any:
+        return command(*args, run_dir=_locate(run_dir, port, config), **kwargs)
+
+    return targeted
+
+
+def _locate(run_dir: str | None, port: int | None, config: str | None) -> RunDir:
+    if run_dir:
+        return RunDir(os.path.expanduser(run_dir))
+    from fleet.cli.options import reported
+    from fleet.settings.load import Sources, load_address
+
+    with reported():
+        run_dir, port = load_address(Sources.gather({"port": str(port)} if port else {}, config))
+    if run_dir:
+        return RunDir(run_dir)
+    running = [path.parent for root in places.run_roots() for path in _supervisor_sockets(root)]
+    for directory in running:
+        if directory.name == str(port):
+            return RunDir(directory)
+    others = ", ".join(sorted({directory.name for directory in running}))
+    hint = f"There is one on port {others}: add --port." if others else "Name another with --port, --run-dir or -c."
+    raise click.ClickException(f"no fleet of this user is running on port {port}. {hint}")
+
+
+def _supervisor_sockets(root: Path) -> list[Path]:
+    def answers(path: Path) -> bool:
+        with socket.socket(socket.AF_UNIX) as probe:
+            probe.settimeout(1)
+            return probe.connect_ex(RunDir(path.parent).socket_path(path.name)) == 0
+
+    try:
+        # Anyone can make a directory in /tmp, and stand in it for a fleet.
+        if root.parent == Path("/tmp") and root.stat().st_uid != os.getuid():
+            return []
+        return [path for path in root.glob(f"*/{SUPERVISOR_SOCKET}") if answers(path)]
+    except OSError:
+        return []
+
+
+def _connect(run_dir: RunDir, name: str, timeout: float) -> socket.socket:
+    connection = socket.socket(socket.AF_UNIX)
+    connection.settimeout(timeout)
+    try:
+        connection.connect(run_dir.socket_path(name))
+    except OSError as error:
+        connection.close()
+        if isinstance(error, FileNotFoundError | ConnectionRefusedError):
+            raise click.ClickException(f"no fleet is running in {run_dir.path}") from None
+        hint = "; run this as the fleet's user" if isinstance(error, PermissionError) else ""
+        raise click.ClickException(
+            f"cannot reach the fleet in {run_dir.path}: {error.strerror or error}{hint}"
+        ) from None
+    return connection
+
+
+def coordinator_call(run_dir: RunDir, method: str, path: str, body: Any = None, timeout: float = 10) -> Any:
+    """Sends and returns JSON, over the private socket. Any failure is a click error that names the cause."""
+    connection = http.client.HTTPConnection("localhost")
+    connection.sock = _connect(run_dir, COORDINATOR_SOCKET, timeout)
+    headers = {"accept": "application/json", "content-type": "application/json"}
+    try:
+        connection.request(method, path, None if body is None else json.dumps(body), headers)
+        response = connection.getresponse()
+        content = response.read()
+    except (OSError, http.client.HTTPException) as error:
+        raise click.ClickException(f"the coordinator did not answer ({error}); see `fleetctl status`") from None
+    finally:
+        connection.close()
+    try:
+        reply = json.loads(content) if content else None
+    except ValueError:
+        reply = content.decode(errors="replace")
+    if response.status >= 400:
+        cause = reply.get("error", reply) if isinstance(reply, dict) else reply
+        cause = cause.get("message", cause) if isinstance(cause, dict) else cause
+        raise click.ClickException(str(cause or f"the coordinator answered {response.status}"))
+    return reply
+
+
+def supervisor_call(run_dir: RunDir, call: Call) -> Outcome:
+    """Waits for the outcome, and shows the progress of a long change on the way."""
+    reader, shown = FrameReader[Answer](Answer), ""
+    with _connect(run_dir, SUPERVISOR_SOCKET, _SUPERVISOR_SILENCE_SECONDS) as connection:
+        try:
+            connection.sendall(frame(call))
+            while data := connection.recv(2**16):
+                for answer in reader.feed(data):
+                    if isinstance(answer, Outcome):
+                        if answer.error:
+                            raise click.ClickException(answer.error)
+                        return answer
+                    if answer.text and answer.text != shown:
+                        click.echo(shown := answer.text, err=True)
+        except TimeoutError:
+            raise click.ClickException(f"the supervisor in {run_dir.path} does not answer") from None
+        except ConnectionError:
+            pass
+    if isinstance(call, Stop):
+        return Outcome()
+    raise click.ClickException("the supervisor exited before it answered")

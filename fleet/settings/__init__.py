@@ -1,0 +1,1 @@
+"""From flags, `FLEET_*` variables and a YAML file to checked settings."""

@@ -1,0 +1,77 @@
+"""How the config file describes HTTP engines: those that run elsewhere, and those that Fleet launches."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from ipc.workers import Dialect, EngineName, KvEventSource, Role
+
+Port = Annotated[int, Meta(ge=1, le=65535)]
+Seconds = Annotated[float, Meta(gt=0, le=10**7)]
+UrlPath = Annotated[str, Meta(pattern=r"^/[!-~]*$")]
+
+
+class WorkerOptions(Struct, frozen=True, kw_only=True):
+    """The fields of `WorkerSpec` that a user may set, under the same names."""
+
+    models: Annotated[tuple[str, ...], Meta(description="The models it serves. By default, the engine is asked.")] = ()
+    api_key: Annotated[str | None, Meta(description="The key that the engine expects.")] = None
+    api_key_env: Annotated[str | None, Meta(description="The environment variable that holds that key.")] = None
+    forward_client_key: Annotated[bool, Meta(description="Pass each client's own key on to the engine.")] = False
+    ca_file: Annotated[str | None, Meta(description="PEM certificates to trust for an https:// engine.")] = None
+    max_in_flight: Annotated[
+        Annotated[int, Meta(gt=0)] | None, Meta(description="Its own limit, over `limits.max_in_flight_per_worker`.")
+    ] = None
+    engine: Annotated[EngineName | None, Meta(description="Which engine it is. Detected by default.")] = None
+    dialect: Annotated[Dialect | None, Meta(description="Its own value for the top-level `dialect`.")] = None
+    dp_aware: Annotated[bool | None, Meta(description="Its own value for the top-level `dp_aware`.")] = None
+    health_path: Annotated[UrlPath | None, Meta(description="The path that tells whether it is well.")] = None
+    continue_chat: Annotated[
+        bool | None,
+        Meta(description="Whether it can continue an assistant message, which lets a chat resume. Known by engine."),
+    ] = None
+    kv_connector: Annotated[Literal["nixl", "mooncake"], Meta(description="vLLM's KV connector.")] = "nixl"
+    bootstrap_port: Annotated[Port | None, Meta(description="A prefill engine's bootstrap port.")] = None
+    internal_auth_key: Annotated[str | None, Meta(description="TensorRT-LLM's key for disaggregated requests.")] = None
+    kv_events: Annotated[
+        KvEventSource | None,
+        Meta(description="Its cache events: `transport`, `endpoint`, `replay_endpoint`, `topic`, `block_size`."),
+    ] = None
+
+
+class Upstream(WorkerOptions, frozen=True, kw_only=True):
+    url: Annotated[str, Meta(description="Its address. A range or list of ports stands for several engines.")]
+    id: Annotated[str | None, Meta(description="Its name in status and metrics. By default, `host:port`.")] = None
+
+
+class EngineCommand(WorkerOptions, frozen=True, kw_only=True):
+    """`{port}`, `{port:NAME}`, `{replica}`, `{name}` and `{devices}` are filled in, in `command`, `env` and `kv_events`."""
+
+    name: Annotated[
+        str,
+        Meta(
+            pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$", description="Its replicas are `NAME-0`, `NAME-1` and so on."
+        ),
+    ]
+    command: Annotated[tuple[str, ...], Meta(min_length=1, description="The program and its arguments; no shell.")]
+    env: Annotated[dict[str, str], Meta(description="Variables to add to its environment.")] = {}
+    working_dir: Annotated[str | None, Meta(description="Where it runs. By default, where `fleetctl up` does.")] = None
+    replicas: Annotated[int, Meta(ge=0, le=256, description="How many to run.")] = 1
+    devices: Annotated[tuple[str, ...], Meta(description="Accelerators, split evenly among the replicas.")] = ()
+    device_variable: Annotated[str, Meta(description="The variable that tells a replica its devices.")] = (
+        "CUDA_VISIBLE_DEVICES"
+    )
+    host: Annotated[str, Meta(description="The address at which Fleet reaches it.")] = "127.0.0.1"
+    port: Annotated[Port | None, Meta(description="The first replica's port. By default, free ones are picked.")] = None
+    role: Annotated[Role, Meta(description="`context` for prefill only, `generation` for decode only.")] = "any"
+    routed: Annotated[bool, Meta(description="Whether it gets requests. If not, it is only kept running.")] = True
+    probe: Annotated[
+        Literal["http", "tcp", "none"],
+        Meta(description="What shows that it is ready: a 2xx on `health_path`, an open port, or just running."),
+    ] = "http"
+    liveness_path: Annotated[
+        UrlPath | None, Meta(description="The path probed once it is ready. By default `health_path`, or `/health`.")
+    ] = None
+    start_timeout: Annotated[Seconds, Meta(description="Seconds that it may take to become ready.")] = 1800
+    liveness_timeout: Annotated[Seconds, Meta(description="Seconds of failed probes before it is restarted.")] = 60
+    stop_timeout: Annotated[Seconds, Meta(description="Seconds between its SIGTERM and its SIGKILL.")] = 15

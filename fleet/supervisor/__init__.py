@@ -1,0 +1,1 @@
+"""The process behind `fleetctl up`. It owns the listeners and every child, and never touches a request."""
