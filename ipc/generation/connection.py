@@ -10,7 +10,7 @@ from ipc.generation.control import MAX_MESSAGE_BYTES, PROXY, FromProxy, Hello, R
 _decode_control = msgspec.msgpack.Decoder(FromProxy).decode
 _encode = msgspec.msgpack.Encoder().encode
 # As plain numbers, since arithmetic on pyzmq's enums costs more than the call that takes them.
-_EVENTS, _POLLIN, _DONTWAIT, _MORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.DONTWAIT), int(zmq.SNDMORE)
+_EVENTS, _POLLIN, DONTWAIT, MORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.DONTWAIT), int(zmq.SNDMORE)
 
 Socket = zmq.Socket[bytes]
 Context = zmq.Context[Socket]
@@ -43,14 +43,14 @@ class Connection:
 
     def send(self, address: bytes, message: object) -> None:
         payload = _encode(message)
-        self.socket.send(address, _MORE)
+        self.socket.send(address, MORE)
         self.socket.send(payload)
 
     def receive(self) -> tuple[bytes, bytes] | FromProxy | None:
         """A peer's address and payload, a word from the proxy, or None when nothing is waiting."""
         if not readable(self.socket):
             return None
-        address, payload = self.socket.recv(_DONTWAIT), self.socket.recv(_DONTWAIT)
+        address, payload = self.socket.recv(DONTWAIT), self.socket.recv(DONTWAIT)
         if address:
             return address, payload
         message: FromProxy = _decode_control(payload)

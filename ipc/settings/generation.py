@@ -11,4 +11,6 @@ class LocalModel(Struct, frozen=True, kw_only=True):
 
 
 class ProxySettings(Struct, frozen=True, kw_only=True):
-    pass
+    listen: str = ""  # `tcp://ADDRESS:PORT` for the frontends of other nodes; empty on a single machine
+    secret: str = ""  # the cluster's; it may be empty only while `listen` is on loopback
+    allow: tuple[str, ...] = ()  # the networks that those frontends may come from; empty: any

@@ -1,0 +1,252 @@
+"""A frontend's end of one proxy, on asyncio callbacks. While nothing happens it runs no timer."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from enum import Enum
+from itertools import count
+from typing import Protocol
+
+import msgspec
+import zmq
+
+from ipc.generation.connection import Connection, ConnectionLost, Context, Socket, readable
+from ipc.generation.control import MAX_MESSAGE_BYTES, Directory, Gone, Hello, Welcome
+from ipc.generation.messages import WINDOW, Cancel, Credit, Delta, Submit, ToGenerator
+from ipc.wire import WIRE_VERSION
+
+# After a proxy's restart, a generator in the middle of a long step joins later than we do.
+REJOIN_SECONDS = 3.0
+_REFUSED_PAUSE_SECONDS = 0.25
+_MESSAGES_PER_TURN = 16
+_decode = msgspec.msgpack.Decoder(list[Delta]).decode
+log = logging.getLogger(__name__)
+
+
+class Loss(Enum):
+    NO_PROXY = "its proxy cannot be reached"
+    NO_GENERATOR = "it is not running"
+    PROXY_GONE = "the connection to its proxy broke"
+    GENERATOR_GONE = "it went away"
+
+
+class Listener(Protocol):
+    """Gets deltas until one has an `end`, or until `on_loss`. Nothing comes after `Stream.cancel`."""
+
+    def on_delta(self, delta: Delta) -> None: ...
+
+    def on_loss(self, loss: Loss) -> None: ...
+
+
+class Stream:
+    __slots__ = ("_end", "number", "listener", "address", "owed", "paused")
+
+    def __init__(self, end: "FrontendEnd", number: int, listener: Listener) -> None:
+        self._end = end
+        self.number = number
+        self.listener = listener
+        self.address = b""  # its generator's, once it has been submitted
+        self.owed = 0  # credit that was used and not yet given back
+        self.paused = False
+
+    def pause(self) -> None:
+        """At most `WINDOW` more tokens will come."""
+        self.paused = True
+
+    def resume(self) -> None:
+        self.paused = False
+        self._end.renew(self)
+
+    def cancel(self) -> None:
+        self._end.cancel(self)
+
+
+class FrontendEnd:
+    def __init__(
+        self, context: Context, endpoint: str, patience: float, secure: Callable[[Socket], None] | None = None
+    ) -> None:
+        """New streams wait for a proxy that has been away for less than `patience` seconds."""
+        self._loop = asyncio.get_running_loop()
+        self._context, self._endpoint, self._patience, self._secure = context, endpoint, patience, secure
+        self._numbers = count(1)
+        self._streams: dict[int, Stream] = {}
+        self._waiting: dict[int, tuple[str, Submit]] = {}
+        self._outbox: dict[bytes, list[ToGenerator]] = {}
+        self._generators: dict[str, bytes] = {}
+        self._connection: Connection | None = None
+        self.connected = False
+        self._wait_until = self._loop.time() + patience
+        self._turn_due = False
+        self._expiry: asyncio.TimerHandle | None = None
+        self._redial: asyncio.TimerHandle | None = None
+        self._connect()
+
+    @property
+    def idle(self) -> bool:
+        return not self._streams
+
+    def open(self, generator: str, submit: Submit, listener: Listener) -> Stream:
+        """Fills in `submit.stream`. The listener is never called from in here."""
+        number = submit.stream = next(self._numbers)
+        stream = self._streams[number] = Stream(self, number, listener)
+        self._waiting[number] = generator, submit
+        self._schedule()
+        return stream
+
+    def renew(self, stream: Stream) -> None:
+        if stream.owed and stream.number in self._streams:
+            self._post(stream.address, Credit(stream.number, stream.owed))
+            stream.owed = 0
+
+    def cancel(self, stream: Stream) -> None:
+        if self._streams.pop(stream.number, None) and not self._waiting.pop(stream.number, None):
+            self._post(stream.address, Cancel(stream.number))
+
+    def close(self) -> None:
+        """Generators drop our streams when the connection closes."""
+        for timer in (self._expiry, self._redial):
+            if timer:
+                timer.cancel()
+        self._streams.clear()
+        self._waiting.clear()
+        self._disconnect()
+
+    def _connect(self) -> None:
+        connection = self._connection = Connection(self._context, self._endpoint, Hello(WIRE_VERSION), self._secure)
+        for socket in (connection.socket, connection.monitor):
+            self._loop.add_reader(socket.getsockopt(zmq.FD), self._turn)  # type: ignore[arg-type]
+        self._schedule()
+
+    def _disconnect(self) -> None:
+        if connection := self._connection:
+            for socket in (connection.socket, connection.monitor):
+                self._loop.remove_reader(socket.getsockopt(zmq.FD))  # type: ignore[arg-type]
+            connection.close()
+        self._connection, self.connected = None, False
+        self._generators = {}
+        self._outbox.clear()
+
+    def _post(self, address: bytes, message: ToGenerator) -> None:
+        self._outbox.setdefault(address, []).append(message)
+        self._schedule()
+
+    def _schedule(self) -> None:
+        if not self._turn_due:
+            self._turn_due = True
+            self._loop.call_soon(self._scheduled_turn)
+
+    def _scheduled_turn(self) -> None:
+        self._turn_due = False
+        self._turn()
+
+    def _turn(self) -> None:
+        # Reading comes first, so that nothing is sent down a connection that is known to be broken.
+        try:
+            if self._connection:
+                self._read(self._connection)
+        except ConnectionLost as cause:
+            self._reconnect(cause)
+        if self._waiting:
+            self._submit_waiting()
+        if self._outbox and self._connection:
+            outbox, self._outbox = self._outbox, {}
+            for address, messages in outbox.items():
+                for batch in _batches(messages):
+                    self._connection.send(address, batch)
+            if readable(self._connection.socket):  # A send can swallow the descriptor's edge.
+                self._schedule()
+
+    def _read(self, connection: Connection) -> None:
+        for _ in range(_MESSAGES_PER_TURN):
+            message = connection.receive()
+            if message is None:
+                connection.check()
+                return
+            if isinstance(message, tuple):
+                self._deliver(message[1])
+            elif isinstance(message, Directory):
+                self._generators = message.generators
+            elif isinstance(message, Gone):
+                self._lose([s for s in self._streams.values() if s.address == message.address], Loss.GENERATOR_GONE)
+            elif isinstance(message, Welcome):
+                self.connected = True
+                self._wait_until = self._loop.time() + REJOIN_SECONDS
+        self._schedule()
+
+    def _deliver(self, payload: bytes) -> None:
+        try:
+            deltas: list[Delta] = _decode(payload)
+        except msgspec.DecodeError as error:
+            raise ConnectionLost(f"a generator sent a malformed message: {error}") from None
+        streams = self._streams
+        for delta in deltas:
+            stream = streams.get(delta.stream)
+            if stream is None:
+                continue  # cancelled
+            if delta.end is not None:
+                del streams[delta.stream]
+            else:
+                stream.owed += len(delta.tokens) or bool(delta.data)
+                if stream.owed >= WINDOW // 2 and not stream.paused:
+                    self.renew(stream)
+            try:
+                stream.listener.on_delta(delta)
+            except Exception:
+                # The rest of the message is other streams' tokens, which must not be lost with it.
+                log.exception("a stream's listener failed")
+                self.cancel(stream)
+                stream.listener.on_loss(Loss.PROXY_GONE)
+
+    def _submit_waiting(self) -> None:
+        for number, (generator, submit) in list(self._waiting.items()):
+            if address := self._generators.get(generator):
+                del self._waiting[number]
+                self._streams[number].address = address
+                self._outbox.setdefault(address, []).append(submit)
+        if self._expiry:
+            self._expiry.cancel()
+            self._expiry = None
+        if not self._waiting:
+            return
+        left = self._wait_until - self._loop.time()
+        if left > 0:
+            self._expiry = self._loop.call_later(left + 0.002, self._turn)
+        else:
+            loss = Loss.NO_GENERATOR if self.connected else Loss.NO_PROXY
+            self._lose([self._streams[number] for number in self._waiting], loss)
+
+    def _lose(self, streams: list[Stream], loss: Loss) -> None:
+        for stream in streams:
+            # A listener that was told earlier may have cancelled it.
+            if self._streams.pop(stream.number, None):
+                self._waiting.pop(stream.number, None)
+                stream.listener.on_loss(loss)
+
+    def _reconnect(self, cause: ConnectionLost) -> None:
+        was_connected = self.connected
+        self._disconnect()
+        if was_connected:
+            log.warning("lost the proxy at %s: %s", self._endpoint, cause)
+            self._wait_until = self._loop.time() + self._patience
+            self._connect()
+        else:
+            log.log(logging.WARNING if self._waiting else logging.DEBUG, "%s refused us: %s", self._endpoint, cause)
+            self._redial = self._loop.call_later(_REFUSED_PAUSE_SECONDS, self._connect)
+        self._lose([stream for stream in self._streams.values() if stream.address], Loss.PROXY_GONE)
+
+
+def _batches(messages: list[ToGenerator]) -> list[list[ToGenerator]]:
+    """Cuts a turn's messages so that no piece comes near the size limit."""
+    batches: list[list[ToGenerator]] = [[]]
+    size = 0
+    for message in messages:
+        if size > MAX_MESSAGE_BYTES // 8:
+            batches.append([])
+            size = 0
+        batches[-1].append(message)
+        size += 32
+        if isinstance(message, Submit):
+            sampling = message.sampling
+            numbers = len(message.prompt) + len(message.output) + len(sampling.stop_token_ids)
+            size += 5 * numbers + 14 * len(sampling.logit_bias) + len(message.cache_salt) + 256
+    return batches

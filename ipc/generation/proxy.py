@@ -1,0 +1,136 @@
+"""The process between N frontends and M generators: `python -m ipc.generation.proxy FD`."""
+
+import contextlib
+import os
+import signal
+import time
+
+import zmq
+
+from ipc.addresses import is_loopback
+from ipc.child import HEARTBEAT_SECONDS, Child, Drain, Ready
+from ipc.generation.connection import DONTWAIT, MORE, readable
+from ipc.generation.control import MAX_MESSAGE_BYTES
+from ipc.generation.messages import PROXY_SOCKET
+from ipc.generation.remote import Gatekeeper, configure_server
+from ipc.generation.switchboard import Sent, Switchboard
+from ipc.settings.generation import ProxySettings
+
+# Messages queued for one peer. Credit keeps a live peer far below it; a peer that reaches it is dropped.
+QUEUE_MESSAGES = 2**17
+_BATCH = 1024
+# ZMQ reports a closed connection before sends to it fail, so probes repeat at growing gaps.
+_FIRST_PROBE_SECONDS, _LAST_PROBE_SECONDS = 0.005, 10
+_EHOSTUNREACH, _EAGAIN = int(zmq.EHOSTUNREACH), int(zmq.EAGAIN)
+
+
+class Proxy:
+    def __init__(self, endpoint: str, settings: ProxySettings, queue_messages: int = QUEUE_MESSAGES) -> None:
+        self._context = zmq.Context()
+        router = self._router = self._context.socket(zmq.ROUTER)
+        router.router_mandatory = True  # Or it would drop in silence what it cannot deliver.
+        router.sndhwm, router.rcvhwm = queue_messages, 0
+        router.maxmsgsize = MAX_MESSAGE_BYTES
+        router.backlog = 1024
+        self._monitor = router.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+        self._switchboard = Switchboard(self._send)
+        self._gatekeeper: Gatekeeper | None = None
+        self._poller = zmq.Poller()
+        self._probe_due, self._probe_gap = float("inf"), 0.0
+        self.watch(router)
+        self.watch(self._monitor)
+        try:
+            router.bind(endpoint)
+            if settings.listen:
+                self._listen(settings)
+        except BaseException:
+            self.close()
+            raise
+
+    def watch(self, source: object) -> None:
+        """Makes `turn` return when this descriptor is readable."""
+        self._poller.register(source, zmq.POLLIN)
+
+    def turn(self, timeout: float) -> list[object]:
+        """Waits for work and does it. Returns the sources that were readable."""
+        timeout = min(timeout, self._probe_due - time.monotonic(), 0.05 if self._switchboard.unsettled else timeout)
+        ready = [source for source, _ in self._poller.poll(max(0, int(timeout * 1000) + 1))]
+        if self._gatekeeper and self._gatekeeper.socket in ready:
+            self._gatekeeper.answer()
+        if self._monitor in ready:
+            self._monitor.recv_multipart()
+            self._probe_gap = _FIRST_PROBE_SECONDS
+            self._probe_due = min(self._probe_due, time.monotonic() + self._probe_gap)
+        if (now := time.monotonic()) >= self._probe_due:
+            self._switchboard.probe()
+            self._probe_gap *= 2
+            self._probe_due = now + self._probe_gap if self._probe_gap < _LAST_PROBE_SECONDS else float("inf")
+        self._forward()
+        if self._switchboard.unsettled:
+            self._switchboard.settle()
+        return ready
+
+    def close(self) -> None:
+        self._router.disable_monitor()
+        self._monitor.close(0)
+        self._router.close(linger=200)
+        self._context.destroy(linger=0)
+
+    def _listen(self, settings: ProxySettings) -> None:
+        if not settings.secret and not is_loopback(settings.listen.removeprefix("tcp://").rpartition(":")[0]):
+            raise ValueError("a listener beyond loopback needs the cluster's secret")
+        self._gatekeeper = Gatekeeper(self._context, settings.secret, settings.allow)
+        self.watch(self._gatekeeper.socket)
+        configure_server(self._router, settings.listen, settings.secret)
+        self._router.bind(settings.listen)
+
+    def _forward(self) -> None:
+        router, route = self._router, self._switchboard.route
+        for _ in range(_BATCH):
+            if not readable(router):
+                return
+            frames = [router.recv(DONTWAIT, copy=False)]
+            while frames[-1].more:
+                frames.append(router.recv(DONTWAIT, copy=False))
+            if len(frames) == 3:
+                route(frames[0].bytes, frames[1].bytes, frames[2].bytes)
+
+    def _send(self, recipient: bytes, sender: bytes, payload: bytes) -> Sent:
+        try:
+            self._router.send(recipient, MORE | DONTWAIT)
+        except zmq.ZMQError as error:
+            if error.errno not in (_EHOSTUNREACH, _EAGAIN):
+                raise
+            return Sent.FULL if error.errno == _EAGAIN else Sent.CLOSED
+        self._router.send(sender, MORE)
+        self._router.send(payload)
+        return Sent.OK
+
+
+def main() -> None:
+    child = Child(ProxySettings)
+    path = child.run_dir.socket_path(PROXY_SOCKET)
+    try:
+        proxy = Proxy(child.run_dir.zmq_endpoint(PROXY_SOCKET), child.settings)
+    except (zmq.ZMQError, ValueError) as error:
+        child.cannot_boot(f"cannot listen on {child.settings.listen or path}: {error}")
+    ours = os.stat(path)
+    signals: list[int] = []
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda received, _: signals.append(received))
+    proxy.watch(child.fileno())
+    child.send(Ready())
+    # It holds no state that is worth a drain: streams that still run resume through its successor.
+    stopping = any(isinstance(message, Drain) for message in child.receive())
+    while not stopping and not signals:
+        child.beat()
+        if child.fileno() in proxy.turn(HEARTBEAT_SECONDS - time.monotonic() % HEARTBEAT_SECONDS):
+            stopping = any(isinstance(message, Drain) for message in child.receive())
+    proxy.close()
+    with contextlib.suppress(FileNotFoundError):
+        if os.path.samestat(ours, os.stat(path)):  # A successor may have taken the name.
+            os.unlink(path)
+
+
+if __name__ == "__main__":
+    main()
