@@ -1,0 +1,81 @@
+"""What a dialect decides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+from frontends import json_body
+from frontends.json_body import Fields
+from frontends.lifecycle.interfaces import Call
+from ipc.workers import Worker
+
+COMPLETIONS = b"/v1/completions"
+CHAT = b"/v1/chat/completions"
+MESSAGES = b"/v1/messages"
+GENERATE = b"/generate"
+DEFAULT_BOOTSTRAP_PORT = 8998
+
+
+class BadHandoff(ValueError):
+    """The prefill worker's reply lacks what the decode worker needs."""
+
+
+@dataclass(slots=True, frozen=True)
+class Finished:
+    """The request ended during prefill, with this reply: events for a stream, else JSON."""
+
+    body: bytes
+
+
+@dataclass(slots=True)
+class Dialect(ABC):
+    """One transfer. `fields` is the call's body, free of the client's transfer fields."""
+
+    call: Call
+    fields: Fields
+    transfer_id: int
+    prefill: Worker
+    decode: Worker
+
+    routes: ClassVar[tuple[bytes, ...]] = (COMPLETIONS, CHAT)  # those that have a prefill leg
+    local_prefill: ClassVar[bool] = True  # a decode worker also serves a plain request
+    carries_batches: ClassVar[bool] = False  # one pair of legs can hold several prompts
+
+    @classmethod
+    def can_transfer(cls, fields: Fields) -> bool:
+        """False for a request whose answer a hand-off would change: its candidates compete with each other."""
+        return json_body.value_of(fields, "best_of", 1) == 1 and not json_body.value_of(fields, "use_beam_search")
+
+    @abstractmethod
+    def prefill_call(self) -> Call: ...
+
+    def decode_call(self) -> Call | None:
+        """The decode leg, if it runs beside the prefill leg. None: it comes from `after_prefill`."""
+        return None
+
+    def after_prefill(self, reply: Fields) -> Call | Finished | None:
+        """What follows the prefill worker's reply. None: it kept no KV, so decode gets the plain request."""
+        raise NotImplementedError
+
+    @property
+    def amends(self) -> bool:
+        """True when the decode worker's reply lacks something that only the prefill worker's has."""
+        return False
+
+    def amend(self, prefilled: list[bytes], decoded: bytes) -> bytes:
+        """Completes one JSON document (a reply, or an event's data) from those of the prefill leg."""
+        return decoded
+
+    def shaped(self, changes: Mapping[str, object], remove: Iterable[str] = ()) -> Call:
+        fields = {**self.fields, **{name: json_body.raw(value) for name, value in changes.items()}}
+        for name in remove:
+            fields.pop(name, None)
+        return replace(self.call, body=json_body.encode(fields))
+
+    def unstreamed(self, changes: Mapping[str, object], remove: Iterable[str] = ()) -> Call:
+        return replace(self.shaped({**changes, "stream": False}, (*remove, "stream_options")), stream=False)
+
+    @property
+    def bootstrap_port(self) -> int:
+        return self.prefill.spec.bootstrap_port or self.prefill.facts.bootstrap_port or DEFAULT_BOOTSTRAP_PORT

@@ -1,0 +1,73 @@
+"""SGLang: both legs at once, paired by a room for each prompt."""
+
+import json
+from typing import Any
+
+from xxhash import xxh3_64_intdigest
+
+from frontends.disagg.dialects.base import CHAT, COMPLETIONS, GENERATE, Dialect
+from frontends.disagg.ranks import sglang_before
+from frontends.disagg.split import batch_of
+from frontends.json_body import Fields, value_of
+from frontends.lifecycle.interfaces import Call
+from ipc.addresses import Endpoint
+
+_PROMPT_LOGPROBS = ("input_token_logprobs", "input_top_logprobs", "input_token_ids_logprobs")
+
+
+class Sglang(Dialect):
+    routes = (COMPLETIONS, CHAT, GENERATE)
+    local_prefill = False
+    carries_batches = True
+
+    @classmethod
+    def can_transfer(cls, fields: Fields) -> bool:
+        return True
+
+    def prefill_call(self) -> Call:
+        return self._leg(sglang_before(self.prefill, (0, 5, 10)))
+
+    def decode_call(self) -> Call:
+        return self._leg(sglang_before(self.decode, (0, 5, 10)))
+
+    def _leg(self, old: bool) -> Call:
+        host, port = Endpoint.of(self.prefill.spec.url).host, self.bootstrap_port
+        changes: dict[str, object]
+        if batch := batch_of(self.call.path, self.fields):
+            size = len(batch)
+            rooms = [self._room(index) for index in range(size)]
+            changes = {"bootstrap_host": [host] * size, "bootstrap_port": [port] * size, "bootstrap_room": rooms}
+        else:
+            changes = {"bootstrap_host": host, "bootstrap_port": port, "bootstrap_room": self._room(0)}
+        if self.prefill.spec.dp_rank is not None and not old:
+            changes["disagg_prefill_dp_rank"] = self.prefill.spec.dp_rank
+        return self.shaped(changes)
+
+    def _room(self, index: int) -> int:
+        """The engine takes `room % ranks` as the prefill rank. A snowflake's low bits are mostly 0, so it is hashed."""
+        room = 2**61 + (xxh3_64_intdigest(self.transfer_id.to_bytes(8), index) >> 2)
+        rank = self.prefill.spec.dp_rank
+        if rank is None:
+            return room
+        return room - room % max(self.prefill.facts.dp_size, rank + 1) + rank
+
+    @property
+    def amends(self) -> bool:
+        asked = value_of(self.fields, "return_logprob") if self.call.path == GENERATE else False
+        return any(asked) if isinstance(asked, list) else bool(asked)
+
+    def amend(self, prefilled: list[bytes], decoded: bytes) -> bytes:
+        """Only the prefill worker reads the prompt, so its logprobs go before the decode worker's."""
+        sources = {index: meta for document in prefilled for index, meta in _metas(json.loads(document))}
+        reply = json.loads(decoded)
+        for index, meta in _metas(reply):
+            for name in _PROMPT_LOGPROBS:
+                if earlier := sources.get(index, {}).get(name):
+                    meta[name] = earlier + (meta.get(name) or [])
+        return json.dumps(reply, separators=(",", ":")).encode()
+
+
+def _metas(document: Any) -> list[tuple[int, dict[str, Any]]]:
+    """Each `meta_info` by its prompt's place: a batch's reply is a list, and its events carry an index."""
+    items = enumerate(document if isinstance(document, list) else [document])
+    return [(item.get("index", place), item["meta_info"]) for place, item in items if "meta_info" in item]

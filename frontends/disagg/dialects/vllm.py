@@ -1,0 +1,60 @@
+"""vLLM: prefill first, for one token, which is discarded. Decode then gets the client's own request."""
+
+from frontends.disagg.dialects.base import CHAT, COMPLETIONS, MESSAGES, BadHandoff, Dialect
+from frontends.json_body import Fields, value_of
+from frontends.lifecycle.interfaces import Call
+from ipc.addresses import Endpoint, host_port
+
+
+class _Vllm(Dialect):
+    @classmethod
+    def can_transfer(cls, fields: Fields) -> bool:
+        # A decode worker has logprobs only for the tokens that it computes itself.
+        echoes_logprobs = value_of(fields, "echo") and value_of(fields, "logprobs", False) is not False
+        return super().can_transfer(fields) and value_of(fields, "prompt_logprobs") is None and not echoes_logprobs
+
+    def one_token(self, **params: object) -> Call:
+        """It must end by length, as Mooncake frees the KV of a request that ends in any other way."""
+        changes: dict[str, object] = {"max_tokens": 1}
+        if "max_completion_tokens" in self.fields:
+            changes["max_completion_tokens"] = 1
+        if self.call.path != MESSAGES:
+            changes["ignore_eos"] = True
+        changes["kv_transfer_params"] = {"do_remote_decode": True, "do_remote_prefill": False, **params}
+        return self.unstreamed(changes, ("min_tokens", "stop", "stop_token_ids"))
+
+
+class Nixl(_Vllm):
+    """The prefill worker issues a ticket, whose keys differ by release: it is relayed as it came."""
+
+    routes = (COMPLETIONS, CHAT, MESSAGES)
+
+    def prefill_call(self) -> Call:
+        return self.one_token()
+
+    def after_prefill(self, reply: Fields) -> Call | None:
+        if not value_of(reply, "kv_transfer_params"):
+            return None
+        return self.shaped({"kv_transfer_params": reply["kv_transfer_params"]})
+
+
+class Mooncake(_Vllm):
+    """There is no ticket: we name the transfer, and tell decode where the prefill worker is."""
+
+    def prefill_call(self) -> Call:
+        return self.one_token(transfer_id=str(self.transfer_id))
+
+    def after_prefill(self, reply: Fields) -> Call | None:
+        if not self.prefill.facts.engine_id:
+            raise BadHandoff(f"its bootstrap server on port {self.bootstrap_port} has not given its engine id")
+        if any(choice.get("finish_reason") != "length" for choice in value_of(reply, "choices", [])):
+            return None
+        params = {
+            "do_remote_decode": False,
+            "do_remote_prefill": True,
+            "transfer_id": str(self.transfer_id),
+            "remote_engine_id": self.prefill.facts.engine_id,
+            "remote_bootstrap_addr": "http://"
+            + host_port(Endpoint.of(self.prefill.spec.url).host, self.bootstrap_port),
+        }
+        return self.shaped({"kv_transfer_params": params})

@@ -1,0 +1,98 @@
+"""Cuts a request with `n > 1` or several prompts into parts that one KV transfer each can serve. No I/O."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+from frontends.json_body import Fields, raw, value_of
+
+MAX_PARTS = 128
+
+_NATIVE = b"/generate"
+_decode_items = msgspec.json.Decoder(list[Raw]).decode
+
+
+@dataclass(slots=True, frozen=True)
+class Part:
+    """Its choice i is choice `first + i * stride` of the whole reply, which is ordered by prompt, then by sample."""
+
+    fields: Fields
+    first: int = 0
+    stride: int = 1
+
+    @property
+    def reads_prompt(self) -> bool:
+        """Usage counts each prompt once, however many samples it has."""
+        return self.first % self.stride == 0
+
+
+def batch_of(path: bytes, fields: Fields) -> list[Raw]:
+    """The prompts, if they come as a batch, even one of one. Empty for a single prompt."""
+    for name in ("text", "input_ids", "input_embeds") if path == _NATIVE else ("prompt",):
+        value = bytes(fields.get(name, b""))
+        # One prompt may itself be a list: of token ids, or of embeddings.
+        depth = value[:256].translate(None, b" \t\r\n")
+        if depth.startswith(b"[[[" if name == "input_embeds" else (b'["', b"[[")):
+            try:
+                return _decode_items(value)
+            except msgspec.DecodeError:
+                return [raw(item) for item in value_of(fields, name)]
+    return []
+
+
+def split(path: bytes, fields: Fields, keep_batches: bool) -> list[Part] | None:
+    """None if there would be too many parts. Values of the wrong type are left for the engine to refuse."""
+    samples = _sample_count(path, fields)
+    prompts = [] if keep_batches or path == b"/v1/chat/completions" else batch_of(path, fields)
+    if samples * max(len(prompts), 1) > MAX_PARTS:
+        return None
+    wholes = [{**fields, "prompt": prompt} for prompt in prompts] or [fields]
+    if samples == 1:
+        return [Part(whole, place) for place, whole in enumerate(wholes)]
+    return [
+        Part(_one_sample(path, whole, sample), place * samples + sample, samples)
+        for place, whole in enumerate(wholes)
+        for sample in range(samples)
+    ]
+
+
+def _sample_count(path: bytes, fields: Fields) -> int:
+    if path != _NATIVE:
+        counts = [value_of(fields, "n")]
+    else:
+        given = value_of(fields, "sampling_params", {})
+        counts = [each.get("n") if isinstance(each, dict) else None for each in _listed(given)]
+    count = _integer(counts[0]) if counts and all(each == counts[0] for each in counts) else None
+    return max(count or 1, 1)
+
+
+def _one_sample(path: bytes, fields: Fields, sample: int) -> Fields:
+    """Seeds count up, as within vLLM, since equal seeds would give equal samples."""
+    fields = {name: value for name, value in fields.items() if name != "rid"}  # SGLang refuses a repeated one.
+    if path != _NATIVE:
+        changes = _single(value_of(fields, "seed"), "seed", sample)
+        return {**fields, **{name: raw(value) for name, value in changes.items()}}
+    given = value_of(fields, "sampling_params")
+    changed = [{**each, **_single(each.get("sampling_seed"), "sampling_seed", sample)} for each in _listed(given)]
+    return {**fields, "sampling_params": raw(changed if isinstance(given, list) else changed[0])}
+
+
+def _single(given_seed: object, seed_name: str, sample: int) -> dict[str, int]:
+    seed = _integer(given_seed)
+    if seed is None or seed == -1:  # -1 asks for a random one.
+        return {"n": 1}
+    return {"n": 1, seed_name: seed + sample if seed + sample < 2**63 else seed + sample - 2**63}
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _integer(value: object) -> int | None:
+    """The engines' schemas also take "2" and 2.0."""
+    try:
+        return msgspec.convert(value, int, strict=False)
+    except msgspec.ValidationError:
+        return None
