@@ -1,9 +1,28 @@
 """Where responses and jobs are kept."""
 
+from importlib.util import find_spec
 from typing import Annotated
 
 from msgspec import Meta, Struct
 
 
 class StoreSettings(Struct, frozen=True, kw_only=True):
-    url: Annotated[str | None, Meta(description="A postgresql:// URL. Without it, SQLite in `state_dir`.")] = None
+    url: Annotated[
+        str | None, Meta(description="A postgresql:// URL. Needs the `postgres` extra. Without it, SQLite is used.")
+    ] = None
+    retention_days: Annotated[float, Meta(gt=0, le=36500, description="Days that a response or a job is kept.")] = 30
+    max_bytes: Annotated[
+        int, Meta(ge=2**16, description="Stored responses and jobs, in bytes. Beyond it, the oldest are deleted.")
+    ] = 2**30
+
+    def problem(self) -> str | None:
+        """Why these settings cannot work here. It never quotes the URL, which may hold a password."""
+        if self.url is None:
+            return None
+        if not self.url.startswith(("postgresql://", "postgres://")):
+            return "store.url must start with postgresql://; leave it out to use SQLite in the state directory"
+        if self.url.partition("?")[0].count("@") > 1:  # The rest of the password would be logged as a host name.
+            return "store.url has more than one @; write an @ in the password as %40"
+        if find_spec("psycopg") is None:
+            return "store.url needs the PostgreSQL client: pip install 'fleetctl[postgres]'"
+        return None

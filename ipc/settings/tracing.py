@@ -1,9 +1,27 @@
 """OpenTelemetry export."""
 
+from importlib.util import find_spec
 from typing import Annotated
 
 from msgspec import Meta, Struct
 
 
 class TracingSettings(Struct, frozen=True, kw_only=True):
-    endpoint: Annotated[str | None, Meta(description="An OTLP/HTTP collector's URL. Needs the `otel` extra.")] = None
+    endpoint: Annotated[
+        str | None, Meta(description="An OTLP/HTTP collector, such as `http://localhost:4318`. Needs the `otel` extra.")
+    ] = None
+    sample_ratio: Annotated[
+        float, Meta(ge=0, le=1, description="The share traced of requests that bring no `traceparent` of their own.")
+    ] = 1.0
+
+    def problem(self) -> str | None:
+        """Why these settings cannot work here."""
+        if self.endpoint is None:
+            return None
+        if not self.endpoint.startswith(("http://", "https://")):
+            return "tracing.endpoint must start with http:// or https://, as in http://localhost:4318"
+        try:
+            installed = find_spec("opentelemetry.sdk") and find_spec("opentelemetry.exporter.otlp.proto.http")
+        except ModuleNotFoundError:
+            installed = None
+        return None if installed else "tracing.endpoint needs OpenTelemetry: pip install 'fleetctl[otel]'"

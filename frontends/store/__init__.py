@@ -1,0 +1,1 @@
+"""Responses and jobs that every frontend shares, in SQLite or PostgreSQL."""

@@ -1,0 +1,50 @@
+"""What the store needs of a database. All of it blocks, so it is used on the store's thread only."""
+
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
+
+from frontends.errors import ApiError
+
+# How long an operation waits for another frontend's lock, or for a connection.
+WAIT_SECONDS = 5
+
+T = TypeVar("T")
+
+
+class StoreError(ApiError):
+    """The store cannot be used. The client learns the kind of fault; `detail` is for the operator's log."""
+
+    def __init__(self, status: int, code: str, cause: str, detail: object = "") -> None:
+        super().__init__(status, f"The store of responses and jobs {cause}.", code=code)
+        self.detail = " ".join(str(detail).split())
+
+
+def full(detail: object) -> StoreError:
+    return StoreError(507, "store_full", "cannot be written: its disk is full or failing", detail)
+
+
+def damaged(detail: object) -> StoreError:
+    return StoreError(503, "store_damaged", "is damaged", detail)
+
+
+def unavailable(cause: str, detail: object = "") -> StoreError:
+    return StoreError(503, "store_unavailable", cause, detail)
+
+
+class Sql(Protocol):
+    def __call__(self, statement: str, *values: object) -> list[Any]:
+        """Runs one statement, with `?` for each value, and returns its rows."""
+
+
+class Database(Protocol):
+    name: str  # for the log: no password
+    column_types: dict[str, str]  # fills the placeholders in `schema.MIGRATIONS`
+    lock_schema: str  # a statement that keeps other frontends from migrating until the transaction ends
+    has_table: str  # a query that gives a row if the named table exists
+
+    def connect(self) -> None: ...
+
+    def transact(self, work: Callable[[Sql], T], write: bool) -> T:
+        """Runs `work` in one transaction, durably. It may run more than once. Raises only `StoreError`."""
+
+    def close(self) -> None: ...

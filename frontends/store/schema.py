@@ -1,0 +1,60 @@
+"""The store's tables. A release changes them only by appending a migration.
+
+During a reload, frontends of the previous release still use the migrated tables, so a migration only adds.
+"""
+
+from collections.abc import Sequence
+
+from frontends.store.database import Database, Sql, StoreError
+
+MIGRATIONS: Sequence[Sequence[str]] = (
+    (
+        # `serial` is never reused, so a late write cannot reach a newer record with the same id.
+        """CREATE TABLE fleet_records (
+            serial {serial},
+            tenant TEXT NOT NULL,
+            kind TEXT NOT NULL,
+            id TEXT NOT NULL,
+            created_at DOUBLE PRECISION NOT NULL,
+            parent BIGINT REFERENCES fleet_records (serial),
+            deleted INTEGER NOT NULL DEFAULT 0,
+            size BIGINT NOT NULL,
+            worker TEXT NOT NULL,
+            worker_job TEXT NOT NULL,
+            body {bytes} NOT NULL,
+            input {bytes} NOT NULL,
+            UNIQUE (tenant, kind, id)
+        )""",
+        "CREATE INDEX fleet_records_by_age ON fleet_records (deleted, created_at, size)",
+        "CREATE INDEX fleet_records_by_parent ON fleet_records (parent)",
+        "CREATE INDEX fleet_records_by_owner ON fleet_records (tenant, kind, serial)",
+        # Apart from the records, so that renewing a lease does not rewrite a large row.
+        """CREATE TABLE fleet_leases (
+            serial BIGINT PRIMARY KEY REFERENCES fleet_records (serial) ON DELETE CASCADE,
+            expires_at DOUBLE PRECISION NOT NULL
+        )""",
+    ),
+)
+
+
+def migrate(database: Database) -> None:
+    def version(sql: Sql) -> int:
+        if not sql(database.has_table, "fleet_schema"):
+            return 0
+        found: int = sql("SELECT COALESCE(MAX(version), 0) FROM fleet_schema")[0][0]
+        if found > len(MIGRATIONS):
+            cause = f"has format {found}, from a newer release of Fleet; this one reads up to {len(MIGRATIONS)}"
+            raise StoreError(503, "store_too_new", cause)
+        return found
+
+    def upgrade(sql: Sql) -> None:
+        sql(database.lock_schema)
+        sql("CREATE TABLE IF NOT EXISTS fleet_schema (version INTEGER PRIMARY KEY)")
+        for index in range(version(sql), len(MIGRATIONS)):
+            for statement in MIGRATIONS[index]:
+                sql(statement.format_map(database.column_types))
+            sql("INSERT INTO fleet_schema (version) VALUES (?)", index + 1)
+
+    # Reading first lets a current store open on a full disk.
+    if database.transact(version, write=False) < len(MIGRATIONS):
+        database.transact(upgrade, write=True)

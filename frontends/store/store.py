@@ -1,0 +1,223 @@
+"""The records that all frontends share. A write is durable when its call returns.
+
+A record that a frontend is still working on has a lease. Whoever removes the lease decides how the record
+ends, which settles every race between completion, cancel, delete and a frontend's death.
+"""
+
+import asyncio
+import contextlib
+import re
+import time
+from collections.abc import Callable, Collection
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any, Literal, TypeVar
+
+import msgspec
+
+from frontends.errors import ApiError
+from frontends.store import retention
+from frontends.store.database import Database, Sql, StoreError, damaged, unavailable
+from frontends.store.thread import DatabaseThread
+from ipc.settings.store import StoreSettings
+
+Kind = Literal["response", "video", "image"]
+T = TypeVar("T")
+
+LEASE_SECONDS = 15.0
+_SWEEP_SECONDS = 600
+_SWEEP_SHARE = 256  # A frontend also sweeps whenever it has written this part of the size bound.
+_ROW_BYTES = 256  # a record's keys and index entries, roughly
+_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:-]{0,199}")
+
+_COLUMNS = "kind, tenant, id, body, worker, worker_job, parent, r.serial"  # in the order of `Record`
+_TABLES = "fleet_records r LEFT JOIN fleet_leases l ON l.serial = r.serial"
+_VISIBLE = "tenant = ? AND kind = ? AND deleted = 0 AND created_at >= ?"
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    kind: Kind
+    tenant: str
+    id: str
+    body: bytes  # the object that clients see, as JSON
+    worker: str = ""  # the worker that owns a job
+    worker_job: str = ""  # that worker's id for it
+    parent: int | None = None  # the serial of the response that this one continues
+    serial: int = 0  # set by the store
+    input: bytes = b""  # a response's own input items; read only on request
+    _: KW_ONLY
+    running: bool = False
+    abandoned: bool = False  # It is running, but its frontend has stopped renewing the lease.
+
+    def read_body(self) -> dict[str, Any]:
+        return _read_json(self.body, dict[str, Any])
+
+    def read_input(self) -> list[dict[str, Any]]:
+        return _read_json(self.input, list[dict[str, Any]])
+
+
+def is_valid_id(text: str) -> bool:
+    return _ID.fullmatch(text) is not None
+
+
+def open_store(settings: StoreSettings, state_dir: str, clock: Callable[[], float] = time.time) -> "Store":
+    """Touches nothing until the store is first used."""
+
+    def make_database() -> Database:
+        if problem := settings.problem():
+            raise unavailable("is not set up", problem)
+        if settings.url is None:
+            from frontends.store.sqlite import Sqlite
+
+            return Sqlite(state_dir)
+        from frontends.store.postgres import Postgres
+
+        return Postgres(settings.url)
+
+    return Store(DatabaseThread(make_database), settings, clock)
+
+
+class Store:
+    """Every call can raise `StoreError`."""
+
+    def __init__(self, database: DatabaseThread, settings: StoreSettings, clock: Callable[[], float]) -> None:
+        self._database = database
+        self._settings = settings
+        self._clock = clock
+        self._unswept_bytes = 0
+        self._sweep_now = asyncio.Event()
+        self._sweeper: asyncio.Task[None] | None = None
+
+    async def add(self, record: Record, *, running: bool = False) -> Record | None:
+        """None if its id is taken, or its parent has been deleted."""
+        size = _ROW_BYTES + len(record.body) + len(record.input)
+        if size > self._settings.max_bytes:
+            raise ApiError(413, f"This needs {size} bytes in a store that holds {self._settings.max_bytes}.")
+
+        def work(sql: Sql) -> Record | None:
+            parent, now = record.parent, self._clock()
+            if parent is not None and not sql("SELECT 1 FROM fleet_records WHERE serial = ? AND deleted = 0", parent):
+                return None
+            added = sql(
+                """INSERT INTO fleet_records
+                (kind, tenant, id, body, input, worker, worker_job, parent, created_at, size)
+                VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING RETURNING serial""",
+                *(record.kind, record.tenant, record.id, record.body, record.input),
+                *(record.worker, record.worker_job, parent, now, size),
+            )
+            if added and running:
+                sql("INSERT INTO fleet_leases (serial, expires_at) VALUES (?, ?)", added[0][0], now + LEASE_SECONDS)
+            return replace(record, serial=added[0][0], running=running) if added else None
+
+        return await self._write(work, size)
+
+    async def get(self, kind: Kind, tenant: str, record_id: str, *, with_input: bool = False) -> Record | None:
+        if not is_valid_id(record_id):
+            return None
+        found = await self._select(
+            f"WHERE {_VISIBLE} AND id = ?", tenant, kind, self._oldest(), record_id, with_input=with_input
+        )
+        return found[0] if found else None
+
+    async def page(self, kind: Kind, tenant: str, after: Record | None, limit: int, ascending: bool) -> list[Record]:
+        beyond, order, start = (">", "ASC", 0) if ascending else ("<", "DESC", 2**63 - 1)
+        clause = f"WHERE {_VISIBLE} AND r.serial {beyond} ? ORDER BY r.serial {order} LIMIT ?"
+        return await self._select(clause, tenant, kind, self._oldest(), after.serial if after else start, limit)
+
+    async def lineage(self, record: Record) -> list[Record]:
+        """The record and all that it continues, oldest first, with their input. Empty if it has been deleted."""
+        clause = """WHERE r.serial IN (
+            WITH RECURSIVE chain (serial, parent) AS (
+                SELECT serial, parent FROM fleet_records WHERE serial = ? AND deleted = 0
+                UNION SELECT p.serial, p.parent FROM fleet_records p JOIN chain ON p.serial = chain.parent
+            ) SELECT serial FROM chain
+        ) ORDER BY r.serial"""
+        return await self._select(clause, record.serial, with_input=True)
+
+    async def update(self, record: Record, body: bytes) -> bool:
+        """False if it has been deleted."""
+        return await self._write(lambda sql: _set_body(sql, record.serial, body), len(body))
+
+    async def finish(self, record: Record, body: bytes) -> bool:
+        """Gives a running record its last body. False if something else has ended or deleted it."""
+
+        def work(sql: Sql) -> bool:
+            released = sql("DELETE FROM fleet_leases WHERE serial = ? RETURNING serial", record.serial)
+            return bool(released) and _set_body(sql, record.serial, body)
+
+        return await self._write(work, len(body))
+
+    async def delete(self, record: Record) -> None:
+        await self._write(lambda sql: retention.delete(sql, record.serial), 0)
+
+    async def still_running(self, serials: Collection[int], *, renew: bool) -> set[int]:
+        """Those of these records that nothing has ended."""
+        # They are our own integers, and there may be more than a statement can have parameters.
+        among = f"serial IN ({','.join(str(int(serial)) for serial in serials)})"
+
+        def work(sql: Sql) -> list[Any]:
+            if renew:
+                expiry = self._clock() + LEASE_SECONDS
+                return sql(f"UPDATE fleet_leases SET expires_at = ? WHERE {among} RETURNING serial", expiry)
+            return sql(f"SELECT serial FROM fleet_leases WHERE {among}")
+
+        return {serial for (serial,) in await self._database.transact(work, write=renew)} if serials else set()
+
+    async def sweep(self) -> None:
+        """Deletes what is too old, or over the size bound. The store does this by itself once it is in use."""
+
+        def work(sql: Sql) -> bool:
+            return retention.sweep(sql, self._clock(), self._oldest(), self._settings.max_bytes)
+
+        self._unswept_bytes = 0
+        while await self._database.transact(work, write=True):
+            pass
+
+    async def close(self) -> None:
+        if self._sweeper is not None:
+            self._sweeper.cancel()
+        await self._database.close()
+
+    def _oldest(self) -> float:
+        return self._clock() - self._settings.retention_days * 86400
+
+    async def _select(self, clause: str, *values: object, with_input: bool = False) -> list[Record]:
+        statement = f"SELECT expires_at, {_COLUMNS}{', input' if with_input else ''} FROM {_TABLES} {clause}"
+        rows = await self._database.transact(lambda sql: sql(statement, *values), write=False)
+        self._keep_bounded(0)
+        now = self._clock()
+        return [Record(*row, running=lease is not None, abandoned=(lease or now) < now) for lease, *row in rows]
+
+    async def _write(self, work: Callable[[Sql], T], size: int) -> T:
+        result = await self._database.transact(work, write=True)
+        self._keep_bounded(size)
+        return result
+
+    def _keep_bounded(self, written: int) -> None:
+        self._sweeper = self._sweeper or asyncio.create_task(self._sweep_for_ever())
+        self._unswept_bytes += written
+        if self._unswept_bytes * _SWEEP_SHARE > self._settings.max_bytes:
+            self._sweep_now.set()
+
+    async def _sweep_for_ever(self) -> None:
+        while True:
+            self._sweep_now.clear()
+            with contextlib.suppress(StoreError):  # It has been logged, and the next sweep tries again.
+                await self.sweep()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_SWEEP_SECONDS):
+                    await self._sweep_now.wait()
+
+
+def _set_body(sql: Sql, serial: int, body: bytes) -> bool:
+    statement = """UPDATE fleet_records SET size = size - length(body) + ?, body = ?
+        WHERE serial = ? AND deleted = 0 RETURNING serial"""
+    return bool(sql(statement, len(body), body, serial))
+
+
+def _read_json(stored: bytes, shape: type[T]) -> T:
+    # SQLite checks the structure of its pages, but not what they hold.
+    try:
+        return msgspec.json.decode(stored, type=shape)
+    except (msgspec.DecodeError, UnicodeDecodeError, TypeError) as error:
+        raise damaged(error) from None
