@@ -1,0 +1,202 @@
+"""A request to create a response, and the chat completion request that it becomes. No I/O."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from frontends import json_body
+from frontends.errors import ApiError
+from frontends.responses.items import Json, invalid, shown, text_at, unsupported
+
+Metadata = Annotated[
+    dict[Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_length=512)]], Meta(max_length=16)
+]
+
+# Fields that would change the answer and that chat completions cannot carry.
+_UNSUPPORTED = {
+    "conversation": "the Conversations API (use `previous_response_id`)",
+    "prompt": "a stored prompt template (use `input`)",
+    "context_management": "compaction",
+    "moderation": "moderation",
+    "messages": "this field of chat completions (use `input`)",
+    "n": "more than one answer",
+}
+# Hints to OpenAI's own service, and limits on its built-in tools.
+_IGNORED = frozenset(
+    {
+        "access_programs",
+        "background_options",
+        "client_metadata",
+        "image",
+        "max_tool_calls",
+        "prompt_cache_options",
+        "prompt_cache_retention",
+        "safety_identifier",
+        "service_tier",
+        "storage_routing",
+        "stream_options",
+    }
+)
+_decoder = msgspec.json.Decoder(Json)
+
+
+class _Text(Struct):
+    format: Json | None = None
+    verbosity: str | None = None
+
+
+class _Reasoning(Struct):
+    effort: str | None = None
+    summary: str | None = None
+
+
+class CreateRequest(Struct, kw_only=True):
+    model: str | None = None
+    input: str | list[Json] | None = None
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    stream: bool = False
+    store: bool = True
+    background: bool = False
+    max_output_tokens: Annotated[int, Meta(ge=1)] | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_logprobs: Annotated[int, Meta(ge=0)] | None = None
+    include: list[str] = []
+    tools: list[Json] = []
+    tool_choice: Literal["auto", "none", "required"] | Json | None = None
+    parallel_tool_calls: bool | None = None
+    text: _Text = msgspec.field(default_factory=_Text)
+    reasoning: _Reasoning = msgspec.field(default_factory=_Reasoning)
+    truncation: Literal["auto", "disabled"] = "disabled"
+    metadata: Metadata = {}
+    prompt_cache_key: str | None = None
+    user: str | None = None
+
+
+def read_request(body: bytes) -> tuple[CreateRequest, Json]:
+    """The request, and all of its chat request but for the messages."""
+    try:
+        fields = {name: value for name, value in json_body.decode(_decoder, body).items() if value is not None}
+        request = msgspec.convert(fields, CreateRequest)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise ApiError(400, f"The request body is not valid: {error}") from None
+    except RecursionError:
+        raise ApiError(400, "The request body is nested too deeply.") from None
+    for name, what in _UNSUPPORTED.items():
+        if fields.get(name) and (name, fields[name]) != ("n", 1):
+            raise unsupported(name, what)
+    if request.truncation == "auto":
+        raise unsupported("truncation", "dropping input that does not fit")
+    if request.background and not request.store:
+        raise invalid("store", "true for a background response")
+    if request.input in (None, []) and not request.previous_response_id:
+        raise invalid("input", "a string or a list of at least one item")
+    # An engine's own parameters, such as `top_k` or `chat_template_kwargs`, go to it as they are.
+    own = _IGNORED.union(_UNSUPPORTED, CreateRequest.__struct_fields__)
+    extras = {name: value for name, value in fields.items() if name not in own}
+    return request, extras | _chat_options(request)
+
+
+def new_response(request: CreateRequest, response_id: str, model: str, now: float) -> Json:
+    return {
+        "id": response_id,
+        "object": "response",
+        "created_at": int(now),
+        "completed_at": None,
+        "status": "in_progress",
+        "error": None,
+        "incomplete_details": None,
+        "model": model,
+        "output": [],
+        "usage": None,
+        "background": request.background,
+        "store": request.store,
+        "instructions": request.instructions,
+        "previous_response_id": request.previous_response_id,
+        "max_output_tokens": request.max_output_tokens,
+        "temperature": request.temperature,
+        "top_p": request.top_p,
+        "top_logprobs": request.top_logprobs,
+        "tools": request.tools,
+        "tool_choice": request.tool_choice or "auto",
+        "parallel_tool_calls": request.parallel_tool_calls is not False,
+        "text": {"format": request.text.format or {"type": "text"}, "verbosity": request.text.verbosity},
+        "reasoning": {"effort": request.reasoning.effort, "summary": None},
+        "truncation": request.truncation,
+        "metadata": request.metadata,
+        "prompt_cache_key": request.prompt_cache_key,
+        "user": request.user,
+    }
+
+
+def _chat_options(request: CreateRequest) -> Json:
+    options: Json = {
+        "model": request.model,
+        "stream": request.stream,
+        "stream_options": {"include_usage": True} if request.stream else None,
+        "max_tokens": request.max_output_tokens,  # Every engine knows this name; not all know the newer one.
+        "temperature": request.temperature,
+        "top_p": request.top_p,
+        "logprobs": True if request.top_logprobs or "message.output_text.logprobs" in request.include else None,
+        "top_logprobs": request.top_logprobs or None,
+        "response_format": _response_format(request.text.format or {"type": "text"}),
+        "verbosity": request.text.verbosity,
+        "reasoning_effort": request.reasoning.effort,
+        "prompt_cache_key": request.prompt_cache_key,
+        "user": request.user,
+        **_tool_options(request),
+    }
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _response_format(given: Json) -> Json | None:
+    match given.get("type"):
+        case "text":
+            return None
+        case "json_object":
+            return {"type": "json_object"}
+        case "json_schema":
+            if not isinstance(given.get("schema"), dict):
+                raise invalid("text.format.schema", "a JSON schema")
+            schema = {"name": "response", **_present(given, "name", "description", "schema", "strict")}
+            return {"type": "json_schema", "json_schema": schema}
+    raise unsupported("text.format.type", f"the format {shown(given.get('type'))}")
+
+
+def _tool_options(request: CreateRequest) -> Json:
+    functions = {}
+    for index, tool in enumerate(request.tools):
+        if tool.get("type") != "function":
+            raise unsupported(f"tools[{index}].type", f"a tool of type {shown(tool.get('type'))} (only functions are)")
+        name = text_at(tool, "name", f"tools[{index}]")
+        functions[name] = _present(tool, "name", "description", "parameters", "strict")
+    choice: Any = request.tool_choice
+    if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
+        allowed = choice.get("tools")
+        if not isinstance(allowed, list) or choice.get("mode") not in ("auto", "required"):
+            raise invalid("tool_choice", "given a list of `tools` and a `mode` of auto or required")
+        names = [_chosen_function(tool, functions) for tool in allowed]
+        functions, choice = {name: functions[name] for name in names}, choice["mode"]
+    elif isinstance(choice, dict):
+        choice = {"type": "function", "function": {"name": _chosen_function(choice, functions)}}
+    if not functions:
+        if choice == "required":
+            raise invalid("tools", "given when `tool_choice` is required")
+        return {}
+    tools = [{"type": "function", "function": function} for function in functions.values()]
+    return {"tools": tools, "tool_choice": choice, "parallel_tool_calls": request.parallel_tool_calls}
+
+
+def _chosen_function(choice: object, functions: Json) -> str:
+    if not isinstance(choice, dict) or choice.get("type") != "function":
+        raise unsupported("tool_choice", "choosing anything but a function")
+    name = text_at(choice, "name", "tool_choice")
+    if name not in functions:
+        raise invalid("tool_choice.name", "the name of a function in `tools`")
+    return name
+
+
+def _present(source: Json, *names: str) -> Json:
+    return {name: source[name] for name in names if source.get(name) is not None}
