@@ -1,15 +1,28 @@
-"""Who holds what load: workers, the reservations on them, and the sessions that own those."""
+"""Who holds what load: workers, the requests on them, and the sessions that own those.
+
+Prompt work is counted in the tokens of routing keys. It is booked at the selection, runs down at the
+worker's learnt rate, and is set right again by each first token.
+"""
 
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from math import inf
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
-from coordinator.routing.prefixes import PrefixCache, Stamp, tokens_in
-from ipc.link import Outcome, Refused, Select, Selected
+from coordinator.routing.capacity import Capacity, Question
+from coordinator.routing.estimates import Ratio
+from coordinator.routing.prefixes import PrefixCache, Stamp
+from ipc.link import Finish, Refused, Select, Selected
 from ipc.routing_key import RoutingKey
 from ipc.workers import Role
+
+if TYPE_CHECKING:
+    from coordinator.routing.pools import Pool
+    from coordinator.routing.quotas import Charge
+
+Answer = Selected | Refused
 
 
 class Session:
@@ -17,42 +30,170 @@ class Session:
 
     __slots__ = ("deliver", "lease", "held")
 
-    def __init__(self, deliver: Callable[[Selected | Refused], None], lease: float | None) -> None:
+    def __init__(self, deliver: Callable[[Answer], None], lease: float | None) -> None:
         self.deliver = deliver
         self.lease = lease
         self.held: dict[tuple[int, Role], Request] = {}
 
 
 class Request(Struct, gc=False, eq=False):
-    """One selection, from its arrival to its record. Policies may read `key`, `model`, `role` and `tenant`."""
+    """One selection, from its arrival to its record. `key`, `model`, `role` and `tenant` are for policies."""
 
     select: Select
     key: RoutingKey
-    blocks: list[int]
-    pool: Any
+    blocks: list[int]  # the key's landmarks
+    pool: "Pool"
     arrived_at: float
-    worker: "Candidate | None" = None
+    worker: "Candidate | None" = None  # None while it waits
     selected_at: float = 0.0
     first_token_at: float | None = None
     finished_at: float | None = None
-    outcome: Outcome | None = None
-    expires_at: float = 0.0
+    finish: Finish | None = None
+    refusal: Refused | None = None
+    expires_at: float = inf
+    charge: "Charge | None" = None
+    # Per candidate, in a row: the worker, its matched landmarks, requests in flight, pending tokens and score.
+    notes: list[Any] | None = None
+    reason: str = ""
+    depth: int = -1  # the landmarks that its worker holds
     cached_tokens: int = 0
-    stamp: Stamp | None = None
+    work: int = 0  # prompt tokens still booked
+    due_at: float = 0.0  # when its prefill should end; set only if no first token will show that
+    stamp: Stamp | None = None  # while its prefixes are booked and not yet confirmed
+    incarnation: int = 0
+    lesson: "Lesson | None" = None
+
+    @property
+    def model(self) -> str:
+        return self.select.model
+
+    @property
+    def role(self) -> Role:
+        return self.select.role
+
+    @property
+    def tenant(self) -> str:
+        return self.select.tenant
+
+
+class Lesson(Struct, gc=False):
+    """How things stood for a request that is learnt from."""
+
+    pending_tokens: float
+    in_flight: int
+    question: Question | None
+    prefill_seconds: float = 0.0
 
 
 class Candidate:
-    """A worker, as routing sees it."""
+    """A worker as routing sees it. `id`, `in_flight`, `pending_tokens` and `cached_tokens` are for policies."""
 
-    __slots__ = ("id", "incarnation", "in_flight", "limit", "cache", "pools", "unseen", "last_turn")
+    __slots__ = (
+        *("id", "incarnation", "limit", "fed", "pools", "in_flight", "last_turn", "cache", "capacity"),
+        *("booked", "watched", "unwatched", "backlog", "backlog_at", "prefilled_at"),
+        *("prefill_rate", "prefill_cost", "decode_cost", "decode_step", "prefill_times", "decode_times"),
+        *("usual_load", "next_lesson_at"),
+    )
 
     def __init__(self, worker_id: str) -> None:
         self.id = worker_id
         self.incarnation = -1
+        self.limit = inf
+        self.fed = False  # A prefill worker does its prompt work.
+        self.pools: list[Pool] = []
         self.in_flight = 0
         self.last_turn = 0
-        self.cache = PrefixCache(65536)
-        self.unseen: deque[Request] = deque()
+        self.cache = PrefixCache()
+        self.capacity = Capacity()
+        self.booked = 0  # the work of all its requests
+        self.watched = 0  # the part of that whose end a first token will show
+        self.unwatched: deque[Request] = deque()
+        self.backlog = 0.0  # what was left of `booked` at `backlog_at`
+        self.backlog_at = 0.0
+        self.prefilled_at = -inf
+        # Set by `Speeds`. The costs are relative to a typical worker of the pool.
+        self.prefill_rate = 0.0
+        self.prefill_cost = 1.0
+        self.decode_cost = 1.0
+        self.decode_step = 0.0
+        self.prefill_times = Ratio()
+        self.decode_times = Ratio()
+        self.usual_load = 0.0
+        self.next_lesson_at = -inf
 
     def cached_tokens(self, request: Request) -> int:
-        return tokens_in(request.key, self.cache.depth(request.blocks))
+        """How many of the request's prompt tokens this worker is expected to hold."""
+        return self.cache.cached_tokens(request.key, request.blocks, self.cache.match(request.blocks))
+
+    def pending_tokens(self, now: float) -> float:
+        """The prompt tokens that it has yet to compute."""
+        left = self.backlog - (now - self.backlog_at) * self.prefill_rate
+        if left >= 0:
+            return left
+        # A first token that is late will probably take as long again.
+        return -left if self.watched else 0.0
+
+    def book(self, request: Request, now: float) -> None:
+        self.in_flight += 1
+        request.worker = self
+        request.selected_at = now
+        work = request.key.num_tokens
+        if blocks := request.blocks:
+            cache, depth = self.cache, request.depth
+            request.cached_tokens = cached = cache.cached_tokens(request.key, blocks, depth)
+            request.incarnation = self.incarnation
+            cache.written += work - cached
+            request.stamp = stamp = (cache.written, len(blocks), work)
+            if depth < len(blocks):
+                cache.add(blocks[depth:], stamp)
+            work -= cached
+        if work <= 0 or self.fed:
+            return
+        request.work = work
+        self.booked += work
+        self.backlog = self.pending_tokens(now) + work
+        self.backlog_at = now
+        if request.select.stream or request.select.role == "context":
+            self.watched += work
+        elif self.prefill_rate:
+            request.due_at = now + self.backlog / self.prefill_rate
+            self._expire(now)
+            self.unwatched.append(request)
+        else:
+            request.due_at = inf
+
+    def end_prefill(self, request: Request, done: bool, now: float) -> None:
+        """Releases the request's prompt work, and confirms its prefixes or takes them back. Idempotent."""
+        if (stamp := request.stamp) is not None:
+            request.stamp = None
+            if request.incarnation != self.incarnation:
+                pass
+            elif not done:
+                self.cache.take_back(request.blocks[request.depth :], stamp)
+            elif request.depth:
+                self.cache.add(request.blocks, stamp)
+        if work := request.work:
+            request.work = 0
+            self.booked -= work
+            if not request.due_at:
+                self.watched -= work
+                if done:  # The next in line starts now.
+                    self._expire(now)
+                    self.backlog, self.backlog_at = self.booked, now
+                    return
+            self.backlog, self.backlog_at = min(self.pending_tokens(now), self.booked), now
+
+    def _expire(self, now: float) -> None:
+        unwatched = self.unwatched
+        while unwatched and (unwatched[0].due_at <= now or not unwatched[0].work):
+            request = unwatched.popleft()
+            self.booked -= request.work
+            request.work = 0
+
+    def restart(self, incarnation: int) -> None:
+        """Its cache and speeds are unknown again. Its requests count until their owners finish them."""
+        self.incarnation = incarnation
+        self.cache.clear()
+        self.cache.horizon = inf
+        self.capacity = Capacity()
+        self.prefill_times, self.decode_times = Ratio(), Ratio()

@@ -1,5 +1,6 @@
 """The interface of a routing policy, and finding one by name."""
 
+import logging
 from collections.abc import Sequence
 from difflib import get_close_matches
 from importlib import import_module
@@ -7,6 +8,8 @@ from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
     from coordinator.routing.ledger import Candidate, Request
+
+log = logging.getLogger(__name__)
 
 BUILT_IN = {
     "cache_aware": "coordinator.routing.policies.cache_aware:CacheAware",
@@ -47,3 +50,39 @@ def load_policy(name: str) -> Policy:
     if not callable(getattr(policy, "choose", None)):
         raise PolicyError(f"policy {name!r} has no method choose(request, workers, now)")
     return policy
+
+
+def usable_policy(name: str) -> Policy:
+    """A policy that cannot fail a request, whatever `name` stands for."""
+    return load_policy(name) if name in BUILT_IN else Guarded(name)
+
+
+class Guarded:
+    """A user's policy. Whenever it raises or returns anything but one of the workers, `least_load` decides."""
+
+    def __init__(self, name: str) -> None:
+        self.warning = ""
+        self._name = name
+        self._policy = self._fallback = load_policy("least_load")
+        try:
+            self._policy = load_policy(name)
+        except PolicyError as error:
+            self._warn(f"{error}; least_load is used instead")
+
+    def choose(self, request: "Request", workers: "Sequence[Candidate]", now: float) -> "Candidate":
+        try:
+            chosen = self._policy.choose(request, tuple(workers), now)
+        except (Exception, SystemExit) as error:
+            fault = f"raised {type(error).__name__}: {str(error)[:200]}"
+        else:
+            if any(chosen is worker for worker in workers):
+                return chosen
+            fault = f"returned a {type(chosen).__name__} that is not one of its workers"
+        self._warn(f"policy {self._name!r} {fault}; least_load places such requests")
+        request.notes, request.depth, request.reason = None, -1, f"the policy {fault}, so least_load chose"
+        return self._fallback.choose(request, workers, now)
+
+    def _warn(self, warning: str) -> None:
+        if not self.warning:
+            log.warning("%s", warning)
+        self.warning = warning

@@ -4,35 +4,36 @@ An LRU cache keeps an entry until a certain amount of new data has been written 
 is stamped with the number of tokens written so far, and counts as evicted once it is older than
 `horizon`, which replies teach. Memory is bounded apart from that, by two generations of entries: when
 the young one is full it replaces the old one. Both are small and hold only numbers, so neither a resize
-nor the garbage collector can pause a selection for long.
+nor the garbage collector can hold up a selection.
 """
 
 from collections.abc import Iterable
 from math import inf
 
-from ipc.routing_key import RoutingKey
+from ipc.routing_key import BYTES_PER_TOKEN, TEXT_BLOCK_ENDS, RoutingKey
 
-# One prompt's entries share a stamp: (tokens written by then, its blocks, its tokens).
+# What one prompt's entries share: the tokens written by then, its landmarks and its tokens.
 Stamp = tuple[float, int, int]
+# The stamp of blocks that a cache event announced. They stay until another event removes them.
+ANNOUNCED: Stamp = (inf, 0, 0)
 
-_DENSE_BLOCKS = 64
+FLEET_ENTRIES = 2**20
+WORKER_ENTRIES = 2**16
+DENSE_BLOCKS = 64
+_TEXT_TOKENS = (0, *(end // BYTES_PER_TOKEN for end in TEXT_BLOCK_ENDS))
 
 
-def is_landmark(depth: int) -> bool:
-    """Whether the index keeps a chain's `depth`-th block: each of the first 64, then 32 to a doubling."""
-    return depth <= _DENSE_BLOCKS or depth % _stride(depth) == 0
-
-
-def _stride(depth: int) -> int:
-    return 1 << ((depth - 1) // _DENSE_BLOCKS).bit_length()
+def is_landmark(position: int) -> bool:
+    """Whether the index keeps a chain's `position`-th block: each of the first 64, then 32 to a doubling."""
+    return position % (1 << ((position - 1) // DENSE_BLOCKS).bit_length()) == 0
 
 
 def landmarks(key: RoutingKey) -> list[int]:
     """The key's hashes that the index keeps. Those of a text are sparse already."""
     hashes = key.block_hashes
-    if key.from_text or len(hashes) <= _DENSE_BLOCKS:
+    if key.from_text or len(hashes) <= DENSE_BLOCKS:
         return hashes
-    kept, start, stride = hashes[:_DENSE_BLOCKS], _DENSE_BLOCKS, 2
+    kept, start, stride = hashes[:DENSE_BLOCKS], DENSE_BLOCKS, 2
     while start < len(hashes):
         kept += hashes[start + stride - 1 : 2 * start : stride]
         start, stride = 2 * start, 2 * stride
@@ -41,43 +42,57 @@ def landmarks(key: RoutingKey) -> list[int]:
 
 def tokens_in(key: RoutingKey, depth: int) -> int:
     """How many tokens the key's first `depth` landmarks cover."""
-    if depth > _DENSE_BLOCKS and not key.from_text:
-        doublings, rest = divmod(depth - _DENSE_BLOCKS, _DENSE_BLOCKS // 2)
-        depth = (_DENSE_BLOCKS + 2 * rest) << doublings
+    if key.from_text:
+        return _TEXT_TOKENS[depth]
+    if depth > DENSE_BLOCKS:
+        doublings, rest = divmod(depth - DENSE_BLOCKS, DENSE_BLOCKS // 2)
+        depth = (DENSE_BLOCKS + 2 * rest) << doublings
     return min(key.num_tokens, key.tokens_in(depth))
 
 
 class PrefixCache:
-    __slots__ = ("young", "old", "generation_size", "written", "horizon", "_hit_age", "_evidence")
+    __slots__ = ("young", "old", "generation_size", "written", "horizon")
 
-    def __init__(self, entries: int) -> None:
+    def __init__(self, entries: int = WORKER_ENTRIES) -> None:
         self.young: dict[int, Stamp] = {}
         self.old: dict[int, Stamp] = {}
         self.generation_size = entries // 2
         self.written = 0.0
         self.horizon = inf
-        self._hit_age = 0.0
-        self._evidence = 0
 
     def __len__(self) -> int:
         return len(self.young) + len(self.old)
 
-    def stamp(self, block: int) -> Stamp | None:
-        return self.young.get(block) or self.old.get(block)
+    def stamp(self, block: int) -> Stamp:
+        return self.young.get(block) or self.old[block]
 
-    def depth(self, blocks: list[int], known: int = 0) -> int:
-        """How many leading blocks are held, given that the first `known` are."""
-        young, old, oldest = self.young, self.old, self.written - self.horizon
-        low, high = known, len(blocks)
-        probe = low  # Most searches end at their first block.
+    def depth(self, blocks: list[int], oldest: float, guess: int = 0) -> int:
+        """How many leading blocks have a stamp of at least `oldest`. A right `guess` takes two probes."""
+        young, old = self.young, self.old
+        low, high = 0, len(blocks)
+        probe = guess - 1 if guess else 0
         while low < high:
             stamp = young.get(blocks[probe]) or old.get(blocks[probe])
             if stamp is not None and stamp[0] >= oldest:
                 low = probe + 1
             else:
                 high = probe
-            probe = (low + high) >> 1
+            probe = low if low == guess else (low + high) >> 1
         return low
+
+    def match(self, blocks: list[int]) -> int:
+        return self.depth(blocks, self.written - self.horizon)
+
+    def cached_tokens(self, key: RoutingKey, blocks: list[int], depth: int) -> int:
+        if not depth:
+            return 0
+        if key.from_text or depth >= DENSE_BLOCKS:
+            # A match to the last landmark of an earlier prompt most likely goes on to that prompt's end.
+            _, its_depth, its_tokens = self.young.get(blocks[depth - 1]) or self.old[blocks[depth - 1]]
+            if its_depth == depth:
+                tokens = min(its_tokens, key.num_tokens)
+                return tokens - tokens % (key.block_tokens or 1)
+        return tokens_in(key, depth)
 
     def add(self, blocks: Iterable[int], stamp: Stamp) -> None:
         young = self.young
@@ -87,7 +102,7 @@ class PrefixCache:
             self.young, self.old = {}, young
 
     def take_back(self, blocks: Iterable[int], stamp: Stamp) -> None:
-        """Removes the entries that one prompt made, unless another has confirmed them since."""
+        """Removes the entries that one prompt made, but for those that another has confirmed since."""
         for block in blocks:
             for generation in (self.young, self.old):
                 if generation.get(block) is stamp:

@@ -1,112 +1,325 @@
-"""The routing core. `now` is always a monotonic time in seconds."""
+"""The routing core: admits requests, places them and keeps the ledger. `now` is monotonic, in seconds.
 
+No waiter ever fits anywhere between two calls, so a newcomer that fits overtakes nobody.
+"""
+
+import time
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping
+from math import ceil, inf
 from typing import Any
 
-from coordinator.routing.ledger import Candidate, Request, Session
-from coordinator.routing.policy import Policy, load_policy
-from coordinator.routing.prefixes import landmarks
+from msgspec.structs import replace
+
+from coordinator.routing import capacity, records
+from coordinator.routing.ledger import Answer, Candidate, Lesson, Request, Session
+from coordinator.routing.pools import Pools
+from coordinator.routing.prefixes import DENSE_BLOCKS, PrefixCache, landmarks
+from coordinator.routing.quotas import Quota
+from coordinator.routing.waiting import WaitingQueue
+from ipc import metrics
 from ipc.counters import Counters
-from ipc.link import Finish, Held, Refusal, Refused, Select, Selected
+from ipc.link import Finish, Held, Outcome, Refusal, Refused, Select, Selected
 from ipc.routing_key import RoutingKey
 from ipc.settings.routing import KeyLimits, Limits, RoutingSettings
 from ipc.workers import Role, Worker
 
+# A worker is learnt from at most this often. It caps the CPU that learning takes, and decides nothing.
+_LESSON_GAP = 0.01
+_ASSUMED_BLOCK_TOKENS = 32  # for a caller that gives hashes and no size
+_OK = Outcome.OK
+
 
 class Router:
     def __init__(self, counters: Counters | None = None) -> None:
-        self._workers: list[Worker] = []
-        self._loads: dict[str, Candidate] = {}
-        self._policy: Policy = load_policy("least_load")
+        self._counters = counters
+        self._pools = Pools()
+        self._queue = WaitingQueue()
         self._sessions: set[Session] = set()
+        self._quotas: dict[str, Quota] = {}
+        self._limits = Limits()
+        self._fleet_limit: float = inf
+        self._in_flight = 0  # A request counts once, so never for its `context` leg.
         self._turn = 0
+        self._recent: deque[Request] = deque(maxlen=records.RECORDS)
 
     def configure(
         self, policy: str, routing: RoutingSettings, limits: Limits, key_limits: Mapping[str, KeyLimits], now: float
     ) -> None:
-        self._policy = load_policy(policy if policy == "round_robin" else "least_load")
+        """Load, caches and what keys have used so far all carry over."""
+        self._limits, self._fleet_limit = limits, limits.max_in_flight or inf
+        self._pools.configure(policy, routing, limits.max_in_flight_per_worker)
+        limited = {name: limit for name, limit in key_limits.items() if limit != KeyLimits()}
+        self._quotas = {name: self._quotas.get(name) or Quota(limit) for name, limit in limited.items()}
+        for name, quota in self._quotas.items():
+            quota.limits = limited[name]
+        for session in self._sessions:
+            for request in session.held.values():
+                self._hold_quota(request)
+        self._dispatch(now)
 
     def set_workers(self, workers: Iterable[Worker], now: float) -> None:
-        self._workers = list(workers)
+        self._pools.set_workers(workers)
+        for waiter in list(self._queue.waiters.values()):
+            if not _has_worker(waiter.request):
+                waiter.session.deliver(self._refuse_for_want_of_workers(waiter.session, waiter.request, now))
+        self._dispatch(now)
 
-    def open(self, deliver: Callable[[Selected | Refused], None], lease: float | None = None) -> Session:
+    def open(self, deliver: Callable[[Answer], None], lease: float | None = None) -> Session:
+        """`deliver` gets the answers to selections that waited. It must not call the router."""
         session = Session(deliver, lease)
         self._sessions.add(session)
         return session
 
-    def _load(self, worker_id: str) -> Candidate:
-        return self._loads.get(worker_id) or self._loads.setdefault(worker_id, Candidate(worker_id))
-
-    def select(self, session: Session, select: Select, now: float) -> Selected | Refused | None:
-        self.finish(session, Finish(select.req_id, select.role), now)
-        serving = [worker for worker in self._workers if select.model in worker.models]
-        if select.pinned:
-            pool = [w for w in self._workers if w.spec.id == select.pinned and w.state in ("healthy", "draining")]
-        else:
-            pool = [w for w in serving if w.spec.role == select.role]
-            if select.role == "any" or not pool:
-                pool = [w for w in serving if w.spec.role in ("any", "generation" if select.role == "any" else "any")]
-            pool = [w for w in pool if w.state == "healthy" and w.spec.id not in select.exclude]
-        if not pool:
-            return Refused(select.req_id, select.role, select.attempt, Refusal.NO_WORKER, "no healthy worker")
-        request = Request(select, select.key, landmarks(select.key), None, now)
-        worker = request.worker = self._policy.choose(request, [self._load(w.spec.id) for w in pool], now)
-        worker.in_flight += 1
-        worker.last_turn = self._turn = self._turn + 1
-        session.held[select.req_id, select.role] = request
-        self.renew(session, select.req_id, select.role, now)
-        return Selected(select.req_id, select.role, select.attempt, worker.id, 0)
+    def select(self, session: Session, select: Select, now: float) -> Answer | None:
+        """None: the request waits, and its answer goes to the session's `deliver`."""
+        name, key, pools = (select.req_id, select.role), select.key, self._pools
+        replaced = name in session.held
+        if replaced:
+            self._release(session.held.pop(name), Finish(*name, Outcome.CANCELLED), now)
+        blocks = key.block_hashes
+        if not key.from_text:
+            if key.num_tokens <= 0:
+                key = replace(key, num_tokens=len(blocks) * (key.block_tokens or _ASSUMED_BLOCK_TOKENS))
+            if len(blocks) > DENSE_BLOCKS:
+                blocks = landmarks(key)
+        pool = (
+            pools.by_name.get((select.model, select.role)) if select.pinned is None else pools.pinned.get(select.pinned)
+        )
+        request = session.held[name] = Request(select, key, blocks, pool or pools.nobody, now)
+        self._recent.append(request)
+        answer = self._admit(session, request, now)
+        if replaced:
+            self._dispatch(now)
+        return answer
 
     def first_token(self, session: Session, req_id: int, role: Role, now: float) -> str | None:
+        """Returns the worker's id, if the reservation is known."""
         request = session.held.get((req_id, role))
-        return request.worker.id if request and request.worker else None
+        if request is None or (worker := request.worker) is None:
+            return None
+        if request.first_token_at is None:
+            _end_prefill(worker, request, now)
+        return worker.id
 
     def finish(self, session: Session, finish: Finish, now: float) -> str | None:
+        """Returns the worker's id, if this released a reservation."""
         request = session.held.pop((finish.req_id, finish.role), None)
-        if request is None or request.worker is None:
+        if request is None:
             return None
-        request.worker.in_flight -= 1
-        return request.worker.id
+        self._release(request, finish, now)
+        if self._queue.waiters:
+            self._dispatch(now)
+        return request.worker.id if request.worker else None
 
     def renew(self, session: Session, req_id: int, role: Role, now: float) -> bool:
         request = session.held.get((req_id, role))
-        if request and session.lease:
+        if request and request.worker and session.lease:
             request.expires_at = now + session.lease
         return request is not None
 
     def declare(self, session: Session, held: Iterable[Held], now: float) -> None:
-        for name in list(session.held):
-            self.finish(session, Finish(*name), now)
-        for item in held:
-            select = Select(item.req_id, item.role, 0, item.model, RoutingKey(item.num_tokens))
-            session.held[item.req_id, item.role] = Request(select, select.key, [], None, now, self._load(item.worker))
-            self._load(item.worker).in_flight += 1
+        """Makes `held` all that the session holds. It is counted whatever the limits, as it is running."""
+        declared = {(item.req_id, item.role): item for item in held}
+        for name, request in list(session.held.items()):
+            item = declared.get(name)
+            if item is None or request.worker is None or request.worker.id != item.worker:
+                self._release(session.held.pop(name), Finish(*name, Outcome.CANCELLED), now)
+            elif not item.prefilling:
+                request.worker.end_prefill(request, True, now)
+        for name, item in declared.items():
+            if name not in session.held:
+                key = RoutingKey(item.num_tokens)
+                # Whether a first token will follow is unknown, so its work is left to run down.
+                select = Select(item.req_id, item.role, 0, item.model, key, False, item.tenant)
+                pool = self._pools.by_name.get((item.model, item.role), self._pools.nobody)
+                request = session.held[name] = Request(select, key, [], pool, now)
+                worker = self._pools.candidate(item.worker)
+                self._hold_quota(request)
+                self._book(session, request, worker, now)
+                if not item.prefilling:
+                    worker.end_prefill(request, True, now)
+        self._dispatch(now)
 
     def drop(self, session: Session, now: float) -> None:
-        self.declare(session, [], now)
+        self.declare(session, (), now)
         self._sessions.discard(session)
 
     def tick(self, now: float) -> None:
+        """Ends the waits and leases that have run out."""
+        timeout = self._limits.queue_timeout
+        while (waiter := next(iter(self._queue.waiters.values()), None)) and waiter.request.arrived_at + timeout <= now:
+            message = f"no worker had room within {timeout:g} s"
+            waiter.session.deliver(self._refuse(waiter.session, waiter.request, Refusal.QUEUE_TIMEOUT, message, now))
         for session in self._sessions:
-            for name, request in list(session.held.items()) if session.lease else ():
-                if request.expires_at <= now:
-                    self.finish(session, Finish(*name), now)
+            if session.lease:
+                for name in [name for name, request in session.held.items() if request.expires_at <= now]:
+                    self.finish(session, Finish(*name, Outcome.CANCELLED), now)
 
     @property
     def queue_length(self) -> int:
-        return 0
+        return len(self._queue.waiters)
 
     def in_flight(self, worker_id: str) -> int:
-        return self._load(worker_id).in_flight
+        worker = self._pools.candidates.get(worker_id)
+        return worker.in_flight if worker else 0
+
+    def cache(self, worker_id: str) -> PrefixCache | None:
+        """For cache events to write to."""
+        worker = self._pools.candidates.get(worker_id)
+        return worker.cache if worker else None
 
     def worker_stats(self, worker_id: str, now: float) -> dict[str, Any]:
-        return {"in_flight": self.in_flight(worker_id)}
+        return records.worker_stats(self._pools.candidates.get(worker_id) or Candidate(worker_id), now)
 
     def warnings(self) -> list[str]:
-        return []
+        return self._pools.warnings()
 
     def explain(self, req_id: int) -> dict[str, Any] | None:
-        return None
+        return records.explanation(req_id, self._recent, time.time() - time.monotonic())
 
     def timelines(self, limit: int = 256) -> list[dict[str, Any]]:
-        return []
+        return records.timelines(self._recent, limit, time.time() - time.monotonic())
+
+    def _admit(self, session: Session, request: Request, now: float) -> Answer | None:
+        select, pool = request.select, request.pool
+        if not pool.members or (select.exclude and not _has_worker(request)):
+            return self._refuse_for_want_of_workers(session, request, now)
+        if self._quotas and (quota := self._quotas.get(select.tenant)) and select.role != "context":
+            tokens = _estimated_tokens(request)
+            if select.retry:
+                request.charge = quota.hold(tokens)
+            elif broken := quota.refusal(tokens, now):
+                message = f"this API key is limited to {broken[0]}"
+                return self._refuse(session, request, Refusal.RATE_LIMIT, message, now, broken[1])
+            else:
+                request.charge = quota.charge(tokens, now)
+        workers = _open_workers(request) if select.exclude else pool.open
+        if workers and (self._in_flight < self._fleet_limit or select.role == "context"):
+            return self._place(session, request, workers, now)
+        self._queue.push(session, request)
+        if len(self._queue.waiters) > self._limits.queue_size:
+            # The last in line goes, not the newcomer: a key that fills the queue must not lock others out.
+            last = self._queue.last()
+            message = f"the fleet is at its limit and its queue of {self._limits.queue_size} is full"
+            refused = self._refuse(last.session, last.request, Refusal.QUEUE_FULL, message, now)
+            if last.request is request:
+                return refused
+            last.session.deliver(refused)
+        return None
+
+    def _place(self, session: Session, request: Request, workers: list[Candidate], now: float) -> Selected:
+        select, pool = request.select, request.pool
+        worker = pool.policy.choose(request, workers, now)
+        if request.notes is None:
+            records.take_notes(request, workers, worker, now)
+        if now >= worker.next_lesson_at and pool.learns:
+            worker.next_lesson_at = now + _LESSON_GAP
+            question = capacity.ask(worker.cache, request.key, request.blocks)
+            request.lesson = Lesson(worker.pending_tokens(now), worker.in_flight, question)
+            pool.speeds.observe(request, request.lesson)
+        self._turn = worker.last_turn = self._turn + 1
+        self._book(session, request, worker, now)
+        return Selected(select.req_id, select.role, select.attempt, worker.id, request.cached_tokens)
+
+    def _book(self, session: Session, request: Request, worker: Candidate, now: float) -> None:
+        worker.book(request, now)
+        if worker.in_flight == worker.limit:
+            for pool in worker.pools:
+                pool.open.remove(worker)
+        if request.select.role != "context":
+            self._in_flight += 1
+        if session.lease:
+            request.expires_at = now + session.lease
+
+    def _release(self, request: Request, finish: Finish, now: float) -> None:
+        request.finish, request.finished_at = finish, now
+        worker, charge, pool = request.worker, request.charge, request.pool
+        if worker is None:
+            self._queue.remove(request)
+            if charge:
+                charge.quota.refund(charge)
+        else:
+            succeeded = finish.outcome is _OK
+            if finish.role != "context":
+                self._in_flight -= 1
+            elif succeeded and request.first_token_at is None:
+                _end_prefill(worker, request, now)
+            if request.first_token_at is None:
+                worker.end_prefill(request, succeeded, now)
+            if worker.in_flight == worker.limit:
+                for its_pool in worker.pools:
+                    its_pool.open.append(worker)
+            worker.in_flight -= 1
+            if charge:
+                charge.quota.settle(charge, finish, now)
+            if succeeded and request.lesson:
+                pool.speeds.learn(worker, request, request.lesson, finish, now)
+            if finish.cached_tokens >= 0 and self._counters and not worker.fed:
+                self._count_prediction(self._counters, request, finish)
+        if len(request.blocks) >= DENSE_BLOCKS or request.key.conversation_id:
+            records.slim(request)
+
+    def _count_prediction(self, counters: Counters, request: Request, finish: Finish) -> None:
+        pool = request.pool
+        if finish.prompt_tokens <= 0 or not request.key.num_tokens or not pool.learns:
+            return
+        if pool.series is None:
+            predicted = counters.index(metrics.PREDICTED_CACHED_TOKENS, request.model)
+            pool.series = predicted, counters.index(metrics.REPORTED_CACHED_TOKENS, request.model)
+        counters.values[pool.series[0]] += request.cached_tokens * finish.prompt_tokens // request.key.num_tokens
+        counters.values[pool.series[1]] += finish.cached_tokens
+
+    def _dispatch(self, now: float) -> None:
+        while waiter := self._queue.first(self._in_flight < self._fleet_limit):
+            self._queue.remove(waiter.request, served=True)
+            waiter.session.deliver(self._place(waiter.session, waiter.request, _open_workers(waiter.request), now))
+
+    def _refuse_for_want_of_workers(self, session: Session, request: Request, now: float) -> Refused:
+        select = request.select
+        if select.pinned is not None:
+            message = f"worker {select.pinned} is not available"
+        else:
+            kind = "worker" if select.role == "any" else f"{select.role} worker"
+            message = f"no {'other ' * bool(request.pool.members)}healthy {kind} serves {select.model[:200]}"
+        return self._refuse(session, request, Refusal.NO_WORKER, message, now, 1)
+
+    def _refuse(
+        self, session: Session, request: Request, reason: Refusal, message: str, now: float, retry_after: int = 0
+    ) -> Refused:
+        select = request.select
+        if not retry_after:  # About as long as the queue is taking.
+            oldest = next(iter(self._queue.waiters), request)
+            retry_after = max(1, ceil(min(now - oldest.arrived_at, self._limits.queue_timeout)))
+        del session.held[select.req_id, select.role]
+        self._release(request, Finish(select.req_id, select.role, Outcome.CANCELLED), now)
+        if self._counters and reason != Refusal.NO_WORKER:
+            self._counters.add(metrics.REJECTIONS, reason.name.lower())
+        request.refusal = Refused(select.req_id, select.role, select.attempt, reason, message, retry_after)
+        return request.refusal
+
+    def _hold_quota(self, request: Request) -> None:
+        if request.charge is None and request.role != "context" and (quota := self._quotas.get(request.tenant)):
+            request.charge = quota.hold(_estimated_tokens(request))
+
+
+def _end_prefill(worker: Candidate, request: Request, now: float) -> None:
+    request.first_token_at = now
+    if request.lesson:
+        request.lesson.prefill_seconds = now - max(request.selected_at, worker.prefilled_at)
+    worker.prefilled_at = now
+    worker.end_prefill(request, True, now)
+
+
+def _has_worker(request: Request) -> bool:
+    return any(worker.id not in request.select.exclude for worker in request.pool.members)
+
+
+def _open_workers(request: Request) -> list[Candidate]:
+    exclude = request.select.exclude
+    return [worker for worker in request.pool.open if worker.id not in exclude] if exclude else request.pool.open
+
+
+def _estimated_tokens(request: Request) -> int:
+    scale = request.pool.speeds.tokens_per_key_token
+    return round(request.key.num_tokens * (scale.value if request.key.from_text and scale.samples else 1))

@@ -1,0 +1,42 @@
+"""Keeps a conversation on one worker until that is overloaded or gone. `cache_aware` places the rest."""
+
+from collections.abc import Sequence
+
+from coordinator.routing.ledger import Candidate, Request
+from coordinator.routing.policies.cache_aware import CacheAware
+from coordinator.routing.recent import RecentMap
+
+_CONVERSATIONS = 2**15
+# Overloaded: more requests in flight than `_FACTOR` times the others' mean, plus `_SLACK`.
+_FACTOR = 1.5
+_SLACK = 8
+
+
+class Conversation:
+    def __init__(self) -> None:
+        self._pins: RecentMap[tuple[str, int]] = RecentMap(_CONVERSATIONS)
+        self._fallback = CacheAware()
+
+    def choose(self, request: Request, workers: Sequence[Candidate], now: float) -> Candidate:
+        if not request.key.conversation_id:
+            return self._fallback.choose(request, workers, now)
+        # Ids are the clients' own, so two API keys may well use the same.
+        name = hash((request.tenant, request.key.conversation_id))
+        pin = self._pins.get(name)
+        chosen = pin and next((w for w in workers if w.id == pin[0] and w.incarnation == pin[1]), None)
+        if not chosen:
+            chosen = self._fallback.choose(request, workers, now)
+        elif _overloaded(chosen, workers):
+            chosen = self._fallback.choose(request, [worker for worker in workers if worker is not chosen], now)
+            request.reason = "its conversation's worker was overloaded"
+        else:
+            request.reason = "its conversation is pinned there"
+        self._pins.set(name, (chosen.id, chosen.incarnation))
+        return chosen
+
+
+def _overloaded(worker: Candidate, workers: Sequence[Candidate]) -> bool:
+    if worker.in_flight <= _SLACK or len(workers) == 1:
+        return False
+    others = (sum(other.in_flight for other in workers) - worker.in_flight) / (len(workers) - 1)
+    return worker.in_flight > _FACTOR * others + _SLACK

@@ -1,0 +1,17 @@
+"""The less loaded of two workers picked at random."""
+
+from collections.abc import Sequence
+from random import Random
+
+from coordinator.routing.ledger import Candidate, Request
+
+
+class PowerOfTwo:
+    def __init__(self) -> None:
+        self._random = Random(0)  # One coordinator decides, so a fixed seed costs nothing and repeats a simulation.
+
+    def choose(self, request: Request, workers: Sequence[Candidate], now: float) -> Candidate:
+        if len(workers) == 1:
+            return workers[0]
+        first, second = self._random.sample(workers, 2)
+        return second if second.in_flight < first.in_flight else first

@@ -1,0 +1,111 @@
+"""Which workers may serve which model and role."""
+
+from collections.abc import Iterable
+from math import inf
+from typing import get_args
+
+from coordinator.routing.ledger import Candidate
+from coordinator.routing.policies.least_load import LeastLoad
+from coordinator.routing.policy import Guarded, Policy, usable_policy
+from coordinator.routing.prefixes import FLEET_ENTRIES, WORKER_ENTRIES
+from coordinator.routing.speeds import Speeds
+from ipc.settings.routing import RoutingSettings
+from ipc.workers import Role, Worker
+
+
+class Pool:
+    __slots__ = ("role", "members", "open", "policy", "policy_name", "speeds", "learns", "series")
+
+    def __init__(self, role: Role, learns: bool = True) -> None:
+        self.role = role
+        self.members: list[Candidate] = []  # the healthy ones
+        self.open: list[Candidate] = []  # those of them that are below their limit
+        self.policy: Policy = LeastLoad()
+        self.policy_name = "pinned"
+        self.speeds = Speeds(decodes=role != "context")
+        self.learns = learns
+        self.series: tuple[int, int] | None = None  # where its predicted and reported tokens are counted
+
+    def fill(self, members: list[Candidate]) -> None:
+        self.members = members
+        self.open = [worker for worker in members if worker.in_flight < worker.limit]
+        for worker in members:
+            worker.pools.append(self)
+        if self.learns:
+            self.speeds.calibrate(members)
+
+
+class Pools:
+    def __init__(self) -> None:
+        self.by_name: dict[tuple[str, Role], Pool] = {}
+        self.pinned: dict[str, Pool] = {}
+        self.nobody = Pool("any", learns=False)
+        self.candidates: dict[str, Candidate] = {}
+        self._workers: list[Worker] = []
+        self._policy = "cache_aware"
+        self._routing = RoutingSettings()
+        self._limit: float = inf
+
+    def configure(self, policy: str, routing: RoutingSettings, limit: int | None) -> None:
+        self._policy, self._routing, self._limit = policy, routing, limit or inf
+        self.set_workers(self._workers)
+
+    def candidate(self, worker_id: str) -> Candidate:
+        """Also for an unknown id: a frontend may declare its load before the worker is found again."""
+        if worker_id not in self.candidates:
+            self.candidates[worker_id] = Candidate(worker_id)
+        return self.candidates[worker_id]
+
+    def set_workers(self, workers: Iterable[Worker]) -> None:
+        self._workers = list(workers)
+        self._forget_all_but({worker.spec.id for worker in self._workers})
+        entries = min(WORKER_ENTRIES, FLEET_ENTRIES // max(1, len(self._workers)))
+        by_model: dict[str, list[Worker]] = {}
+        for worker in self._workers:
+            candidate = self.candidate(worker.spec.id)
+            if candidate.incarnation != worker.incarnation:
+                candidate.restart(worker.incarnation)
+            candidate.limit = worker.spec.max_in_flight or self._limit
+            candidate.cache.generation_size = entries // 2
+            for model in worker.models:
+                by_model.setdefault(model, []).append(worker)
+
+        by_name, pinned = self.by_name, self.pinned
+        for pool in (*by_name.values(), *pinned.values()):
+            pool.fill([])  # Requests may still wait for one that is about to go.
+        self.by_name, self.pinned = {}, {}
+        for model, serving in by_model.items():
+            fed = any(worker.spec.role == "context" and worker.state == "healthy" for worker in serving)
+            for worker in serving:
+                self.candidates[worker.spec.id].fed = fed and worker.spec.role == "generation"
+            for role in get_args(Role):
+                pool = self.by_name[model, role] = by_name.get((model, role)) or Pool(role)
+                name = self._routing.models.get(model) or self._routing.roles.get(role) or self._policy
+                if name != pool.policy_name:
+                    pool.policy, pool.policy_name = usable_policy(name), name
+                pool.fill([self.candidates[w.spec.id] for w in _of_role(serving, role) if w.state == "healthy"])
+        for worker in self._workers:
+            if worker.state in ("healthy", "draining"):
+                pool = self.pinned[worker.spec.id] = pinned.get(worker.spec.id) or Pool("any", learns=False)
+                pool.fill([self.candidates[worker.spec.id]])
+
+    def _forget_all_but(self, known: set[str]) -> None:
+        for candidate in list(self.candidates.values()):
+            candidate.pools = []
+            if candidate.id not in known:
+                candidate.restart(-1)
+                # One with requests stays, so that they still count if its id comes back.
+                if not candidate.in_flight:
+                    candidate.unwatched.clear()
+                    del self.candidates[candidate.id]
+
+    def warnings(self) -> list[str]:
+        policies = (pool.policy for pool in self.by_name.values())
+        return sorted({policy.warning for policy in policies if isinstance(policy, Guarded) and policy.warning})
+
+
+def _of_role(serving: list[Worker], role: Role) -> list[Worker]:
+    if role == "any":
+        return [worker for worker in serving if worker.spec.role != "context"]
+    own = [worker for worker in serving if worker.spec.role == role]
+    return own or [worker for worker in serving if worker.spec.role == "any"]

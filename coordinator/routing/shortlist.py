@@ -1,0 +1,61 @@
+"""The few workers of a large pool that are worth scoring, so that a selection's cost does not grow with it."""
+
+from collections.abc import Sequence
+from operator import attrgetter
+
+from coordinator.routing.ledger import Candidate, Request
+from coordinator.routing.recent import RecentMap
+
+SMALL_POOL = 16  # Up to this many are all scored.
+_SAMPLED = 8
+_REMEMBERED = 3
+_HOLDERS = 3
+_HINTS = 2**15
+
+_load = attrgetter("in_flight", "booked")
+
+
+class Shortlist:
+    """The latest workers to get the prompt's prefixes, the next of a rotation, and the last list's idlest."""
+
+    def __init__(self) -> None:
+        self._holders: RecentMap[tuple[str, ...]] = RecentMap(_HINTS)
+        self._idlest: list[Candidate] = []
+        self._by_id: dict[str, Candidate] = {}
+        self._members: list[Candidate] = []
+        self._cursor = 0
+
+    def pick(self, request: Request, workers: Sequence[Candidate]) -> list[Candidate]:
+        pool = request.pool
+        if pool.members is not self._members:
+            self._members, self._idlest = pool.members, []
+            self._by_id = {worker.id: worker for worker in pool.members}
+        start = self._cursor % len(workers)
+        self._cursor = start + _SAMPLED
+        picked = [*workers[start : self._cursor], *workers[: max(0, self._cursor - len(workers))]]
+        extra = list(self._idlest)
+        stages = 0
+        for block in _signposts(request.blocks):
+            if holders := self._holders.get(block):
+                extra += [self._by_id[name] for name in holders if name in self._by_id]
+                if (stages := stages + 1) == 2:
+                    break
+        for worker in extra:
+            if worker not in picked and worker.in_flight < worker.limit and (workers is pool.open or worker in workers):
+                picked.append(worker)
+        return picked
+
+    def remember(self, request: Request, picked: Sequence[Candidate], chosen: Candidate) -> None:
+        self._idlest = sorted(picked, key=_load)[:_REMEMBERED]
+        alone = (chosen.id,)
+        for block in _signposts(request.blocks):
+            holders = self._holders.get(block)
+            if holders is None:
+                self._holders.set(block, alone)
+            else:
+                self._holders.set(block, holders if chosen.id in holders else alone + holders[: _HOLDERS - 1])
+
+
+def _signposts(blocks: list[int]) -> list[int]:
+    """The first, second, fourth, eighth, twelfth... of the blocks, deepest first."""
+    return [*blocks[3::4][::-1], *blocks[:2][::-1]]

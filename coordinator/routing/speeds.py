@@ -1,0 +1,137 @@
+"""Learns how fast a pool's workers are, from the times and token counts of finished requests.
+
+The model: a worker prefills one prompt after another at its own rate, and with `n` requests in flight an
+output token takes `step * (1 + slowdown * n)`. Each worker has its own step; the slowdown is the pool's.
+"""
+
+from collections.abc import Sequence
+from math import sqrt
+from statistics import median
+
+from coordinator.routing.estimates import Mean, Ratio
+from coordinator.routing.ledger import Candidate, Lesson, Request
+from ipc.link import Finish
+
+# Bounds on the share of a token's time that is due to the other requests. Well-balanced workers differ too
+# little in load for a sure estimate, and one near zero would let load drift unchecked.
+_LOAD_SHARE = (0.1, 0.9)
+_FIRST_SLOWDOWN = 0.25
+# Only until replies have shown otherwise, and only where no first token tells the two apart.
+_FIRST_PROMPT_TOKENS_PER_STEP = 100
+# A worker that has missed this many rounds is measured afresh: it may no longer be slow.
+_STALE_ROUNDS = 32
+P = {"c": 0.5, "g": 0.5}
+
+
+class Speeds:
+    def __init__(self, decodes: bool) -> None:
+        self._decodes = decodes
+        self.prompt_token_seconds = 0.0  # of a typical worker; 0 until known
+        self.step_seconds = 0.0
+        self.slowdown = _FIRST_SLOWDOWN
+        # The prompt tokens that weigh as much as a typical reply's whole decode time.
+        self.decode_weight = 0.0
+        self.tokens_per_key_token = Mean()
+        self._prompt, self._work, self._pending = Mean(), Mean(), Mean()
+        self._reply_tokens, self._load = Mean(), Mean()
+        self._load_variance, self._load_covariance = Mean(512), Mean(512)
+        self._lessons = 0
+
+    def observe(self, request: Request, lesson: Lesson) -> None:
+        """Notes the traffic's shape, which is known before any reply."""
+        self._prompt.add(request.key.num_tokens)
+        self._pending.add(lesson.pending_tokens)
+        prefill = self._prompt.value + self._pending.value + 1
+        if not self._decodes:
+            self.decode_weight = 1.0
+            return
+        decode = 0.0
+        if self.prompt_token_seconds:
+            decode = self._reply_tokens.value * self.step_seconds / self.prompt_token_seconds
+        # Users feel the first token and the pace of the rest, each against its own usual length.
+        weight = P["c"] * prefill * max(1.0, decode / prefill) ** P["g"]
+        self.decode_weight = weight / (1 + self.slowdown * self._load.value)
+
+    def learn(self, worker: Candidate, request: Request, lesson: Lesson, finish: Finish, now: float) -> None:
+        tokens = request.key.num_tokens
+        work: float = tokens - request.cached_tokens
+        if finish.prompt_tokens > 0 and tokens:
+            if request.key.from_text:
+                self.tokens_per_key_token.add(finish.prompt_tokens / tokens)
+            if finish.cached_tokens >= 0:
+                share = min(1.0, finish.cached_tokens / finish.prompt_tokens)
+                work = tokens * (1 - share)
+                if request.incarnation == worker.incarnation:
+                    worker.cache.written += max(0.0, request.cached_tokens - tokens * share)
+                    if lesson.question:
+                        worker.capacity.learn(worker.cache, lesson.question.age, share >= lesson.question.share)
+        load = (lesson.in_flight + worker.in_flight) / 2
+        if request.first_token_at is not None:
+            self._learn_prefill(worker, work, lesson.prefill_seconds)
+            self._learn_decode(worker, finish.completion_tokens - 1, load, now - request.first_token_at)
+        elif finish.completion_tokens >= 0:
+            self._learn_both(worker, lesson, work, finish.completion_tokens, load, now - request.selected_at)
+        self._lessons += 1
+        members = request.pool.members
+        if self._lessons >= len(members) or not self.prompt_token_seconds:
+            self.calibrate(members)
+
+    def _learn_prefill(self, worker: Candidate, work: float, seconds: float) -> None:
+        self._work.add(work)
+        # The time of a short prompt is mostly overhead.
+        if work > 0 and work >= self._work.value / 2 and seconds > 0 and not worker.fed:
+            worker.prefill_times.add(work, seconds)
+
+    def _learn_decode(self, worker: Candidate, tokens: int, load: float, seconds: float) -> None:
+        if tokens <= 0 or seconds <= 0:
+            return
+        self._reply_tokens.add(tokens)
+        self._load.add(load)
+        times = worker.decode_times
+        if times.samples:
+            # Against the worker's own habit, so that a fast worker's greater load is not read as a speed-up.
+            usual = times.value * (1 + self.slowdown * worker.usual_load)
+            excess, weight = load - worker.usual_load, sqrt(tokens)
+            self._load_variance.add(weight * excess * excess)
+            self._load_covariance.add(weight * excess * min(3.0, seconds / tokens / usual - 1))
+        times.add(tokens * (1 + self.slowdown * load), seconds)
+        worker.usual_load += (load - worker.usual_load) / min(times.samples, 32)
+
+    def _learn_both(
+        self, worker: Candidate, lesson: Lesson, work: float, tokens: int, load: float, seconds: float
+    ) -> None:
+        """With no first token, the time is split as the estimates would have it, which in turn improves them."""
+        tokens_per_step: float = _FIRST_PROMPT_TOKENS_PER_STEP
+        if worker.prefill_rate and self.step_seconds:
+            tokens_per_step = worker.prefill_rate * self.step_seconds * worker.decode_cost
+        decode = tokens * (1 + self.slowdown * load) * tokens_per_step
+        if worker.fed:
+            work = 0
+        if (total := lesson.pending_tokens + work + decode) > 0:
+            self._learn_prefill(worker, work, seconds * work / total)
+            self._learn_decode(worker, tokens, load, seconds * decode / total)
+
+    def calibrate(self, members: Sequence[Candidate]) -> None:
+        """Sets each worker's costs. It runs once in `len(members)` lessons, so a large pool pays no more."""
+        self._lessons = 0
+        if self._load_variance.samples >= 32 and self._load_variance.value > 0:
+            load = max(1.0, self._load.value)
+            share = self._load_covariance.value / self._load_variance.value * load
+            share = min(max(share, _LOAD_SHARE[0]), _LOAD_SHARE[1])
+            # Slowly, as the workers' steps were measured against the old value.
+            self.slowdown *= (share / (1 - share) / load / self.slowdown) ** 0.1
+        if prefill := [worker.prefill_times.value for worker in members if worker.prefill_times.samples]:
+            self.prompt_token_seconds = median(prefill)
+        if decode := [worker.decode_times.value for worker in members if worker.decode_times.samples]:
+            self.step_seconds = median(decode)
+        stale = max((worker.last_turn for worker in members), default=0) - _STALE_ROUNDS * len(members)
+        for worker in members:
+            if worker.last_turn < stale and not worker.in_flight:
+                worker.prefill_times, worker.decode_times = Ratio(), Ratio()
+            if self.prompt_token_seconds:
+                worker.prefill_cost = worker.prefill_times.relative_to(self.prompt_token_seconds)
+                worker.prefill_rate = 1 / (self.prompt_token_seconds * worker.prefill_cost)
+            if self.step_seconds:
+                worker.decode_cost = worker.decode_times.relative_to(self.step_seconds)
+            # One more request is slowed by each of the others, and slows each of them as much.
+            worker.decode_step = 2 * self.slowdown * worker.decode_cost
