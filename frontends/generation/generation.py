@@ -1,0 +1,139 @@
+"""A request's progress: tokens in, reply bytes out, with no I/O.
+
+It outlives the legs that feed it. A choice keeps its tokens, its half-built character and its held-back text, so
+after a failure the next leg submits the tokens so far and the reply goes on with no gap or repeat.
+"""
+
+from array import array
+from typing import Any
+
+import msgspec
+
+from frontends.generation.replies import ChatFormat, CompletionFormat, Format, Scored
+from frontends.generation.request import Request
+from frontends.generation.text.detokenizer import Detokenizer, Pieces
+from frontends.generation.text.stops import StopFilter
+from ipc.generation.messages import Delta, End, Logprobs, Submit
+
+_encode = msgspec.json.Encoder().encode
+_FINISH_REASONS = {End.STOP: "stop", End.LENGTH: "length"}
+
+
+class Choice:
+    """One sequence."""
+
+    def __init__(self, index: int, request: Request, pieces: Pieces, form: Format) -> None:
+        prompt = request.prompts[index // request.n]
+        self.index = index
+        self.prompt = prompt.tokens
+        self.sampling = request.samplings[index]
+        self.tokens = array("I")
+        self.cached_tokens = 0
+        self.finish_reason: str | None = None
+        self._format = form
+        self._stream = request.stream
+        self._before_text, self._after_text = form.plain_event(index)
+        self._stop_tokens = frozenset(self.sampling.stop_token_ids)
+        self._stops = StopFilter(request.stops, request.keep_stop) if request.stops else None
+        echoes_tokens = request.echo and prompt.text is None
+        self._detokenizer = Detokenizer(
+            pieces, skip_special=request.skip_special_tokens, starts_text=request.starts_text or echoes_tokens
+        )
+        # A prompt of token ids can end inside a character, which the reply then completes.
+        given = "" if request.chat else self._detokenizer.add_all(self.prompt if echoes_tokens else self.prompt[-3:])
+        # What has not been sent yet. Without streaming, that is everything.
+        self._texts = [given if prompt.text is None else prompt.text] if request.echo else []
+        self._scored: list[Scored] | None = None if self.sampling.logprobs is None else []
+        self._offset = 0
+        self._started = False
+
+    def take(self, delta: Delta) -> bytes:
+        """Returns the events for it, one a token, if the reply is streamed."""
+        events = b""
+        if not self._started:
+            self._started = True
+            self.cached_tokens = min(delta.cached_tokens, len(self.prompt))
+            if self._stream:
+                events = self._format.opening_event(self.index)
+        for position, token in enumerate(delta.tokens):
+            text = self._advance(token, delta.logprobs[position] if delta.logprobs else None)
+            if self.finish_reason:
+                return events + self._emit(text)
+            if self._stream and self._scored is None and not self._texts:
+                events += self._before_text + _encode(text) + self._after_text
+            else:
+                events += self._emit(text)
+        if delta.end is not None and delta.end in _FINISH_REASONS:  # by a limit of the engine's own
+            self.finish_reason = _FINISH_REASONS[delta.end]
+            events += self._emit("")
+        return events
+
+    def whole(self) -> dict[str, Any]:
+        return self._format.choice(self.index, "".join(self._texts), self._scored, self.finish_reason, whole=True)
+
+    def _advance(self, token: int, logprobs: Logprobs | None) -> str:
+        # The end is found here rather than awaited, so that no failure can fall between it and the last token.
+        self.tokens.append(token)
+        if token in self._stop_tokens:
+            text, self.finish_reason = "", "stop"
+        else:
+            text = self._detokenizer.add(token)
+            if len(self.tokens) >= self.sampling.max_tokens:
+                self.finish_reason = "length"
+        if logprobs is not None and self._scored is not None:
+            self._scored.append(Scored(token, logprobs, self._offset))
+            self._offset += len(text)
+        if self._stops:
+            text = self._stops.add(text)
+            if self._stops.stopped:
+                self.finish_reason = "stop"
+        return text
+
+    def _emit(self, text: str) -> bytes:
+        self._texts.append(text)
+        if self.finish_reason and self._stops:
+            self._texts.append(self._stops.held)
+        if not self._stream:
+            return b""
+        event = self._format.event(self.index, "".join(self._texts), self._scored, self.finish_reason)
+        self._texts.clear()
+        if self._scored:
+            self._scored.clear()
+        return event
+
+
+class Generation:
+    def __init__(self, request_id: int, model: str, request: Request, pieces: Pieces) -> None:
+        self.stream = request.stream
+        self._id, self._n, self._cache_salt = request_id, request.n, request.cache_salt
+        self._format = (ChatFormat if request.chat else CompletionFormat)(request_id, model, pieces)
+        self._choices = [Choice(index, request, pieces, self._format) for index in range(len(request.samplings))]
+
+    def unfinished(self) -> list[Choice]:
+        return [choice for choice in self._choices if choice.finish_reason is None]
+
+    def submit(self, choice: Choice, priority: int) -> Submit:
+        return Submit(
+            stream=0,
+            request_id=self._id,
+            prompt=choice.prompt,
+            output=choice.tokens.tolist(),
+            sampling=choice.sampling,
+            cache_salt=self._cache_salt,
+            priority=max(-(2**63), min(priority, 2**63 - 1)),
+        )
+
+    def ending(self) -> bytes:
+        """Once every choice has finished: a stream's last events, or else the whole reply."""
+        once_per_prompt = self._choices[:: self._n]
+        prompt_tokens = sum(len(choice.prompt) for choice in once_per_prompt)
+        completion_tokens = sum(len(choice.tokens) for choice in self._choices)
+        usage = {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(choice.cached_tokens for choice in once_per_prompt)},
+        }
+        if self.stream:
+            return self._format.closing_events(usage)
+        return self._format.whole([choice.whole() for choice in self._choices], usage)

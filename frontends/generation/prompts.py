@@ -1,0 +1,147 @@
+"""From a body's `messages` or `prompt` to token ids. It may run on a worker thread."""
+
+import contextlib
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
+
+import msgspec
+from msgspec import Meta, Struct
+
+from frontends.errors import ApiError
+from frontends.generation.fields import Body, Field, invalid
+
+if TYPE_CHECKING:
+    from frontends.generation.text.model import TextModel
+
+MAX_SEQUENCES = 128
+# More JSON than this for each token that could fit is refused unread, as parsing it would stall other streams.
+_BYTES_PER_TOKEN, _SPARE_BYTES = 64, 4 * 2**20
+
+
+class _Part(Struct):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+
+
+class _Message(Struct, omit_defaults=True):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: str | list[_Part] | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[dict[str, Any]] | None = None
+    tool_call_id: str | None = None
+
+
+MESSAGES = Field[list[_Message]]("messages", Annotated[list[_Message], Meta(min_length=1)], [])
+PROMPT = Field[str | list[Any]]("prompt", str | list[str | int | list[int]], "")
+TOOLS = Field[list[Any]]("tools", list[dict[str, Any]], [])
+CONTINUE_FINAL_MESSAGE = Field("continue_final_message", bool, False)
+_ADD_GENERATION_PROMPT = Field[bool | None]("add_generation_prompt", bool, None)
+_ADD_SPECIAL_TOKENS = Field[bool | None]("add_special_tokens", bool, None)
+_TEMPLATE_VARIABLES = Field[dict[str, Any]]("chat_template_kwargs", dict[str, Any], {})
+
+
+class Prompt(NamedTuple):
+    tokens: list[int]
+    text: str | None = None  # where the client gave it as text
+
+
+def too_long(param: str, limit: int, length: int | None = None) -> ApiError:
+    found = f"has {length} tokens" if length else "is longer than that"
+    message = f"This model's maximum context length is {limit} tokens, the reply included, and the prompt {found}."
+    return invalid(param, message, "context_length_exceeded")
+
+
+def chat_prompt(body: Body, model: "TextModel", limit: int, *, with_tools: bool) -> Prompt:
+    from frontends.generation.text.template import TemplateError
+
+    _require(body, MESSAGES, limit)
+    messages = [_plain(message, index) for index, message in enumerate(body[MESSAGES])]
+    if len(messages) > limit:
+        raise too_long("messages", limit)
+    if model.template is None:
+        raise invalid("messages", f"The model {model.name} has no chat template. Use /v1/completions.")
+    continued, start_reply = body[CONTINUE_FINAL_MESSAGE], body[_ADD_GENERATION_PROMPT]
+    if continued and start_reply:
+        raise invalid(
+            "continue_final_message", "`continue_final_message` and `add_generation_prompt` cannot both be true."
+        )
+    try:
+        text = model.template.render(
+            messages,
+            {**body[_TEMPLATE_VARIABLES], "tools": (with_tools and body[TOOLS]) or None},
+            add_generation_prompt=not continued and start_reply is not False,
+            continue_final_message=continued,
+        )
+    except TemplateError as error:
+        raise invalid("messages", f"The model's chat template refused `messages`: {str(error)[:300]}") from None
+    return Prompt(_encode(text, model, limit, "messages", bool(body[_ADD_SPECIAL_TOKENS])))
+
+
+def completion_prompts(body: Body, model: "TextModel", limit: int) -> list[Prompt]:
+    _require(body, PROMPT, limit)
+    given = body[PROMPT]
+    if isinstance(given, str) or not given or isinstance(given[0], int):
+        given = [given]
+    if len(given) > MAX_SEQUENCES:
+        raise invalid("prompt", f"`prompt` holds {len(given)} prompts, and the limit is {MAX_SEQUENCES}.")
+    special = body[_ADD_SPECIAL_TOKENS] is not False
+    return [
+        Prompt(_encode(item, model, limit, "prompt", special), item)
+        if isinstance(item, str)
+        else Prompt(_token_prompt(item, model, limit))
+        for item in given
+    ]
+
+
+def check_tokens(tokens: list[int], model: "TextModel", param: str) -> None:
+    for token in (min(tokens, default=0), max(tokens, default=0)):
+        if not 0 <= token < model.vocab_size:
+            raise invalid(param, f"`{param}` has the token id {token}; this model's are 0 to {model.vocab_size - 1}.")
+
+
+def _require(body: Body, field: Field[Any], limit: int) -> None:
+    if field not in body:
+        raise invalid(field.name, f"`{field.name}` is required.", "missing_required_parameter")
+    if body.size(field) > _SPARE_BYTES + _BYTES_PER_TOKEN * limit:
+        raise too_long(field.name, limit)
+
+
+def _encode(text: str, model: "TextModel", limit: int, param: str, special: bool) -> list[int]:
+    tokens = model.encode(text, add_special_tokens=special, limit=limit)
+    if tokens is None or len(tokens) > limit:
+        raise too_long(param, limit, len(tokens or ()))
+    return tokens
+
+
+def _token_prompt(item: object, model: "TextModel", limit: int) -> list[int]:
+    if isinstance(item, list) and len(item) > limit:
+        raise too_long("prompt", limit, len(item))
+    if not isinstance(item, list) or not set(map(type, item)) <= {int}:
+        raise invalid("prompt", "`prompt` must be a string, a list of token ids, or a list of either.")
+    check_tokens(item, model, "prompt")
+    return item
+
+
+def _plain(message: _Message, index: int) -> dict[str, Any]:
+    """The message as templates expect it: text for content, no nulls, and tool arguments as objects."""
+    if message.content is None and message.role != "assistant":
+        raise invalid("messages", f"`messages[{index}].content` is required.", "missing_required_parameter")
+    if not isinstance(message.content, str):
+        message.content = "\n".join(_text(part, index) for part in message.content or ())
+    for call in message.tool_calls or ():
+        function = call.get("function")
+        if isinstance(function, dict) and isinstance(function.get("arguments"), str):
+            with contextlib.suppress(msgspec.DecodeError, RecursionError):
+                function["arguments"] = msgspec.json.decode(function["arguments"])
+    return {name: value for name, value in msgspec.structs.asdict(message).items() if value is not None}
+
+
+def _text(part: _Part, index: int) -> str:
+    if part.type not in ("text", "refusal"):
+        message = f"`messages[{index}].content` has a part of type {part.type[:40]!r}, and this model takes only text."
+        raise invalid("messages", message, "unsupported_value")
+    text = part.text if part.type == "text" else part.refusal
+    if text is None:
+        raise invalid("messages", f"`messages[{index}].content` has a part with no `{part.type}`.")
+    return text

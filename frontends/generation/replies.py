@@ -1,0 +1,119 @@
+"""OpenAI's two reply formats, whole and as events."""
+
+import time
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+import msgspec
+
+from frontends.generation.text.detokenizer import Pieces
+from ipc.generation.messages import Logprobs
+
+_encode = msgspec.json.Encoder().encode
+_IMPOSSIBLE = -9999.0  # JSON has no infinity, and this is what OpenAI writes.
+
+
+class Scored(NamedTuple):
+    token: int
+    logprobs: Logprobs
+    offset: int  # of its text, in characters
+
+
+class Format(ABC):
+    _ID_PREFIX: str
+    _WHOLE: str
+    _CHUNK: str
+    # What surrounds the text in a plain event's choice.
+    _BEFORE_TEXT: bytes
+    _AFTER_TEXT: bytes
+
+    def __init__(self, request_id: int, model: str, pieces: Pieces) -> None:
+        self._pieces = pieces
+        self._head = {
+            "id": f"{self._ID_PREFIX}-{request_id}",
+            "object": self._CHUNK,
+            "created": int(time.time()),
+            "model": model,
+        }
+        self._event_start = b"data: " + _encode(self._head)[:-1] + b',"choices":['
+
+    def plain_event(self, index: int) -> tuple[bytes, bytes]:
+        """Nearly every event is these bytes around a JSON string."""
+        return (
+            b'%b{"index":%d,%b' % (self._event_start, index, self._BEFORE_TEXT),
+            self._AFTER_TEXT + b',"logprobs":null,"finish_reason":null}]}\n\n',
+        )
+
+    def opening_event(self, index: int) -> bytes:
+        return b""
+
+    def event(self, index: int, text: str, scored: list[Scored] | None, finish_reason: str | None) -> bytes:
+        return self._event_start + _encode(self.choice(index, text, scored, finish_reason, whole=False)) + b"]}\n\n"
+
+    def closing_events(self, usage: dict[str, Any]) -> bytes:
+        return self._event_start + b'],"usage":' + _encode(usage) + b"}\n\ndata: [DONE]\n\n"
+
+    def whole(self, choices: list[dict[str, Any]], usage: dict[str, Any]) -> bytes:
+        return _encode({**self._head, "object": self._WHOLE, "choices": choices, "usage": usage})
+
+    def choice(
+        self, index: int, text: str, scored: list[Scored] | None, finish_reason: str | None, *, whole: bool
+    ) -> dict[str, Any]:
+        logprobs = None if scored is None else self._logprobs(scored)
+        return {"index": index, **self._content(text, whole), "logprobs": logprobs, "finish_reason": finish_reason}
+
+    @abstractmethod
+    def _content(self, text: str, whole: bool) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def _logprobs(self, scored: list[Scored]) -> dict[str, Any]: ...
+
+
+class ChatFormat(Format):
+    _ID_PREFIX, _WHOLE, _CHUNK = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    _BEFORE_TEXT, _AFTER_TEXT = b'"delta":{"content":', b"}"
+
+    def opening_event(self, index: int) -> bytes:
+        before, after = self.plain_event(index)
+        return before + b'"","role":"assistant"' + after
+
+    def _content(self, text: str, whole: bool) -> dict[str, Any]:
+        if whole:
+            return {"message": {"role": "assistant", "content": text, "refusal": None}}
+        return {"delta": {"content": text}}
+
+    def _logprobs(self, scored: list[Scored]) -> dict[str, Any]:
+        return {
+            "content": [
+                {
+                    **self._entry(token, logprobs.logprob),
+                    "top_logprobs": list(map(self._entry, logprobs.top_tokens, logprobs.top_logprobs)),
+                }
+                for token, logprobs, _ in scored
+            ]
+        }
+
+    def _entry(self, token: int, logprob: float) -> dict[str, Any]:
+        piece = self._pieces[token]
+        return {"token": piece.label, "logprob": max(_IMPOSSIBLE, logprob), "bytes": list(piece.data)}
+
+
+class CompletionFormat(Format):
+    _ID_PREFIX, _WHOLE, _CHUNK = "cmpl", "text_completion", "text_completion"
+    _BEFORE_TEXT, _AFTER_TEXT = b'"text":', b""
+
+    def _content(self, text: str, whole: bool) -> dict[str, Any]:
+        return {"text": text}
+
+    def _logprobs(self, scored: list[Scored]) -> dict[str, Any]:
+        return {
+            "tokens": [self._pieces[entry.token].label for entry in scored],
+            "token_logprobs": [max(_IMPOSSIBLE, entry.logprobs.logprob) for entry in scored],
+            "top_logprobs": [self._alternatives(entry.token, entry.logprobs) for entry in scored],
+            "text_offset": [entry.offset for entry in scored],
+        }
+
+    def _alternatives(self, token: int, logprobs: Logprobs) -> dict[str, float]:
+        """The sampled token is always among them."""
+        pairs = [*zip(logprobs.top_tokens, logprobs.top_logprobs, strict=True), (token, logprobs.logprob)]
+        return {self._pieces[other].label: max(_IMPOSSIBLE, logprob) for other, logprob in pairs}

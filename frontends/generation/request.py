@@ -1,0 +1,177 @@
+"""A chat or completion request, checked and tokenized. It may run on a worker thread."""
+
+import random
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated
+
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+from xxhash import xxh3_64_intdigest
+
+from frontends.generation.fields import Body, Field, invalid
+from frontends.generation.prompts import (
+    CONTINUE_FINAL_MESSAGE,
+    MAX_SEQUENCES,
+    Prompt,
+    chat_prompt,
+    check_tokens,
+    completion_prompts,
+    too_long,
+)
+from frontends.generation.unsupported import refuse_unsupported
+from ipc.generation.messages import MAX_TOP_LOGPROBS, Sampling
+
+if TYPE_CHECKING:
+    from frontends.generation.text.model import TextModel
+
+# Over all of a request's sequences, each of which is sent with its own copy of the prompt.
+MAX_PROMPT_TOKENS = 2**22
+_DEFAULT_COMPLETION_TOKENS = 16
+_GREEDY_BELOW = 1e-5  # Dividing logits by less overflows.
+
+_Count = Annotated[int, Meta(ge=1)]
+_Share = Annotated[float, Meta(ge=0, le=1)]
+_Penalty = Annotated[float, Meta(ge=-2, le=2)]
+_Alternatives = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
+_Stop = Annotated[str, Meta(max_length=1024)]
+
+
+class _StreamOptions(Struct):
+    include_usage: bool | None = None
+
+
+CACHE_SALT = Field("cache_salt", Annotated[str, Meta(max_length=1024)], "")
+_STREAM = Field("stream", bool, False)
+_STREAM_OPTIONS = Field("stream_options", _StreamOptions, _StreamOptions())
+_N = Field("n", Annotated[int, Meta(ge=1, le=MAX_SEQUENCES)], 1)
+_MAX_TOKENS = Field("max_tokens", _Count, 0)
+_MAX_COMPLETION_TOKENS = Field("max_completion_tokens", _Count, 0)
+_TEMPERATURE = Field("temperature", Annotated[float, Meta(ge=0, le=2)], 1.0)
+_TOP_P = Field("top_p", _Share, 1.0)
+_TOP_K = Field("top_k", Annotated[int, Meta(ge=-1)], 0)
+_MIN_P = Field("min_p", _Share, 0.0)
+_SEED = Field("seed", int, -1)
+_PRESENCE_PENALTY = Field("presence_penalty", _Penalty, 0.0)
+_FREQUENCY_PENALTY = Field("frequency_penalty", _Penalty, 0.0)
+_REPETITION_PENALTY = Field("repetition_penalty", Annotated[float, Meta(ge=0.01, le=100)], 1.0)
+_LOGIT_BIAS = Field[dict[int, float]](
+    "logit_bias", Annotated[dict[int, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=1024)], {}
+)
+_CHAT_LOGPROBS = Field("logprobs", bool, False)
+_TOP_LOGPROBS = Field("top_logprobs", _Alternatives, 0)
+_COMPLETION_LOGPROBS = Field[int | bool]("logprobs", _Alternatives | bool, False)
+_STOP = Field[str | list[str]]("stop", _Stop | Annotated[list[_Stop], Meta(max_length=32)], [])
+_STOP_TOKEN_IDS = Field[list[int]]("stop_token_ids", Annotated[list[int], Meta(max_length=1024)], [])
+_KEEP_STOP = Field("include_stop_str_in_output", bool, False)
+_IGNORE_EOS = Field("ignore_eos", bool, False)
+_SKIP_SPECIAL_TOKENS = Field("skip_special_tokens", bool, True)
+_ECHO = Field("echo", bool, False)
+
+
+@dataclass(slots=True)
+class Request:
+    chat: bool
+    stream: bool
+    prompts: list[Prompt]
+    # One for each choice: the first prompt's `n`, then the second's.
+    samplings: list[Sampling]
+    stops: list[str]
+    keep_stop: bool
+    skip_special_tokens: bool
+    echo: bool
+    starts_text: bool  # The reply is a text of its own, and does not continue the prompt.
+    cache_salt: str
+
+    @property
+    def n(self) -> int:
+        return len(self.samplings) // len(self.prompts)
+
+
+def parse_request(raw: bytes, model: "TextModel", *, chat: bool) -> Request:
+    """Raises `ApiError`. The cheap checks come before the tokenizing."""
+    body = Body(raw)
+    n, stop, echo, stream = body[_N], body[_STOP], body[_ECHO], body[_STREAM]
+    refuse_unsupported(body, n)
+    body[_STREAM_OPTIONS]  # only checked: a leg always reports usage
+    sampling = _sampling(body, model, chat)
+    if echo and (chat or sampling.logprobs is not None):
+        cause = "in chat" if chat else "with `logprobs`, as the engine does not score prompts"
+        raise invalid("echo", f"`echo` is not supported {cause}.", "unsupported_parameter")
+    limit = model.max_context
+    prompts = [chat_prompt(body, model, limit, with_tools=False)] if chat else completion_prompts(body, model, limit)
+    if n * len(prompts) > MAX_SEQUENCES:
+        raise invalid("n", f"`n` times the number of prompts is {n * len(prompts)}, and the limit is {MAX_SEQUENCES}.")
+    if n * sum(len(prompt.tokens) for prompt in prompts) > max(MAX_PROMPT_TOKENS, limit):
+        raise invalid("n", f"`n` times the prompts' length is over the limit of {MAX_PROMPT_TOKENS} tokens.")
+    lengths = [_max_tokens(body, len(prompt.tokens), limit, chat) for prompt in prompts]
+    seed = body[_SEED]
+    return Request(
+        chat=chat,
+        stream=stream,
+        prompts=prompts,
+        samplings=[replace(sampling, max_tokens=most, seed=_seed(seed, i)) for most in lengths for i in range(n)],
+        stops=[text for text in ([stop] if isinstance(stop, str) else stop) if text],
+        keep_stop=body[_KEEP_STOP],
+        skip_special_tokens=body[_SKIP_SPECIAL_TOKENS],
+        echo=echo,
+        starts_text=chat and not body[CONTINUE_FINAL_MESSAGE],
+        cache_salt=body[CACHE_SALT],
+    )
+
+
+def _sampling(body: Body, model: "TextModel", chat: bool) -> Sampling:
+    temperature, top_p, ignore_eos = body[_TEMPERATURE], body[_TOP_P], body[_IGNORE_EOS]
+    bias, stop_tokens = body[_LOGIT_BIAS], body[_STOP_TOKEN_IDS]
+    check_tokens(list(bias), model, "logit_bias")
+    check_tokens(stop_tokens, model, "stop_token_ids")
+    return Sampling(
+        max_tokens=0,
+        temperature=temperature if temperature >= _GREEDY_BELOW and top_p else 0.0,
+        top_p=top_p or 1.0,
+        top_k=max(0, min(body[_TOP_K], model.vocab_size)),
+        min_p=body[_MIN_P],
+        presence_penalty=body[_PRESENCE_PENALTY],
+        frequency_penalty=body[_FREQUENCY_PENALTY],
+        repetition_penalty=body[_REPETITION_PENALTY],
+        logit_bias=bias,
+        logprobs=_logprobs(body, chat),
+        ignore_eos=ignore_eos,
+        stop_token_ids=sorted({*stop_tokens, *(() if ignore_eos else model.end_tokens)}),
+    )
+
+
+def _logprobs(body: Body, chat: bool) -> int | None:
+    if not chat:
+        wanted = body[_COMPLETION_LOGPROBS]
+        return None if wanted is False else int(wanted)
+    if body[_CHAT_LOGPROBS]:
+        return body[_TOP_LOGPROBS]
+    if body[_TOP_LOGPROBS]:
+        raise invalid("top_logprobs", "`top_logprobs` needs `logprobs` to be true.")
+    return None
+
+
+def _max_tokens(body: Body, prompt_length: int, limit: int, chat: bool) -> int:
+    param, room = "messages" if chat else "prompt", limit - prompt_length
+    if not prompt_length:
+        raise invalid(param, f"`{param}` is empty: the model needs at least one token.")
+    if room < 1:
+        raise too_long(param, limit, prompt_length)
+    field = _MAX_COMPLETION_TOKENS if _MAX_COMPLETION_TOKENS in body else _MAX_TOKENS
+    wanted = body[field]
+    if wanted > room:
+        message = (
+            f"This model's maximum context length is {limit} tokens. The prompt has {prompt_length}, "
+            f"which leaves {room} for the reply, and `{field.name}` is {wanted}."
+        )
+        raise invalid(field.name, message, "context_length_exceeded")
+    return wanted or (room if chat else min(room, _DEFAULT_COMPLETION_TOKENS))
+
+
+def _seed(given: int, choice: int) -> int:
+    """Always a definite one, so that another generator can go on with the same draws. -1 means any, as in vLLM."""
+    if given == -1:
+        return random.getrandbits(64)
+    seed = given % 2**64
+    # Hashed, so that the second choice of one seed is not the first choice of the next.
+    return xxh3_64_intdigest(choice.to_bytes(4), seed) if choice else seed

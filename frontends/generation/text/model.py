@@ -1,0 +1,125 @@
+"""What a frontend reads from a model's folder. It is all data: none of the model's code runs."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from frontends.generation.text.detokenizer import Pieces
+from frontends.generation.text.template import ChatTemplate, TemplateError, TemplateRefusal
+from ipc.settings.generation import LocalModel
+
+_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+_UNKNOWN_CONTEXT = 2**17
+_SAMPLE_CHARACTERS = 2**15
+# The most by which a cut through a text can raise its count of tokens.
+_TOKENS_PER_CUT = 64
+
+
+class ModelFilesError(Exception):
+    pass
+
+
+class TextModel:
+    """Safe to use from several threads."""
+
+    def __init__(self, model: LocalModel) -> None:
+        self.name = model.name
+        self._folder = Path(model.directory)
+        self._tokenizer = self._load_tokenizer()
+        self.pieces = Pieces(self._tokenizer)
+        config = self._read("config.json")
+        config |= config.get("text_config") or {}
+        tokenizer_config = self._read("tokenizer_config.json")
+        special_tokens = _special_tokens(self._read("special_tokens_map.json")) | _special_tokens(tokenizer_config)
+        self.template = self._load_template(tokenizer_config, special_tokens, try_out=model.generated)
+        limits = [model.max_context, *map(config.get, _CONTEXT_KEYS), tokenizer_config.get("model_max_length")]
+        # Tokenizers with no limit of their own give 1e30.
+        self.max_context: int = next((n for n in limits if type(n) is int and 0 < n < 2**31), _UNKNOWN_CONTEXT)
+        size = config.get("vocab_size")
+        self.vocab_size: int = size if type(size) is int else self._tokenizer.get_vocab_size()
+        ends = [self._read("generation_config.json").get("eos_token_id"), config.get("eos_token_id")]
+        ends.append(self._tokenizer.token_to_id(special_tokens.get("eos_token", "")))
+        self.end_tokens = frozenset(
+            token for end in ends for token in (end if isinstance(end, list) else [end]) if type(token) is int
+        )
+
+    def encode(self, text: str, *, add_special_tokens: bool, limit: int) -> list[int] | None:
+        """None for a text far beyond `limit` tokens, at a cost that depends on the limit and not on the text."""
+        if len(text) > max(_SAMPLE_CHARACTERS, 6 * limit):
+            at_least = 0
+            for start in range(0, len(text), _SAMPLE_CHARACTERS):
+                at_least += len(self._encode(text[start : start + _SAMPLE_CHARACTERS], False)) - _TOKENS_PER_CUT
+                if at_least > limit:
+                    return None
+        return self._encode(text, add_special_tokens)
+
+    def spelling(self, token: int) -> str:
+        return self._tokenizer.id_to_token(token) or ""
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        # Unlike `encode`, the batch call lets go of the interpreter's lock, so that other streams go on.
+        ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return ids
+
+    def _load_tokenizer(self) -> Tokenizer:
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # or every frontend starts a thread per core
+        path = self._folder / "tokenizer.json"
+        try:
+            tokenizer: Tokenizer = Tokenizer.from_file(str(path))
+        except Exception as error:  # The library raises nothing more specific.
+            raise ModelFilesError(f"cannot load {path}: {error}") from None
+        # Some files carry the settings that they were trained with.
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        return tokenizer
+
+    def _load_template(
+        self, tokenizer_config: dict[str, Any], special_tokens: dict[str, str], try_out: bool
+    ) -> ChatTemplate | None:
+        source = (
+            self._read_text("chat_template.jinja")
+            or tokenizer_config.get("chat_template")
+            or self._read("chat_template.json").get("chat_template")
+        )
+        if isinstance(source, list):
+            named = (entry for entry in source if isinstance(entry, dict) and entry.get("name") == "default")
+            source = next(named, {}).get("template")
+        if source is None:
+            return None
+        try:
+            if not isinstance(source, str):
+                raise TemplateError("it is not a string")
+            template = ChatTemplate(source, special_tokens)
+            if try_out:
+                template.render([{"role": "user", "content": "Hello"}], {})
+        except TemplateRefusal:
+            pass  # It works, and wants another kind of conversation.
+        except TemplateError as error:
+            raise ModelFilesError(f"the chat template in {self._folder} is broken: {error}") from None
+        return template
+
+    def _read_text(self, name: str) -> str | None:
+        try:
+            return (self._folder / name).read_text(encoding="utf-8-sig")
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError) as error:
+            raise ModelFilesError(f"cannot read {self._folder / name}: {error}") from None
+
+    def _read(self, name: str) -> dict[str, Any]:
+        text = self._read_text(name)
+        try:
+            content = {} if text is None else json.loads(text)
+        except ValueError as error:
+            raise ModelFilesError(f"{self._folder / name} is not JSON: {error}") from None
+        if not isinstance(content, dict):
+            raise ModelFilesError(f"{self._folder / name} must hold a JSON object")
+        return content
+
+
+def _special_tokens(config: dict[str, Any]) -> dict[str, str]:
+    values = {key: value.get("content") if isinstance(value, dict) else value for key, value in config.items()}
+    return {key: value for key, value in values.items() if key.endswith("_token") and isinstance(value, str)}

@@ -1,0 +1,62 @@
+"""A frontend's way to every generator: this node's proxy, and other nodes' proxies while they are in use."""
+
+import asyncio
+from functools import partial
+
+import zmq
+
+from ipc.generation.connection import Context
+from ipc.generation.frontend_end import FrontendEnd, Listener, Stream
+from ipc.generation.messages import Submit
+from ipc.generation.remote import SILENCE_SECONDS, configure_client
+from ipc.workers import WorkerSpec
+
+_IDLE_SECONDS = 60
+
+
+def generator_name(worker: WorkerSpec) -> str:
+    """Its name on its own node. In a cluster, its id is `NODE/NAME`."""
+    return worker.id.rpartition("/")[2]
+
+
+class Proxies:
+    def __init__(self, local_endpoint: str, patience: float, secret: str) -> None:
+        """Streams wait `patience` seconds for the local proxy, as a supervisor will bring it back."""
+        self._local_endpoint, self._patience, self._secret = local_endpoint, patience, secret
+        self._context: Context | None = None
+        self._ends: dict[str, FrontendEnd] = {}
+        self._recently_used: set[str] = set()
+
+    def connect(self, url: str = "") -> FrontendEnd:
+        if end := self._ends.get(url):
+            return end
+        self._context = self._context or zmq.Context()
+        if url:
+            secure = partial(configure_client, endpoint=url, secret=self._secret)
+            end = FrontendEnd(self._context, url, SILENCE_SECONDS, secure)
+            asyncio.get_running_loop().call_later(_IDLE_SECONDS, self._close_if_idle, url)
+        else:
+            end = FrontendEnd(self._context, self._local_endpoint, self._patience)
+        self._ends[url] = end
+        return end
+
+    def open(self, worker: WorkerSpec, submit: Submit, listener: Listener) -> Stream:
+        self._recently_used.add(worker.url)
+        return self.connect(worker.url).open(generator_name(worker), submit, listener)
+
+    def close(self) -> None:
+        while self._ends:
+            self._ends.popitem()[1].close()
+        if self._context:
+            self._context.term()
+            self._context = None
+
+    def _close_if_idle(self, url: str) -> None:
+        """Or a node that has left would be dialled for ever."""
+        if (end := self._ends.get(url)) is None:
+            return
+        if end.idle and url not in self._recently_used:
+            self._ends.pop(url).close()
+        else:
+            self._recently_used.discard(url)
+            asyncio.get_running_loop().call_later(_IDLE_SECONDS, self._close_if_idle, url)
