@@ -4,11 +4,13 @@ from msgspec import Struct
 
 from ipc.settings.cluster import ClusterSettings
 from ipc.settings.routing import KeyLimits, Limits, RoutingSettings
-from ipc.workers import WorkerSpec
+from ipc.workers import Dialect, WorkerSpec
 
 
 class CoordinatorSettings(Struct, frozen=True, kw_only=True):
     upstreams: tuple[WorkerSpec, ...] = ()  # external engines; supervised workers come in the `Roster`
+    dialect: Dialect = "auto"  # with `dp_aware`, the defaults for workers that are added at run time
+    dp_aware: bool = False
     policy: str = "cache_aware"
     routing: RoutingSettings = RoutingSettings()
     limits: Limits = Limits()

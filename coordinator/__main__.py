@@ -1,0 +1,72 @@
+"""The coordinator's process: `python -m coordinator FD`, started by the supervisor."""
+
+import asyncio
+import gc
+import socket
+import time
+
+import uvloop
+
+from coordinator.core import Coordinator
+from coordinator.routing.policy import PolicyError
+from coordinator.server.app import create_app
+from coordinator.server.host import Host
+from coordinator.workers.client import open_session
+from ipc.child import Child, Drain, Ready, Reconfigure, Roster, ToChild
+from ipc.settings.coordinator import CoordinatorSettings
+
+_LAST_REPLIES_SECONDS = 1.0
+
+
+class Process:
+    def __init__(self, child: Child[CoordinatorSettings]) -> None:
+        self._child = child
+        self._inbox: asyncio.Queue[ToChild] = asyncio.Queue()
+
+    async def run(self) -> None:
+        self._child.attach(self._inbox.put_nowait, _LAST_REPLIES_SECONDS)
+        # Until the roster is here, a topology would tell frontends that the supervised workers are gone.
+        while not isinstance(roster := await self._inbox.get(), Roster):
+            if isinstance(roster, Drain):
+                return
+            if isinstance(roster, Reconfigure):
+                self._child.settings = self._child.decode_settings(roster.settings)
+        async with open_session() as session:
+            try:
+                coordinator = Coordinator(self._child, roster, session)
+            except PolicyError as error:
+                self._child.cannot_boot(str(error))
+            host = Host()
+            sockets = [socket.socket(fileno=descriptor) for descriptor in self._child.boot.sockets]
+            await host.start(coordinator, create_app(coordinator), sockets)
+            gc.freeze()
+            self._child.send(Ready())
+            await self._serve(coordinator)
+            host.stop_accepting()
+            coordinator.retire()
+            await host.finish(_LAST_REPLIES_SECONDS)
+
+    async def _serve(self, coordinator: Coordinator) -> None:
+        """Until a successor takes over or, when the fleet stops, until its frontends have gone."""
+        while not isinstance(message := await self._inbox.get(), Drain):
+            self._handle(coordinator, message)
+        if message.replaced:
+            return
+        coordinator.stop()
+        deadline = time.monotonic() + message.timeout
+        while any(link.pid is not None for link in coordinator.links) and time.monotonic() < deadline:
+            await asyncio.sleep(0.05)
+            while not self._inbox.empty():
+                if isinstance(later := self._inbox.get_nowait(), Drain):
+                    deadline = min(deadline, time.monotonic() + later.timeout)
+                self._handle(coordinator, later)
+
+    def _handle(self, coordinator: Coordinator, message: ToChild) -> None:
+        if isinstance(message, Roster):
+            coordinator.set_roster(message)
+        elif isinstance(message, Reconfigure):
+            coordinator.reconfigure(self._child.decode_settings(message.settings))
+
+
+if __name__ == "__main__":
+    uvloop.run(Process(Child(CoordinatorSettings)).run())

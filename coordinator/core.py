@@ -1,0 +1,237 @@
+"""Joins the registry, the router and the links, and tells frontends and the supervisor what changed."""
+
+import asyncio
+import logging
+import time
+
+import aiohttp
+import msgspec
+
+from coordinator.routing.policy import PolicyError
+from coordinator.routing.router import Router
+from coordinator.server.link import Link
+from coordinator.workers.cards import model_cards
+from coordinator.workers.changes import WorkerChanges
+from coordinator.workers.prober import Prober
+from coordinator.workers.readiness import Readiness, assess
+from coordinator.workers.registry import Registry
+from ipc import metrics
+from ipc.child import Child, FleetState, Roster
+from ipc.link import Outcome
+from ipc.rundir import TOPOLOGY_FILE, RunDir
+from ipc.settings.coordinator import CoordinatorSettings
+from ipc.settings.routing import KeyLimits
+from ipc.wire import frame
+from ipc.workers import Topology, WorkerSpec
+
+TICK_SECONDS = 0.2
+# How long a new coordinator waits for live frontends to declare their load, and for engines' first answers.
+GRACE_SECONDS = 2.0
+
+log = logging.getLogger(__name__)
+
+
+class Coordinator:
+    def __init__(self, child: Child[CoordinatorSettings], roster: Roster, session: aiohttp.ClientSession) -> None:
+        self.child, self.roster = child, roster
+        self._loop = asyncio.get_running_loop()
+        self._grace_ends = time.monotonic() + GRACE_SECONDS
+        self._stale = self._retired = self.stopping = False
+        self._warnings: list[str] = []
+        self._ejections = 0
+        self.topology = _saved_topology(child.run_dir)
+        self.state = FleetState(ready=False)
+        self.readiness = Readiness(False, "starting")
+        self.links: set[Link] = set()
+        # The frontends, by pid, that may hold load which this coordinator has yet to hear of.
+        self._undeclared = _serving_frontends(roster)
+        self.holding = False  # Selections wait for those frontends, since limits are exact.
+        self.admitting = asyncio.Event()
+        self.succeeded: set[str] = set()  # workers with a good reply since the last tick
+
+        self.router = Router(child.counters)
+        self.registry = Registry(self.changed, self.topology)
+        self._prober = Prober(session, self.registry)
+        self.registry.replace("supervisor", roster.workers, roster.worker_states)
+        self.registry.replace("settings", child.settings.upstreams)
+        self.changes = WorkerChanges(self.registry, child.run_dir)
+        self._configure_router(child.settings)
+        self._adopt(child.settings)
+        self._update_hold()
+        self.publish()
+        self._timer = self._loop.call_later(TICK_SECONDS, self._tick)
+
+    def reconfigure(self, settings: CoordinatorSettings) -> None:
+        try:
+            self._configure_router(settings)
+        except PolicyError as error:  # The rest, a new admin token above all, must still take effect.
+            log.error("routing keeps its previous settings: %s", error)
+        self._adopt(settings)
+
+    def _configure_router(self, settings: CoordinatorSettings) -> None:
+        self.router.configure(settings.policy, settings.routing, settings.limits, settings.key_limits, time.monotonic())
+
+    def _adopt(self, settings: CoordinatorSettings) -> None:
+        self.settings = settings
+        self._prober.tokenized_models = frozenset(settings.tokenized_models)
+        self._declare("settings", settings.upstreams)
+
+    def set_roster(self, roster: Roster) -> None:
+        self.roster = roster
+        self._undeclared &= _serving_frontends(roster)
+        self._declare("supervisor", roster.workers, roster)
+        self._update_hold()
+
+    def _declare(self, source: str, specs: tuple[WorkerSpec, ...], roster: Roster | None = None) -> None:
+        self.changes.forget({spec.id for spec in self.registry.declared(source)} - {spec.id for spec in specs})
+        self.registry.replace(source, specs, roster.worker_states if roster else None)
+
+    def stop(self) -> None:
+        self.stopping = True
+        self.publish()
+
+    def retire(self) -> None:
+        """From here on a successor may be deciding, so this coordinator says and writes nothing."""
+        self._retired = True
+        self._timer.cancel()
+        self._prober.close()
+        for link in list(self.links):
+            link.close()
+
+    def link_opened(self, link: Link) -> None:
+        self.links.add(link)
+        link.write(frame([self.topology]))
+        if self._retired:
+            link.close()
+
+    def link_declared(self, link: Link) -> None:
+        self._undeclared.discard(link.pid)
+        self._update_hold()
+
+    def link_closed(self, link: Link) -> None:
+        self.links.discard(link)
+
+    def failed(self, worker_id: str, outcome: Outcome, now: float) -> None:
+        self._count_successes(now)  # Only failures in a row count, so the order matters.
+        if engine := self.registry.failed(worker_id, outcome, now):
+            self._prober.hurry(engine)
+
+    def changed(self) -> None:
+        """Publishes once for all the changes of this turn of the loop."""
+        if not self._stale:
+            self._stale = True
+            self._loop.call_soon(lambda: self._stale and self.publish())
+
+    def publish(self) -> None:
+        self._stale = False
+        if self._retired:
+            return
+        now = time.monotonic()
+        workers = self.registry.refresh(now)
+        self._prober.follow()
+        self.child.counters.add(metrics.EJECTIONS, amount=self.registry.ejections - self._ejections)
+        self._ejections = self.registry.ejections
+        self.readiness = assess(self.registry.members.values())
+        topology = Topology(
+            ready=not self._obstacle(now),
+            workers=workers,
+            model_cards=model_cards(self.registry.members.values(), self.topology.model_cards, int(time.time())),
+            frontends=max(1, sum(p.role == "frontend" and p.state == "ready" for p in self.roster.processes)),
+        )
+        if topology != self.topology:
+            self.topology, pushed = topology, frame([topology])
+            for link in list(self.links):
+                link.write(pushed)
+            _save_topology(self.child.run_dir, topology)
+        # After the push, since it may admit waiting requests to a worker that frontends must know by then.
+        self.router.set_workers(workers, now)
+        self._log_warnings()
+        self._report(now)
+
+    def warnings(self) -> list[str]:
+        return [*self.readiness.problems, *self.registry.conflicts, *self.router.warnings()]
+
+    def _obstacle(self, now: float) -> str:
+        """What keeps a frontend from serving; empty when nothing does."""
+        if self.stopping or self.roster.stopping:
+            return "stopping"
+        if not self.readiness.ready:
+            return self.readiness.summary
+        members = self.registry.members.values()
+        # Otherwise the first requests would all go to whichever engine happened to answer first.
+        unheard = any(engine.running and not engine.probed for engine in self.registry.engines.values())
+        if unheard and not self.topology.ready and now < self._grace_ends:
+            return "waiting for the engines' first answers"
+        proxies = [process.state for process in self.roster.processes if process.role == "proxy"]
+        if proxies and "ready" not in proxies and not any(member.engine and member.up for member in members):
+            return "the proxy is not ready"
+        return ""
+
+    def _report(self, now: float) -> None:
+        obstacle = self._obstacle(now)
+        if not obstacle and not any(p.role == "frontend" and p.state == "ready" for p in self.roster.processes):
+            obstacle = "no frontend is ready"
+        state = FleetState(ready=not obstacle, summary=obstacle or self.readiness.summary, drained=self._drained())
+        if state != self.state:
+            self.state = state
+            self.child.send(state)
+
+    def _drained(self) -> tuple[str, ...]:
+        states = self.roster.worker_states
+        if self._undeclared or "draining" not in states.values():
+            return ()
+        busy = {member.declared_id for name, member in self.registry.members.items() if self.router.in_flight(name)}
+        return tuple(name for name, state in states.items() if state == "draining" and name not in busy)
+
+    def _update_hold(self) -> None:
+        limits, no_limit = self.settings.limits, KeyLimits()
+        limited = limits.max_in_flight or limits.max_in_flight_per_worker
+        limited = limited or any(key != no_limit for key in self.settings.key_limits.values())
+        self.holding = bool(self._undeclared and limited)
+        if not self.holding and not self.admitting.is_set():
+            self.admitting.set()
+            for link in self.links:
+                link.resume_admissions(time.monotonic())
+
+    def _count_successes(self, now: float) -> None:
+        self.registry.succeeded(self.succeeded, now)
+        self.succeeded.clear()
+
+    def _log_warnings(self) -> None:
+        warnings = [*self.readiness.problems, *self.registry.conflicts]
+        for warning in warnings:
+            if warning not in self._warnings:
+                log.warning("%s", warning)
+        self._warnings = warnings
+
+    def _tick(self) -> None:
+        self._timer = self._loop.call_later(TICK_SECONDS, self._tick)
+        now = time.monotonic()
+        self._count_successes(now)
+        self.router.tick(now)
+        self.registry.tick(now)
+        if 0 < self._grace_ends <= now:
+            self._grace_ends = 0
+            self._undeclared.clear()
+            self._update_hold()
+            self.changed()
+        if "draining" in self.roster.worker_states.values():
+            self._report(now)
+
+
+def _serving_frontends(roster: Roster) -> set[int | None]:
+    return {p.pid for p in roster.processes if p.role == "frontend" and p.state in ("ready", "draining")}
+
+
+def _saved_topology(run_dir: RunDir) -> Topology:
+    try:
+        return msgspec.msgpack.decode((run_dir.path / TOPOLOGY_FILE).read_bytes(), type=Topology)
+    except (OSError, ValueError):
+        return Topology()
+
+
+def _save_topology(run_dir: RunDir, topology: Topology) -> None:
+    try:
+        run_dir.write(TOPOLOGY_FILE, msgspec.msgpack.encode(topology))
+    except OSError as error:
+        log.warning("cannot save the topology, so the next coordinator will probe afresh: %s", error)

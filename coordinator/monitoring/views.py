@@ -1,0 +1,99 @@
+"""The routes that only look: health, status, metrics and recent requests."""
+
+import asyncio
+import re
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import msgspec
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from coordinator.core import Coordinator
+from coordinator.monitoring import exposition
+from coordinator.monitoring.energy import read_energy
+from coordinator.monitoring.odometer import Odometer, Reading
+from coordinator.monitoring.processes import measure_all
+from coordinator.monitoring.status import Snapshot, Totals, status_document
+from coordinator.server.replies import json_reply
+from ipc.counters import CounterReader
+
+_ENERGY_SECONDS = 30
+_MAX_TIMELINES = 1024
+# How long the event loop waits for the interpreter while the thread below has it. The default is 5 ms.
+_SWITCH_SECONDS = 0.0001
+
+
+class Views:
+    """Summing counters, reading `/proc` and rendering happen on a thread, so that selections go on."""
+
+    def __init__(self, coordinator: Coordinator) -> None:
+        self._coordinator = coordinator
+        self._counters = CounterReader(coordinator.child.boot.counters_fd)
+        self._cpu = Odometer(coordinator.child.run_dir, "cpu.json")
+        self._energy = Odometer(coordinator.child.run_dir, "energy.json")
+        self._thread = ThreadPoolExecutor(1, "views")
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        if read_energy():
+            self._follow_energy()
+
+    def routes(self) -> list[Route]:
+        return [
+            Route("/health", self._health),
+            Route("/status", self._status),
+            Route("/metrics", self._metrics),
+            Route("/perf_metrics", self._perf_metrics),
+            Route("/explain/{id}", self._explain),
+        ]
+
+    async def _health(self, request: Request) -> Response:
+        # No cause is given, since anyone may ask and causes name the engines.
+        ready = self._coordinator.state.ready
+        return json_reply({"ready": ready}, 200 if ready else 503)
+
+    async def _status(self, request: Request) -> Response:
+        return json_reply(await self._off_loop(self._render_status))
+
+    async def _metrics(self, request: Request) -> Response:
+        return Response(await self._off_loop(self._render_metrics), media_type=exposition.CONTENT_TYPE)
+
+    async def _perf_metrics(self, request: Request) -> Response:
+        limit = request.query_params.get("limit", "256")
+        if not re.fullmatch(r"[0-9]{1,4}", limit) or not 1 <= int(limit) <= _MAX_TIMELINES:
+            raise HTTPException(400, f"`limit` must be a number from 1 to {_MAX_TIMELINES}")
+        return json_reply(self._coordinator.router.timelines(int(limit)))
+
+    async def _explain(self, request: Request) -> Response:
+        text = request.path_params["id"]
+        if not re.fullmatch(r"[0-9]{1,20}", text):
+            raise HTTPException(400, "a request's id is the number in its x-fleet-request-id header")
+        if (explanation := self._coordinator.router.explain(int(text))) is None:
+            raise HTTPException(404, f"request {text} is not among those that this coordinator placed recently")
+        return json_reply(explanation)
+
+    async def _off_loop(self, render: Callable[[Snapshot], bytes]) -> bytes:
+        return await asyncio.wrap_future(self._thread.submit(render, Snapshot.of(self._coordinator)))
+
+    def _totals(self, snapshot: Snapshot) -> Totals:
+        return self._counters.read({p.lane for p in snapshot.roster.processes if p.pid and p.lane is not None})
+
+    def _render_status(self, snapshot: Snapshot) -> bytes:
+        usages = measure_all(snapshot.roster.processes)
+        return msgspec.json.encode(status_document(snapshot, self._totals(snapshot), usages))
+
+    def _render_metrics(self, snapshot: Snapshot) -> bytes:
+        usages = measure_all(snapshot.roster.processes)
+        cpu_seconds = self._cpu.advance(
+            Reading(process.name, f"{process.name}/{process.pid}", usage.cpu_seconds)
+            for process, usage in zip(snapshot.roster.processes, usages, strict=True)
+            if usage
+        )
+        joules = self._energy.advance(read_energy())
+        return exposition.render(snapshot, self._totals(snapshot), usages, cpu_seconds, joules)
+
+    def _follow_energy(self) -> None:
+        self._thread.submit(lambda: self._energy.advance(read_energy()))
+        asyncio.get_running_loop().call_later(_ENERGY_SECONDS, self._follow_energy)

@@ -1,0 +1,103 @@
+"""`/workers`: list, add, drain, resume and remove."""
+
+import os
+from collections.abc import Callable
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from coordinator.core import Coordinator
+from coordinator.monitoring.status import worker_entries
+from coordinator.server.bodies import read_body
+from coordinator.server.replies import json_reply
+from coordinator.workers.changes import ChangeError
+from coordinator.workers.inspection import MAX_MODEL_NAME, MAX_MODELS
+from ipc.addresses import AddressError, parse_addresses
+from ipc.workers import Dialect, EngineName, Role, WorkerSpec
+
+_ROLES: dict[str, Role] = {"prefill": "context", "decode": "generation"}
+# These end up in headers and request lines.
+_Token = Annotated[str, Meta(pattern=r"\A[!-~]+\Z", max_length=8192)]
+_Model = Annotated[str, Meta(min_length=1, max_length=MAX_MODEL_NAME)]
+
+
+class NewWorker(Struct, kw_only=True, forbid_unknown_fields=True):
+    url: Annotated[str, Meta(max_length=2048)]
+    id: Annotated[str, Meta(pattern=r"\A[A-Za-z0-9][A-Za-z0-9._:@-]{0,127}\Z")] | None = None
+    role: Role | Literal["prefill", "decode"] = "any"
+    models: Annotated[tuple[_Model, ...], Meta(max_length=MAX_MODELS)] = ()
+    api_key: _Token | None = None
+    forward_client_key: bool = False
+    ca_file: str | None = None
+    max_in_flight: Annotated[int, Meta(gt=0, lt=2**31)] | None = None
+    engine: EngineName | None = None
+    dialect: Dialect | None = None
+    dp_aware: bool | None = None
+    health_path: Annotated[str, Meta(pattern=r"\A/[!-~]*\Z", max_length=2048)] | None = None
+    continue_chat: bool | None = None
+    kv_connector: Literal["nixl", "mooncake"] = "nixl"
+    bootstrap_port: Annotated[int, Meta(gt=0, lt=2**16)] | None = None
+    internal_auth_key: str | None = None
+
+
+class Admin:
+    def __init__(self, coordinator: Coordinator) -> None:
+        self._coordinator, self._changes = coordinator, coordinator.changes
+
+    def routes(self) -> list[Route]:
+        # An id holds slashes when its engine's URL has a path prefix.
+        return [
+            Route("/workers", self._list),
+            Route("/workers", self._add, methods=["POST"]),
+            Route("/workers/{id:path}/drain", self._drain, methods=["POST"]),
+            Route("/workers/{id:path}/resume", self._resume, methods=["POST"]),
+            Route("/workers/{id:path}", self._remove, methods=["DELETE"]),
+        ]
+
+    async def _list(self, request: Request) -> Response:
+        return json_reply({"workers": worker_entries(self._coordinator)})
+
+    async def _add(self, request: Request) -> Response:
+        try:
+            specs = self._specs(msgspec.json.decode(await read_body(request), type=NewWorker))
+        except (ValueError, RecursionError) as error:
+            raise HTTPException(400, str(error)[:500]) from None
+        return self._change(lambda: self._changes.add(specs), 201)
+
+    async def _drain(self, request: Request) -> Response:
+        return self._change(lambda: self._changes.drain(request.path_params["id"], True))
+
+    async def _resume(self, request: Request) -> Response:
+        return self._change(lambda: self._changes.drain(request.path_params["id"], False))
+
+    async def _remove(self, request: Request) -> Response:
+        return self._change(lambda: self._changes.remove(request.path_params["id"]))
+
+    def _change(self, change: Callable[[], list[str]], status: int = 200) -> Response:
+        """Answers with the workers that it touched; a removed one as it last was."""
+        before = worker_entries(self._coordinator)
+        try:
+            ids = change()
+        except ChangeError as error:
+            raise HTTPException(error.status, str(error)) from None
+        self._coordinator.publish()
+        entries = {entry["id"]: entry for entry in (*before, *worker_entries(self._coordinator))}
+        return json_reply({"workers": [entries[name] for name in ids if name in entries]}, status)
+
+    def _specs(self, new: NewWorker) -> list[WorkerSpec]:
+        addresses, settings = parse_addresses(new.url), self._coordinator.settings
+        if new.id and len(addresses) > 1:
+            raise AddressError(f"`url` names {len(addresses)} workers, which cannot share one `id`")
+        if new.ca_file and not (os.path.isabs(new.ca_file) and os.path.isfile(new.ca_file)):
+            raise ValueError(f"`ca_file` must be the absolute path of a file, and {new.ca_file!r} is not")
+        fields = msgspec.structs.asdict(new) | {
+            "role": _ROLES.get(new.role, new.role),
+            "dialect": new.dialect or settings.dialect,
+            "dp_aware": settings.dp_aware if new.dp_aware is None else new.dp_aware,
+        }
+        return [WorkerSpec(**fields | {"id": new.id or a.name, "url": a.url, "dp_rank": a.dp_rank}) for a in addresses]

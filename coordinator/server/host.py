@@ -1,0 +1,152 @@
+"""uvicorn on the two inherited listeners, with the access rules and the link's upgrade in front of the routes."""
+
+import asyncio
+import contextlib
+import functools
+import socket
+from collections.abc import Sequence
+
+import httptools
+import uvicorn
+from starlette.types import ASGIApp, Receive, Scope, Send
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.server import ServerState
+
+from coordinator.core import Coordinator
+from coordinator.server.access import Denial, check_access
+from coordinator.server.link import Link
+from coordinator.server.replies import json_reply
+from ipc.addresses import is_loopback
+from ipc.link import LINK_PATH, LINK_PROTOCOL
+
+_KEEP_ALIVE_SECONDS = 20
+_HEAD_SECONDS = 10
+_MAX_HEAD_BYTES = 2**16
+# Beyond this, TCP connections are closed at once, so that they cannot use up the descriptors that links need.
+_MAX_TCP_CONNECTIONS = 512
+_SWITCHING = f"HTTP/1.1 101 Switching Protocols\r\nconnection: upgrade\r\nupgrade: {LINK_PROTOCOL}\r\n\r\n".encode()
+
+
+class _Listener:
+    """One listening socket and its rules. It is the ASGI application of that socket."""
+
+    def __init__(self, coordinator: Coordinator, routes: ASGIApp, sock: socket.socket) -> None:
+        self.coordinator, self._routes = coordinator, routes
+        self.private = sock.family == socket.AF_UNIX
+        self._loopback_only = not self.private and is_loopback(sock.getsockname()[0])
+        self.state = ServerState()
+        self.config = uvicorn.Config(
+            self,
+            interface="asgi3",
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            log_level="error",
+            access_log=False,
+            proxy_headers=False,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        )
+
+    def denial(self, scope: Scope) -> Denial | None:
+        return None if self.private else check_access(scope, self.coordinator.settings.admin_token, self._loopback_only)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._routes
+        if denial := self.denial(scope):
+            challenge = {"www-authenticate": denial.challenge} if denial.challenge else None
+            app = json_reply({"error": denial.message}, denial.status, challenge)
+        elif scope["path"] == LINK_PATH:
+            app = json_reply({"error": f"this coordinator speaks {LINK_PROTOCOL}"}, 426, {"upgrade": LINK_PROTOCOL})
+        await app(scope, receive, send)
+
+
+class _Protocol(HttpToolsProtocol):
+    """Adds the link's upgrade, and the bounds on a request's head that uvicorn lacks."""
+
+    def __init__(self, listener: _Listener) -> None:
+        super().__init__(listener.config, listener.state, {})
+        self._listener = listener
+        self._head_timer: asyncio.TimerHandle | None = None
+        self._head_bytes = 0
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._await_head()
+        if not self._listener.private and len(self.connections) > _MAX_TCP_CONNECTIONS:
+            transport.abort()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._head_arrived()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        if self.cycle is None or self.cycle.response_complete:
+            self._await_head()
+        self._unset_keepalive_if_required()
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            if self._should_upgrade():
+                self._become_link(data[upgrade.args[0] :])
+        except httptools.HttpParserError:
+            self.send_400_response("Invalid HTTP request received.")
+        if self._head_timer:
+            self._head_bytes += len(data)
+            if self._head_bytes > _MAX_HEAD_BYTES:
+                self.transport.abort()
+
+    def on_headers_complete(self) -> None:
+        self._head_arrived()
+        super().on_headers_complete()
+
+    def _await_head(self) -> None:
+        self._head_timer = self._head_timer or self.loop.call_later(_HEAD_SECONDS, self.transport.abort)
+
+    def _head_arrived(self) -> None:
+        if self._head_timer:
+            self._head_timer.cancel()
+        self._head_timer, self._head_bytes = None, 0
+
+    def _should_upgrade(self) -> bool:
+        if self.url != LINK_PATH.encode() or self._get_upgrade() != LINK_PROTOCOL.encode():
+            return False
+        return self._listener.denial({**self.scope, "path": LINK_PATH}) is None
+
+    def _become_link(self, first_frames: bytes) -> None:
+        self.connections.discard(self)
+        self.transport.write(_SWITCHING)
+        link = Link(self._listener.coordinator)
+        self.transport.set_protocol(link)
+        link.connection_made(self.transport)
+        link.data_received(first_frames)
+
+
+class Host:
+    """Not `uvicorn.Server`, which takes over the signals and wakes ten times a second."""
+
+    def __init__(self) -> None:
+        self._servers: list[asyncio.Server] = []
+        self._listeners: list[_Listener] = []
+
+    async def start(self, coordinator: Coordinator, routes: ASGIApp, sockets: Sequence[socket.socket]) -> None:
+        loop = asyncio.get_running_loop()
+        for sock in sockets:
+            listener = _Listener(coordinator, routes, sock)
+            listener.config.load()
+            self._listeners.append(listener)
+            # `create_unix_server` would remove the socket's file on close, and the supervisor owns that.
+            self._servers.append(
+                await loop.create_server(functools.partial(_Protocol, listener), sock=sock, backlog=2048)
+            )
+
+    def stop_accepting(self) -> None:
+        for server in self._servers:
+            server.close()
+
+    async def finish(self, timeout: float) -> None:
+        """Answers the requests that have arrived, and those of connections that were only just accepted."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                await asyncio.sleep(0.05)
+                while tasks := [task for listener in self._listeners for task in listener.state.tasks]:
+                    await asyncio.wait(tasks)

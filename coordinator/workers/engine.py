@@ -1,0 +1,82 @@
+"""One HTTP server, which holds one worker or one per DP rank, and what is known of it."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
+
+from msgspec import Struct, field
+from msgspec.structs import replace
+
+from coordinator.workers.health import Liveness
+from ipc.workers import EngineFacts, KvEventSource, Worker, WorkerSpec
+
+T = TypeVar("T")
+
+
+class Description(Struct, frozen=True, kw_only=True):
+    """What an engine says of itself, beyond its models."""
+
+    facts: EngineFacts = field(default_factory=EngineFacts)
+    engine_ids: dict[int, str] = {}  # Mooncake's, by DP rank
+    event_sources: dict[int, KvEventSource] = {}  # by DP rank
+    # False when a route gave no clear answer, so that it is worth asking again.
+    complete: bool = True
+
+    def facts_of(self, rank: int | None) -> EngineFacts:
+        return replace(self.facts, engine_id=_of_rank(self.engine_ids, rank) or "")
+
+    def event_source_of(self, rank: int | None) -> KvEventSource | None:
+        # The events of one rank say nothing of where the engine itself will place a request.
+        return None if rank is None and len(self.event_sources) > 1 else _of_rank(self.event_sources, rank)
+
+
+def _of_rank(by_rank: Mapping[int, T], rank: int | None) -> T | None:
+    """A process that is a single rank of a larger group lists itself under its rank in that group."""
+    return by_rank.get(min(by_rank, default=0) if rank is None else rank)
+
+
+class Engine:
+    def __init__(self, spec: WorkerSpec, now: float) -> None:
+        self.spec = spec  # of one of its workers: says how to reach it
+        self.liveness = Liveness("starting", now)
+        self.cards: dict[str, bytes] = {}  # its `/v1/models` entries, remembered while it is down
+        self.description = Description(complete=False)
+        self.probed = False
+        self.running = True  # False while its supervisor says that there is nothing to probe
+
+    def restore(self, workers: Sequence[Worker], cards: Mapping[str, bytes], now: float) -> None:
+        """Takes over what the previous coordinator knew of its workers."""
+        states = {worker.state for worker in workers}
+        if "healthy" in states:
+            self.liveness = Liveness("healthy", now)
+        elif states != {"starting"}:
+            self.liveness = Liveness("unhealthy", now)
+        self.probed = True
+        self.cards = {model: cards[model] for worker in workers for model in worker.models if model in cards}
+        self.description = Description(
+            facts=workers[0].facts,
+            engine_ids={worker.spec.dp_rank or 0: worker.facts.engine_id for worker in workers},
+            event_sources={w.spec.dp_rank or 0: w.spec.kv_events for w in workers if w.spec.kv_events},
+            complete=False,
+        )
+
+    def expand(self, spec: WorkerSpec) -> list[WorkerSpec]:
+        """The workers that a declared one stands for: itself, or with `dp_aware` one per rank."""
+        ranks = self.description.facts.dp_size
+        if not spec.dp_aware or spec.dp_rank is not None or ranks == 1:
+            return [spec]
+        return [
+            replace(spec, id=f"{spec.id}@{rank}", dp_rank=rank, dp_aware=False, kv_events=_shift(spec.kv_events, rank))
+            for rank in range(ranks)
+        ]
+
+
+def _shift(source: KvEventSource | None, rank: int) -> KvEventSource | None:
+    """Each rank publishes on the base port plus its rank."""
+
+    def shifted(endpoint: str) -> str:
+        return re.sub(r"(?<=:)[0-9]+$", lambda port: str(int(port[0]) + rank), endpoint)
+
+    return source and replace(
+        source, endpoint=shifted(source.endpoint), replay_endpoint=shifted(source.replay_endpoint)
+    )

@@ -1,0 +1,127 @@
+"""One task per engine that probes it and reports to the registry."""
+
+import asyncio
+import contextlib
+import logging
+import time
+
+import aiohttp
+
+from coordinator.workers.client import EngineClient, ProbeError, RefusedError, is_final
+from coordinator.workers.engine import Engine
+from coordinator.workers.inspection import describe, list_models
+from coordinator.workers.registry import Registry
+
+REFRESH_SECONDS = 10.0  # Adapters come and go in a running engine's list of models.
+_MIN_PAUSE_SECONDS = 0.1
+# Beyond this many engines the pauses stretch, up to a limit, so that probing costs little in any fleet.
+_ENGINES_AT_FULL_PACE = 32
+_MAX_STRETCH = 4
+
+log = logging.getLogger(__name__)
+
+
+class Prober:
+    def __init__(self, session: aiohttp.ClientSession, registry: Registry) -> None:
+        self._session = session
+        self._registry = registry
+        self._watches: dict[Engine, _Watch] = {}
+        self.tokenized_models: frozenset[str] = frozenset()
+
+    def follow(self) -> None:
+        """Starts and stops tasks so that there is one for each running engine."""
+        wanted = {engine for engine in self._registry.engines.values() if engine.running}
+        for engine in self._watches.keys() - wanted:
+            self._watches.pop(engine).task.cancel()
+        for engine in wanted - self._watches.keys():
+            self._watches[engine] = _Watch(self, self._session, self._registry, engine)
+
+    def hurry(self, engine: Engine) -> None:
+        if watch := self._watches.get(engine):
+            watch.hurried.set()
+
+    def close(self) -> None:
+        while self._watches:
+            self._watches.popitem()[1].task.cancel()
+
+
+class _Watch:
+    def __init__(self, prober: Prober, session: aiohttp.ClientSession, registry: Registry, engine: Engine) -> None:
+        self._prober, self._session, self._registry, self._engine = prober, session, registry, engine
+        self._client = EngineClient(session, engine.spec)
+        self._health_path = engine.spec.health_path or "/health"
+        self._refresh_at = 0.0
+        self._described: object = None  # what the engine's description was made for
+        self.hurried = asyncio.Event()
+        self.task = asyncio.create_task(self._run())
+
+    async def _run(self) -> None:
+        engine = self._engine
+        while True:
+            hurried = self.hurried.is_set()
+            self.hurried.clear()
+            now = time.monotonic()
+            if hurried or engine.liveness.needs_probe(now) or now >= self._refresh_at:
+                with self._registry.observing(engine):
+                    await self._check()
+                    engine.probed = True
+            stretch = min(max(len(self._registry.engines) / _ENGINES_AT_FULL_PACE, 1), _MAX_STRETCH)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(engine.liveness.probe_interval * stretch):
+                    await self.hurried.wait()
+                await asyncio.sleep(_MIN_PAUSE_SECONDS)
+
+    async def _check(self) -> None:
+        engine = self._engine
+        if self._client.spec != engine.spec:
+            self._client = EngineClient(self._session, engine.spec)
+            self._health_path, self._refresh_at = engine.spec.health_path or "/health", 0.0
+        try:
+            latency = await self._probe()
+            if engine.liveness.state != "healthy":
+                self._described = None  # Another program may have come up at this address.
+                await self._inspect()
+            elif time.monotonic() >= self._refresh_at:
+                with contextlib.suppress(ProbeError):  # It serves, and what we knew of it still stands.
+                    await self._inspect()
+        except RefusedError as error:
+            engine.liveness.refused(str(error))
+        except ProbeError as error:
+            engine.liveness.probe_missed(str(error), time.monotonic())
+        except Exception as error:  # One engine's odd answer must not end its probing.
+            log.exception("probing %s failed", engine.spec.url)
+            engine.liveness.probe_missed(f"probing failed: {error!r}", time.monotonic())
+            await asyncio.sleep(REFRESH_SECONDS)
+        else:
+            engine.liveness.probe_passed(latency, time.monotonic())
+
+    async def _probe(self) -> float:
+        """Returns how long the answer took. Any answer below 500 shows life."""
+        started, path = time.monotonic(), self._health_path
+        status, _ = await self._client.get(path, self._engine.liveness.probe_timeout)
+        if status >= 300 and is_final(status) and path == "/health" and not self._engine.spec.health_path:
+            # That may have been a proxy's answer, so ask for something that only the engine has.
+            self._health_path = "/v1/models"
+            return await self._probe()
+        if status >= 500:
+            raise ProbeError(f"GET {path} answered {status}")
+        return time.monotonic() - started
+
+    async def _inspect(self) -> None:
+        engine = self._engine
+        self._refresh_at = time.monotonic() + REFRESH_SECONDS
+        try:
+            cards = await list_models(self._client)
+        except ProbeError:
+            if not engine.spec.models and not engine.cards:
+                raise
+            cards = engine.cards
+        with_events = not self._prober.tokenized_models.isdisjoint(engine.spec.models or cards)
+        wanted = self._client.spec, with_events
+        if self._described != wanted or not engine.description.complete:
+            found = await describe(self._client, cards, with_events)
+            if found.complete or engine.description.facts.name == "other":
+                engine.description = found
+        # vLLM stamps its entries anew on every call, which is no reason to send frontends a new topology.
+        engine.cards = cards if self._described is None else {n: engine.cards.get(n, c) for n, c in cards.items()}
+        self._described = wanted
