@@ -46,6 +46,7 @@ class WorkerSpec(Struct, frozen=True, kw_only=True):
     health_path: str | None = None
     continue_chat: bool | None = None  # None: decided by the engine's name
     kv_connector: Literal["nixl", "mooncake"] = "nixl"
+    schedule_style: Literal["context_first", "generation_first"] = "context_first"
     bootstrap_port: int | None = None
     internal_auth_key: str | None = None
     kv_events: KvEventSource | None = None

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 JSON_HEADERS = b"content-type: application/json\r\n"
 SSE_HEADERS = b"content-type: text/event-stream; charset=utf-8\r\ncache-control: no-cache\r\n"
 NO_KEY = RoutingKey()
+CHAT, COMPLETIONS, TOKENIZE = b"/v1/chat/completions", b"/v1/completions", b"/tokenize"
 
 
 @dataclass(slots=True)
@@ -34,6 +35,7 @@ class Call:
     body: bytes
     tenant: str = ""
     client_key: bytes = b""  # the client's credential lines, for workers configured to get them
+    conversation: str | None = None  # from a session header
     model: str = ""
     stream: bool = False
     key: RoutingKey = NO_KEY
@@ -74,7 +76,7 @@ class Receiver(Protocol):
 
 
 class Leg(Protocol):
-    """One attempt on one worker. `pause` and `resume` carry the client's back-pressure."""
+    """One attempt on one worker. `pause` and `resume` carry back-pressure; `cancel` is harmless after the end."""
 
     def cancel(self) -> None: ...
 
@@ -94,7 +96,8 @@ class Sink(Protocol):
 
     def start(self, status: int, headers: bytes, length: int | None) -> None: ...
 
-    def write(self, data: bytes) -> None: ...
+    def write(self, data: bytes) -> None:
+        """The head may wait for the first `write`, which may be empty."""
 
     def end(self) -> None: ...
 

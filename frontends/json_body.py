@@ -1,0 +1,68 @@
+"""Reads and edits a JSON object's top-level fields, and leaves every other byte of their values alone."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Raw
+
+T = TypeVar("T")
+Fields = dict[str, Raw]
+
+_fields_decoder = msgspec.json.Decoder(Fields)
+_ESCAPE = re.compile(rb"\\(?:u[dD][89a-fA-F][0-9a-fA-F]{2}|.)", re.DOTALL)
+
+
+def decode(decoder: "msgspec.json.Decoder[T]", body: bytes) -> T:
+    """Like `decoder.decode`, but surrogates read as U+FFFD: clients do cut emoji in half, and engines cope."""
+    try:
+        return decoder.decode(body)
+    except msgspec.ValidationError:
+        raise
+    except msgspec.DecodeError:
+        if b"\\ud" not in body and b"\\uD" not in body:
+            raise
+        return decoder.decode(_ESCAPE.sub(lambda match: rb"\ufffd" if len(match[0]) == 6 else match[0], body))
+
+
+def fields_of(body: bytes) -> Fields:
+    """Raises `ValueError` if `body` is not a JSON object."""
+    try:
+        return _fields_decoder.decode(body)
+    except msgspec.ValidationError:
+        raise
+    except msgspec.DecodeError:
+        # Lone surrogates and NaN, which Python's engines both read and write.
+        parsed = json.loads(body)
+        if not isinstance(parsed, dict):
+            raise
+        return {name: raw(value) for name, value in parsed.items()}
+
+
+def raw(value: object) -> Raw:
+    if isinstance(value, Raw):
+        return value
+    try:
+        return Raw(json.dumps(value, separators=(",", ":")).encode())
+    except TypeError:  # It holds a `Raw`.
+        return Raw(msgspec.json.encode(value))
+
+
+def value_of(fields: Fields, name: str, default: Any = None) -> Any:
+    """A field, parsed; `default` if it is absent or null."""
+    value = json.loads(bytes(fields[name])) if name in fields else None
+    return default if value is None else value
+
+
+def encode(fields: Fields) -> bytes:
+    return b"{%b}" % b",".join(b"%b:%b" % (json.dumps(name).encode(), bytes(value)) for name, value in fields.items())
+
+
+def edit(body: bytes, changes: Mapping[str, object], remove: Iterable[str] = ()) -> bytes:
+    fields = fields_of(body)
+    for name in remove:
+        fields.pop(name, None)
+    fields.update((name, raw(value)) for name, value in changes.items())
+    return encode(fields)

@@ -1,0 +1,97 @@
+"""Counts each request once, when it ends: in the shared counters, the access log and the trace."""
+
+import logging
+from bisect import bisect_left
+from dataclasses import dataclass
+
+from frontends.lifecycle.interfaces import Call
+from frontends.lifecycle.usage import Counts
+from ipc import metrics
+from ipc.counters import Counters
+
+CLIENT_LEFT = 499
+BUCKETS = metrics.REQUEST_SECONDS.buckets  # All the histograms have the same.
+SUM = metrics.REQUEST_SECONDS.width - 1
+
+access_log = logging.getLogger("fleet.access")
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    """A request that has ended. It holds no prompt and no secret."""
+
+    request_id: int
+    route: str
+    model: str
+    tenant: str
+    status: int  # 499: the client left
+    cut: bool  # it failed after its first byte
+    worker: str | None
+    failures: int
+    queue_seconds: float | None
+    first_token_seconds: float | None
+    seconds: float
+    prompt_tokens: int  # these three are -1 when the worker did not report them
+    cached_tokens: int
+    completion_tokens: int
+
+
+class Meters:
+    """One model's series, found once, so that counting is an addition in shared memory."""
+
+    def __init__(self, counters: Counters, model: str) -> None:
+        self.values = counters.values
+        self._counters = counters
+        self._model = model
+        self._requests: dict[tuple[str, int], int] = {}
+        if model:
+            self.queue = counters.index(metrics.QUEUE_SECONDS, model)
+            self.first_token = counters.index(metrics.FIRST_TOKEN_SECONDS, model)
+            self.inter_token = counters.index(metrics.INTER_TOKEN_SECONDS, model)
+            self._duration = counters.index(metrics.REQUEST_SECONDS, model)
+            self._prompt = counters.index(metrics.PROMPT_TOKENS, model)
+            self._cached = counters.index(metrics.CACHED_TOKENS, model)
+            self._completion = counters.index(metrics.COMPLETION_TOKENS, model)
+
+    def observe(self, histogram: int, seconds: float) -> None:
+        values = self.values
+        values[histogram + bisect_left(BUCKETS, seconds)] += 1
+        values[histogram + SUM] += seconds
+
+    def count(self, route: str, status: int, seconds: float, counts: Counts) -> None:
+        index = self._requests.get((route, status))
+        if index is None:
+            index = self._counters.index(metrics.REQUESTS, route, self._model, str(status))
+            self._requests[route, status] = index
+        values = self.values
+        values[index] += 1
+        if self._model:
+            self.observe(self._duration, seconds)
+            prompt, cached, completion = counts
+            if prompt > 0:
+                values[self._prompt] += prompt
+            if cached > 0:
+                values[self._cached] += cached
+            if completion > 0:
+                values[self._completion] += completion
+
+
+class MetersByModel(dict[str, Meters]):
+    """Keyed by served models only, and by "" for requests that never resolved to one."""
+
+    def __init__(self, counters: Counters) -> None:
+        self._counters = counters
+
+    def __missing__(self, model: str) -> Meters:
+        meters = self[model] = Meters(self._counters, model)
+        return meters
+
+
+def log_access(call: Call, record: Record, client_request_id: bytes) -> None:
+    fields = {name: getattr(record, name) for name in record.__slots__}
+    fields = {name: round(value, 4) if isinstance(value, float) else value for name, value in fields.items()}
+    fields["request_id"] = str(record.request_id)  # It does not fit the double that JSON readers use.
+    if client_request_id != b"%d" % call.id:
+        fields["client_request_id"] = client_request_id[:200].decode(errors="replace")
+    shown = {name: value for name, value in fields.items() if value not in (None, "", -1)}
+    access_log.info("request", extra={"fields": shown})

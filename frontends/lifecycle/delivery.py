@@ -1,0 +1,139 @@
+"""Carries a leg's reply to the sink, and keeps from the client whatever another attempt could still replace."""
+
+import time
+from bisect import bisect_left
+from functools import lru_cache
+from typing import NamedTuple
+from urllib.parse import quote
+
+import msgspec
+
+from frontends.errors import ApiError
+from frontends.lifecycle.accounting import BUCKETS, SUM, Meters
+from frontends.lifecycle.event_stream import EventStream
+from frontends.lifecycle.interfaces import Call, Sink
+from frontends.lifecycle.sse import event_of
+
+# A JSON reply up to this size is sent whole, so that a failure in its middle can still be retried.
+_WHOLE_REPLY_BYTES = 8 * 2**20
+
+
+class WholeReply(NamedTuple):
+    status: int
+    headers: bytes
+    body: bytes
+
+    @classmethod
+    def of(cls, error: ApiError) -> "WholeReply":
+        return cls(error.status, error.headers(), error.body())
+
+
+@lru_cache(maxsize=4096)
+def worker_header(worker_id: str) -> bytes:
+    return b"x-fleet-worker: %b\r\n" % quote(worker_id, safe="/:@[]").encode()
+
+
+class Delivery:
+    __slots__ = (
+        "sink",
+        "stream",
+        "status",
+        "headers",
+        "length",
+        "started",
+        "relaying_events",
+        "heard_at",
+        "_parts",
+        "_size",
+    )
+
+    def __init__(self, sink: Sink) -> None:
+        self.sink = sink
+        self.stream: EventStream | None = None
+        self.status = 0  # of the current leg; 0 until its head
+        self.started = False  # the client has a head, so the status can no longer change
+        self.relaying_events = False
+        self.heard_at = 0.0  # when the current leg last produced output; 0 before its first
+        self._parts: list[bytes] | None = None
+
+    def next_leg(self) -> None:
+        self.status, self.relaying_events, self.heard_at, self._parts = 0, False, 0.0, None
+
+    def head(self, call: Call, status: int, headers: bytes, events: bool, length: int | None) -> None:
+        self.status, self.headers, self.length = status, headers, length
+        if events and status == 200:
+            self.relaying_events = True
+            self.headers += b"x-accel-buffering: no\r\n"
+            self.stream = self.stream or EventStream(call.hide_usage)
+        elif self.started or status >= 400 or (not call.stream and (length or b"application/json" in headers)):
+            self._parts, self._size = [], 0
+
+    def events(self, data: bytes, meters: Meters) -> bool:
+        """Relays a part of an event stream. False when the leg's first event, or trouble, needs attention."""
+        stream = self.stream
+        assert stream
+        passed = stream.feed(data)
+        if passed:
+            if not self.started:
+                self.start()
+            self.sink.write(passed)
+        if not stream.heard:
+            return False
+        now, before = time.monotonic(), self.heard_at
+        self.heard_at = now
+        if not before:
+            return False
+        if not stream.done:
+            values, histogram = meters.values, meters.inter_token
+            values[histogram + bisect_left(BUCKETS, now - before)] += 1
+            values[histogram + SUM] += now - before
+        return stream.error is None
+
+    def body(self, data: bytes) -> None:
+        """Takes a part of any other body."""
+        parts = self._parts
+        if parts is not None:
+            if self._size <= _WHOLE_REPLY_BYTES:
+                self._size += len(data)
+                parts.append(data)
+            if self._size <= _WHOLE_REPLY_BYTES or self.started:
+                return
+            data, self._parts = b"".join(parts), None
+        if not self.started:
+            self.start()
+        self.heard_at = time.monotonic()
+        self.sink.write(data)
+
+    def whole_body(self) -> bytes | None:
+        """The leg's body, unless the client already has it."""
+        parts = self._parts
+        if parts is None:
+            return None if self.started else b""
+        return parts[0] if len(parts) == 1 else b"".join(parts)
+
+    def start(self) -> None:
+        self.started = True
+        self.sink.start(self.status, self.headers, None if self.relaying_events else self.length)
+
+    def fail(self, call: Call, reply: WholeReply) -> None:
+        """Ends with an error in whichever form the client can still see."""
+        if not self.started:
+            self.sink.reply(*reply)
+        elif self.stream:
+            self.sink.write(_error_event(call, reply))
+            self.sink.end()
+        else:
+            self.sink.abort()
+
+
+def _error_event(call: Call, reply: WholeReply) -> bytes:
+    try:
+        parsed = msgspec.json.decode(reply.body, type=dict)
+    except (ValueError, RecursionError):
+        parsed = {}
+    error = parsed.get("error", parsed)
+    if not (isinstance(error, dict) and error.get("message")):
+        error = {"message": f"The worker answered {reply.status}.", "type": "server_error", "code": reply.status}
+    if call.path == b"/v1/messages":
+        return b"event: error\n" + event_of(msgspec.json.encode({"type": "error", "error": error}))
+    return event_of(msgspec.json.encode({"error": error}))

@@ -1,0 +1,133 @@
+"""Reads from a request the few fields that routing needs, and makes the two edits that the relay may make."""
+
+import re
+from typing import Any
+
+import msgspec
+from msgspec import Raw, Struct
+from xxhash import xxh3_64_intdigest
+
+from frontends import json_body, multipart
+from frontends.errors import ApiError
+from frontends.headers import value_in
+from frontends.lifecycle.interfaces import CHAT, COMPLETIONS, Call
+from frontends.routing.view import ModelView, View
+from ipc.routing_key import RoutingKey, namespace, text_key
+
+_ABSENT = Raw()
+_ASK_FOR_USAGE = b',"stream_options":{"include_usage":true}}'
+_MAX_ID_CHARS = 256
+# Routes whose prompt is a prefix that an engine may have cached. On the others, only the size counts.
+_CACHEABLE = frozenset((CHAT, COMPLETIONS, b"/v1/messages", b"/generate"))
+
+
+class _Fields(Struct, gc=False):
+    model: str | None = None
+    stream: bool | None = None
+    stream_options: dict[str, Any] | None = None
+    messages: Raw = _ABSENT
+    prompt: Raw = _ABSENT
+    text: Raw = _ABSENT
+    input_ids: Raw = _ABSENT
+    inputs: Raw = _ABSENT
+    system: Raw = _ABSENT
+    tools: Raw = _ABSENT
+    cache_salt: Any = None
+    lora_path: Any = None
+    priority: Any = None
+    prompt_cache_key: Any = None
+    conversation_params: Any = None
+
+
+_decoder = msgspec.json.Decoder(_Fields)
+
+
+def read_call(call: Call, view: View, ask_for_usage: bool) -> ModelView:
+    """Fills in the call's model, stream flag and routing key."""
+    try:
+        fields = json_body.decode(_decoder, call.body)
+    except (ValueError, RecursionError) as error:
+        content_type = value_in(call.headers, b"content-type")
+        if content_type.lower().startswith(b"multipart/form-data"):
+            return _read_form(call, view, content_type)
+        raise _unreadable(error, call.body) from None
+    model = view.models.get(fields.model or "")
+    if model is None or fields.model in view.aliases:
+        model = view.resolve(fields.model)
+        if fields.model:
+            call.body = json_body.edit(call.body, {"model": model.name})
+    call.model = model.name
+    call.key = _routing_key(call, fields, model)
+    if type(fields.priority) is int:
+        call.priority = max(-(2**31), min(fields.priority, 2**31 - 1))
+    if fields.stream:
+        call.stream = True
+        options = fields.stream_options
+        if call.path in (CHAT, COMPLETIONS) and not (options and options.get("include_usage")):
+            call.hide_usage = ask_for_usage or bool(model.generator_ids)
+            if ask_for_usage and model.engine_ids:
+                _ask_for_usage(call, options)
+    return model
+
+
+def _routing_key(call: Call, fields: _Fields, model: ModelView) -> RoutingKey:
+    prompt = fields.messages or fields.prompt or fields.text or fields.input_ids or fields.inputs
+    if call.path in _CACHEABLE:
+        seed = model.seed
+        if fields.cache_salt or fields.lora_path:
+            seed = namespace(model.name, str(fields.lora_path or ""), str(fields.cache_salt or ""))
+        # Templates put these ahead of the messages, so prompts that differ in them share nothing.
+        if fields.tools:
+            seed = xxh3_64_intdigest(memoryview(fields.tools), seed)
+        if fields.system:
+            seed = xxh3_64_intdigest(memoryview(fields.system), seed)
+        key = text_key(seed, memoryview(prompt))
+        if fields.tools or fields.system:
+            key.num_tokens += (len(fields.tools) + len(fields.system)) // 4
+    else:
+        key = RoutingKey(len(call.body) // 4 + 1)
+    if call.conversation or fields.conversation_params or fields.prompt_cache_key:
+        key.conversation_id = call.conversation = _conversation(call, fields)
+    return key
+
+
+def _conversation(call: Call, fields: _Fields) -> str | None:
+    params = fields.conversation_params
+    in_body = params.get("conversation_id") if isinstance(params, dict) else None
+    for name in (in_body, call.conversation, fields.prompt_cache_key):
+        if isinstance(name, str) and (name := name.strip()):
+            return name if len(name) <= _MAX_ID_CHARS else f"{xxh3_64_intdigest(name.encode()):x}"
+    return None
+
+
+def _ask_for_usage(call: Call, options: dict[str, Any] | None) -> None:
+    body = call.body
+    if options is None and b'"stream_options"' not in body:
+        call.body = b"".join((memoryview(body)[: body.rindex(b"}")], _ASK_FOR_USAGE))
+    else:
+        call.body = json_body.edit(body, {"stream_options": {**(options or {}), "include_usage": True}})
+
+
+def _read_form(call: Call, view: View, content_type: bytes) -> ModelView:
+    spans = multipart.field_spans(call.body, content_type)
+    values = {name: call.body[spans[name]].decode(errors="replace") for name in (b"model", b"stream") if name in spans}
+    model = view.resolve(values.get(b"model"))
+    if values.get(b"model", model.name) != model.name:
+        span = spans[b"model"]
+        call.body = call.body[: span.start] + model.name.encode() + call.body[span.stop :]
+    call.model, call.key = model.name, RoutingKey(1)
+    call.stream = values.get(b"stream", "").lower() in ("true", "1")
+    return model
+
+
+def _unreadable(error: Exception, body: bytes) -> ApiError:
+    if isinstance(error, RecursionError):
+        return ApiError(400, "The request's JSON is nested too deeply.", code="invalid_json")
+    if isinstance(error, msgspec.ValidationError):
+        problem, _, place = str(error).partition(" - at ")
+        if name := re.match(r"`\$\.(\w+)", place):
+            return ApiError(400, f"`{name[1]}` has the wrong type: {problem}.", code="invalid_type", param=name[1])
+        return ApiError(400, f"The request body must be a JSON object: {problem}.", code="invalid_json")
+    return ApiError(
+        400, f"The request body is not valid JSON: {error if body else 'it is empty'}.", code="invalid_json"
+    )

@@ -1,0 +1,119 @@
+"""What a stream has told its client so far. Events are kept raw, and parsed only when the answer is needed."""
+
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from frontends.lifecycle.sse import data_of, split_events
+from frontends.lifecycle.usage import Usage
+
+# Typed events (/v1/messages, audio, images) whose streams say when they are over.
+_TYPED_FAMILIES = ("message_", "content_block_", "transcript.", "speech.", "image_", "response.")
+_LAST_TYPES = ("message_stop", ".text.done", ".audio.done", ".completed", "response.failed", "response.incomplete")
+
+
+class _Choice(Struct, gc=False):
+    index: int = 0
+    text: str | None = None
+    delta: dict[str, Any] | None = None
+    finish_reason: Any = None
+
+
+class _Meta(Struct, gc=False):
+    finish_reason: Any = None
+
+
+class _Event(Struct, gc=False):
+    id: Any = None
+    created: Any = None
+    model: Any = None
+    type: Any = None
+    index: int = 0
+    choices: list[_Choice] | None = None
+    meta_info: _Meta | None = None
+    usage: Usage | None = None
+
+
+_decode_event = msgspec.json.Decoder(_Event).decode
+
+
+class Transcript:
+    __slots__ = (
+        "raw",
+        "events",
+        "identity",
+        "text",
+        "content_events",
+        "reported_tokens",
+        "plain",
+        "_open",
+        "_finished",
+    )
+
+    def __init__(self) -> None:
+        self.raw = bytearray()
+        self.events = 0
+        self.identity: dict[str, Any] = {}  # the first event's id, time and model
+        self.text = bytearray()
+        self.content_events = 0
+        self.reported_tokens: int | None = None  # the engine's own count of `text`, where it gave one
+        self.plain = True  # all that was said is in `text`
+        self._open: set[int] = set()
+        self._finished: set[int] = set()
+
+    @property
+    def size(self) -> int:
+        return len(self.raw) + len(self.text)
+
+    def digest(self) -> None:
+        raw, self.raw = bytes(self.raw), bytearray()
+        for event in split_events(raw):
+            data = data_of(event)
+            if data and data.strip() != b"[DONE]":
+                self.events += 1
+                try:
+                    self._note(_decode_event(data))
+                except (ValueError, RecursionError):
+                    self.plain = False
+        if not self.plain:
+            self.text.clear()
+
+    def forget_text(self) -> None:
+        self.plain = False
+        self.digest()
+
+    def is_finished(self, choices: int, tidy_end: bool) -> bool:
+        """Whether every choice has ended. A stream of an unknown kind is judged by its HTTP end."""
+        self.digest()
+        if self._open or self._finished:
+            return self._open <= self._finished and len(self._finished) >= choices
+        return tidy_end and self.events > 0
+
+    def _note(self, event: _Event) -> None:
+        if event.choices is None:
+            self.plain = False
+            if event.meta_info:
+                (self._finished if event.meta_info.finish_reason else self._open).add(event.index)
+            elif isinstance(event.type, str) and event.type.startswith(_TYPED_FAMILIES):
+                (self._finished if event.type.endswith(_LAST_TYPES) else self._open).add(0)
+            return
+        if not self.identity:
+            names = {"id": event.id, "created": event.created, "model": event.model}
+            self.identity = {name: value for name, value in names.items() if value is not None}
+        if not event.choices and not self._finished:
+            self._open.add(0)
+        for choice in event.choices:
+            (self._finished if choice.finish_reason else self._open).add(choice.index)
+            delta = choice.delta or {}
+            text = choice.text or delta.get("content")
+            if any(value for name, value in delta.items() if name not in ("role", "content")):
+                self.plain = False
+            if text and isinstance(text, str):
+                self.text += text.encode()
+                self.content_events += 1
+                self.reported_tokens = None
+            elif text:
+                self.plain = False
+        if event.usage:
+            self.reported_tokens = event.usage.completion_tokens

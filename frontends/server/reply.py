@@ -1,0 +1,71 @@
+"""Writes one reply to a client's connection."""
+
+from http import HTTPStatus
+from typing import TYPE_CHECKING
+
+from frontends.lifecycle.interfaces import Leg
+from frontends.server.request import Request
+
+if TYPE_CHECKING:
+    from frontends.server.connection import ClientConnection
+
+_PHRASES = {status.value: status.phrase for status in HTTPStatus}
+_STATUS_LINES = {code: f"HTTP/1.1 {code} {_PHRASES.get(code, 'Unknown')}\r\n".encode() for code in range(100, 1000)}
+_NO_BODY = (204, 304)
+
+
+class Reply:
+    """A `Sink`."""
+
+    __slots__ = ("request", "own_headers", "handler", "_connection", "_transport", "_head", "_chunked", "_mute")
+
+    def __init__(self, connection: "ClientConnection", request: Request) -> None:
+        self.request = request
+        self.own_headers = b""
+        self.handler: Leg | None = None  # told of back-pressure and of a hang-up
+        self._connection = connection
+        self._transport = connection.transport
+        self._mute = request.method == b"HEAD"
+
+    def reply(self, status: int, headers: bytes, body: bytes) -> None:
+        framing = b"" if status in _NO_BODY else b"content-length: %d\r\n" % len(body)
+        head = self._make_head(status, headers, framing)
+        if not self._transport.is_closing():
+            self._transport.write(head if self._mute else head + body)
+        self._connection.on_reply_end(self)
+
+    def start(self, status: int, headers: bytes, length: int | None) -> None:
+        self._chunked = length is None and not (self.request.old_http or self._mute)
+        if self._chunked:
+            framing = b"transfer-encoding: chunked\r\n"
+        else:
+            framing = b"" if length is None else b"content-length: %d\r\n" % length
+        self._head = self._make_head(status, headers, framing)
+        self._connection.release_body(self.request)
+
+    def write(self, data: bytes) -> None:
+        if self._chunked:
+            if data:
+                data = b"%x\r\n%b\r\n" % (len(data), data)
+        elif self._mute:
+            data = b""
+        if self._head:
+            data, self._head = self._head + data, b""
+        if not self._transport.is_closing():
+            self._transport.write(data)
+
+    def end(self) -> None:
+        if not self._transport.is_closing():
+            self._transport.write(self._head + b"0\r\n\r\n" if self._chunked else self._head)
+        self._connection.on_reply_end(self)
+
+    def abort(self) -> None:
+        self.handler = None
+        self._connection.reset()
+
+    def _make_head(self, status: int, headers: bytes, framing: bytes) -> bytes:
+        gateway = self._connection.gateway
+        if gateway.draining:
+            self.request.keep_alive = False
+        end = b"\r\n" if self.request.keep_alive else b"connection: close\r\n\r\n"
+        return b"".join((_STATUS_LINES[status], gateway.common_headers, self.own_headers, headers, framing, end))

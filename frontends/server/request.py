@@ -1,0 +1,142 @@
+"""A client's request, and the parser that builds it."""
+
+from typing import Protocol
+
+import httptools
+
+from frontends.errors import ApiError
+from frontends.headers import CONVERSATION_IDS, KEPT_FROM_ENGINES, without_named
+
+MAX_HEAD_BYTES = 2**16
+_NOTED = KEPT_FROM_ENGINES | {*CONVERSATION_IDS, b"content-encoding"}
+
+
+class Request:
+    __slots__ = (
+        "method",
+        "path",
+        "query",
+        "lines",
+        "noted",
+        "keep_alive",
+        "old_http",
+        "parts",
+        "size",
+        "tenant",
+        "rejection",
+    )
+
+    def __init__(self, method: bytes, target: bytes, lines: bytes, noted: dict[bytes, bytes]) -> None:
+        self.method = method
+        self.path, mark, query = target.partition(b"?")
+        self.query = mark + query
+        self.lines = lines  # the headers that may travel to an engine
+        self.noted = noted  # those that we act on
+        self.keep_alive = True
+        self.old_http = False  # HTTP/1.0, which has no chunks
+        self.parts: list[bytes] = []
+        self.size = 0  # what it holds of the body budget
+        self.tenant = ""
+        self.rejection: ApiError | None = None
+
+    def take_body(self) -> bytes:
+        parts, self.parts = self.parts, []
+        return parts[0] if len(parts) == 1 else b"".join(parts)
+
+
+class RequestListener(Protocol):
+    def on_request_begin(self) -> None: ...
+
+    def on_request_head(self, request: Request) -> None: ...
+
+    def on_request_body(self, data: bytes) -> None: ...
+
+    def on_request_end(self) -> None: ...
+
+
+class RequestParser:
+    __slots__ = ("on_body", "_listener", "_parser", "_target", "_lines", "_noted", "_head_bytes", "_upgrade")
+
+    def __init__(self, listener: RequestListener) -> None:
+        self.on_body = listener.on_request_body
+        self._listener = listener
+        self._parser = httptools.HttpRequestParser(self)
+        self._head_bytes: int | None = None  # None outside a head
+        self._upgrade = b""
+
+    def feed(self, data: bytes) -> None:
+        """Raises `ApiError`, after which the connection's bytes can no longer be trusted."""
+        if self._head_bytes is not None:
+            self._head_bytes += len(data)
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            head, self._upgrade = self._upgrade, b""
+            self._parser = httptools.HttpRequestParser(self)
+            self.feed(head + data[upgrade.args[0] :])
+        except httptools.HttpParserCallbackError as error:
+            raise error.__context__ or error from None
+        except httptools.HttpParserError as error:
+            hint = "it is TLS, and this port is plain HTTP" if data[:2] == b"\x16\x03" else error
+            raise ApiError(400, f"The request is not valid HTTP: {hint}.") from None
+        if self._head_bytes is not None and self._head_bytes > MAX_HEAD_BYTES:
+            raise _head_too_large()
+
+    def close(self) -> None:
+        del self._parser, self._listener, self.on_body  # They refer back to us; this spares the cycle collector.
+
+    def on_message_begin(self) -> None:
+        self._target = self._lines = b""
+        self._noted: dict[bytes, bytes] = {}
+        self._head_bytes = 0
+        self._listener.on_request_begin()
+
+    def on_url(self, part: bytes) -> None:
+        self._target += part
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if self._head_bytes is None:  # a trailer
+            return
+        name = name.lower()
+        if name in _NOTED:
+            self._noted[name] = value
+            if name in KEPT_FROM_ENGINES:
+                return
+        self._lines += b"%b: %b\r\n" % (name, value)
+        if len(self._lines) > MAX_HEAD_BYTES:
+            raise _head_too_large()
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = None
+        parser, target, lines, noted = self._parser, self._target, self._lines, self._noted
+        if parser.should_upgrade():
+            self._decline_upgrade()
+            return
+        if target[0] != 47 and b"://" in target:  # the absolute form that a client sends to a proxy
+            target = b"/" + target.partition(b"://")[2].partition(b"/")[2]
+        if connection := noted.get(b"connection"):
+            lines = without_named(lines, connection)
+        request = Request(parser.get_method(), target, lines, noted)
+        # HTTP/1.0 is kept alive only on request, so an ordinary request needs no look at its version.
+        if connection or not parser.should_keep_alive():
+            request.old_http = parser.get_http_version() != "1.1"
+            request.keep_alive = parser.should_keep_alive() and not request.old_http
+        self._listener.on_request_head(request)
+
+    def on_message_complete(self) -> None:
+        if not self._upgrade:
+            self._listener.on_request_end()
+
+    def _decline_upgrade(self) -> None:
+        """The parser skips the body of a request that offers an upgrade, as Java's do, so it is read again without."""
+        method = self._parser.get_method()
+        if method == b"CONNECT":
+            raise ApiError(405, "This server is not a proxy.")
+        self._noted.pop(b"upgrade", None)
+        lines = b"".join(b"%b: %b\r\n" % pair for pair in self._noted.items() if pair[0] in KEPT_FROM_ENGINES)
+        version = self._parser.get_http_version().encode()
+        self._upgrade = b"%b %b HTTP/%b\r\n%b%b\r\n" % (method, self._target, version, self._lines, lines)
+
+
+def _head_too_large() -> ApiError:
+    return ApiError(431, f"The request's headers are over the limit of {MAX_HEAD_BYTES} bytes.")

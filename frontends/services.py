@@ -1,0 +1,101 @@
+"""The parts of a frontend that every request shares, wired together."""
+
+import asyncio
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from frontends.backend import WorkerBackend
+from frontends.clock import Clock
+from frontends.lifecycle.accounting import MetersByModel
+from frontends.lifecycle.exchange import Exchange
+from frontends.lifecycle.retention import enforce_budget
+from frontends.lifecycle.retry_budget import RetryBudget
+from frontends.routing.dispatcher import SILENCE_SECONDS, Dispatcher
+from frontends.routing.fallback import Fallback
+from frontends.routing.link import Link
+from frontends.routing.view import View
+from ipc import metrics
+from ipc.child import Child
+from ipc.rundir import COORDINATOR_SOCKET, TOPOLOGY_FILE
+from ipc.settings.frontend import FrontendSettings
+from ipc.snowflake import IdMinter
+from ipc.workers import Topology
+
+if TYPE_CHECKING:
+    from frontends.generation.backend import GeneratorBackend
+    from frontends.tracing import Tracer
+
+
+class Services:
+    def __init__(self, child: Child[FrontendSettings]) -> None:
+        self.child = child
+        self.settings = settings = child.settings
+        self.counters = counters = child.counters
+        self.ids = IdMinter(child.boot.node, child.boot.lane, counters.id_high_water)
+        self.log_access = child.boot.log.access
+        self.meters = MetersByModel(counters)
+        self.retry_budget = RetryBudget()
+        self.exchanges: set[Exchange] = set()
+        self.clock = Clock()
+        self.view = View(settings.aliases)
+        self.generators = _generators(child)
+        self.tracer = _tracer(child)
+        self.backend = WorkerBackend(self.view, self.generators, settings.timeouts.connect)
+        fallback = Fallback(
+            self.view, settings.limits, settings.key_limits, lambda: counters.add(metrics.LOCAL_SELECTIONS)
+        )
+        self.dispatcher = Dispatcher(self.view, fallback)
+        self.dispatcher.on_topology += (self.backend.on_topology, self._wake_exchanges)
+        for listener in (self._tick_exchanges, self.dispatcher.tick, self.backend.tick):
+            self.clock.every_tick(listener)
+
+    async def start(self) -> None:
+        """Returns once there is a topology: the coordinator's or, if it is away, the last that it wrote."""
+        loop, run_dir = asyncio.get_running_loop(), self.child.run_dir
+        learnt = asyncio.Event()
+        self.dispatcher.on_topology.append(learnt.set)
+        path = run_dir.socket_path(COORDINATOR_SOCKET)
+        self._link = Link(self.dispatcher, lambda protocol: loop.create_unix_connection(protocol, path))
+        self.dispatcher.send = self._link.send
+        if self.generators:
+            self.generators.start()
+        self.clock.start()
+        try:
+            await asyncio.wait_for(learnt.wait(), SILENCE_SECONDS)
+        except TimeoutError:
+            saved = run_dir.path / TOPOLOGY_FILE
+            if saved.exists():
+                self.dispatcher.learn(msgspec.msgpack.decode(saved.read_bytes(), type=Topology))
+
+    def close(self) -> None:
+        self._link.close()
+        if self.generators:
+            self.generators.close()
+        if self.tracer:
+            self.tracer.close()
+
+    def _tick_exchanges(self, now: float) -> None:
+        for exchange in tuple(self.exchanges):
+            exchange.tick(now)
+        enforce_budget(self.exchanges, self.settings.relay.resume_budget_bytes)
+
+    def _wake_exchanges(self) -> None:
+        for exchange in tuple(self.exchanges):
+            exchange.wake()
+
+
+def _generators(child: Child[FrontendSettings]) -> "GeneratorBackend | None":
+    if not child.settings.local_models:
+        return None
+    from frontends.generation.backend import GeneratorBackend
+
+    return GeneratorBackend(child, child.settings)
+
+
+def _tracer(child: Child[FrontendSettings]) -> "Tracer | None":
+    if not child.settings.tracing.endpoint:
+        return None
+    from frontends.tracing import Tracer
+
+    return Tracer(child.settings.tracing, child.boot.name)

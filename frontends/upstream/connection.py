@@ -1,0 +1,165 @@
+"""One connection to an engine: it carries one request at a time and parses the reply."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Protocol, cast
+
+import httptools
+
+from frontends.headers import KEPT_FROM_CLIENTS, without_named
+from frontends.lifecycle.interfaces import Receiver
+
+_MAX_HEAD_BYTES = 2**16
+_NOTED = KEPT_FROM_CLIENTS | {b"content-type"}
+
+
+class Requester(Protocol):
+    receiver: Receiver
+
+    def on_answered(self) -> None:
+        """A reply has begun, so the request will not be sent again."""
+
+    def on_released(self) -> None:
+        """The reply is whole, and the connection is no longer the requester's."""
+
+    def on_lost(self, problem: str, answered: bool, reset: bool) -> None: ...
+
+
+class UpstreamConnection(asyncio.Protocol):
+    """The parser's callbacks only take notes; the receiver hears once per read, outside the parser."""
+
+    __slots__ = (
+        "transport",
+        "idle_since",
+        "on_body",
+        "on_idle",
+        "on_closed",
+        "_parser",
+        "_requester",
+        "_parts",
+        "_lines",
+        "_noted",
+        "_head_bytes",
+        "_status",
+        "_head_sent",
+        "_complete",
+        "_reusable",
+    )
+    transport: asyncio.Transport
+    on_idle: Callable[["UpstreamConnection"], None]
+
+    def __init__(self) -> None:
+        self.idle_since = 0.0
+        self.on_closed: Callable[[], None] | None = None
+        self._requester: Requester | None = None
+        self._parts: list[bytes] = []
+        self.on_body = self._parts.append
+        self._parser = httptools.HttpResponseParser(self)
+
+    def request(self, requester: Requester, head: bytes, body: bytes) -> None:
+        self._requester = requester
+        self._lines = b""
+        self._noted: dict[bytes, bytes] = {}
+        self._head_bytes = self._status = 0
+        self._head_sent = self._complete = False
+        if len(body) < 16384:
+            self.transport.write(head + body)
+        else:
+            self.transport.writelines((head, body))
+
+    def abandon(self) -> None:
+        """Closing the connection is how every engine is told to stop."""
+        self._requester = None
+        self.transport.abort()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        requester = self._requester
+        if requester is None:
+            self.transport.abort()
+            return
+        problem = None
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+            problem, self._reusable = f"its reply is not valid HTTP ({error})", False
+        if not self._head_sent:
+            self._head_bytes += len(data)
+            if self._status:
+                requester.on_answered()
+                self._send_head(requester.receiver)
+            elif self._head_bytes > _MAX_HEAD_BYTES:
+                problem = "its reply's headers are too large"
+        parts = self._parts
+        if parts and self._requester is requester:
+            body = parts[0] if len(parts) == 1 else b"".join(parts)
+            parts.clear()
+            requester.receiver.on_body(body)
+        if self._complete:
+            self._finish(requester)
+        elif problem and self._requester is requester:
+            self.abandon()
+            requester.on_lost(problem, True, False)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        del self._parser  # It refers back to us; this spares the cycle collector.
+        if self.on_closed:
+            self.on_closed()
+        requester = self._requester
+        if requester is None:
+            return
+        noted = self._noted
+        framed = b"content-length" in noted or b"chunked" in noted.get(b"transfer-encoding", b"").lower()
+        if self._head_sent and not framed and exc is None:
+            self._reusable = False
+            self._finish(requester)
+        else:
+            self._requester = None
+            requester.on_lost("it closed the connection", self._head_bytes > 0, exc is not None)
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if self._status:  # a trailer
+            return
+        name = name.lower()
+        if name in _NOTED:
+            self._noted[name] = value
+            if name != b"content-type":
+                return
+        self._lines += b"%b: %b\r\n" % (name, value)
+
+    def on_headers_complete(self) -> None:
+        if self._complete:
+            raise ValueError("a second reply to one request")
+        status = self._parser.get_status_code()
+        if status >= 200:
+            self._status = status
+        else:
+            self._lines, self._noted = b"", {}
+
+    def on_message_complete(self) -> None:
+        if self._status:
+            self._complete = True
+            self._reusable = self._parser.should_keep_alive()
+
+    def _send_head(self, receiver: Receiver) -> None:
+        self._head_sent = True
+        noted, lines = self._noted, self._lines
+        if connection := noted.get(b"connection"):
+            lines = without_named(lines, connection)
+        length = noted.get(b"content-length")
+        events = noted.get(b"content-type", b"")[:17].lower() == b"text/event-stream"
+        receiver.on_head(self._status, lines, events, int(length) if length else None)
+
+    def _finish(self, requester: Requester) -> None:
+        if self._requester is not requester:
+            return
+        self._requester = None
+        requester.on_released()
+        # An engine that answered before reading the whole request would take the rest for a new one.
+        if self._reusable and not self.transport.get_write_buffer_size():
+            self.on_idle(self)
+        else:
+            self.transport.abort()
+        requester.receiver.on_end()
