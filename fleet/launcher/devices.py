@@ -1,0 +1,93 @@
+"""Which accelerators this machine has, and which engine gets which."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from itertools import count, islice
+from pathlib import Path
+
+from fleet.launcher.entry import Accelerator, LayoutError, require
+
+VARIABLES: dict[Accelerator, str] = {
+    "cuda": "CUDA_VISIBLE_DEVICES",
+    "rocm": "HIP_VISIBLE_DEVICES",
+    "gaudi": "HABANA_VISIBLE_MODULES",
+    "xpu": "ZE_AFFINITY_MASK",
+}
+Inventory = dict[Accelerator, list[str]]
+
+
+def host_inventory(root: Path = Path("/")) -> Inventory:
+    """A device variable in Fleet's own environment wins over the machine's hardware, as it does for the engines."""
+
+    def with_vendor(pattern: str, vendor: str) -> int:
+        return sum(path.read_text().strip() == vendor for path in root.glob(f"sys/class/{pattern}/device/vendor"))
+
+    counts: dict[Accelerator, int] = {
+        "cuda": len(list(root.glob("dev/nvidia[0-9]*"))),
+        "gaudi": with_vendor("accel/accel[0-9]*", "0x1da3"),
+        "rocm": with_vendor("drm/renderD*", "0x1002") if (root / "dev/kfd").exists() else 0,
+        "xpu": with_vendor("drm/renderD*", "0x8086"),
+    }
+    inventory = {kind: [str(index) for index in range(found)] for kind, found in counts.items() if found}
+    listed = {
+        kind: [item.strip() for item in os.environ[name].split(",") if item.strip()]
+        for kind, name in VARIABLES.items()
+        if name in os.environ
+    }
+    # ROCm also obeys CUDA's variable, so the hardware's kind stays first.
+    return inventory | listed
+
+
+def parse_devices(items: Iterable[str]) -> list[str]:
+    """`0-3` and `0,1` are several devices. Anything else, such as a GPU's UUID, is one."""
+    devices: list[str] = []
+    for item in (piece.strip() for text in items for piece in text.split(",")):
+        if span := re.fullmatch(r"([0-9]{1,4})\s*-\s*([0-9]{1,4})", item):
+            require(int(span[1]) <= int(span[2]), "devices", f"write {item} with the lower device first")
+            devices += map(str, range(int(span[1]), int(span[2]) + 1))
+        else:
+            require(re.fullmatch(r"[\w./-]+", item), "devices", f"{item!r} is not a device")
+            devices.append(str(int(item)) if re.fullmatch(r"[0-9]{1,9}", item) else item)
+    return devices
+
+
+class Devices:
+    """Where none of a kind can be seen, as when planning on a laptop, any number is taken to exist."""
+
+    def __init__(self, inventory: Inventory) -> None:
+        self._inventory = inventory
+        self._users: dict[tuple[Accelerator, str], tuple[str, bool]] = {}  # who has it, and whether they share
+
+    @property
+    def default_kind(self) -> Accelerator:
+        return next(iter(self._inventory), "cuda")
+
+    def note(self, kind: Accelerator, devices: list[str], user: str) -> None:
+        """A plain command's devices are its own affair, but presets keep off them."""
+        for device in devices:
+            self._users.setdefault((kind, device), (user, False))
+
+    def claim(self, kind: Accelerator, devices: list[str], user: str, shares: bool) -> None:
+        present = self._inventory.get(kind)
+        for device in devices:
+            if present is not None and device.isdigit() and all(map(str.isdigit, present)) and device not in present:
+                raise LayoutError("devices", f"there is no {kind} device {device}; {_this_machine_has(present)}")
+            other, other_shares = self._users.get((kind, device), (None, True))
+            if other and not (shares or other_shares):
+                raise LayoutError("devices", f"{other} already has device {device}; set share_devices to allow that")
+            self._users[kind, device] = user, shares and other_shares
+
+    def take(self, kind: Accelerator, needed: int, user: str) -> list[str]:
+        present = self._inventory.get(kind)
+        candidates: Iterator[str] = map(str, count()) if present is None else iter(present)
+        free = list(islice((device for device in candidates if (kind, device) not in self._users), needed))
+        if len(free) < needed:
+            lack = f"it needs {needed} {kind} devices and {len(free)} are free; {_this_machine_has(present or [])}"
+            raise LayoutError("instances", lack)
+        self.note(kind, free, user)
+        return free
+
+
+def _this_machine_has(devices: list[str]) -> str:
+    return f"this machine has {', '.join(devices) or 'none'}"

@@ -1,0 +1,54 @@
+"""LightLLM 1.2.0. Under P/D its own master pairs the nodes, and is the only one that gets requests."""
+
+from typing import ClassVar
+
+from fleet.launcher.engines.base import Engine, Instance, Launch
+from fleet.launcher.entry import Preset, require
+from ipc.addresses import is_loopback
+
+_RUN_MODES = {"any": "normal", "master": "pd_master", "prefill": "prefill", "decode": "decode"}
+
+
+class Lightllm(Engine):
+    program = ("python3", "-m", "lightllm.server.api_server")
+    accelerators = ("cuda",)
+    keys = ("dp", "nodes", "master")
+    reserved_flags: ClassVar = {
+        "--tp": "tp",
+        "--dp": "dp",
+        "--nnodes": "nodes",
+        "--run-mode": "role",
+        "--model-name": "served_name",
+    }
+
+    def check(self, entry: Preset) -> None:
+        if entry.disaggregated:
+            require(not is_loopback(entry.host), "host", "LightLLM's nodes exit on a loopback address; set host")
+        else:
+            require(not entry.master, "master", "only prefill and decode nodes have a master")
+        if entry.part == "master":
+            require(entry.instances == 1, "instances", "nodes register with one master")
+            require(entry.world_size == entry.nodes == 1, "role", "a master runs no model; remove tp, dp and nodes")
+
+    def devices_needed(self, entry: Preset) -> int:
+        return 0 if entry.part == "master" else super().devices_needed(entry)
+
+    def launch(self, instance: Instance) -> Launch:
+        entry, launch = instance.entry, Launch()
+        launch.add("--model_dir", instance.model, "--model_name", entry.served, "--run_mode", _RUN_MODES[entry.part])
+        launch.add("--host", entry.host, "--port", instance.port)
+        if entry.part == "master":
+            # Its /health fails while a node is away, which restarting the master would not mend.
+            launch.settings["liveness_path"] = "/liveness"
+            return launch
+        launch.add("--tp", entry.world_size, "--dp", entry.dp)
+        launch.add("--nccl_port", instance.leader[1] if instance.leader else instance.spare_ports.take())
+        if instance.leader:
+            launch.add("--nccl_host", instance.leader[0], "--nnodes", entry.nodes, "--node_rank", entry.node_rank)
+        if entry.node_rank:
+            launch.follow_leader()
+        if entry.disaggregated and instance.master:
+            launch.add("--pd_trans_mode", "nixl")
+            launch.add("--pd_master_ip", instance.master[0], "--pd_master_port", instance.master[1])
+            launch.settings["routed"] = False
+        return launch

@@ -1,0 +1,61 @@
+"""`sglang.launch_server`, as of 1.0.1."""
+
+from typing import ClassVar
+
+from fleet.launcher.engines.base import Engine, Instance, Launch
+from fleet.launcher.entry import Preset, require
+from ipc.addresses import host_port
+
+_ATTENTION_PORTS = 14  # It derives ports up to 13 above `--dist-init-addr`, and one for each rank.
+
+
+class Sglang(Engine):
+    program = ("python3", "-m", "sglang.launch_server")
+    keys = ("dp", "nodes", "cache_events", "kv_connector", "attention_dp")
+    reserved_flags: ClassVar = {
+        **dict.fromkeys(("--tp", "--tp-size", "--tensor-parallel-size"), "tp"),
+        **dict.fromkeys(("--dp", "--dp-size", "--data-parallel-size"), "dp"),
+        "--attn-dp-size": "attention_dp",
+        "--nnodes": "nodes",
+        "--served-model-name": "served_name",
+        "--disaggregation-mode": "role",
+        "--kv-events-config": "cache_events",
+    }
+    needs_equal_shards = True
+
+    def check(self, entry: Preset) -> None:
+        replicas = entry.dp > 1 and not entry.attention_dp
+        require(not (replicas and entry.nodes > 1), "dp", "SGLang spreads DP over machines only with attention_dp")
+
+    def launch(self, instance: Instance) -> Launch:
+        entry, launch = instance.entry, Launch()
+        launch.add("--model-path", instance.model, "--served-model-name", entry.served)
+        launch.add("--host", entry.host, "--port", instance.port, "--enable-cache-report")
+        # By default its /health generates a token, and takes a second or more.
+        launch.env["SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION"] = "0"
+        meeting = instance.leader
+        if entry.dp > 1 and not entry.attention_dp:
+            launch.add("--tp-size", entry.tp, "--dp-size", entry.dp)  # Each replica picks its own NCCL port.
+        else:
+            launch.add("--tp-size", entry.world_size, "--nccl-port", instance.spare_ports.take())
+            if entry.dp > 1:
+                launch.add("--attn-dp-size", entry.dp)
+                meeting = meeting or ("127.0.0.1", instance.spare_ports.take(_ATTENTION_PORTS + entry.dp))
+        if entry.dp > 1:
+            launch.settings["dp_aware"] = True
+        if meeting:
+            launch.add("--dist-init-addr", host_port(*meeting))
+        if entry.nodes > 1:
+            launch.add("--nnodes", entry.nodes, "--node-rank", entry.node_rank)
+        if entry.node_rank:
+            launch.follow_leader()
+        if entry.disaggregated:
+            launch.add("--disaggregation-mode", entry.part, "--disaggregation-transfer-backend", entry.kv_connector)
+        if entry.part == "prefill":
+            # Every node registers with the leader's bootstrap server, so all must name the same port.
+            port = instance.leader[1] - 1 if instance.leader else instance.spare_ports.take()
+            launch.add("--disaggregation-bootstrap-port", port)
+            launch.settings["bootstrap_port"] = port
+        if entry.cache_events:
+            launch.add("--kv-events-config", launch.zmq_events(instance))
+        return launch

@@ -1,0 +1,58 @@
+"""`vllm serve`, as of 0.35.0."""
+
+from typing import Any, ClassVar
+
+from fleet.launcher.engines.base import Engine, Instance, Launch
+
+
+class Vllm(Engine):
+    program = ("vllm", "serve")
+    keys = ("dp", "nodes", "cache_events", "kv_connector")
+    reserved_flags: ClassVar = {
+        "--tensor-parallel-size": "tp",
+        "-tp": "tp",
+        "--data-parallel-size": "dp",
+        "-dp": "dp",
+        "--nnodes": "nodes",
+        "--served-model-name": "served_name",
+        "--kv-events-config": "cache_events",
+    }
+    needs_equal_shards = True
+
+    def launch(self, instance: Instance) -> Launch:
+        entry, launch = instance.entry, Launch()
+        launch.add(instance.model, "--served-model-name", entry.served, "--tensor-parallel-size", entry.tp)
+        if entry.node_rank:
+            launch.add("--headless")
+            launch.follow_leader()
+        else:
+            # Without the details, replies have no `cached_tokens` for routing to learn from.
+            launch.add("--host", entry.host, "--port", instance.port, "--enable-prompt-tokens-details")
+        if entry.dp > 1:
+            rpc_port = instance.leader[1] + 1 if instance.leader else instance.spare_ports.take()
+            launch.add("--data-parallel-size", entry.dp, "--data-parallel-rpc-port", rpc_port)
+            launch.settings["dp_aware"] = True
+        if instance.leader:
+            launch.add("--nnodes", entry.nodes, "--node-rank", entry.node_rank)
+            launch.add("--master-addr", instance.leader[0], "--master-port", instance.leader[1])
+        if entry.disaggregated:
+            launch.add("--kv-transfer-config", self._transfer_config(instance, launch))
+        if entry.cache_events:
+            launch.add("--kv-events-config", {"enable_kv_cache_events": True, **launch.zmq_events(instance)})
+        return launch
+
+    def _transfer_config(self, instance: Instance, launch: Launch) -> dict[str, Any]:
+        entry = instance.entry
+        config = {"kv_role": "kv_producer" if entry.part == "prefill" else "kv_consumer"}
+        if entry.kv_connector == "mooncake":
+            if entry.part == "prefill":
+                port = instance.leader[1] + 2 if instance.leader else instance.spare_ports.take()
+                launch.env["VLLM_MOONCAKE_BOOTSTRAP_PORT"] = str(port)
+                launch.settings["bootstrap_port"] = port
+            return {"kv_connector": "MooncakeConnector", **config}
+        launch.env["VLLM_NIXL_SIDE_CHANNEL_HOST"] = entry.host
+        # The engine adds its DP rank; older releases add rank x TP.
+        launch.env["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(instance.spare_ports.take(entry.world_size))
+        if instance.accelerator == "gaudi":
+            config["kv_buffer_device"] = "cpu"
+        return {"kv_connector": "NixlConnector", **config}

@@ -1,0 +1,94 @@
+"""An `engines` entry that names a preset."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, field
+
+from fleet.settings.workers import Port, WorkerOptions
+
+Accelerator = Literal["cuda", "rocm", "gaudi", "xpu"]
+Count = Annotated[int, Meta(ge=1, le=1024)]
+Text = Annotated[str, Meta(min_length=1)]
+
+_FLEET_ROLES = {"prefill": "context", "decode": "generation", "master": "any"}
+
+
+class Preset(WorkerOptions, frozen=True, kw_only=True):
+    preset: Annotated[Literal["vllm", "sglang", "trtllm", "lightllm", "llamacpp"], Meta(description="The engine.")]
+    model: Annotated[Text, Meta(description="A hub id, a folder or, for llama.cpp, a GGUF file.")]
+    served_name: Annotated[Text | None, Meta(description="What clients call the model. By default, `model`.")] = None
+    name: Annotated[
+        Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,58}$")] | None,
+        Meta(description="Its instances are `NAME-0`, `NAME-1` and so on. By default, the preset and the role."),
+    ] = None
+    role: Annotated[
+        Literal["any", "prefill", "decode", "context", "generation", "master"],
+        Meta(description="`context` and `generation` mean prefill and decode. `master` is LightLLM's `pd_master`."),
+    ] = "any"
+    instances: Annotated[int, Meta(ge=0, le=64, description="Servers to run.")] = 1
+    tp: Annotated[Count, Meta(description="Devices for each DP rank.")] = 1
+    dp: Annotated[Count, Meta(description="DP ranks in each server.")] = 1
+    attention_dp: Annotated[bool, Meta(description="SGLang: the ranks are attention groups, not replicas.")] = False
+    nodes: Annotated[Count, Meta(description="Machines that each server spans.")] = 1
+    node_rank: Annotated[int, Meta(ge=0, description="This machine's place among them. Only 0 gets requests.")] = 0
+    leader: Annotated[Text | None, Meta(description="Where they meet: the `host` or `host:port` of node 0.")] = None
+    master: Annotated[Text | None, Meta(description="LightLLM: the `host:port` of a master on another machine.")] = None
+    accelerator: Annotated[Accelerator | None, Meta(description="The kind of device. Detected by default.")] = None
+    devices: Annotated[
+        tuple[str, ...],
+        Meta(description="The devices to use, in order, such as `0-3`. By default, the next free ones."),
+    ] = ()
+    share_devices: Annotated[bool, Meta(description="Allow other engines on the same devices.")] = False
+    host: Annotated[Text, Meta(description="The address that it listens on, and that its peers dial.")] = "127.0.0.1"
+    port: Annotated[Port | None, Meta(description="The first instance's HTTP port. The others count up.")] = None
+    cache_events: Annotated[bool, Meta(description="Have the engine publish its cache events, for routing.")] = False
+    command: Annotated[tuple[str, ...], Meta(description="The program, in place of the preset's own.")] = ()
+    args: Annotated[tuple[str, ...], Meta(description="Arguments to add.")] = ()
+    options: Annotated[dict[str, Any], Meta(description="TensorRT-LLM: more keys for its YAML file.")] = field(
+        default_factory=dict
+    )
+    env: Annotated[dict[str, str], Meta(description="Variables to add to its environment.")] = field(
+        default_factory=dict
+    )
+    working_dir: Annotated[str | None, Meta(description="As for any supervised engine.")] = None
+    start_timeout: Annotated[float | None, Meta(description="As for any supervised engine.")] = None
+    liveness_timeout: Annotated[float | None, Meta(description="As for any supervised engine.")] = None
+    stop_timeout: Annotated[float | None, Meta(description="As for any supervised engine.")] = None
+
+    @property
+    def part(self) -> str:
+        """The role in the engines' words: any, prefill, decode or master."""
+        return {"context": "prefill", "generation": "decode"}.get(self.role, self.role)
+
+    @property
+    def worker_role(self) -> str:
+        return _FLEET_ROLES.get(self.role, self.role)
+
+    @property
+    def disaggregated(self) -> bool:
+        return self.part in ("prefill", "decode")
+
+    @property
+    def label(self) -> str:
+        return self.name or (self.preset if self.part == "any" else f"{self.preset}-{self.part}")
+
+    @property
+    def served(self) -> str:
+        return self.served_name or self.model
+
+    @property
+    def world_size(self) -> int:
+        return self.tp * self.dp
+
+
+class LayoutError(Exception):
+    """The entry asks for something that cannot run. `key` is the setting to change."""
+
+    def __init__(self, key: str, message: str) -> None:
+        super().__init__(message)
+        self.key = key
+
+
+def require(condition: object, key: str, message: str) -> None:
+    if not condition:
+        raise LayoutError(key, message)

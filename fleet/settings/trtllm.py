@@ -1,0 +1,175 @@
+"""Reads the YAML of `trtllm-serve disaggregated` as Fleet's settings, and names each key that has no effect."""
+
+from dataclasses import replace
+
+from fleet.settings.convert import plain
+from fleet.settings.fields import fields_of
+from fleet.settings.schema import MAX_FRONTENDS, Settings
+from fleet.settings.tree import Node, nearest, overlay
+
+_SECTIONS = {"context_servers": ("prefill", "context"), "generation_servers": ("decode", "generation")}
+_POLICIES = {
+    "round_robin": "round_robin",
+    "load_balancing": "least_load",
+    "kv_cache_aware": "cache_aware",
+    "conversation": "conversation",
+}
+_RENAMED = {"hostname": "host", "port": "port", "server_keep_alive_timeout": "timeouts.keep_alive"}
+_FOR_EACH_WORKER = {"schedule_style": "schedule_style", "internal_request_auth_key": "internal_auth_key"}
+_TIMELINES = "request timelines are always at /perf_metrics on the coordinator's port"
+# Each key's value at which Fleet behaves the same anyway, and why another value has no effect.
+_UNSUPPORTED: dict[str, tuple[object, str]] = {
+    "disagg_coordinator_url": (None, "Fleet cannot join TensorRT-LLM's coordinator, and runs its own"),
+    "node_id": (None, "Fleet assigns node ids itself"),
+    "allow_request_chat_template": (True, "Fleet relays `chat_template`, and each worker's own setting decides"),
+    "gen_strip_message_history": (False, "the generation worker gets the whole history"),
+    "gen_tokids_ctxbytes": (False, "prompt ids travel as JSON"),
+    "bounded_replay_on_generation": (False, "Fleet has no such mode"),
+    "perf_metrics_max_requests": (0, _TIMELINES),
+    "return_perf_metrics": (False, _TIMELINES),
+    "perf_metrics_output_dir": (None, _TIMELINES),
+}
+_OTHER_KEYS = ("num_workers", "max_retries", "conditional_disagg_config", "otlp_config", "disagg_cluster")
+_KNOWN = (*_SECTIONS, *_RENAMED, *_FOR_EACH_WORKER, *_UNSUPPORTED, *_OTHER_KEYS)
+_MAX_ATTEMPTS = 16
+
+
+def from_trtllm(tree: Node, warnings: list[str]) -> Node:
+    """Any other file's tree comes back as it is."""
+    if not any(map(tree.has, (*_SECTIONS, "disagg_cluster"))):
+        return tree
+    return _Translation(tree, warnings).run()
+
+
+class _Translation:
+    def __init__(self, tree: Node, warnings: list[str]) -> None:
+        self._source = tree
+        self._warnings = warnings
+        self._result = tree.holding({"dialect": "trtllm", "policy": "round_robin", "generators": 0})
+
+    def run(self) -> Node:
+        keys = _members(self._source, "the file")
+        # TensorRT-LLM's coordinator takes the port below. Fleet's usual 8001 is where its examples put a worker.
+        port = _whole_number(keys["port"], "port") if "port" in keys else 8000
+        self._set("coordinator_port", self._source.find("port").holding(max(port - 1, 0)))
+        # Fleet's own settings may stand beside the others, and win. `model` is the workers' here.
+        own = {key: keys.pop(key) for key in keys.keys() & fields_of(Settings).keys() - {"model", *_KNOWN}}
+        for key, node in keys.items():
+            self._top_level(key, node)
+        self._servers(keys)
+        return overlay(self._result, replace(self._source, value=own))
+
+    def _top_level(self, key: str, node: Node) -> None:
+        if key in _RENAMED:
+            self._set(_RENAMED[key], node.holding("127.0.0.1") if node.value == "localhost" else node)
+        elif key == "num_workers":
+            self._set("http_workers", self._capped(node, key, MAX_FRONTENDS))
+        elif key == "max_retries":
+            self._set("relay.attempts", self._capped(node, key, _MAX_ATTEMPTS - 1, plus=1))
+        elif key == "conditional_disagg_config":
+            if length := self._only(node, key, "max_local_prefill_length"):
+                self._set("max_local_prefill", length)
+        elif key == "otlp_config":
+            endpoint = self._only(node, key, "otlp_traces_endpoint")
+            if endpoint and str(endpoint.value).startswith(("http://", "https://")):
+                self._set("tracing.endpoint", endpoint)
+            elif endpoint:
+                self._ignore(endpoint, f"{key}.otlp_traces_endpoint", "Fleet exports traces over HTTP only")
+        elif key == "disagg_cluster":
+            self._cluster(node)
+        elif key in _UNSUPPORTED:
+            harmless, reason = _UNSUPPORTED[key]
+            if plain(replace(node, quoted=False)) != harmless:
+                self._ignore(node, key, reason)
+        elif key not in (*_SECTIONS, *_FOR_EACH_WORKER, "router"):
+            self._ignore_worker_key(node, key, (*_KNOWN, *fields_of(Settings).keys() - {"model"}))
+
+    def _cluster(self, node: Node) -> None:
+        raise node.error("disagg_cluster is not supported; list the workers under `urls`")
+
+    def _servers(self, keys: dict[str, Node]) -> None:
+        options = {ours: keys[theirs] for theirs, ours in _FOR_EACH_WORKER.items() if theirs in keys}
+        urls: dict[str, list[Node]] = {}
+        for name, (_, role) in _SECTIONS.items():
+            section = _members(keys[name], name) if name in keys else {}
+            if router := section.get("router") or keys.get("router"):
+                self._router(router, f"{name}.router", role)
+            for key, node in section.items():
+                if key not in ("router", "urls", "num_instances"):
+                    self._ignore_worker_key(node, f"{name}.{key}", ("router", "urls", "num_instances"))
+            if "disagg_cluster" not in keys:
+                urls[name] = _urls(section, name, self._source.find(name))
+            elif "urls" in section:
+                self._ignore(section["urls"], f"{name}.urls", "with disagg_cluster, workers register themselves")
+        decoding = [node.value for node in urls.get("generation_servers", ())]
+        for name, nodes in urls.items():
+            entries = []
+            for node in nodes:
+                if name == "context_servers" and node.value in decoding:
+                    self._ignore(node, f"{name}.urls: {node.value}", "a worker has one role, and this one decodes")
+                else:
+                    entries.append(replace(node, value={"url": node, **options}))
+            self._set(_SECTIONS[name][0], replace(self._source.find(name), value=entries))
+
+    def _router(self, router: Node, name: str, role: str) -> None:
+        for key, node in _members(router, name).items():
+            if key != "type":
+                self._ignore(node, f"{name}.{key}", "Fleet's policies take no arguments")
+            elif policy := _POLICIES.get(str(node.value).strip().lower()):
+                self._set(f"routing.roles.{role}", node.holding(policy))
+            else:
+                raise node.error(f"{name}.type must be one of {', '.join(_POLICIES)}")
+
+    def _only(self, section: Node, name: str, wanted: str) -> Node | None:
+        members = _members(section, name)
+        for key in members.keys() - {wanted}:
+            raise members[key].error(f"unknown setting {key!r} in {name}; did you mean {wanted!r}?")
+        return members.get(wanted)
+
+    def _capped(self, node: Node, key: str, most: int, plus: int = 0) -> Node:
+        value = _whole_number(node, key)
+        if value > most:
+            self._warnings.append(f"{node.where}: {key} is {value}, and Fleet's most is {most}; using that")
+        return node.holding(min(value, most) + plus)
+
+    def _set(self, setting: str, node: Node) -> None:
+        for key in reversed(setting.split(".")):
+            node = replace(node, value={key: node})
+        self._result = overlay(self._result, node)
+
+    def _ignore(self, node: Node, name: str, reason: str) -> None:
+        self._warnings.append(f"{node.where}: {name} has no effect: {reason}")
+
+    def _ignore_worker_key(self, node: Node, name: str, known: tuple[str, ...]) -> None:
+        """TensorRT-LLM hands every key that it does not know to the workers, so a misspelt one is silent there."""
+        key = name.rpartition(".")[2]
+        match = nearest(key, known)
+        if match and abs(len(match) - len(key)) <= 2:
+            self._ignore(node, name, f"it is not a setting of the router; did you mean {match!r}?")
+        else:
+            self._ignore(node, name, "Fleet does not start these workers, so give it to each `trtllm-serve`")
+
+
+def _members(node: Node, name: str) -> dict[str, Node]:
+    if not isinstance(node.value, dict):
+        raise node.error(f"{name} must be a map of `name: value` lines")
+    return {key: item for key, item in node.value.items() if item.value is not None and not key.startswith("x-")}
+
+
+def _whole_number(node: Node, name: str) -> int:
+    value = plain(replace(node, value=node.value.strip(), quoted=False)) if isinstance(node.value, str) else None
+    if type(value) not in (int, float) or value < 0 or value != int(value):
+        raise node.error(f"{name} must be a whole number")
+    return int(value)
+
+
+def _urls(section: dict[str, Node], name: str, place: Node) -> list[Node]:
+    given = section.get("urls")
+    urls = [] if given is None else given.value if isinstance(given.value, list) else [given]
+    stated = section.get("num_instances")
+    count = _whole_number(stated, f"{name}.num_instances") if stated else None
+    if not urls and (name == "generation_servers" or (section and count != 0)):
+        raise place.error(f"{name} needs `urls`: Fleet routes to workers that are running; a preset launches them")
+    if stated and count != len(urls):
+        raise stated.error(f"{name}.num_instances is {count}, but there are {len(urls)} urls")
+    return urls
