@@ -36,8 +36,8 @@ class HttpLeg:
         self._connect_seconds = connect_seconds
         self._connecting: asyncio.Task[None] | None = None
         self._paused = False
-        self._connection = connection = pool.take()
-        if connection:
+        self._connection: UpstreamConnection | None = pool.take()
+        if connection := self._connection:
             self._pooled_at = time.monotonic()
             connection.request(self, head, body)
         else:
