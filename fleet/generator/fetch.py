@@ -32,8 +32,11 @@ _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _REPORT_SECONDS = 1.0
 
 
-def fetch_model(model: str, *, weights: bool, progress: Report = lambda text: None) -> Path:
-    """Blocks while it downloads, and may call `progress` from another thread. A cached model needs no network."""
+def fetch_model(model: str, *, weights: bool | None, progress: Report = lambda text: None) -> Path:
+    """Blocks while it downloads, and may call `progress` from another thread. A cached model needs no network.
+
+    With `weights=None` they are fetched if the model has any.
+    """
     if cached := find_model(model, weights=weights):
         return cached
     from huggingface_hub import errors
@@ -56,7 +59,7 @@ def fetch_model(model: str, *, weights: bool, progress: Report = lambda text: No
         raise ModelError(f"{model!r} is not a folder, is not cached and could not be downloaded: {cause}") from None
 
 
-def find_model(model: str, *, weights: bool) -> Path | None:
+def find_model(model: str, *, weights: bool | None) -> Path | None:
     """Never touches the network. None: it can only be a hub id, and is not cached yet."""
     folder = Path(os.path.expanduser(model))
     if model and os.path.isdir(folder):
@@ -68,7 +71,7 @@ def find_model(model: str, *, weights: bool) -> Path | None:
         raise ModelError(f"the model {model!r} is neither a folder nor a hub id such as owner/name")
     cached = _snapshot(model)
     # Another program may have cached the tokenizer alone, without its chat template.
-    if cached and not _missing(cached, weights) and (cached / "tokenizer_config.json").exists():
+    if cached and not _missing(cached, weights is not False) and (cached / "tokenizer_config.json").exists():
         return cached
     return None
 
@@ -116,12 +119,12 @@ def _snapshot(model: str) -> Path | None:
     return Path(found).parent if isinstance(found, str) else None
 
 
-def _missing(folder: Path, weights: bool) -> list[str]:
+def _missing(folder: Path, weights: bool | None) -> list[str]:
     wanted = [folder / TOKENIZER, *([folder / CONFIG, *weight_files(folder)] if weights else [])]
     return [path.name for path in wanted if not path.is_file()]
 
 
-def _require(folder: Path, weights: bool, name: str) -> None:
+def _require(folder: Path, weights: bool | None, name: str) -> None:
     if missing := _missing(folder, weights):
         raise ModelError(_lacks(name, missing))
 
@@ -130,7 +133,7 @@ def _lacks(name: str, missing: Iterable[str]) -> str:
     return f"{name} has no {', '.join(missing)}: Fleet reads Hugging Face models with {TOKENIZER} and safetensors"
 
 
-def _download(model: str, weights: bool, progress: Report) -> Path:
+def _download(model: str, weights: bool | None, progress: Report) -> Path:
     from huggingface_hub import HfApi, hf_hub_download
 
     progress(f"looking up {model}")
@@ -147,7 +150,7 @@ def _download(model: str, weights: bool, progress: Report) -> Path:
     folder = download(first, None)
     for name in rest:
         download(name, folder.name)
-    if weights:
+    if weights is not False:
         for name in [_WEIGHTS] if _WEIGHTS in listed else [path.name for path in weight_files(folder)]:
             if name in listed:
                 download(name, folder.name)

@@ -26,6 +26,9 @@ class BatchingSettings(Struct, frozen=True, kw_only=True):
         int, Meta(ge=1, description="KV memory for one generator's running sequences. Beyond it, requests wait.")
     ] = 2 * 2**30
     cache_bytes: Annotated[int, Meta(ge=0, description="KV memory for one generator's prefix cache.")] = 2**30
+    step_timeout: Annotated[
+        float, Meta(gt=0, le=10**7, description="Seconds for one engine step. Beyond it, the generator is replaced.")
+    ] = 30
 
 
 class KvTransferSettings(Struct, frozen=True, kw_only=True):

@@ -47,8 +47,9 @@ _BUILT_IN = {
 _TARGET = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*:[^\W\d]\w*")
 
 
-def needs_weights(engine: str) -> bool:
-    return engine not in _BUILT_IN or _BUILT_IN[engine].weights
+def needs_weights(engine: str) -> bool | None:
+    """None for an engine that is not ours: it gets the model's safetensors if there are any."""
+    return _BUILT_IN[engine].weights if engine in _BUILT_IN else None
 
 
 def check_engine(engine: str, options: Mapping[str, Any], precision: str | None = None) -> None:

@@ -1,0 +1,53 @@
+"""Publishes the prefix cache's changes as vLLM does: numbered batches on a PUB socket, and replay on a ROUTER."""
+
+import time
+from collections import deque
+
+import msgspec
+import zmq
+
+from fleet.generator.scheduling.prefix_cache import AllBlocksCleared, CacheEvent
+from ipc.generation.connection import readable
+from ipc.rundir import RunDir
+
+_REPLAY_BATCHES = 10_000
+_REPLAY_BYTES = 32 * 2**20
+_END_OF_REPLAY = [b"", b"", b"\xff" * 8, b""]
+
+
+class CacheEventPublisher:
+    def __init__(self, run_dir: RunDir, name: str) -> None:
+        self._context = zmq.Context()
+        self._events = self._context.socket(zmq.PUB)  # A subscriber that falls behind sees a gap, and replays.
+        self._replay = self._context.socket(zmq.ROUTER)
+        self._replay.sndhwm = 2 * _REPLAY_BATCHES
+        self._events.bind(run_dir.zmq_endpoint(f"{name}.events"))
+        self._replay.bind(run_dir.zmq_endpoint(f"{name}.replay"))
+        self._next = 0
+        self._kept: deque[tuple[bytes, bytes]] = deque()
+        self._kept_bytes = 0
+        self.publish([AllBlocksCleared()])
+
+    def fileno(self) -> int:
+        """Signals edges only, so call `answer_replays` before each wait."""
+        return self._replay.fileno()
+
+    def publish(self, events: list[CacheEvent]) -> None:
+        number, payload = self._next.to_bytes(8, "big"), msgspec.msgpack.encode((time.time(), events, 0))
+        self._next += 1
+        self._events.send_multipart([b"", number, payload])
+        self._kept.append((number, payload))
+        self._kept_bytes += len(payload)
+        while len(self._kept) > _REPLAY_BATCHES or self._kept_bytes > _REPLAY_BYTES:
+            self._kept_bytes -= len(self._kept.popleft()[1])
+
+    def answer_replays(self) -> None:
+        while readable(self._replay):
+            peer, *_, start = self._replay.recv_multipart()
+            for number, payload in self._kept:
+                if number >= start:
+                    self._replay.send_multipart([peer, b"", b"", number, payload])
+            self._replay.send_multipart([peer, *_END_OF_REPLAY])
+
+    def close(self) -> None:
+        self._context.destroy(linger=0)

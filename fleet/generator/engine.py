@@ -1,0 +1,97 @@
+"""The public engine interface, for `--engine package.module:Class`.
+
+An engine computes; Fleet does the batching, caching, sampling and KV transfer around it. Fleet calls
+`Class(config)` and then every method from one thread, and names each sequence with a number of its own.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fleet.generator.errors import ModelError
+from ipc.settings.generator import Precision
+
+__all__ = ["Completion", "Engine", "EngineConfig", "EngineInfo", "KvBytes", "ModelError", "Page", "Prediction"]
+
+KvBytes = NDArray[np.uint8]
+# Float logits, of shape (sequences, vocabulary). Or, for a next token that is certain, its id: shape (sequences,).
+Prediction = NDArray[Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineConfig:
+    directory: Path
+    options: Mapping[str, Any] = field(default_factory=dict)
+    precision: Precision | None = None  # None: the engine's choice
+    threads: int = 1
+    max_context: int | None = None
+    max_sequences: int | None = None
+    running_bytes: int = 2**31  # Fleet keeps the KV of all open sequences within it.
+    progress: Callable[[str], None] = lambda text: None
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineInfo:
+    vocab_size: int
+    max_context: int
+    kv_bytes_per_token: int
+    kv_format: str  # Geometry and dtype. Two generators exchange KV only if theirs are equal.
+    max_sequences: int = 32  # open at a time
+    prefill_chunk: int = 128  # the default for the most tokens in one `prefill`
+
+
+class Completion(Protocol):
+    """Like `threading.Event`. Any thread may wait on it."""
+
+    def wait(self, timeout: float, /) -> bool: ...
+
+
+class Page:
+    """The KV of a few consecutive tokens, in a layout of the engine's choice.
+
+    A copy from a device may still be filling `data`; `written` then says when it has finished.
+    """
+
+    __slots__ = ("_data", "_written")
+
+    def __init__(self, data: NDArray[Any], written: Completion | None = None) -> None:
+        if not data.flags.c_contiguous:
+            raise ValueError("a page's data must be contiguous")
+        self._data: KvBytes = data.reshape(-1).view(np.uint8)
+        self._written = written
+
+    def read(self, timeout: float) -> KvBytes | None:
+        """The only way to the bytes, so that nothing can skip the wait. None: they are not written yet."""
+        if (written := self._written) is not None:
+            if not written.wait(timeout):
+                return None
+            self._written = None
+        return self._data
+
+
+class Engine(Protocol):
+    """Raise `ModelError` from the constructor for what the operator can fix."""
+
+    info: EngineInfo
+
+    def open(self, sequence: int) -> None:
+        """Starts an empty sequence."""
+
+    def close(self, sequence: int) -> None:
+        """Frees it. Pages that were saved from it stay valid."""
+
+    def prefill(self, sequence: int, tokens: Sequence[int]) -> Prediction:
+        """Appends tokens to one sequence, and predicts the next: a batch of one."""
+
+    def decode(self, sequences: Sequence[int], tokens: Sequence[int]) -> Prediction:
+        """Appends one token to each of these sequences, which may be any of the open ones, and predicts the next."""
+
+    def save_kv(self, sequence: int, start: int, end: int) -> Page:
+        """A copy of the KV of the tokens from `start` up to `end`."""
+
+    def load_kv(self, sequence: int, pages: Sequence[KvBytes]) -> None:
+        """Appends saved pages, as if their tokens had been computed. It must not change them."""

@@ -1,0 +1,45 @@
+"""The one thread that calls the engine, so that the main loop answers and beats during a long step."""
+
+import threading
+import time
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+from fleet.generator.mailbox import Mailbox
+
+T = TypeVar("T")
+
+
+class EngineThread:
+    def __init__(self, mailbox: Mailbox) -> None:
+        self.busy_since: float | None = None
+        self._mailbox = mailbox
+        self._jobs: SimpleQueue[tuple[Callable[[], Any], Callable[[Any], None]]] = SimpleQueue()
+        self._thread = threading.Thread(target=self._work, name="engine", daemon=True)
+        self._thread.start()
+
+    @property
+    def ident(self) -> int:
+        return self._thread.ident or 0
+
+    def start(self, job: Callable[[], T], then: Callable[[T], None]) -> None:
+        """The main loop gets `then(result)`, or else has the job's exception raised in it."""
+        self.busy_since = time.monotonic()
+        self._jobs.put((job, then))
+
+    def _work(self) -> None:
+        while True:
+            job, then = self._jobs.get()
+            try:
+                self._mailbox.post(self._finish, then, job())
+            except BaseException as error:
+                self._mailbox.post(_raise, error)
+
+    def _finish(self, then: Callable[[T], None], result: T) -> None:
+        self.busy_since = None
+        then(result)
+
+
+def _raise(error: BaseException) -> None:
+    raise error

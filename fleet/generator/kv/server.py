@@ -1,0 +1,114 @@
+"""The prefill side's listeners. A pull and its request arrive by different ways, in either order, and meet here."""
+
+import logging
+import socket
+import threading
+import time
+from collections.abc import Callable
+from contextlib import closing, suppress
+from functools import partial
+
+from fleet.generator.kv.connection import Connection
+from fleet.generator.kv.handoff import Handoff
+from fleet.generator.kv.identity import Identity
+from fleet.generator.kv.messages import PeerFailed, Pull, Refusal
+from fleet.generator.kv.path import Sender, objection
+from fleet.generator.kv.transport import Transport
+
+_MAX_CONNECTIONS = 1024
+_HANDSHAKE_SECONDS = 10
+_ACCEPT_PAUSE_SECONDS = 0.1
+log = logging.getLogger(__name__)
+
+
+class PullServer:
+    """`on_pull` and `on_end` are called from the transfers' threads."""
+
+    def __init__(
+        self,
+        listeners: dict[socket.socket, Transport],
+        identity: Identity,
+        timeout: float,
+        on_pull: Callable[[Handoff, int], None],
+        on_end: Callable[[Handoff, Exception | None], None],
+    ) -> None:
+        self._listeners = listeners
+        self._identity = identity
+        self._timeout = timeout
+        self._on_pull = on_pull
+        self._on_end = on_end
+        self._offers: dict[tuple[int, int], Handoff] = {}
+        self._offered = threading.Condition()  # The one lock of the table, on every path.
+        self._room = threading.BoundedSemaphore(_MAX_CONNECTIONS)
+        self._closed = False
+        for listener, transport in listeners.items():
+            threading.Thread(target=self._accept, args=(listener, transport), name="kv-accept", daemon=True).start()
+
+    def offer(self, handoff: Handoff) -> bool:
+        """False if another transfer waits under the same key."""
+        with self._offered:
+            self._offered.notify_all()
+            return self._offers.setdefault(handoff.key, handoff) is handoff
+
+    def withdraw(self, handoff: Handoff) -> None:
+        with self._offered:
+            if self._offers.get(handoff.key) is handoff:
+                del self._offers[handoff.key]
+
+    def close(self) -> None:
+        self._closed = True
+        for listener in self._listeners:
+            listener.shutdown(socket.SHUT_RDWR)
+
+    def _accept(self, listener: socket.socket, transport: Transport) -> None:
+        with listener:
+            while not self._closed and self._room.acquire():
+                try:
+                    sock, _ = listener.accept()
+                except OSError:  # Closed, or out of descriptors for now.
+                    self._room.release()
+                    time.sleep(_ACCEPT_PAUSE_SECONDS)
+                else:
+                    threading.Thread(target=self._serve, args=(sock, transport), name="kv-send", daemon=True).start()
+
+    def _serve(self, sock: socket.socket, transport: Transport) -> None:
+        with closing(Connection(sock, self._timeout)) as connection:
+            try:
+                sock.settimeout(min(self._timeout, _HANDSHAKE_SECONDS))
+                transport.authenticate(connection, dialled=False)
+                pull = connection.receive(Pull)
+                sock.settimeout(self._timeout)
+                sender = Sender(connection, transport, pull)
+                handoff = sender.wait_for(partial(self._claim, pull.transfer), self._timeout)
+            except TimeoutError:
+                _refuse(connection, "it never got that request")
+            except PeerFailed as error:
+                log.debug("dropped a KV connection: %s", error)
+            else:
+                self._on_end(handoff, self._send(connection, sender, pull, handoff))
+            finally:
+                self._room.release()
+
+    def _claim(self, key: tuple[int, int], timeout: float) -> Handoff | None:
+        with self._offered:
+            self._offered.wait_for(lambda: key in self._offers, timeout)
+            return self._offers.pop(key, None)
+
+    def _send(self, connection: Connection, sender: Sender, pull: Pull, handoff: Handoff) -> Exception | None:
+        try:
+            handoff.attach(connection)
+            if reason := objection(pull, self._identity, handoff.tokens_hash, handoff.length):
+                raise ValueError(reason)
+            self._on_pull(handoff, pull.start)
+            sender.send_pages(handoff.pages)
+        except PeerFailed as error:
+            return error
+        except Exception as error:
+            _refuse(connection, str(error))
+            return error
+        return None
+
+
+def _refuse(connection: Connection, reason: str) -> None:
+    with suppress(PeerFailed):
+        connection.send(Refusal(reason))

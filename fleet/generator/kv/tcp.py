@@ -1,0 +1,66 @@
+"""KV over TCP. Each side proves that it knows the shared secret; the pages themselves are not encrypted."""
+
+import hmac
+import secrets
+import socket
+
+from fleet.generator.engine import KvBytes
+from fleet.generator.kv.connection import Connection
+from fleet.generator.kv.messages import PeerFailed
+
+_NONCE_BYTES = 32
+
+
+class TcpTransport:
+    name = "tcp"
+
+    def __init__(self, host: str, port: int, secret: str) -> None:
+        self._address = (host.strip("[]"), port)
+        self._secret = secret.encode()
+
+    def listen(self) -> socket.socket:
+        family = socket.AF_INET6 if ":" in self._address[0] else socket.AF_INET
+        return socket.create_server(self._address, family=family, backlog=socket.SOMAXCONN)
+
+    def dial(self, timeout: float) -> socket.socket:
+        return socket.create_connection(self._address, timeout)
+
+    def authenticate(self, connection: Connection, dialled: bool) -> None:
+        with connection.blaming_peer():
+            connection.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        ours = secrets.token_bytes(_NONCE_BYTES)
+        connection.send_bytes(ours)
+        theirs = connection.receive_bytes(_NONCE_BYTES)
+        nonces = ours + theirs if dialled else theirs + ours
+        # Each proof names its side, so that neither can be played back as the other.
+        decode, prefill = (hmac.digest(self._secret, side + nonces, "sha256") for side in (b"decode", b"prefill"))
+        if dialled:
+            connection.send_bytes(decode)
+        accepted = hmac.compare_digest(connection.receive_bytes(len(decode)), prefill if dialled else decode)
+        if not dialled:
+            # A stranger gets no proof, against which it could try secrets at leisure.
+            connection.send_bytes(prefill if accepted else bytes(len(prefill)))
+        if not accepted:
+            raise PeerFailed("it has a different kv_transfer.secret")
+
+    def open_reader(self, connection: Connection, slots: int, slot_bytes: int) -> "_Stream":
+        return _Stream(connection)
+
+    open_writer = open_reader
+
+
+class _Stream:
+    """The slots are places in the byte stream: a page follows its announcement."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def write(self, slot: int, data: KvBytes, announcement: bytes) -> None:
+        self._connection.send_bytes(announcement)
+        self._connection.send_bytes(data.data)
+
+    def read(self, slot: int, into: KvBytes) -> None:
+        self._connection.receive_into(into.data)
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,35 @@
+"""What a transport provides: a trusted connection, and a way for bytes to reach a slot.
+
+Identity, ordering, back-pressure, deadlines and the wait for a page's write all live above it, in `path`.
+"""
+
+import socket
+from typing import Protocol
+
+from fleet.generator.engine import KvBytes
+from fleet.generator.kv.connection import Connection
+
+
+class Lane(Protocol):
+    """One side's view of one transfer's slots. A `write` goes with the `read` of the same slot and size."""
+
+    def write(self, slot: int, data: KvBytes, announcement: bytes) -> None:
+        """Puts `announcement` on the connection so that, once it is read, `read` gets the data."""
+
+    def read(self, slot: int, into: KvBytes) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Transport(Protocol):
+    name: str
+
+    def listen(self) -> socket.socket: ...
+
+    def dial(self, timeout: float) -> socket.socket: ...
+
+    def authenticate(self, connection: Connection, dialled: bool) -> None: ...
+
+    def open_reader(self, connection: Connection, slots: int, slot_bytes: int) -> Lane: ...
+
+    def open_writer(self, connection: Connection, slots: int, slot_bytes: int) -> Lane: ...

@@ -1,0 +1,114 @@
+"""The generator as a child of the supervisor: it loads the engine, serves, and drains."""
+
+import gc
+import logging
+import os
+import select
+import signal
+import sys
+import time
+import traceback
+from typing import NoReturn
+
+from fleet.generator.engine import Engine, ModelError
+from fleet.generator.engine_thread import EngineThread
+from fleet.generator.loading import load_engine
+from fleet.generator.mailbox import Mailbox
+from fleet.generator.worker import EngineBroken, Worker
+from ipc.child import EXIT_CANNOT_BOOT, HEARTBEAT_SECONDS, CannotBoot, Child, Drain, Progress, Ready
+from ipc.settings.generator import GeneratorSettings
+
+log = logging.getLogger(__name__)
+
+
+def main() -> NoReturn:
+    _Process(Child(GeneratorSettings)).run()
+
+
+def _exit(code: int) -> NoReturn:
+    # An orderly exit would tear a runtime down under the engine thread, which may be in the middle of a call.
+    logging.shutdown()
+    sys.stdout.flush()
+    os._exit(code)
+
+
+class _Process:
+    def __init__(self, child: Child[GeneratorSettings]) -> None:
+        self._child = child
+        self._mailbox = Mailbox()
+        self._thread = EngineThread(self._mailbox)
+        self._drain_ends: float | None = None
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: self._mailbox.post(self._drain, child.settings.drain_timeout))
+
+    def run(self) -> NoReturn:
+        try:
+            worker = Worker(self._child, self._load(), self._thread, self._mailbox)
+        except ModelError as error:
+            self._cannot_boot(str(error))
+        except Exception as error:
+            log.exception("could not start")
+            cause = str(error).strip().partition("\n")[0]
+            self._cannot_boot(f"the {self._child.settings.engine} engine failed: {type(error).__name__}: {cause}")
+        gc.freeze()
+        try:
+            self._serve(worker)
+        except EngineBroken as error:
+            log.error("%s", error)
+        except BaseException:
+            log.exception("crashed")
+        else:
+            _exit(0)
+        _exit(1)
+
+    def _cannot_boot(self, cause: str) -> NoReturn:
+        self._child.send(CannotBoot(cause))
+        _exit(EXIT_CANNOT_BOOT)
+
+    def _load(self) -> Engine:
+        def report(text: str) -> None:
+            self._mailbox.post(self._child.send, Progress(text))
+
+        loaded: list[Engine] = []
+        self._thread.start(lambda: load_engine(self._child.settings, report), loaded.append)
+        while not loaded:
+            select.select([self._child.fileno(), self._mailbox.fileno()], [], [], HEARTBEAT_SECONDS)
+            self._attend()
+            if self._drain_ends is not None:
+                _exit(0)
+        return loaded[0]
+
+    def _serve(self, worker: Worker) -> None:
+        ready = False
+        while True:
+            self._attend()
+            worker.turn(accepting=self._drain_ends is None)
+            if worker.connected and not ready:
+                ready = True
+                self._child.send(Ready())
+            now = time.monotonic()
+            self._check_progress(now)
+            timeout = HEARTBEAT_SECONDS
+            if self._drain_ends is not None:
+                if worker.idle or now >= self._drain_ends:
+                    return worker.close()
+                timeout = min(timeout, self._drain_ends - now)
+            worker.wait(timeout, self._child.fileno(), self._mailbox.fileno())
+
+    def _attend(self) -> None:
+        self._child.beat()
+        for message in self._child.receive():
+            if isinstance(message, Drain):
+                self._drain(message.timeout)
+        self._mailbox.run()
+
+    def _drain(self, timeout: float) -> None:
+        ends = time.monotonic() + timeout
+        self._drain_ends = min(ends, self._drain_ends or ends)
+
+    def _check_progress(self, now: float) -> None:
+        """The main loop beats during a step, so it has to be the one that notices a step that never ends."""
+        limit, since = self._child.settings.batching.step_timeout, self._thread.busy_since
+        if since is not None and now - since > limit:
+            traceback.print_stack(sys._current_frames().get(self._thread.ident))
+            raise EngineBroken(f"the engine is stuck: one step has taken over {limit:g} s (batching.step_timeout)")

@@ -1,0 +1,69 @@
+"""Carries out the scheduler's steps on an engine. A call that raises fails only the sequences in it."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from fleet.generator.engine import Engine, KvBytes, Page, Prediction
+from fleet.generator.scheduling.sequence import Sequence
+from fleet.generator.scheduling.step import Outcome, Step
+
+_PAGE_WAIT_SECONDS = 30
+log = logging.getLogger(__name__)
+
+
+def run_step(engine: Engine, step: Step) -> Outcome:
+    outcome = Outcome()
+    failed = outcome.failed
+    for sequence in step.close:
+        with _failing(outcome, sequence):
+            engine.close(sequence.number)
+    for sequence in step.open:
+        with _failing(outcome, sequence):
+            engine.open(sequence.number)
+    for sequence, pages in step.load:
+        if sequence not in failed:
+            with _failing(outcome, sequence):
+                engine.load_kv(sequence.number, [_read(page) for page in pages])
+    if batch := [sequence for sequence in step.decode if sequence not in failed] if failed else step.decode:
+        with _failing(outcome, *batch):
+            last_tokens = [sequence.tokens[-1] for sequence in batch]
+            _sample(batch, engine.decode([sequence.number for sequence in batch], last_tokens), outcome)
+    for sequence, tokens, sample in step.prefill:
+        if sequence not in failed:
+            with _failing(outcome, sequence):
+                prediction = engine.prefill(sequence.number, tokens)
+                if sample:
+                    _sample([sequence], prediction, outcome)
+    for save in step.save:
+        if save.sequence not in failed:
+            with _failing(outcome, save.sequence):
+                outcome.saved.append((save, engine.save_kv(save.sequence.number, save.start, save.end)))
+    return outcome
+
+
+@contextmanager
+def _failing(outcome: Outcome, *sequences: Sequence) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        log.exception("the engine failed on %d sequence(s)", len(sequences))
+        # The error's text is for the log only: in a batch it could quote another client's tokens.
+        outcome.failed.update(dict.fromkeys(sequences, f"The engine failed with {type(error).__name__}."))
+
+
+def _read(page: Page) -> KvBytes:
+    data = page.read(_PAGE_WAIT_SECONDS)
+    if data is None:
+        raise TimeoutError(f"a saved page was not written within {_PAGE_WAIT_SECONDS} s")
+    return data
+
+
+def _sample(batch: list[Sequence], prediction: Prediction, outcome: Outcome) -> None:
+    if prediction.ndim == 1:
+        tokens = zip(batch, prediction.tolist(), strict=True)
+        outcome.sampled += [(sequence, sequence.sampler.certain(token)) for sequence, token in tokens]
+        return
+    for sequence, logits in zip(batch, prediction, strict=True):
+        with _failing(outcome, sequence):
+            outcome.sampled.append((sequence, sequence.sampler.sample(logits)))

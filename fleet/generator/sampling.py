@@ -1,0 +1,109 @@
+"""Sampling, keyed by seed and position: a token depends on the tokens before it and on no other state."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ipc.generation.messages import Logprobs, Sampling
+
+Logits = NDArray[np.float32]
+Sampled = tuple[int, Logprobs | None]
+
+_GREEDY_BELOW = 1e-5
+_GROUP = 256
+_LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+class Sampler:
+    def __init__(self, sampling: Sampling, prompt: Sequence[int], output: Sequence[int]) -> None:
+        self._sampling = sampling
+        self._position = len(prompt) + len(output)
+        self._counts = Counter(output) if sampling.presence_penalty or sampling.frequency_penalty else None
+        self._seen = {*prompt, *output} if sampling.repetition_penalty != 1 else None
+
+    def sample(self, logits: Logits) -> Sampled:
+        if not np.isfinite(logits.max()):
+            raise FloatingPointError("the model's logits are not finite")
+        with np.errstate(over="ignore", under="ignore"):
+            scores = self._adjust(logits)
+            token = int(scores.argmax()) if self._sampling.temperature < _GREEDY_BELOW else self._draw(scores)
+            logprobs = None if self._sampling.logprobs is None else _logprobs(logits, token, self._sampling.logprobs)
+        self._position += 1
+        if self._counts is not None:
+            self._counts[token] += 1
+        if self._seen is not None:
+            self._seen.add(token)
+        return token, logprobs
+
+    def certain(self, token: int) -> Sampled:
+        """For an engine that puts all the probability on one token, which no parameter can then change."""
+        wanted = self._sampling.logprobs
+        if wanted is None:
+            return token, None
+        return token, Logprobs(0.0, [token], [0.0]) if wanted else Logprobs(0.0)
+
+    def _adjust(self, logits: Logits) -> Logits:
+        sampling = self._sampling
+        if not (self._seen or self._counts or sampling.logit_bias):
+            return logits
+        scores = logits.copy()
+        if self._seen:
+            tokens = np.fromiter(self._seen, np.intp, len(self._seen))
+            seen, penalty = scores[tokens].astype(np.float64), sampling.repetition_penalty
+            scores[tokens] = np.where(seen > 0, seen / penalty, seen * penalty).clip(-_LARGEST, _LARGEST)
+        if self._counts:
+            counts = np.fromiter(self._counts.values(), np.float32, len(self._counts))
+            scores[list(self._counts)] -= sampling.presence_penalty + sampling.frequency_penalty * counts
+        if sampling.logit_bias:
+            scores[list(sampling.logit_bias)] += np.fromiter(sampling.logit_bias.values(), np.float32)
+        return scores
+
+    def _draw(self, scores: Logits) -> int:
+        """Two races of exponential clocks: between groups of tokens, then within the winning group.
+
+        Unlike a walk along the cumulative distribution, a race hardly ever changes its winner over the
+        rounding that differs between batches and machines. The groups save a random number per token.
+        """
+        groups = -(-len(scores) // _GROUP)
+        padded = np.zeros(groups * _GROUP, np.float32)
+        weights = np.exp((scores - scores.max()) / np.float32(self._sampling.temperature), out=padded[: len(scores)])
+        if floor := self._least_weight(weights):
+            weights[weights < floor] = 0
+        # The raw stream of a bit generator is the part that numpy keeps the same between releases.
+        bits = np.random.Philox(key=self._sampling.seed % 2**64, counter=self._position << 64).random_raw(
+            groups + _GROUP
+        )
+        clocks = -np.log(((bits >> 12) + 0.5) / 2**52)
+        table = padded.reshape(groups, _GROUP)
+        group = int((table.sum(axis=1) / clocks[:groups]).argmax())
+        return group * _GROUP + int((table[group] / clocks[groups:]).argmax())
+
+    def _least_weight(self, weights: Logits) -> float:
+        """Applies top-k, top-p and min-p, in that order. The likeliest token weighs 1."""
+        sampling, floor = self._sampling, 0.0
+        if 0 < sampling.top_k < len(weights):
+            weights = np.partition(weights, -sampling.top_k)[-sampling.top_k :]
+            floor = float(weights[0])
+        if sampling.top_p < 1:
+            total = float(weights.sum(dtype=np.float64))
+            # All the tokens below this bound together weigh less than what top-p leaves out.
+            bound = (1 - sampling.top_p) * total / len(weights) / 2
+            ranked = np.sort(weights[weights >= bound])[::-1]
+            last = int(np.searchsorted(ranked.cumsum(dtype=np.float64), sampling.top_p * total))
+            floor = float(ranked[min(last, len(ranked) - 1)])
+        return max(floor, min(sampling.min_p, 1.0))
+
+
+def _logprobs(logits: Logits, token: int, alternatives: int) -> Logprobs:
+    """Of the model's own distribution, before any penalty or temperature."""
+    shifted = logits - logits.max()
+    logprobs = np.maximum(shifted - np.log(np.exp(shifted).sum()), _LOWEST_LOGPROB)
+    count = min(alternatives, len(logits))
+    if not count:
+        return Logprobs(float(logprobs[token]))
+    top = np.argpartition(logprobs, -count)[-count:]
+    top = top[np.lexsort((top, -logprobs[top]))]
+    return Logprobs(float(logprobs[token]), top.tolist(), logprobs[top].tolist())

@@ -1,0 +1,254 @@
+"""Continuous batching for any engine.
+
+A step decodes every running sequence whose client keeps up, and prefills one chunk's worth of prompt.
+A sequence takes memory as it grows. When memory or batch slots run out, one is put back in the queue, a paused
+one first; it comes back through the prefix cache, or is computed again. One step is in flight at a time, and
+`add`, `remove` and `deliver` may come during it.
+"""
+
+from bisect import insort
+from dataclasses import dataclass
+from operator import attrgetter
+
+from fleet.generator.engine import EngineInfo, Page
+from fleet.generator.scheduling.prefix_cache import BLOCK_OVERHEAD_BYTES, PrefixCache
+from fleet.generator.scheduling.sequence import Sequence
+from fleet.generator.scheduling.step import Outcome, Prefill, Save, Step
+from ipc.generation.messages import End
+from ipc.settings.generator import BLOCK_TOKENS, BatchingSettings
+
+_rank = attrgetter("rank")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bounds:
+    vocab_size: int
+    max_context: int
+    max_sequences: int
+    prefill_chunk: int
+    running_tokens: int
+    cache_blocks: int
+    queued_sequences: int = 8192
+    queued_tokens: int = 2**24
+
+    @classmethod
+    def of(cls, info: EngineInfo, batching: BatchingSettings, max_context: int | None = None) -> "Bounds":
+        return cls(
+            vocab_size=info.vocab_size,
+            max_context=min(max_context or info.max_context, info.max_context),
+            max_sequences=min(batching.max_sequences or info.max_sequences, info.max_sequences),
+            prefill_chunk=batching.prefill_chunk or info.prefill_chunk,
+            running_tokens=batching.running_bytes // info.kv_bytes_per_token,
+            cache_blocks=batching.cache_bytes // (info.kv_bytes_per_token * BLOCK_TOKENS + BLOCK_OVERHEAD_BYTES),
+        )
+
+
+class Scheduler:
+    def __init__(self, bounds: Bounds) -> None:
+        self.bounds = bounds
+        self.cache = PrefixCache(bounds.cache_blocks)
+        self.batch_size = 0
+        self._waiting: list[Sequence] = []
+        self._waiting_tokens = 0
+        self._running: dict[Sequence, None] = {}
+        self._running_tokens = 0
+        self._to_close: list[Sequence] = []
+        self._shortest_first = False
+
+    def refusal(self, sequence: Sequence) -> tuple[End, str] | None:
+        """How a new sequence ends at once, if it does."""
+        bounds, tokens, sampling = self.bounds, sequence.tokens, sequence.stream.submit.sampling
+        length = len(tokens)
+        if not length:
+            return End.REJECTED, "The prompt is empty."
+        for name, ids in (("prompt", tokens), ("logit_bias", sampling.logit_bias)):
+            if ids and not 0 <= min(ids) <= max(ids) < bounds.vocab_size:
+                return End.REJECTED, f"The {name} has a token id outside the model's 0 to {bounds.vocab_size - 1}."
+        prompt = len(sequence.stream.submit.prompt)
+        if prompt >= bounds.max_context:
+            return End.REJECTED, f"The prompt has {prompt} tokens, and the context length is {bounds.max_context}."
+        if prompt >= bounds.running_tokens:
+            return End.REJECTED, (
+                f"The prompt has {prompt} tokens, and the generator's KV memory holds {bounds.running_tokens}. "
+                "The setting batching.running_bytes raises that."
+            )
+        if length >= self._max_length(sequence):
+            return End.LENGTH, ""
+        if self._waiting and (
+            len(self._waiting) >= bounds.queued_sequences or self._waiting_tokens + length > bounds.queued_tokens
+        ):
+            return End.BUSY, "The generator's queue is full."
+        return None
+
+    def add(self, sequence: Sequence) -> None:
+        sequence.max_length = self._max_length(sequence)
+        insort(self._waiting, sequence, key=_rank)
+        self._waiting_tokens += len(sequence.tokens)
+
+    def remove(self, sequence: Sequence) -> None:
+        if sequence.gone:
+            return
+        sequence.gone = True
+        if sequence in self._running:
+            self._close(sequence)
+        elif sequence in self._waiting:
+            self._dequeue(sequence)
+
+    def deliver(self, sequence: Sequence, page: Page) -> None:
+        """The next page of a sequence that is `fetching`. Pages cover all of its tokens but the last."""
+        if not sequence.gone:
+            self._adopt(sequence, page, min(BLOCK_TOKENS, sequence.remaining - 1))
+
+    def plan(self) -> Step:
+        step = Step()
+        self._make_room_to_grow()
+        self._admit(step)
+        prefilling = []
+        for sequence in self._running:
+            if sequence.fetching:
+                continue
+            remaining = len(sequence.tokens) - sequence.computed
+            if remaining == 1 and sequence.send_page is None:
+                if sequence.stream.writable:
+                    step.decode.append(sequence)
+                    sequence.computed += 1
+                    if not sequence.computed % BLOCK_TOKENS:
+                        self._plan_saves(sequence, step)
+            elif remaining and sequence.stream.writable:
+                prefilling.append(sequence)
+        if prefilling:
+            self._plan_prefills(prefilling, step)
+        for sequence in self._running:
+            if sequence.arrived:
+                step.load.append((sequence, sequence.arrived))
+                sequence.arrived = []
+        step.close, self._to_close = self._to_close, []
+        self.batch_size = len(step.decode) + len(step.prefill)
+        return step
+
+    def complete(self, outcome: Outcome) -> list[Sequence]:
+        """Returns the sequences that ended."""
+        ended = [self._finish(sequence, End.FAILED, error) for sequence, error in outcome.failed.items()]
+        for (sequence, start, end), page in outcome.saved:
+            self._keep(sequence, start, end, page)
+        for sequence, (token, logprobs) in outcome.sampled:
+            if sequence.gone:
+                continue
+            sequence.tokens.append(token)
+            self._running_tokens += 1
+            sequence.emitted = True
+            sequence.stream.emit(token, logprobs)
+            if token in sequence.stop_tokens:
+                ended.append(self._finish(sequence, End.STOP))
+            elif len(sequence.tokens) >= sequence.max_length:
+                ended.append(self._finish(sequence, End.LENGTH))
+        return ended
+
+    def _max_length(self, sequence: Sequence) -> int:
+        return min(sequence.max_length, self.bounds.max_context, self.bounds.running_tokens)
+
+    def _finish(self, sequence: Sequence, end: End, error: str = "") -> Sequence:
+        sequence.stream.finish(end, error)
+        self.remove(sequence)
+        return sequence
+
+    def _dequeue(self, sequence: Sequence) -> None:
+        self._waiting.remove(sequence)
+        self._waiting_tokens -= len(sequence.tokens)
+
+    def _close(self, sequence: Sequence) -> None:
+        del self._running[sequence]
+        self._running_tokens -= len(sequence.tokens)
+        self._to_close.append(sequence)
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._close(sequence)
+        sequence.computed = sequence.saved = 0
+        sequence.arrived = []
+        self.add(sequence)
+
+    def _make_room_to_grow(self) -> None:
+        # Only sequences that decode grow, so one that is not in a transfer is always there to be put back.
+        while self._running_tokens > self.bounds.running_tokens:
+            movable = (sequence for sequence in self._running if not sequence.transferring)
+            self._preempt(max(movable, key=lambda sequence: (not sequence.stream.writable, sequence.rank)))
+
+    def _fits(self, sequence: Sequence) -> bool:
+        # A block to spare for each running sequence, lest the newcomer be put back a step later.
+        needed = self._running_tokens + len(sequence.tokens) + len(self._running) * BLOCK_TOKENS
+        return len(self._running) < self.bounds.max_sequences and needed <= self.bounds.running_tokens
+
+    def _admit(self, step: Step) -> None:
+        while sequence := next((waiting for waiting in self._waiting if waiting.stream.writable), None):
+            while not self._fits(sequence):
+                paused = [other for other in self._running if not other.stream.writable and not other.transferring]
+                if not paused:
+                    return
+                self._preempt(max(paused, key=_rank))
+            self._dequeue(sequence)
+            self._running[sequence] = None
+            self._running_tokens += len(sequence.tokens)
+            step.open.append(sequence)
+            self._reuse_cached(sequence)
+            if start_fetch := sequence.start_fetch:
+                sequence.start_fetch, sequence.fetching = None, True
+                start_fetch(sequence.computed)
+
+    def _reuse_cached(self, sequence: Sequence) -> None:
+        # A sequence that samples has to compute its last token, for the logits.
+        reserved = 0 if sequence.send_page else 1
+        while sequence.computed == sequence.saved and sequence.remaining - reserved >= BLOCK_TOKENS:
+            page = self.cache.find(*sequence.block(sequence.computed))
+            if page is None:
+                return
+            self._adopt(sequence, page, BLOCK_TOKENS)
+            if not sequence.emitted:
+                stream = sequence.stream
+                stream.cached_tokens = min(stream.cached_tokens + BLOCK_TOKENS, len(stream.submit.prompt))
+
+    def _adopt(self, sequence: Sequence, page: Page, tokens: int) -> None:
+        start = sequence.computed
+        sequence.arrived.append(page)
+        sequence.computed += tokens
+        if tokens == BLOCK_TOKENS:
+            sequence.saved = sequence.computed
+        self._keep(sequence, start, sequence.computed, page)
+
+    def _keep(self, sequence: Sequence, start: int, end: int, page: Page) -> None:
+        if end - start == BLOCK_TOKENS:
+            self.cache.insert(*sequence.block(start), page)
+        if sequence.send_page and not sequence.gone:
+            sequence.send_page(start, page)
+
+    def _plan_prefills(self, prefilling: list[Sequence], step: Step) -> None:
+        # By turns, so that a short prompt is not stuck behind a long one, and a long one is never starved.
+        self._shortest_first = not self._shortest_first
+        if self._shortest_first:
+            prefilling.sort(key=lambda sequence: (sequence.rank[0], sequence.remaining))
+        else:
+            prefilling.sort(key=_rank)
+        budget = self.bounds.prefill_chunk
+        for sequence in prefilling:
+            self._reuse_cached(sequence)  # Another sequence may have computed the same prefix since.
+            start, end = sequence.computed, min(sequence.computed + budget, len(sequence.tokens))
+            whole = end == len(sequence.tokens)
+            if not whole and step.prefill:
+                return
+            if start < end:
+                step.prefill.append(Prefill(sequence, sequence.tokens[start:end], whole and not sequence.send_page))
+                sequence.computed = end
+                budget -= end - start
+                self._plan_saves(sequence, step)
+
+    def _plan_saves(self, sequence: Sequence, step: Step) -> None:
+        chained = False
+        while sequence.computed - sequence.saved >= BLOCK_TOKENS:
+            start = sequence.saved
+            sequence.saved += BLOCK_TOKENS
+            block_hash, parent, _ = sequence.block(start)
+            reachable = chained or parent is None or parent in self.cache
+            chained = bool(self.cache.capacity) and reachable and block_hash not in self.cache
+            if chained or sequence.send_page:
+                step.save.append(Save(sequence, start, sequence.saved))
+        if sequence.send_page and not sequence.remaining and sequence.saved < sequence.computed:
+            step.save.append(Save(sequence, sequence.saved, sequence.computed))

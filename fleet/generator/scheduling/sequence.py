@@ -1,0 +1,68 @@
+"""One stream's tokens, and how far the engine has got with them."""
+
+from collections.abc import Callable
+from itertools import count
+from typing import Protocol
+
+from fleet.generator.engine import Page
+from fleet.generator.sampling import Sampler
+from ipc.generation.messages import End, Logprobs, Submit
+from ipc.routing_key import namespace, token_hashes
+from ipc.settings.generator import BLOCK_TOKENS
+
+_numbers = count()
+
+
+class Outlet(Protocol):
+    """Where a sequence's tokens go; `ipc.generation.generator_end.Stream` is one."""
+
+    submit: Submit
+    cached_tokens: int
+    ended: bool
+
+    @property
+    def writable(self) -> bool: ...
+
+    def emit(self, token: int, logprobs: Logprobs | None = None) -> None: ...
+
+    def finish(self, end: End, error: str = "") -> None: ...
+
+
+class Sequence:
+    def __init__(self, stream: Outlet, model: str) -> None:
+        submit = stream.submit
+        self.stream = stream
+        self.number = next(_numbers)
+        self.rank = (submit.priority, self.number)
+        self.tokens = submit.prompt + submit.output
+        self.sampler = Sampler(submit.sampling, submit.prompt, submit.output)
+        self.stop_tokens = frozenset(submit.sampling.stop_token_ids)
+        self.max_length = len(submit.prompt) + submit.sampling.max_tokens
+        self.computed = 0  # leading tokens whose KV the engine has, or will have after the step in flight
+        self.saved = 0  # leading tokens whose pages have been offered to the cache and to `send_page`
+        self.arrived: list[Page] = []  # for the engine to load in the next step
+        self.emitted = False
+        self.gone = False
+        # On the decode side of a transfer: gets the count of tokens held, once there is room for the rest.
+        self.start_fetch: Callable[[int], None] | None = None
+        self.fetching = False
+        # On the prefill side, where nothing is sampled: gets each page and the position of its first token.
+        self.send_page: Callable[[int, Page], None] | None = None
+        self._namespace = namespace(model, "", submit.cache_salt)
+        self._hashes: list[int] = []
+
+    @property
+    def remaining(self) -> int:
+        return len(self.tokens) - self.computed
+
+    @property
+    def transferring(self) -> bool:
+        return self.fetching or self.send_page is not None
+
+    def block(self, start: int) -> tuple[int, int | None, list[int]]:
+        """The hash, the parent's hash and the tokens of the whole block that begins at `start`."""
+        index, hashes = start // BLOCK_TOKENS, self._hashes
+        if index >= len(hashes):
+            unhashed = self.tokens[len(hashes) * BLOCK_TOKENS :]
+            hashes += token_hashes(hashes[-1] if hashes else self._namespace, unhashed, BLOCK_TOKENS)
+        return hashes[index], hashes[index - 1] if index else None, self.tokens[start : start + BLOCK_TOKENS]
