@@ -24,6 +24,9 @@ if TYPE_CHECKING:
 
 Answer = Selected | Refused
 
+# Too small to matter, but among equals it favours the worker whose last turn is longest ago.
+_TIE_BREAK = 1e-11
+
 
 class Session:
     """The owner of reservations: one frontend's link, or all plain HTTP callers together."""
@@ -80,7 +83,7 @@ class Lesson(Struct, gc=False):
     """How things stood for a request that is learnt from."""
 
     pending_tokens: float
-    in_flight: int
+    load_seconds: float  # the worker's, at the selection and then at the first token
     question: Question | None
     prefill_seconds: float = 0.0
 
@@ -92,7 +95,7 @@ class Candidate:
         *("id", "incarnation", "limit", "fed", "pools", "in_flight", "last_turn", "cache", "capacity"),
         *("booked", "watched", "unwatched", "backlog", "backlog_at", "prefilled_at"),
         *("prefill_rate", "prefill_cost", "decode_cost", "decode_step", "prefill_times", "decode_times"),
-        *("usual_load", "next_lesson_at"),
+        *("decode_load", "load_offset", "usual_load"),
     )
 
     def __init__(self, worker_id: str) -> None:
@@ -102,6 +105,7 @@ class Candidate:
         self.fed = False  # A prefill worker does its prompt work.
         self.pools: list[Pool] = []
         self.in_flight = 0
+        self.load_offset = 0.0  # the times at which requests left, less those at which they came
         self.last_turn = 0
         self.cache = PrefixCache()
         self.capacity = Capacity()
@@ -116,10 +120,10 @@ class Candidate:
         self.prefill_cost = 1.0
         self.decode_cost = 1.0
         self.decode_step = 0.0
+        self.decode_load = 1.0  # the decode cost of one more request
         self.prefill_times = Ratio()
         self.decode_times = Ratio()
         self.usual_load = 0.0
-        self.next_lesson_at = -inf
 
     def cached_tokens(self, request: Request) -> int:
         """How many of the request's prompt tokens this worker is expected to hold."""
@@ -133,8 +137,17 @@ class Candidate:
         # A first token that is late will probably take as long again.
         return -left if self.watched else 0.0
 
+    def load_seconds(self, now: float) -> float:
+        """The integral of `in_flight` over time."""
+        return self.load_offset + self.in_flight * now
+
+    def change_load(self, change: int, now: float) -> None:
+        self.in_flight = in_flight = self.in_flight + change
+        self.load_offset -= change * now
+        self.decode_load = self.decode_cost + self.decode_step * in_flight + _TIE_BREAK * self.last_turn
+
     def book(self, request: Request, now: float) -> None:
-        self.in_flight += 1
+        self.change_load(1, now)
         request.worker = self
         request.selected_at = now
         work = request.key.num_tokens

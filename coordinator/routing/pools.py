@@ -14,7 +14,7 @@ from ipc.workers import Role, Worker
 
 
 class Pool:
-    __slots__ = ("role", "members", "open", "policy", "policy_name", "speeds", "learns", "series")
+    __slots__ = ("role", "members", "open", "policy", "policy_name", "speeds", "learns", "next_lesson_at", "series")
 
     def __init__(self, role: Role, learns: bool = True) -> None:
         self.role = role
@@ -24,6 +24,7 @@ class Pool:
         self.policy_name = "pinned"
         self.speeds = Speeds(decodes=role != "context")
         self.learns = learns
+        self.next_lesson_at = -inf if learns else inf
         self.series: tuple[int, int] | None = None  # where its predicted and reported tokens are counted
 
     def fill(self, members: list[Candidate]) -> None:

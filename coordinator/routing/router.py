@@ -24,8 +24,9 @@ from ipc.routing_key import RoutingKey
 from ipc.settings.routing import KeyLimits, Limits, RoutingSettings
 from ipc.workers import Role, Worker
 
-# A worker is learnt from at most this often. It caps the CPU that learning takes, and decides nothing.
-_LESSON_GAP = 0.01
+# A pool learns from one request in this time, beyond a burst. It caps learning's CPU, and decides nothing.
+_LESSON_GAP = 0.002
+_LESSON_BURST = 128
 _ASSUMED_BLOCK_TOKENS = 32  # for a caller that gives hashes and no size
 _OK = Outcome.OK
 
@@ -213,10 +214,10 @@ class Router:
         worker = pool.policy.choose(request, workers, now)
         if request.notes is None:
             records.take_notes(request, workers, worker, now)
-        if now >= worker.next_lesson_at and pool.learns:
-            worker.next_lesson_at = now + _LESSON_GAP
+        if now >= pool.next_lesson_at:
+            pool.next_lesson_at = max(pool.next_lesson_at, now - _LESSON_BURST * _LESSON_GAP) + _LESSON_GAP
             question = capacity.ask(worker.cache, request.key, request.blocks)
-            request.lesson = Lesson(worker.pending_tokens(now), worker.in_flight, question)
+            request.lesson = Lesson(worker.pending_tokens(now), worker.load_seconds(now), question)
             pool.speeds.observe(request, request.lesson)
         self._turn = worker.last_turn = self._turn + 1
         self._book(session, request, worker, now)
@@ -250,7 +251,7 @@ class Router:
             if worker.in_flight == worker.limit:
                 for its_pool in worker.pools:
                     its_pool.open.append(worker)
-            worker.in_flight -= 1
+            worker.change_load(-1, now)
             if charge:
                 charge.quota.settle(charge, finish, now)
             if succeeded and request.lesson:
@@ -307,6 +308,7 @@ def _end_prefill(worker: Candidate, request: Request, now: float) -> None:
     request.first_token_at = now
     if request.lesson:
         request.lesson.prefill_seconds = now - max(request.selected_at, worker.prefilled_at)
+        request.lesson.load_seconds = worker.load_seconds(now)
     worker.prefilled_at = now
     worker.end_prefill(request, True, now)
 

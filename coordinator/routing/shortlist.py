@@ -7,8 +7,8 @@ from coordinator.routing.ledger import Candidate, Request
 from coordinator.routing.recent import RecentMap
 
 SMALL_POOL = 16  # Up to this many are all scored.
-_SAMPLED = 8
-_REMEMBERED = 3
+_SAMPLED = 6
+_REMEMBERED = 2
 _HOLDERS = 3
 _HINTS = 2**15
 

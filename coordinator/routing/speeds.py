@@ -20,7 +20,10 @@ _FIRST_SLOWDOWN = 0.25
 _FIRST_PROMPT_TOKENS_PER_STEP = 100
 # A worker that has missed this many rounds is measured afresh: it may no longer be slow.
 _STALE_ROUNDS = 32
-P = {"c": 0.5, "g": 0.5}
+_DECODE_WEIGHT = 0.3
+# How much slower tokens may come, for the sake of first tokens, than with load spread evenly.
+_TOLERATED_IMBALANCE = 0.02
+_MOST_CAUTION = 16.0
 
 
 class Speeds:
@@ -35,6 +38,8 @@ class Speeds:
         self._prompt, self._work, self._pending = Mean(), Mean(), Mean()
         self._reply_tokens, self._load = Mean(), Mean()
         self._load_variance, self._load_covariance = Mean(512), Mean(512)
+        self._imbalance = Mean(16)
+        self._caution = 1.0
         self._lessons = 0
 
     def observe(self, request: Request, lesson: Lesson) -> None:
@@ -48,9 +53,10 @@ class Speeds:
         decode = 0.0
         if self.prompt_token_seconds:
             decode = self._reply_tokens.value * self.step_seconds / self.prompt_token_seconds
-        # Users feel the first token and the pace of the rest, each against its own usual length.
-        weight = P["c"] * prefill * max(1.0, decode / prefill) ** P["g"]
-        self.decode_weight = weight / (1 + self.slowdown * self._load.value)
+        # Halfway between weighing seconds alike, which would ignore the first token of a long reply, and
+        # weighing each phase against its own length.
+        weight = _DECODE_WEIGHT * sqrt(prefill * max(prefill, decode))
+        self.decode_weight = self._caution * weight / (1 + self.slowdown * self._load.value)
 
     def learn(self, worker: Candidate, request: Request, lesson: Lesson, finish: Finish, now: float) -> None:
         tokens = request.key.num_tokens
@@ -65,12 +71,13 @@ class Speeds:
                     worker.cache.written += max(0.0, request.cached_tokens - tokens * share)
                     if lesson.question:
                         worker.capacity.learn(worker.cache, lesson.question.age, share >= lesson.question.share)
-        load = (lesson.in_flight + worker.in_flight) / 2
+        seconds = now - (request.selected_at if request.first_token_at is None else request.first_token_at)
+        load = max(1.0, (worker.load_seconds(now) - lesson.load_seconds) / seconds) if seconds > 0 else 1.0
         if request.first_token_at is not None:
             self._learn_prefill(worker, work, lesson.prefill_seconds)
-            self._learn_decode(worker, finish.completion_tokens - 1, load, now - request.first_token_at)
+            self._learn_decode(worker, finish.completion_tokens - 1, load, seconds)
         elif finish.completion_tokens >= 0:
-            self._learn_both(worker, lesson, work, finish.completion_tokens, load, now - request.selected_at)
+            self._learn_both(worker, lesson, work, finish.completion_tokens, load, seconds)
         self._lessons += 1
         members = request.pool.members
         if self._lessons >= len(members) or not self.prompt_token_seconds:
@@ -90,12 +97,11 @@ class Speeds:
         times = worker.decode_times
         if times.samples:
             # Against the worker's own habit, so that a fast worker's greater load is not read as a speed-up.
-            usual = times.value * (1 + self.slowdown * worker.usual_load)
             excess, weight = load - worker.usual_load, sqrt(tokens)
             self._load_variance.add(weight * excess * excess)
-            self._load_covariance.add(weight * excess * min(3.0, seconds / tokens / usual - 1))
-        times.add(tokens * (1 + self.slowdown * load), seconds)
-        worker.usual_load += (load - worker.usual_load) / min(times.samples, 32)
+            self._load_covariance.add(weight * excess * min(3.0, seconds / tokens / times.value - 1))
+        times.add(tokens, seconds)
+        worker.usual_load += (load - worker.usual_load) * tokens / times.work
 
     def _learn_both(
         self, worker: Candidate, lesson: Lesson, work: float, tokens: int, load: float, seconds: float
@@ -118,11 +124,12 @@ class Speeds:
             load = max(1.0, self._load.value)
             share = self._load_covariance.value / self._load_variance.value * load
             share = min(max(share, _LOAD_SHARE[0]), _LOAD_SHARE[1])
-            # Slowly, as the workers' steps were measured against the old value.
-            self.slowdown *= (share / (1 - share) / load / self.slowdown) ** 0.1
+            self.slowdown = share / (1 - share) / load
         if prefill := [worker.prefill_times.value for worker in members if worker.prefill_times.samples]:
             self.prompt_token_seconds = median(prefill)
-        if decode := [worker.decode_times.value for worker in members if worker.decode_times.samples]:
+        if decode := [
+            w.decode_times.value / (1 + self.slowdown * w.usual_load) for w in members if w.decode_times.samples
+        ]:
             self.step_seconds = median(decode)
         stale = max((worker.last_turn for worker in members), default=0) - _STALE_ROUNDS * len(members)
         for worker in members:
@@ -132,6 +139,26 @@ class Speeds:
                 worker.prefill_cost = worker.prefill_times.relative_to(self.prompt_token_seconds)
                 worker.prefill_rate = 1 / (self.prompt_token_seconds * worker.prefill_cost)
             if self.step_seconds:
-                worker.decode_cost = worker.decode_times.relative_to(self.step_seconds)
+                typical = self.step_seconds * (1 + self.slowdown * worker.usual_load)
+                worker.decode_cost = worker.decode_times.relative_to(typical)
             # One more request is slowed by each of the others, and slows each of them as much.
             worker.decode_step = 2 * self.slowdown * worker.decode_cost
+            worker.change_load(0, 0.0)
+        self._guard_pace(members)
+
+    def _guard_pace(self, members: Sequence[Candidate]) -> None:
+        """Gives decode load more weight for as long as tokens come slower than an even spread would give."""
+        total = sum(worker.in_flight for worker in members)
+        if not total:
+            return
+        each, extra = divmod(total, len(members))
+        share = extra / len(members)
+        even = (1 - share) * self._pace(each) + share * self._pace(each + 1)
+        possible = sum(even / worker.decode_cost for worker in members)
+        self._imbalance.add(possible / sum(self._pace(worker.in_flight) / worker.decode_cost for worker in members) - 1)
+        step = min(max((self._imbalance.value - _TOLERATED_IMBALANCE) * 2, -0.1), 0.1)
+        self._caution = min(max(self._caution * (1 + step), 1.0), _MOST_CAUTION)
+
+    def _pace(self, load: int) -> float:
+        """The tokens per step of a worker with this many requests."""
+        return load / (1 + self.slowdown * load)

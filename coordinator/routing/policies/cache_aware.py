@@ -2,7 +2,7 @@
 
 A score is in prompt tokens on a typical worker of the pool:
 
-    prefill cost x (pending tokens + 3 x uncached tokens) + decode weight x decode time with one more request
+    prefill cost x (pending tokens + 4 x uncached tokens) + decode weight x decode time with one more request
 
 Uncached tokens count more than pending ones as they also delay later requests and push prefixes out of
 the cache. The costs and the weight are learnt (`Speeds`). Scores alone would keep a popular prefix where
@@ -18,7 +18,7 @@ from coordinator.routing.ledger import Candidate, Request
 from coordinator.routing.prefixes import tokens_in
 from coordinator.routing.shortlist import SMALL_POOL, Shortlist
 
-_UNCACHED_WEIGHT = 3.0
+_UNCACHED_WEIGHT = 4.0
 # For a worker that a prefill worker feeds, uncached tokens are only moved, not computed.
 _TRANSFER_WEIGHT = 0.25
 # Even on an idle worker, staying fills one cache while others lie empty. That costs this share of the new
@@ -26,7 +26,6 @@ _TRANSFER_WEIGHT = 0.25
 _CROWDING = 0.25
 _LEAST_REGRET = 1 / 64
 _REGRETS_PER_WORKER = 64
-P = {"W": 3.0}
 
 
 class CacheAware:
@@ -36,45 +35,53 @@ class CacheAware:
         self._regrets = 0
 
     def choose(self, request: Request, workers: Sequence[Candidate], now: float) -> Candidate:
-        if len(workers) <= SMALL_POOL:
-            return self._choose(request, workers, now)
-        picked = self._shortlist.pick(request, workers)
-        chosen = self._choose(request, picked, now)
-        self._shortlist.remember(request, picked, chosen)
-        return chosen
-
-    def _choose(self, request: Request, workers: Sequence[Candidate], now: float) -> Candidate:
-        # The coordinator's hottest loop: `Candidate.pending_tokens` is written out in it.
+        large = len(workers) > SMALL_POOL
+        if large:
+            workers = self._shortlist.pick(request, workers)
         key, blocks, decode_weight = request.key, request.blocks, request.pool.speeds.decode_weight
-        tokens = key.num_tokens
+        tokens = float(key.num_tokens)
+        first = blocks[0] if blocks else None
         notes: list[Any] = []
         best = idlest = workers[0]
         best_score = best_cold = idlest_cold = inf
-        depth = best_depth = idlest_depth = cached = 0
+        best_depth = idlest_depth = 0
+        # The last match found, as most holders of a prefix hold as much of it: its final block and the next.
+        held, cached, final, following = 0, 0.0, 0, first
+
+        # The coordinator's hottest loop: `Candidate.pending_tokens` and the usual match are written out.
         for worker in workers:
             pending = worker.backlog - (now - worker.backlog_at) * worker.prefill_rate
             if pending < 0.0:
                 pending = -pending if worker.watched else 0.0
-            if blocks:
-                cache = worker.cache
-                if (found := cache.depth(blocks, cache.written - cache.horizon, depth)) != depth:
-                    depth, cached = found, tokens_in(key, found)
-            token_cost = _TRANSFER_WEIGHT if worker.fed else P["W"] * worker.prefill_cost
-            decode = worker.decode_cost + worker.decode_step * worker.in_flight
-            cold = pending * worker.prefill_cost + tokens * token_cost + decode_weight * decode
-            score = cold - cached * token_cost
+            token_cost = _TRANSFER_WEIGHT if worker.fed else _UNCACHED_WEIGHT * worker.prefill_cost
+            score = cold = pending * worker.prefill_cost + tokens * token_cost + decode_weight * worker.decode_load
+            depth, cache = 0, worker.cache
+            young = cache.young
+            if first in young or first in cache.old:
+                oldest = cache.written - cache.horizon
+                if following in young or not (stamp := young.get(final)) or stamp[0] < oldest or following in cache.old:
+                    depth = cache.depth(blocks, oldest, held)
+                    if depth and depth != held:
+                        held, cached = depth, float(tokens_in(key, depth))
+                        final, following = blocks[depth - 1], blocks[depth] if depth < len(blocks) else None
+                else:
+                    depth = held
+                if depth:
+                    score -= cached * token_cost
             notes += (worker, depth, worker.in_flight, pending, score)
-            if score <= best_score and (score < best_score or worker.last_turn < best.last_turn):
+            if score < best_score:
                 best, best_score, best_cold, best_depth = worker, score, cold, depth
-            if cold <= idlest_cold and (cold < idlest_cold or worker.last_turn < idlest.last_turn):
+            if cold < idlest_cold:
                 idlest, idlest_cold, idlest_depth = worker, cold, depth
-        request.notes = notes
-        if best_depth > idlest_depth and self._worth_a_copy(
-            request, best, best_depth, idlest_depth, best_cold - idlest_cold
-        ):
-            request.depth, request.reason = idlest_depth, "its prefix is in demand, so one more worker takes a copy"
-            return idlest
-        request.depth = best_depth
+
+        if best_depth > idlest_depth:
+            lost = best_cold - idlest_cold
+            if self._worth_a_copy(request, best, best_depth, idlest_depth, lost):
+                best, best_depth = idlest, idlest_depth
+                request.reason = "its prefix is in demand, so one more worker takes a copy"
+        request.notes, request.depth = notes, best_depth
+        if large:
+            self._shortlist.remember(request, workers, best)
         return best
 
     def _worth_a_copy(self, request: Request, best: Candidate, depth: int, idlest_depth: int, lost: float) -> bool:
@@ -88,7 +95,7 @@ class CacheAware:
             self._regret, self._regrets = {}, 0
         cached = tokens_in(request.key, depth)
         copy = max(1, cached - tokens_in(request.key, idlest_depth))
-        lost /= _TRANSFER_WEIGHT if best.fed else P["W"]
+        lost /= _TRANSFER_WEIGHT if best.fed else _UNCACHED_WEIGHT
         lost += _CROWDING * (request.key.num_tokens - cached)
         self._regret[prefix] = regret + max(lost / copy, _LEAST_REGRET)
         return False
