@@ -1,0 +1,1 @@
+"""The default engine: Llama-family models on onnxruntime, from a graph that is built once and cached."""

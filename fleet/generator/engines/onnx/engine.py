@@ -1,0 +1,110 @@
+"""Runs the graph. Attention takes several new tokens only in a batch of one, so prefill goes a sequence at a time."""
+
+import mmap
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnxruntime
+from numpy.typing import NDArray
+
+from fleet.generator.engine import EngineConfig, EngineInfo, KvBytes, Page, Prediction
+from fleet.generator.engines.catalog import OnnxOptions, parse_options
+from fleet.generator.engines.onnx.architecture import read_architecture
+from fleet.generator.engines.onnx.graph_cache import cached_graph
+from fleet.generator.engines.onnx.kv_rows import KvRows
+from ipc.settings.generator import BLOCK_TOKENS
+
+_DEFAULT_SEQUENCES = 32
+# Tokens times parameters in a default chunk, for each thread: about a fifth of a second of a current core.
+_CHUNK_WORK = 14e9
+_MAX_CHUNK = 512
+
+
+class OnnxEngine:
+    def __init__(self, config: EngineConfig) -> None:
+        threads = parse_options(OnnxOptions, config.options).threads or config.threads
+        precision = config.precision or "int8"
+        model = read_architecture(config.directory)
+        graph = cached_graph(config.directory, model, precision, config.progress)
+        config.progress("loading the model")
+        self._session = onnxruntime.InferenceSession(graph, _session_options(threads), ["CPUExecutionProvider"])
+
+        buffers = 2 * model.num_hidden_layers
+        token_bytes = buffers * model.kv_heads * model.head_size * 4
+        chunk_blocks = int(min(_CHUNK_WORK * threads / model.layer_parameters, _MAX_CHUNK)) // BLOCK_TOKENS
+        self.info = EngineInfo(
+            vocab_size=model.vocab_size,
+            max_context=model.max_position_embeddings,
+            kv_bytes_per_token=token_bytes,
+            kv_format=f"float32[{buffers}, {model.kv_heads}, tokens, {model.head_size}] from {precision} weights",
+            max_sequences=config.max_sequences or _DEFAULT_SEQUENCES,
+            prefill_chunk=max(1, chunk_blocks) * BLOCK_TOKENS,
+        )
+        longest = min(config.max_context or 2**31, model.max_position_embeddings, config.running_bytes // token_bytes)
+        page_tokens = mmap.PAGESIZE // 64  # as a head has a multiple of 64 bytes
+        capacity = (longest // page_tokens + 1) * page_tokens
+        self._kv = KvRows(buffers, self.info.max_sequences, model.kv_heads, capacity, model.head_size)
+        self._cos, self._sin = model.rotary_tables(capacity)
+        self._logits = np.empty((self.info.max_sequences, model.vocab_size), np.float32)
+        self._bindings: dict[tuple[int, int], Any] = {}
+
+    def open(self, sequence: int) -> None:
+        self._kv.open(sequence)
+
+    def close(self, sequence: int) -> None:
+        self._kv.close(sequence)
+
+    def prefill(self, sequence: int, tokens: Sequence[int]) -> Prediction:
+        length = self._kv.reserve(sequence, len(tokens))
+        self._run(self._kv.rows[sequence], np.array([tokens], np.int64), np.array([length - 1], np.int32))
+        return self._logits[:1].copy()
+
+    def decode(self, sequences: Sequence[int], tokens: Sequence[int]) -> Prediction:
+        rows = self._kv.gather(sequences)
+        row_tokens, last_positions = np.empty((len(rows), 1), np.int64), np.empty(len(rows), np.int32)
+        row_tokens[rows, 0] = tokens
+        last_positions[rows] = [self._kv.reserve(sequence, 1) - 1 for sequence in sequences]
+        self._run(0, row_tokens, last_positions)
+        return self._logits[rows]
+
+    def save_kv(self, sequence: int, start: int, end: int) -> Page:
+        return Page(self._kv.save(sequence, start, end))
+
+    def load_kv(self, sequence: int, pages: Sequence[KvBytes]) -> None:
+        for page in pages:
+            self._kv.load(sequence, page)
+
+    def _run(self, first_row: int, tokens: NDArray[np.int64], last_positions: NDArray[np.int32]) -> None:
+        binding = self._binding(first_row, len(tokens))
+        longest = last_positions.max(keepdims=True) + 1
+        for name, values in (("tokens", tokens), ("last_positions", last_positions), ("longest", longest)):
+            binding.bind_input(name, *_in_place(values))
+        self._session.run_with_iobinding(binding)
+
+    def _binding(self, first_row: int, rows: int) -> Any:
+        """Kept, since binding two buffers a layer takes a good part of a small model's step."""
+        if (binding := self._bindings.get((first_row, rows))) is None:
+            binding = self._bindings[first_row, rows] = self._session.io_binding()
+            binding.bind_input("cos", *_in_place(self._cos))
+            binding.bind_input("sin", *_in_place(self._sin))
+            binding.bind_output("logits", *_in_place(self._logits[:rows]))
+            for number, buffer in enumerate(self._kv.buffers[:, first_row : first_row + rows]):
+                binding.bind_input(f"past.{number}", *_in_place(buffer))
+                binding.bind_output(f"present.{number}", *_in_place(buffer))
+        return binding
+
+
+def _in_place(values: NDArray[Any]) -> tuple[str, int, Any, tuple[int, ...], int]:
+    return "cpu", 0, values.dtype.type, values.shape, values.ctypes.data
+
+
+def _session_options(threads: int) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.inter_op_num_threads = 1
+    options.enable_mem_pattern = False  # It would keep a plan for every batch and chunk size.
+    options.log_severity_level = 3
+    # Its threads would otherwise spin between steps, on cores that the other processes need.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return options
