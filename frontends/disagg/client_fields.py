@@ -11,7 +11,7 @@ from frontends.lifecycle.interfaces import Call
 # The engines that obey these fields, whether or not Fleet uses them for disaggregation.
 TRANSFER_ENGINES = frozenset(("vllm", "sglang", "trtllm"))
 
-_TRANSFER_FIELDS = (
+TRANSFER_FIELDS = (
     "kv_transfer_params",
     "ec_transfer_params",
     "bootstrap_host",
@@ -27,7 +27,7 @@ RANK_FIELDS = ("routed_dp_rank", "data_parallel_rank")
 RANK_HEADER = b"x-data-parallel-rank:"
 
 # Finds the fields, however their names are escaped, without building the rest of the body.
-_Found = msgspec.defstruct("_Found", [(name, msgspec.Raw, msgspec.Raw()) for name in _TRANSFER_FIELDS])
+_Found = msgspec.defstruct("_Found", [(name, msgspec.Raw, msgspec.Raw()) for name in TRANSFER_FIELDS])
 _find = msgspec.json.Decoder(_Found).decode
 _NOTHING_FOUND = _Found()
 
@@ -52,15 +52,15 @@ def strip_transfer(call: Call) -> Call:
         clean = _find(body) == _NOTHING_FOUND
     except (ValueError, RecursionError):
         clean = False
-    if not clean and (fields := fields_or_none(body)) and not fields.keys().isdisjoint(_TRANSFER_FIELDS):
-        body = json_body.encode(_without(fields, _TRANSFER_FIELDS))
+    if not clean and (fields := fields_or_none(body)) and not fields.keys().isdisjoint(TRANSFER_FIELDS):
+        body = json_body.encode(_without(fields, TRANSFER_FIELDS))
     return call if headers is call.headers and body is call.body else replace(call, headers=headers, body=body)
 
 
 def strip_for_legs(call: Call, fields: Fields) -> tuple[Call, Fields]:
     """For a prefill and a decode worker, where a client's DP rank would also misdirect the transfer."""
     headers = without_headers(call.headers, (*_TRANSFER_HEADERS, RANK_HEADER))
-    kept = _without(fields, (*_TRANSFER_FIELDS, *RANK_FIELDS))
+    kept = _without(fields, (*TRANSFER_FIELDS, *RANK_FIELDS))
     return replace(call, headers=headers, body=call.body if len(kept) == len(fields) else json_body.encode(kept)), kept
 
 

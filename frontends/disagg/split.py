@@ -7,10 +7,11 @@ import msgspec
 from msgspec import Raw
 
 from frontends.json_body import Fields, raw, value_of
+from frontends.lifecycle.interfaces import CHAT
 
+GENERATE = b"/generate"  # SGLang's own API
 MAX_PARTS = 128
 
-_NATIVE = b"/generate"
 _decode_items = msgspec.json.Decoder(list[Raw]).decode
 
 
@@ -30,7 +31,7 @@ class Part:
 
 def batch_of(path: bytes, fields: Fields) -> list[Raw]:
     """The prompts, if they come as a batch, even one of one. Empty for a single prompt."""
-    for name in ("text", "input_ids", "input_embeds") if path == _NATIVE else ("prompt",):
+    for name in ("text", "input_ids", "input_embeds") if path == GENERATE else ("prompt",):
         value = bytes(fields.get(name, b""))
         # One prompt may itself be a list: of token ids, or of embeddings.
         depth = value[:256].translate(None, b" \t\r\n")
@@ -45,7 +46,7 @@ def batch_of(path: bytes, fields: Fields) -> list[Raw]:
 def split(path: bytes, fields: Fields, keep_batches: bool) -> list[Part] | None:
     """None if there would be too many parts. Values of the wrong type are left for the engine to refuse."""
     samples = _sample_count(path, fields)
-    prompts = [] if keep_batches or path == b"/v1/chat/completions" else batch_of(path, fields)
+    prompts = [] if keep_batches or path == CHAT else batch_of(path, fields)
     if samples * max(len(prompts), 1) > MAX_PARTS:
         return None
     wholes = [{**fields, "prompt": prompt} for prompt in prompts] or [fields]
@@ -59,7 +60,7 @@ def split(path: bytes, fields: Fields, keep_batches: bool) -> list[Part] | None:
 
 
 def _sample_count(path: bytes, fields: Fields) -> int:
-    if path != _NATIVE:
+    if path != GENERATE:
         counts = [value_of(fields, "n")]
     else:
         given = value_of(fields, "sampling_params", {})
@@ -71,7 +72,7 @@ def _sample_count(path: bytes, fields: Fields) -> int:
 def _one_sample(path: bytes, fields: Fields, sample: int) -> Fields:
     """Seeds count up, as within vLLM, since equal seeds would give equal samples."""
     fields = {name: value for name, value in fields.items() if name != "rid"}  # SGLang refuses a repeated one.
-    if path != _NATIVE:
+    if path != GENERATE:
         changes = _single(value_of(fields, "seed"), "seed", sample)
         return {**fields, **{name: raw(value) for name, value in changes.items()}}
     given = value_of(fields, "sampling_params")

@@ -9,14 +9,16 @@ from frontends.disagg.ranks import engine_of
 from ipc.workers import Worker
 
 
-def dialect_of(worker: Worker) -> type[Dialect] | None:
-    match engine_of(worker):
+def dialect_of(decode: Worker, *prefill: Worker) -> type[Dialect] | None:
+    """A connector or a schedule counts whichever side it was configured on."""
+    specs = [worker.spec for worker in (decode, *prefill)]
+    match engine_of(decode):
         case "generator":
             return Generators
         case "vllm":
-            return Mooncake if worker.spec.kv_connector == "mooncake" else Nixl
+            return Mooncake if any(spec.kv_connector == "mooncake" for spec in specs) else Nixl
         case "sglang":
             return Sglang
         case "trtllm":
-            return GenerationFirst if worker.spec.schedule_style == "generation_first" else ContextFirst
+            return GenerationFirst if any(spec.schedule_style == "generation_first" for spec in specs) else ContextFirst
     return None

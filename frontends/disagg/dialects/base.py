@@ -7,13 +7,10 @@ from typing import ClassVar
 
 from frontends import json_body
 from frontends.json_body import Fields
-from frontends.lifecycle.interfaces import Call
+from frontends.lifecycle.interfaces import CHAT, COMPLETIONS, Call
 from ipc.workers import Worker
 
-COMPLETIONS = b"/v1/completions"
-CHAT = b"/v1/chat/completions"
 MESSAGES = b"/v1/messages"
-GENERATE = b"/generate"
 DEFAULT_BOOTSTRAP_PORT = 8998
 
 
@@ -57,6 +54,11 @@ class Dialect(ABC):
     def after_prefill(self, reply: Fields) -> Call | Finished | None:
         """What follows the prefill worker's reply. None: it kept no KV, so decode gets the plain request."""
         raise NotImplementedError
+
+    @property
+    def output_proves_transfer(self) -> bool:
+        """Once decode has given output, it needs the prefill worker no more, or finds out by itself."""
+        return True
 
     @property
     def amends(self) -> bool:

@@ -5,11 +5,11 @@ from typing import Any
 
 from xxhash import xxh3_64_intdigest
 
-from frontends.disagg.dialects.base import CHAT, COMPLETIONS, GENERATE, Dialect
+from frontends.disagg.dialects.base import Dialect
 from frontends.disagg.ranks import sglang_before
-from frontends.disagg.split import batch_of
+from frontends.disagg.split import GENERATE, batch_of
 from frontends.json_body import Fields, value_of
-from frontends.lifecycle.interfaces import Call
+from frontends.lifecycle.interfaces import CHAT, COMPLETIONS, Call
 from ipc.addresses import Endpoint
 
 _PROMPT_LOGPROBS = ("input_token_logprobs", "input_top_logprobs", "input_token_ids_logprobs")
@@ -50,6 +50,10 @@ class Sglang(Dialect):
         if rank is None:
             return room
         return room - room % max(self.prefill.facts.dp_size, rank + 1) + rank
+
+    @property
+    def output_proves_transfer(self) -> bool:
+        return len(batch_of(self.call.path, self.fields)) <= 1
 
     @property
     def amends(self) -> bool:

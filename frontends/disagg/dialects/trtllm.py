@@ -5,9 +5,9 @@ import json
 from dataclasses import replace
 from typing import Any
 
-from frontends.disagg.dialects.base import CHAT, BadHandoff, Dialect, Finished
+from frontends.disagg.dialects.base import BadHandoff, Dialect, Finished
 from frontends.json_body import Fields, value_of
-from frontends.lifecycle.interfaces import Call
+from frontends.lifecycle.interfaces import CHAT, Call
 
 _PROMPT_IDS = ("prompt_token_ids", "prompt_token_ids_b64")
 
@@ -33,7 +33,7 @@ class _Trtllm(Dialect):
         if isinstance(endpoints := params.get("ctx_info_endpoint"), list):
             params["ctx_info_endpoint"] = endpoints[0] if endpoints else None
         call = self.shaped({**changes, "disaggregated_params": params})
-        key = self.decode.spec.internal_auth_key
+        key = self.decode.spec.internal_auth_key or self.prefill.spec.internal_auth_key
         if key and (signed := signature(key, params)):
             return replace(call, headers=b"%bx-trtllm-disagg-auth: %b\r\n" % (call.headers, signed))
         return call

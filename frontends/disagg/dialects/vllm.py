@@ -1,8 +1,8 @@
 """vLLM: prefill first, for one token, which is discarded. Decode then gets the client's own request."""
 
-from frontends.disagg.dialects.base import CHAT, COMPLETIONS, MESSAGES, BadHandoff, Dialect
+from frontends.disagg.dialects.base import MESSAGES, BadHandoff, Dialect
 from frontends.json_body import Fields, value_of
-from frontends.lifecycle.interfaces import Call
+from frontends.lifecycle.interfaces import CHAT, COMPLETIONS, Call
 from ipc.addresses import Endpoint, host_port
 
 

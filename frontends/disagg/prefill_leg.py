@@ -1,0 +1,61 @@
+"""Listens to a prefill worker, whose reply no client sees unless it is an error."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from frontends.disagg.replies import DONE, Documents, ReplyTooLarge, error_status
+from frontends.lifecycle.interfaces import JSON_HEADERS, Failure, Fault
+
+
+@dataclass(frozen=True, slots=True)
+class ErrorReply:
+    status: int
+    headers: bytes
+    body: bytes
+
+
+Setback = Failure | ErrorReply
+
+
+class PrefillListener:
+    """A `Receiver`. It reports once, and after a setback its leg must be cancelled."""
+
+    def __init__(self, on_done: Callable[[list[bytes]], None], on_setback: Callable[[Setback], None]) -> None:
+        self.status = 0
+        self._on_done = on_done
+        self._on_setback = on_setback
+        self._documents: list[bytes] = []
+
+    def on_head(self, status: int, headers: bytes, events: bool, length: int | None) -> None:
+        self.status, self._headers = status, headers
+        self._reply = Documents(events and status == 200)
+
+    def on_body(self, data: bytes) -> None:
+        try:
+            self._take(self._reply.feed(data))
+        except ReplyTooLarge as error:
+            self._on_setback(Failure(Fault.BROKEN, str(error)))
+
+    def on_end(self) -> None:
+        documents = self._reply.end()
+        if self.status >= 400:
+            self._on_setback(ErrorReply(self.status, self._headers, documents[0]))
+        elif self.status != 200:
+            self._on_setback(Failure(Fault.BROKEN, f"it answered {self.status}"))
+        elif self._take(documents):
+            if self._documents:
+                self._on_done(self._documents)
+            else:
+                self._on_setback(Failure(Fault.BROKEN, "its stream ended early"))
+
+    def on_failure(self, failure: Failure) -> None:
+        self._on_setback(failure)
+
+    def _take(self, documents: list[bytes]) -> bool:
+        for document in documents:
+            if status := error_status(document):
+                self._on_setback(ErrorReply(status, JSON_HEADERS, document))
+                return False
+            if document != DONE:
+                self._documents.append(document)
+        return True
