@@ -105,6 +105,7 @@ class Choice:
 class Generation:
     def __init__(self, request_id: int, model: str, request: Request, pieces: Pieces) -> None:
         self.stream = request.stream
+        self.spoiled = False  # A bug lost some of its output, so that going on would leave a gap.
         self._id, self._n, self._cache_salt = request_id, request.n, request.cache_salt
         self._format = (ChatFormat if request.chat else CompletionFormat)(request_id, model, pieces)
         self._choices = [Choice(index, request, pieces, self._format) for index in range(len(request.samplings))]

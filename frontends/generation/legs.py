@@ -17,6 +17,7 @@ _FAULTS = {
     Loss.NO_GENERATOR: Fault.UNREACHABLE,
     Loss.PROXY_GONE: Fault.PATH_LOST,
     Loss.GENERATOR_GONE: Fault.BROKEN,
+    Loss.LISTENER_FAILED: Fault.PATH_LOST,
 }
 _GOING_WELL = (None, End.STOP, End.LENGTH)
 
@@ -41,9 +42,8 @@ class _Leg(ABC):
     def __init__(
         self, proxies: Proxies, call: Call, worker: WorkerSpec, receiver: Receiver, transfer: Transfer | None = None
     ) -> None:
-        assert call.generation and call.generation.unfinished(), "the call must be prepared, and not yet answered"
+        assert call.generation, "the call must be prepared"
         self._generation: Generation = call.generation
-        self._worker = worker
         self._receiver = receiver
         self._head_sent = self._cancelled = False
         self._streams: dict[int, Stream] = {}
@@ -51,6 +51,8 @@ class _Leg(ABC):
             submit = self._generation.submit(choice, call.priority)
             submit.transfer = replace(transfer, part=choice.index) if transfer else None
             self._streams[choice.index] = proxies.open(worker, submit, _Listener(self, choice))
+        # Its last token and its ending leave in one piece, so nothing can fail between them.
+        assert self._streams, "the call has been answered"
 
     def cancel(self) -> None:
         self._cancelled = True
@@ -79,6 +81,8 @@ class _Leg(ABC):
 
     def on_loss(self, loss: Loss) -> None:
         self._drop_streams()
+        if loss is Loss.LISTENER_FAILED:
+            self._generation.spoiled = True
         self._fail(_FAULTS[loss], loss.value)
 
     def _drop_streams(self) -> None:
@@ -86,7 +90,7 @@ class _Leg(ABC):
             self._streams.popitem()[1].cancel()
 
     def _fail(self, fault: Fault, cause: str) -> None:
-        self._receiver.on_failure(Failure(fault, f"The generator {self._worker.id} failed: {cause}"))
+        self._receiver.on_failure(Failure(fault, cause))
 
     def _reply_error(self, error: ApiError) -> None:
         self._reply(error.status, error.headers(), error.body())
@@ -108,6 +112,10 @@ class ReplyLeg(_Leg):
 
     def on_progress(self, choice: Choice, delta: Delta) -> None:
         generation = self._generation
+        if generation.spoiled:
+            self._drop_streams()
+            self._reply_error(ApiError(500, "The frontend failed; its log has the cause."))
+            return
         if not self._head_sent and generation.stream:
             self._head_sent = True
             self._receiver.on_head(200, SSE_HEADERS, True, None)

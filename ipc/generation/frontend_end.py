@@ -28,6 +28,7 @@ class Loss(Enum):
     NO_GENERATOR = "it is not running"
     PROXY_GONE = "the connection to its proxy broke"
     GENERATOR_GONE = "it went away"
+    LISTENER_FAILED = "its output could not be handled"
 
 
 class Listener(Protocol):
@@ -195,7 +196,7 @@ class FrontendEnd:
                 # The rest of the message is other streams' tokens, which must not be lost with it.
                 log.exception("a stream's listener failed")
                 self.cancel(stream)
-                stream.listener.on_loss(Loss.PROXY_GONE)
+                stream.listener.on_loss(Loss.LISTENER_FAILED)
 
     def _submit_waiting(self) -> None:
         for number, (generator, submit) in list(self._waiting.items()):
