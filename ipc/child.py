@@ -5,6 +5,7 @@ from its main loop, never from a side thread, which would go on beating while th
 """
 
 import asyncio
+import contextlib
 import logging
 import os
 import signal
@@ -21,7 +22,7 @@ from ipc import metrics
 from ipc.counters import Counters
 from ipc.logs import LogSettings, configure_logging
 from ipc.rundir import RunDir
-from ipc.wire import FrameReader, frame
+from ipc.wire import WIRE_VERSION, FrameReader, frame
 from ipc.workers import WorkerSpec
 
 ProcessRole = Literal["frontend", "coordinator", "proxy", "generator", "engine"]
@@ -46,6 +47,7 @@ class Boot(Struct, tag=True, kw_only=True):
     sockets: tuple[int, ...] = ()  # listeners: a frontend's public ones; the coordinator's Unix, then TCP
     log: LogSettings = LogSettings()
     settings: bytes = b""  # the role's own settings, in msgpack
+    wire_version: int = WIRE_VERSION  # the supervisor's
 
 
 class Drain(Struct, tag=True):
@@ -136,11 +138,13 @@ class Child(Generic[S]):
         boot = self._inbox.pop(0)
         assert isinstance(boot, Boot)
         self.boot = boot
+        if boot.wire_version != WIRE_VERSION:
+            self.cannot_boot("the installed release cannot run beside the one that is running; restart the fleet")
         self.settings = self.decode_settings(boot.settings)
         self.run_dir = RunDir(boot.run_dir)
         self.counters = Counters(boot.counters_fd, boot.lane)
         self._beat_due = 0.0
-        configure_logging(boot.log, boot.name)
+        configure_logging(boot.log)
         with open("/proc/self/comm", "w") as name:
             name.write(boot.name)
 
@@ -150,9 +154,9 @@ class Child(Generic[S]):
     def fileno(self) -> int:
         return self._socket.fileno()
 
-    def send(self, message: ToSupervisor) -> None:
+    def send(self, message: ToSupervisor, flags: int = 0) -> None:
         try:
-            self._socket.sendall(frame(message))
+            self._socket.sendall(frame(message), flags)
         except ConnectionError:
             self._orphaned()
 
@@ -173,7 +177,9 @@ class Child(Generic[S]):
             lag = max(0.0, now - self._beat_due) if self._beat_due else 0.0
             self.counters.set(metrics.LOOP_LAG, lag, self.boot.role, str(self.boot.slot))
             self._beat_due = now + HEARTBEAT_SECONDS
-            self.send(Heartbeat())
+            # A stopped supervisor reads nothing, and must not stop us too. So small a frame goes whole or not at all.
+            with contextlib.suppress(BlockingIOError):
+                self.send(Heartbeat(), socket.MSG_DONTWAIT)
 
     def attach(self, on_message: Callable[[ToChild], None], drain_timeout: float) -> None:
         """For a child on asyncio: beats from the running loop, and delivers messages and SIGTERM as a `Drain`."""

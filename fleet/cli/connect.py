@@ -38,32 +38,28 @@ def _locate(run_dir: str | None, port: int | None, config: str | None) -> RunDir
     if run_dir:
         return RunDir(os.path.expanduser(run_dir))
     from fleet.cli.options import reported
-    from fleet.settings.load import Sources, load_address
+    from fleet.settings.load import load_address
+    from fleet.settings.sources import Sources
 
     with reported():
         run_dir, port = load_address(Sources.gather({"port": str(port)} if port else {}, config))
     if run_dir:
         return RunDir(run_dir)
-    running = [path.parent for root in places.run_roots() for path in _supervisor_sockets(root)]
-    for directory in running:
-        if directory.name == str(port):
-            return RunDir(directory)
-    others = ", ".join(sorted({directory.name for directory in running}))
+    found = [path.parent for root in places.run_roots() for path in _supervisor_sockets(root)]
+    # A killed fleet leaves its socket behind, so the newest is the one to ask.
+    if matching := [directory for directory in found if directory.name == str(port)]:
+        return RunDir(max(matching, key=lambda directory: directory.stat().st_mtime))
+    others = ", ".join(sorted({directory.name for directory in found}))
     hint = f"There is one on port {others}: add --port." if others else "Name another with --port, --run-dir or -c."
     raise click.ClickException(f"no fleet of this user is running on port {port}. {hint}")
 
 
 def _supervisor_sockets(root: Path) -> list[Path]:
-    def answers(path: Path) -> bool:
-        with socket.socket(socket.AF_UNIX) as probe:
-            probe.settimeout(1)
-            return probe.connect_ex(RunDir(path.parent).socket_path(path.name)) == 0
-
     try:
         # Anyone can make a directory in /tmp, and stand in it for a fleet.
         if root.parent == Path("/tmp") and root.stat().st_uid != os.getuid():
             return []
-        return [path for path in root.glob(f"*/{SUPERVISOR_SOCKET}") if answers(path)]
+        return list(root.glob(f"*/{SUPERVISOR_SOCKET}"))
     except OSError:
         return []
 

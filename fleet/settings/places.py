@@ -28,8 +28,3 @@ def default_run_dir(port: int) -> Path:
 def default_state_dir(port: int) -> Path:
     home = _from_environment("XDG_STATE_HOME") or Path(os.path.expanduser("~/.local/state"))
     return _from_environment("STATE_DIRECTORY") or home / "fleet" / str(port)
-
-
-def cache_dir() -> Path:
-    home = _from_environment("XDG_CACHE_HOME") or Path(os.path.expanduser("~/.cache"))
-    return _from_environment("CACHE_DIRECTORY") or home / "fleet"

@@ -8,6 +8,7 @@ from ipc.workers import Dialect, EngineName, KvEventSource, Role
 
 Port = Annotated[int, Meta(ge=1, le=65535)]
 Seconds = Annotated[float, Meta(gt=0, le=10**7)]
+Name = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$")]
 UrlPath = Annotated[str, Meta(pattern=r"^/[!-~]*$")]
 
 
@@ -32,6 +33,9 @@ class WorkerOptions(Struct, frozen=True, kw_only=True):
     ] = None
     kv_connector: Annotated[Literal["nixl", "mooncake"], Meta(description="vLLM's KV connector.")] = "nixl"
     bootstrap_port: Annotated[Port | None, Meta(description="A prefill engine's bootstrap port.")] = None
+    schedule_style: Annotated[
+        Literal["context_first", "generation_first"], Meta(description="Which leg TensorRT-LLM gets first.")
+    ] = "context_first"
     internal_auth_key: Annotated[str | None, Meta(description="TensorRT-LLM's key for disaggregated requests.")] = None
     kv_events: Annotated[
         KvEventSource | None,
@@ -45,16 +49,15 @@ class Upstream(WorkerOptions, frozen=True, kw_only=True):
 
 
 class EngineCommand(WorkerOptions, frozen=True, kw_only=True):
-    """`{port}`, `{port:NAME}`, `{replica}`, `{name}` and `{devices}` are filled in, in `command`, `env` and `kv_events`."""
+    """An engine that the supervisor launches. `fleet.settings.engines` fills in its placeholders."""
 
-    name: Annotated[
-        str,
-        Meta(
-            pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$", description="Its replicas are `NAME-0`, `NAME-1` and so on."
-        ),
-    ]
+    name: Annotated[Name, Meta(description="Its replicas are `NAME-0`, `NAME-1` and so on.")]
     command: Annotated[tuple[str, ...], Meta(min_length=1, description="The program and its arguments; no shell.")]
     env: Annotated[dict[str, str], Meta(description="Variables to add to its environment.")] = {}
+    files: Annotated[
+        dict[Name, str], Meta(description="Files to write before it starts, by name. `{file:NAME}` is one's path.")
+    ] = {}
+    numbered: Annotated[bool, Meta(description="If false, its only replica is called `NAME`.")] = True
     working_dir: Annotated[str | None, Meta(description="Where it runs. By default, where `fleetctl up` does.")] = None
     replicas: Annotated[int, Meta(ge=0, le=256, description="How many to run.")] = 1
     devices: Annotated[tuple[str, ...], Meta(description="Accelerators, split evenly among the replicas.")] = ()

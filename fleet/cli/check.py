@@ -1,0 +1,34 @@
+"""`fleetctl check`."""
+
+import click
+
+from fleet.cli.options import reported, settings_options
+from fleet.settings.installed import check_installed, local_models, missing_programs
+from fleet.settings.load import load
+from fleet.settings.show import show
+from fleet.settings.sources import Sources
+from ipc.logs import printable
+
+
+@click.command()
+@settings_options
+def check(sources: Sources) -> None:
+    """Validate the settings, and start nothing.
+
+    It prints those that differ from the defaults, with secrets hidden.
+    """
+    with reported():
+        loaded = load(sources)
+        check_installed(loaded)
+        cached = {model.name for model in local_models(loaded, progress=None)}
+    settings = loaded.settings
+    wanted = [*settings.tokenizers, *([str(settings.model)] if settings.generator_count else [])]
+    downloads = [
+        f"the model {name} is not a folder and not cached: a start will download it"
+        for name in wanted
+        if name not in cached
+    ]
+    # A config is often checked on another machine than the one with the engines.
+    for warning in (*loaded.warnings, *missing_programs(loaded), *downloads):
+        click.echo(f"Warning: {printable(warning)}", err=True)
+    click.echo(f"# The settings are valid.\n{show(settings)}", nl=False)

@@ -1,0 +1,96 @@
+"""`fleetctl systemd`."""
+
+import grp
+import os
+import pwd
+import re
+import sys
+import sysconfig
+from collections.abc import Iterator
+from pathlib import Path
+
+import click
+
+import fleet
+from fleet.cli.options import reported, settings_options
+from fleet.deploy.systemd import render_unit
+from fleet.settings.load import Loaded, load, model_source
+from fleet.settings.sources import CONFIG_VARIABLE, FLAGS, Sources
+
+_GPU_GROUPS = ("video", "render")
+
+
+def _unit_word(context: click.Context, parameter: click.Parameter, value: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_-]{0,30}", value):
+        raise click.BadParameter("use up to 31 letters, digits, '-' and '_', starting with a letter")
+    return value
+
+
+@click.command()
+@click.option("--name", default="fleet", show_default=True, callback=_unit_word, help="The unit's name.")
+@click.option("--user", default="fleet", show_default=True, callback=_unit_word, help="The user that it runs as.")
+@settings_options
+def systemd(sources: Sources, name: str, user: str) -> None:
+    """Print a systemd unit that runs `up` with these flags."""
+    if user == "root":
+        raise click.BadParameter("Fleet needs no privileges; name another user", param_hint="--user")
+    if re.search(r"@|password=", str(sources.flags.get("store", ""))):
+        raise click.UsageError("every user can read a unit: put the store's URL in the config file, not in --store")
+    with reported():
+        loaded = load(sources)
+    settings, program = loaded.settings, _program()
+    config = ["-c", os.path.normpath(sources.config_path)] if sources.config_path else []
+    # The reload command must find the fleet even when the file is broken.
+    run_dir = settings.run_dir or f"/run/{name}/{settings.port}"
+    flags = [*_flags(loaded, sources), *([] if settings.run_dir else ["--run-dir", run_dir])]
+    readable = [*program[:1], fleet.__file__, os.path.realpath(sys.executable), *config[1:], *_files(loaded)]
+    for note in _notes(sources, name, user):
+        click.echo(note, err=True)
+    unit = render_unit(
+        name=name,
+        user=user,
+        groups=[group.gr_name for group in grp.getgrall() if group.gr_name in _GPU_GROUPS],
+        start=[*program, "up", *config, *flags],
+        reload=[*program, "reload", "--run-dir", run_dir],
+        working_dir=sources.directory if _relies_on_directory(loaded, sources) else None,
+        readable=readable,
+        writable=[path for path in (settings.run_dir, settings.state_dir) if path],
+        low_port=any(0 < port < 1024 for port in (settings.port, settings.coordinator_port)),
+        drain_timeout=settings.drain_timeout,
+    )
+    click.echo(unit, nl=False)
+
+
+def _program() -> list[str]:
+    script = Path(sysconfig.get_path("scripts"), "fleetctl")
+    return [str(script if script.exists() else Path(sys.argv[0]).absolute())]
+
+
+def _flags(loaded: Loaded, sources: Sources) -> Iterator[str]:
+    for name, given in sources.flags.items():
+        if name.endswith(("-dir", "-file")):
+            given = getattr(loaded.settings, FLAGS[name].setting)
+        for value in [given] if isinstance(given, str) else given:
+            yield from [f"--{name}", value] if FLAGS[name].metavar else [f"--{name}"]
+
+
+def _relies_on_directory(loaded: Loaded, sources: Sources) -> bool:
+    """A model's name is the path as it was written, so it cannot be made absolute."""
+    return "model" in sources.flags and model_source(loaded) != loaded.settings.model
+
+
+def _files(loaded: Loaded) -> Iterator[str]:
+    settings = loaded.settings
+    named = [model_source(loaded), settings.api_keys_file, settings.admin_token_file, *settings.tokenizers.values()]
+    named += [settings.http.tls_cert, settings.http.tls_key, *(worker.ca_file for worker in loaded.upstreams)]
+    named += [word for entry in settings.engines for word in (*entry.command, entry.working_dir)]
+    return (path for path in named if path)
+
+
+def _notes(sources: Sources, name: str, user: str) -> Iterator[str]:
+    try:
+        pwd.getpwnam(user)
+    except KeyError:
+        yield f"Note: create the unit's user with: useradd --system --no-create-home --shell /usr/sbin/nologin {user}"
+    if variables := sorted(sources.variables.keys() - {CONFIG_VARIABLE}):
+        yield f"Note: the unit does not inherit {', '.join(variables)}; put them in /etc/{name}/environment"

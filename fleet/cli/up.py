@@ -1,0 +1,53 @@
+"""`fleetctl up`."""
+
+import asyncio
+import contextlib
+import resource
+import signal
+
+import click
+
+from fleet.cli.options import reported, settings_options
+from fleet.settings.load import load
+from fleet.settings.sources import Sources
+from fleet.supervisor.output import Log
+from fleet.supervisor.premises import Premises, StartError
+from fleet.supervisor.supervisor import SIGNALS, Supervisor
+from ipc.logs import configure_logging, style_of
+
+_MAX_OPEN_FILES = 2**20
+
+
+@click.command()
+@settings_options
+def up(sources: Sources) -> None:
+    """Run a fleet in the foreground.
+
+    With no worker flags it serves a small model on one embedded generator. Settings come from flags, then FLEET_*
+    variables, then the config file. SIGTERM and SIGINT drain and stop it; SIGHUP reloads it.
+    """
+    # Until the loop can handle them, signals wait.
+    signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+    with reported():
+        settings = load(sources).settings
+    _raise_open_file_limit()
+    output = Log(style_of(settings.log))
+    configure_logging(settings.log, output.write)
+
+    async def supervise(premises: Premises) -> None:
+        await Supervisor(sources, premises, output).run()
+
+    try:
+        with reported(), contextlib.closing(Premises(settings)) as premises:
+            asyncio.run(supervise(premises))
+    except StartError as error:
+        raise click.ClickException(str(error)) from None
+    finally:
+        output.flush()
+
+
+def _raise_open_file_limit() -> None:
+    """Every stream takes two descriptors, and the usual soft limit is 1024. Children inherit the new one."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MAX_OPEN_FILES)), hard))

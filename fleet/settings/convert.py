@@ -1,0 +1,155 @@
+"""Turns a tree of text into typed structs, with errors that give the place, the setting and what it takes."""
+
+import math
+import os
+import re
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from msgspec import Struct, inspect
+
+from fleet.settings.fields import Field, alternatives, expectation, fields_of, is_path, is_secret
+from fleet.settings.tree import Node, SettingsError, nearest
+
+S = TypeVar("S", bound=Struct)
+
+_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+_INTEGER = re.compile(r"[-+]?[0-9]{1,19}")
+_NUMBER = re.compile(r"[-+]?([0-9]+(_[0-9]+)*\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
+
+
+def convert(node: Node, struct: type[S], name: str = "") -> S:
+    """`name` is the struct's own place among the settings, such as `engines[0]`."""
+    fields, values = fields_of(struct), dict[str, Any]()
+    if isinstance(node.value, str) and (first := _shorthand(fields)):
+        node = replace(node, value={first: node})
+    if not isinstance(node.value, dict | None):
+        raise node.error(f"{name or 'the file'} must be a map of `name: value` lines")
+    seen: dict[str, Node] = {}
+    for key, item in (node.value or {}).items():
+        if key.startswith("x-"):  # a home for YAML anchors, as in Compose files
+            continue
+        field = fields.get(key.replace("-", "_"))
+        if field is None:
+            raise _unknown(key, item, fields, name)
+        if field.name in seen:
+            raise item.error(f"{key!r} is set twice; it is also at {seen[field.name].where}")
+        seen[field.name] = item
+        label = f"{name}.{field.name}".lstrip(".")
+        if item.value is not None:
+            values[field.name] = _value(item, field.type, label, field.name)
+        elif is_secret(field.name):
+            raise item.error(f"{label} has no value; remove the line to go without it")
+    for field in fields.values():
+        if field.required and field.name not in values:
+            raise node.error(f"{name} needs `{field.name}`")
+    try:
+        return struct(**values)
+    except ValueError as error:
+        raise node.error(f"{name}: {error}" if name else str(error)) from None
+
+
+def plain(node: Node) -> Any:
+    """Untyped data, by YAML 1.2's rules: `no` and `12:30` are text."""
+    if isinstance(node.value, dict):
+        return {key: plain(item) for key, item in node.value.items()}
+    if isinstance(node.value, list):
+        return [plain(item) for item in node.value]
+    if node.value is None or node.quoted:
+        return node.value
+    if node.value.lower() in ("true", "false"):
+        return node.value.lower() == "true"
+    if _INTEGER.fullmatch(node.value) and abs(int(node.value)) < 2**63:
+        return int(node.value)
+    return float(node.value) if _NUMBER.fullmatch(node.value) else node.value
+
+
+def _shorthand(fields: dict[str, Field]) -> str | None:
+    """A bare value stands for a struct's only required field, or for its `url`."""
+    required = [name for name, field in fields.items() if field.required]
+    return required[0] if len(required) == 1 else "url" if "url" in fields else None
+
+
+def _unknown(key: str, item: Node, fields: dict[str, Field], name: str) -> SettingsError:
+    sections = {section: fields_of(field.section) for section, field in fields.items() if field.section}
+    nested = {inner: f"{section}.{inner}" for section, members in sections.items() for inner in members}
+    spelt = key.strip().lower().replace("-", "_")
+    match = spelt if spelt in nested and spelt not in fields else nearest(spelt, fields) or nearest(spelt, nested)
+    if match:
+        hint = f"did you mean {match if match in fields else nested[match]!r}?"
+    else:
+        hint = f"the settings here are {', '.join(fields)}"
+    # `api_key:secret`, with its space missing, is a key to YAML.
+    shown = re.sub(r"([:= ]).+", r"\1...", key)[:60]
+    return item.error(f"unknown setting {shown!r}{f' in {name}' if name else ''}; {hint}")
+
+
+def _value(node: Node, kind: inspect.Type, label: str, field: str) -> Any:
+    members = alternatives(kind)
+    if isinstance(members[0], inspect.AnyType):
+        return plain(node)
+    for member in members:
+        if (value := _structured(node, member, label, field)) is not None:
+            return value
+        if isinstance(node.value, str) and (value := _scalar(node.value, member)) is not None:
+            return _path(node, value, label) if is_path(field) and isinstance(value, str) else value
+    if isinstance(node.value, str):
+        found = "" if is_secret(field) else f", not {node.value[:80]!r}"
+    else:
+        found = {dict: ", not a map", list: ", not this list"}.get(type(node.value), ", not empty")
+    raise node.error(f"{label} must be {expectation(kind)}{found}")
+
+
+def _structured(node: Node, kind: inspect.Type, label: str, field: str) -> Any:
+    if isinstance(kind, inspect.StructType) and node.value is not None:
+        return convert(node, kind.cls, label)
+    if isinstance(kind, inspect.DictType) and isinstance(node.value, dict):
+        return {
+            _value(replace(item, value=key), kind.key_type, f"a key of {label}", ""): _value(
+                item, kind.value_type, f"{label}.{key}", field
+            )
+            for key, item in node.value.items()
+        }
+    if isinstance(kind, inspect.CollectionType) and node.value is not None:
+        items = node.value if isinstance(node.value, list) else [node]
+        if len(items) >= (kind.min_length or 0):
+            values = [_value(item, kind.item_type, f"{label}[{index}]", field) for index, item in enumerate(items)]
+            return values if isinstance(kind, inspect.ListType) else tuple(values)
+    return None
+
+
+def _scalar(text: str, kind: inspect.Type) -> Any:
+    """None when the text is not of that type."""
+    word = text.strip().lower()
+    match kind:
+        case inspect.StrType():
+            fits = len(text) >= (kind.min_length or 0) and (not kind.pattern or re.fullmatch(kind.pattern, text))
+            return text if fits and not re.search(r"[\0\ud800-\udfff]", text) else None
+        case inspect.BoolType():
+            return _BOOLEANS.get(word)
+        case inspect.LiteralType():
+            return next((value for value in kind.values if str(value).lower() == word), None)
+        case inspect.IntType() | inspect.FloatType() if _NUMBER.fullmatch(word):
+            number: float = int(word) if _INTEGER.fullmatch(word) else float(word)
+            if not math.isfinite(number) or abs(number) >= 2**63 or not _within(number, kind):
+                return None
+            if isinstance(kind, inspect.FloatType):
+                return float(number)
+            # "8.000" is eight thousand to some and eight to others.
+            return int(number) if number == int(number) and not re.fullmatch(r".*\.[0-9]{3}", word) else None
+    return None
+
+
+def _within(number: float, kind: inspect.IntType | inspect.FloatType) -> bool:
+    return (
+        (kind.gt is None or number > kind.gt)
+        and (kind.ge is None or number >= kind.ge)
+        and (kind.lt is None or number < kind.lt)
+        and (kind.le is None or number <= kind.le)
+    )
+
+
+def _path(node: Node, text: str, label: str) -> str:
+    if not text.strip():
+        raise node.error(f"{label} must be a path, not empty")
+    return os.path.normpath(node.base / os.path.expanduser(text))

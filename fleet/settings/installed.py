@@ -1,0 +1,72 @@
+"""The checks that depend on what this machine has: plug-ins, extras, programs and models."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from coordinator.routing.policy import PolicyError, check_policy
+from fleet.generator.engines.catalog import check_engine, needs_weights
+from fleet.generator.errors import ModelError
+from fleet.generator.fetch import fetch_model, find_model
+from fleet.settings.fields import fields_of
+from fleet.settings.load import Loaded, model_source
+from fleet.settings.schema import Settings
+from fleet.settings.tree import Node
+from ipc.settings.generation import LocalModel
+
+
+@contextlib.contextmanager
+def _blaming(node: Node) -> Iterator[None]:
+    try:
+        yield
+    except (ModelError, PolicyError) as error:
+        raise node.error(str(error)) from None
+
+
+def check_installed(loaded: Loaded) -> None:
+    settings, tree = loaded.settings, loaded.tree
+    policies = {("policy",): settings.policy} | {("routing", "roles", k): v for k, v in settings.routing.roles.items()}
+    for path, policy in (policies | {("routing", "models", k): v for k, v in settings.routing.models.items()}).items():
+        with _blaming(tree.find(*path)):
+            check_policy(policy)
+    if settings.generator_count:
+        with _blaming(tree.find(next((key for key in ("engine_options", "engine") if tree.has(key)), "precision"))):
+            check_engine(settings.engine, settings.engine_options, settings.precision)
+    for name, field in fields_of(Settings).items():
+        # A section may know why it cannot work here.
+        if field.section and (problem := getattr(getattr(settings, name), "problem", lambda: None)()):
+            raise tree.find(name).error(problem)
+
+
+def missing_programs(loaded: Loaded) -> Iterator[str]:
+    for entry in loaded.settings.engines:
+        program, folder = entry.command[0], entry.working_dir or "."
+        if not os.path.isdir(folder):
+            yield f"{entry.name}: its working_dir, {folder}, is not a directory"
+        elif "/" in program and not shutil.which(os.path.join(folder, program)):
+            yield f"{entry.name}: {program} is not an executable file"
+        elif "/" not in program and not shutil.which(program, path=entry.env.get("PATH")):
+            hint = "; give the command as a list of arguments" if " " in program else ""
+            yield f"{entry.name}: {program.partition(' ')[0] + (' ...' if hint else '')} is not on PATH{hint}"
+
+
+def local_models(loaded: Loaded, progress: Callable[[str], None] | None) -> tuple[LocalModel, ...]:
+    """Downloads what is not cached. With no `progress` it downloads nothing, and leaves those models out."""
+    settings, models = loaded.settings, []
+    wanted = [(name, source, False) for name, source in settings.tokenizers.items()]
+    if settings.generator_count:
+        wanted = [(str(settings.model), model_source(loaded), True), *(w for w in wanted if w[0] != settings.model)]
+    for name, source, generated in wanted:
+        with _blaming(loaded.tree.find("model") if generated else loaded.tree.find("tokenizers", name)):
+            weights = generated and needs_weights(settings.engine)
+            folder: Path | None = (
+                fetch_model(source, weights=weights, progress=progress)
+                if progress
+                else find_model(source, weights=weights)
+            )
+        if folder:
+            limit = settings.max_context if generated else None
+            models.append(LocalModel(name=name, directory=str(folder), max_context=limit, generated=generated))
+    return tuple(models)

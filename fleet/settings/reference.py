@@ -1,0 +1,72 @@
+"""Rewrites the tables of docs/settings.md from the code: `python -m fleet.settings.reference docs/settings.md`."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from msgspec import inspect
+
+from fleet.launcher.entry import Preset
+from fleet.settings.fields import Field, alternatives, fields_of
+from fleet.settings.schema import KeyEntry, Settings
+from fleet.settings.sources import FLAGS
+from fleet.settings.workers import EngineCommand, Upstream, WorkerOptions
+
+MARKER = "<!-- Everything below is generated: python -m fleet.settings.reference docs/settings.md -->\n"
+
+
+def refreshed(page: str) -> str:
+    return page.partition(MARKER)[0] + MARKER + "\n".join(_reference()) + "\n"
+
+
+def _reference() -> Iterator[str]:
+    top, shared = fields_of(Settings).values(), fields_of(WorkerOptions)
+    yield from _table("Top level", "", [field for field in top if not field.section], flags=True)
+    yield from _table("Entries of `api_keys`", "A bare string is a `key`.", fields_of(KeyEntry).values())
+    for title, note, struct in (
+        ("Entries of `upstreams`, `prefill` and `decode`", "A bare string is a `url`.", Upstream),
+        (
+            "Entries of `engines` with a command",
+            "See [supervised engines](deployment.md#supervised-engines).",
+            EngineCommand,
+        ),
+        ("Entries of `engines` with a preset", "See [the launcher](launcher.md).", Preset),
+    ):
+        own = [field for field in fields_of(struct).values() if shared.get(field.name) != field]
+        yield from _table(title, note, own)
+    yield from _table("Options of any HTTP engine", "For the three kinds of entry above.", shared.values())
+    for field in top:
+        if field.section:
+            yield from _table(f"`{field.name}`", field.description, fields_of(field.section).values())
+
+
+def _table(title: str, note: str, fields: Iterable[Field], *, flags: bool = False) -> Iterator[str]:
+    flag_of = {flag.setting: f"`--{name}`" for name, flag in FLAGS.items()}
+    yield from ("", f"## {title}", "", *([note, ""] if note else []))
+    yield from (
+        ("| Key | Flag | Default | Meaning |", "|---|---|---|---|")
+        if flags
+        else ("| Key | Default | Meaning |", "|---|---|---|")
+    )
+    for field in fields:
+        cells = [f"`{field.name}`", *([flag_of.get(field.name, "")] if flags else []), _default(field), _meaning(field)]
+        yield "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
+
+
+def _default(field: Field) -> str:
+    if field.required:
+        return "required"
+    if field.default in (None, (), {}, [], "") or field.section:
+        return ""
+    return f"`{str(field.default).lower() if isinstance(field.default, bool) else field.default}`"
+
+
+def _meaning(field: Field) -> str:
+    kind = alternatives(field.type)[0]
+    choices = ", ".join(f"`{value}`" for value in kind.values) if isinstance(kind, inspect.LiteralType) else ""
+    return field.description + (f" One of {choices}." if choices else "")
+
+
+if __name__ == "__main__":
+    path = Path(sys.argv[1])
+    path.write_text(refreshed(path.read_text()))

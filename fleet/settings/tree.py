@@ -1,0 +1,64 @@
+"""Settings as the user wrote them: untyped text, each piece with the place that it came from.
+
+A scalar stays text until its field's type is known. That is why `"8000"` and `8000` are the same port, and why
+`no`, `1.10` and `12:30` survive as names.
+"""
+
+import difflib
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+KeyPath = tuple[str | int, ...]
+
+
+class SettingsError(Exception):
+    """An operator's mistake. The message is complete, and holds no secret."""
+
+
+@dataclass(frozen=True)
+class Node:
+    value: "str | list[Node] | dict[str, Node] | None"
+    where: str  # such as "fleet.yaml:3", "--port" or "FLEET_PORT"
+    base: Path  # what a relative path here starts from
+    quoted: bool = False
+
+    def error(self, message: str) -> SettingsError:
+        return SettingsError(f"{self.where}: {message}")
+
+    def find(self, *path: str | int) -> "Node":
+        """The node at `path`, or the nearest one above it."""
+        node = self
+        for key in path:
+            if isinstance(node.value, dict) and key in node.value:
+                node = node.value[str(key)]
+            elif isinstance(node.value, list) and isinstance(key, int) and key < len(node.value):
+                node = node.value[key]
+            else:
+                break
+        return node
+
+    def has(self, key: str) -> bool:
+        return isinstance(self.value, dict) and key in self.value and self.value[key].value is not None
+
+    def holding(self, data: Any) -> "Node":
+        """Plain data as a tree, all of it from this node's place."""
+        if isinstance(data, dict):
+            return replace(self, value={str(key): self.holding(item) for key, item in data.items()})
+        if isinstance(data, list | tuple):
+            return replace(self, value=[self.holding(item) for item in data])
+        return replace(self, value=None if data is None else str(data), quoted=isinstance(data, str))
+
+
+def overlay(lower: Node, upper: Node) -> Node:
+    """Maps merge key by key. Any other value, a list too, replaces the one below it."""
+    if not (isinstance(lower.value, dict) and isinstance(upper.value, dict)):
+        return upper
+    merged = {key: overlay(lower.value[key], node) if key in lower.value else node for key, node in upper.value.items()}
+    return replace(lower, value={**lower.value, **merged})
+
+
+def nearest(name: str, known: Iterable[str]) -> str | None:
+    matches = difflib.get_close_matches(name, list(known), n=1, cutoff=0.6)
+    return matches[0] if matches else None

@@ -1,0 +1,101 @@
+"""Reads YAML, however it was saved, into a tree that knows its lines."""
+
+import codecs
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import yaml
+
+from fleet.settings.tree import Node, SettingsError
+
+_MAX_FILE_BYTES = 4 * 2**20
+_MAX_NODES = 200_000  # Aliases let a small file stand for a huge one.
+_MAX_DEPTH = 32
+_NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def read_text(path: Path, name: str) -> str:
+    """A small text file in UTF-8, -16 or -32, with any line ends. `name` stands for it in errors."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise SettingsError(f"cannot read {name}: {error.strerror}") from None
+    if len(data) > _MAX_FILE_BYTES:
+        raise SettingsError(f"{name} is larger than {_MAX_FILE_BYTES // 2**20} MiB")
+    unmarked = "utf-16-le" if data[1:4:2] == b"\0\0" else "utf-16-be" if data[0:3:2] == b"\0\0" else "utf-8-sig"
+    encoding = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), unmarked)
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise SettingsError(f"{name}:{line}: this is not UTF-8 text; save the file as UTF-8") from None
+    return re.sub(r"\r+\n|\r", "\n", text).lstrip("\ufeff").rstrip("\x1a")
+
+
+def parse_yaml(text: str, name: str, base: Path, *, numbered: bool = True) -> Node:
+    def where(line: int) -> str:
+        return f"{name}:{line + 1}" if numbered else name
+
+    remaining = _MAX_NODES
+
+    def build(node: yaml.Node, depth: int) -> Node:
+        nonlocal remaining
+        here = Node(None, where(node.start_mark.line), base)
+        remaining -= 1
+        if remaining < 0 or depth > _MAX_DEPTH:
+            raise here.error("this is nested or repeated too much")
+        if not node.tag.startswith("tag:yaml.org,2002:"):
+            raise here.error("YAML tags are not supported; quote a value that starts with '!'")
+        if isinstance(node, yaml.ScalarNode):
+            quoted = node.style is not None
+            return here if node.tag == _NULL else replace(here, value=node.value, quoted=quoted)
+        if isinstance(node, yaml.SequenceNode):
+            return replace(here, value=[build(item, depth + 1) for item in node.value])
+        own: dict[str, Node] = {}
+        inherited: dict[str, Node] = {}
+        for key, item in node.value:
+            value = replace(build(item, depth + 1), where=where(key.start_mark.line))
+            if not isinstance(key, yaml.ScalarNode):
+                raise value.error("a key must be a name")
+            if key.tag == _MERGE:
+                for source in value.value if isinstance(value.value, list) else [value]:
+                    if not isinstance(source.value, dict):
+                        raise value.error("'<<' takes a map or a list of maps")
+                    inherited = {**source.value, **inherited}
+            elif key.value in own:
+                raise value.error(f"{key.value!r} is set twice; it is also at {own[key.value].where}")
+            else:
+                own[key.value] = value
+        return replace(here, value={**inherited, **own})
+
+    # Tabs that mean nothing, before a line's end or a comment, are an error to PyYAML alone.
+    text = re.sub(r"(?m)[ \t]*\t[ \t]*(?=$|#)", " ", text)
+    text = re.sub(r"(?m)^( *(?:- +)?[\w.-]+:| *-)[ \t]*\t[ \t]*", r"\1 ", text)
+    try:
+        documents = [build(document, 0) for document in yaml.compose_all(text, Loader=yaml.SafeLoader)]
+    except yaml.MarkedYAMLError as error:
+        # PyYAML's own message quotes the line, which may hold a secret.
+        mark = error.problem_mark or error.context_mark
+        problem = re.sub(r"(alias|handle) '.*'", r"\1 (quote a value that starts with '*' or '!')", error.problem or "")
+        if "'\\t'" in problem:
+            problem = "YAML is indented with spaces, not tabs"
+        elif error.context and error.context_mark:
+            problem += f", {error.context} from line {error.context_mark.line + 1}"
+        raise SettingsError(f"{where(mark.line if mark else 0)}: not valid YAML: {problem}") from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position)
+        raise SettingsError(f"{where(line)}: not valid YAML: it holds a control character") from None
+    except RecursionError:
+        raise SettingsError(f"{name}: this is nested too deeply") from None
+    filled = [document for document in documents if document.value is not None]
+    if len(filled) > 1:
+        raise filled[1].error("a second YAML document starts here; keep all settings in one")
+    return filled[0] if filled else Node(None, where(0), base)

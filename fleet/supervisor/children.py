@@ -1,0 +1,147 @@
+"""Gives the reconciler's actions their I/O, and brings back what the processes do."""
+
+import asyncio
+import contextlib
+import os
+import socket
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from fleet.settings.engines import port_is_free
+from fleet.supervisor import probes
+from fleet.supervisor.channel import Channel
+from fleet.supervisor.output import Log, OutputPipe
+from fleet.supervisor.premises import Premises
+from fleet.supervisor.slots import Action, Exit, Kill, Process, Send, Spawn, Terminate
+from fleet.supervisor.spawner import Spawner, describe_exit
+from fleet.supervisor.specs import Command, Plan
+from ipc.child import Boot, CannotBoot, Heartbeat, Ready, ToSupervisor
+from ipc.counters import create_memory
+from ipc.wire import WIRE_VERSION
+
+_MODULES = {
+    "frontend": "frontends",
+    "coordinator": "coordinator",
+    "proxy": "ipc.generation.proxy",
+    "generator": "fleet.generator",
+}
+
+
+class Observer(Protocol):
+    def on_message(self, process: Process, message: ToSupervisor) -> None: ...
+    def on_exit(self, process: Process, end: Exit) -> None: ...
+
+
+@dataclass
+class _Handles:
+    output: OutputPipe | None = None
+    channel: Channel[ToSupervisor] | None = None
+    prober: asyncio.Task[None] | None = None
+
+
+def module_command(module: str, *arguments: object) -> list[str]:
+    # -P: a folder named like one of our packages, in the user's directory, must not be imported in its place.
+    return [sys.executable, "-P", "-m", module, *map(str, arguments)]
+
+
+class Children:
+    def __init__(self, spawner: Spawner, premises: Premises, log: Log, observer: Observer) -> None:
+        self._spawner, self._premises, self._log, self._observer = spawner, premises, log, observer
+        self._counters = create_memory()
+        self._handles: dict[Process, _Handles] = {}
+
+    def perform(self, action: Action, plan: Plan) -> None:
+        process = action.process
+        handles = self._handles.get(process)
+        match action:
+            case Spawn():
+                self._spawn(process, plan)
+            case Send() if handles and handles.channel:
+                handles.channel.send(action.message)
+            case Terminate() if handles and process.pid:
+                self._spawner.terminate(process.pid, process.spec.stop_grace)
+            case Kill() if handles and process.pid:
+                self._spawner.kill(process.pid)
+
+    def _spawn(self, process: Process, plan: Plan) -> None:
+        spec = process.spec
+        handles = self._handles[process] = _Handles()
+        try:
+            with contextlib.ExitStack() as child_ends:
+                handles.output = OutputPipe(lambda record: self._log.write(record, spec.name), ours=not spec.command)
+                child_ends.callback(os.close, handles.output.write_end)
+                if spec.command:
+                    self._launch(process, spec.command, handles, handles.output.write_end)
+                else:
+                    ours, theirs = socket.socketpair()
+                    child_ends.enter_context(theirs)
+                    handles.channel = Channel(ours, ToSupervisor, lambda m: self._observer.on_message(process, m))
+                    self._boot(process, plan, handles.channel, theirs.fileno(), handles.output.write_end)
+            process.started_at = time.time()
+        except OSError as error:
+            cause = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+            loop = asyncio.get_running_loop()
+            loop.call_soon(self._observer.on_message, process, CannotBoot(cause))
+            loop.call_soon(self._exited, process, 1)
+
+    def _boot(self, process: Process, plan: Plan, channel: Channel[ToSupervisor], descriptor: int, output: int) -> None:
+        spec, premises = process.spec, self._premises
+        sockets = (
+            (premises.coordinator.fileno(), premises.admin.fileno()) if spec.role == "coordinator" else spec.sockets
+        )
+        process.pid = self._spawner.spawn(
+            module_command(_MODULES[spec.role], descriptor),
+            lambda code: self._exited(process, code),
+            output=output,
+            descriptors=(descriptor, self._counters, *sockets),
+        )
+        assert process.lane is not None
+        boot = Boot(
+            role=spec.role,
+            slot=spec.slot,
+            name=spec.name,
+            generation=process.generation,
+            lane=process.lane,
+            node=plan.node,
+            run_dir=str(premises.run_dir.path),
+            counters_fd=self._counters,
+            sockets=sockets,
+            log=plan.log,
+            settings=spec.settings,
+            wire_version=WIRE_VERSION,
+        )
+        channel.send(boot)
+
+    def _launch(self, process: Process, command: Command, handles: _Handles, output: int) -> None:
+        probe = command.probe
+        # Whatever holds the port would pass the engine's probe, and be sent its requests.
+        if probe.kind != "none" and not port_is_free(probe.host, probe.port):
+            raise OSError(f"its port, {probe.port}, is already in use")
+        for path, text in command.files.items():
+            self._premises.run_dir.write(Path(path).name, text.encode())
+        process.pid = self._spawner.spawn(
+            command.argv,
+            lambda code: self._exited(process, code),
+            output=output,
+            env=command.env,
+            working_dir=command.working_dir,
+        )
+        report = self._observer.on_message
+        handles.prober = asyncio.create_task(
+            probes.watch(process, lambda: report(process, Ready()), lambda: report(process, Heartbeat()))
+        )
+
+    def _exited(self, process: Process, code: int) -> None:
+        handles = self._handles.pop(process)
+        if handles.prober:
+            handles.prober.cancel()
+        if handles.channel:
+            handles.channel.finish()
+        for path in process.spec.command.files if process.spec.command else ():
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+        output = handles.output.finish() if handles.output else ()
+        self._observer.on_exit(process, Exit(describe_exit(code), code > 0, output))

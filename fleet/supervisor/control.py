@@ -1,0 +1,40 @@
+"""Serves `supervisor.sock`. The run directory's mode is what keeps others out."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import Callable
+
+from fleet.supervisor.calls import Call, Note, Outcome
+from fleet.supervisor.channel import Channel
+
+_MAX_CALLERS = 256
+
+Respond = Callable[[Outcome], None]
+
+
+class Control:
+    def __init__(self, listener: socket.socket, on_call: Callable[[Call, Respond], None]) -> None:
+        self._listener, self._on_call = listener, on_call
+        self._callers: list[Channel[Call]] = []
+        listener.setblocking(False)
+        asyncio.get_running_loop().add_reader(listener, self._accept)
+
+    def note(self, text: str) -> None:
+        """To everyone who is still waiting."""
+        self._callers = [caller for caller in self._callers if not caller.closed]
+        for caller in self._callers:
+            caller.send(Note(text))
+
+    def close(self) -> None:
+        asyncio.get_running_loop().remove_reader(self._listener)
+        for caller in self._callers:
+            caller.close()
+
+    def _accept(self) -> None:
+        with contextlib.suppress(OSError):
+            connection, _ = self._listener.accept()
+            caller: Channel[Call] = Channel(connection, Call, lambda call: self._on_call(call, caller.send))
+            self._callers = [*(other for other in self._callers if not other.closed), caller]
+            if len(self._callers) > _MAX_CALLERS:
+                self._callers.pop(0).close()

@@ -1,0 +1,71 @@
+"""Ends every descendant of a supervisor that was killed. A parent-death signal would miss the grandchildren.
+
+It runs as a script, on the standard library alone, and reads `+PID` and `-PID` lines that name the sessions
+of the supervisor's children. The end of that input means that the supervisor is gone.
+"""
+
+import contextlib
+import os
+import signal
+import sys
+import time
+from collections.abc import Collection
+
+# Set in each child's environment, which finds a descendant that has left both its session and its parent.
+MARK_VARIABLE = "_FLEET_FAMILY"
+
+
+def family(sessions: Collection[int], mark: str) -> set[int]:
+    """The live processes in those sessions or with that mark, and all of their descendants."""
+    wanted, members, children = f"\0{MARK_VARIABLE}={mark}".encode(), set(), dict[int, list[int]]()
+    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        with contextlib.suppress(OSError, ValueError):
+            with open(f"/proc/{pid}/stat", "rb") as file:
+                state, parent, _, session, *rest = file.read().rpartition(b")")[2].split()
+            if state == b"Z" and rest[13] == b"1":  # With more threads, only its first one has ended.
+                continue
+            children.setdefault(int(parent), []).append(pid)
+            if int(session) in sessions:
+                members.add(pid)
+                continue
+            with open(f"/proc/{pid}/environ", "rb") as file:
+                if wanted in b"\0" + file.read():
+                    members.add(pid)
+    pending = list(members)
+    while pending:
+        found = set(children.get(pending.pop(), ())) - members
+        members |= found
+        pending += found
+    return members - {os.getpid()}
+
+
+def kill_family(sessions: Collection[int], mark: str) -> set[int]:
+    """Searches again until no one new turns up, as a process can fork between a search and its signal."""
+    killed: set[int] = set()
+    for _ in range(20):
+        found = family(sessions, mark) - killed
+        if not found:
+            break
+        for pid in found:
+            with contextlib.suppress(OSError):
+                os.kill(pid, signal.SIGKILL)
+        killed |= found
+    return killed
+
+
+def main(mark: str) -> None:
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    with contextlib.suppress(OSError), open("/proc/self/comm", "w") as name:
+        name.write("fleet-guardian")
+    sessions: set[int] = set()
+    for line in sys.stdin:
+        (sessions.add if line[0] == "+" else sessions.discard)(int(line[1:]))
+    kill_family(sessions, mark)
+    # A child that was between its fork and its exec has had time to show its mark.
+    time.sleep(0.2)
+    kill_family(sessions, mark)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,50 @@
+"""systemd's notification protocol. Without `$NOTIFY_SOCKET` it does nothing."""
+
+import contextlib
+import os
+import socket
+import time
+
+from ipc.logs import printable
+
+# Each wait of a start, reload or stop has a deadline of our own, so systemd's is pushed back while we tick.
+_EXTENSION_SECONDS, _EXTEND_EVERY = 60, 5
+
+
+class Notifier:
+    def __init__(self) -> None:
+        address = os.environ.get("NOTIFY_SOCKET", "")
+        self._address = "\0" + address[1:] if address.startswith("@") else address
+        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        self._socket.setblocking(False)
+        period = os.environ.get("WATCHDOG_USEC", "")
+        ours = os.environ.get("WATCHDOG_PID", str(os.getpid())) == str(os.getpid())
+        self._ping_every = int(period) / 4e6 if period.isdigit() and ours else 0
+        self._ping_due = self._extension_due = 0.0
+        self._state = self._status = ""
+
+    def update(self, *, ready: bool, reloading: bool, stopping: bool, status: str) -> None:
+        """Call it often, from the main loop. What systemd could not take is sent again by the next call."""
+        if not self._address:
+            return
+        now, lines = time.monotonic(), []
+        state = self._state
+        if stopping:
+            state = "STOPPING=1"
+        elif state or (ready and not reloading):
+            state = "RELOADING=1" if reloading else "READY=1"
+        if state != self._state:
+            lines += [state, f"MONOTONIC_USEC={int(now * 1e6)}"] if state == "RELOADING=1" else [state]
+        if status != self._status:
+            lines.append(f"STATUS={printable(status)[:500]}")
+        extend, ping = state != "READY=1" and now >= self._extension_due, self._ping_every and now >= self._ping_due
+        if extend:
+            lines.append(f"EXTEND_TIMEOUT_USEC={_EXTENSION_SECONDS * 10**6}")
+        if ping:
+            lines.append("WATCHDOG=1")
+        if lines:
+            with contextlib.suppress(OSError):
+                self._socket.sendto("\n".join(lines).encode(errors="replace"), self._address)
+                self._state, self._status = state, status
+                self._extension_due = now + _EXTEND_EVERY if extend else self._extension_due
+                self._ping_due = now + self._ping_every if ping else self._ping_due

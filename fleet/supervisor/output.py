@@ -1,0 +1,130 @@
+"""The fleet's one log: children's output comes in by pipes, and goes out without ever blocking the loop."""
+
+import asyncio
+import os
+import re
+import select
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+
+from ipc.logs import Record, Style, parse_record, printable, render
+
+_MAX_QUEUED_BYTES = 4 * 2**20
+_MAX_LINE_BYTES = 2**17
+_TAIL_LINES, _TAIL_WIDTH = 20, 400
+_COLOURS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+
+
+class Writer:
+    """Writes from a thread. When no one reads, text beyond a bound is dropped and counted."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.dropped = 0
+        self._descriptor = descriptor
+        self._queue = bytearray()
+        self._changed = threading.Condition()
+        threading.Thread(target=self._run, name="log", daemon=True).start()
+
+    def write(self, text: str) -> bool:
+        with self._changed:
+            if len(self._queue) > _MAX_QUEUED_BYTES:
+                return False
+            self._queue += text.encode(errors="backslashreplace")
+            self._changed.notify_all()
+        return True
+
+    def flush(self, timeout: float) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._queue, timeout)
+
+    def _run(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._queue)
+                data = bytes(self._queue[: 2**16])
+            try:
+                written = os.write(self._descriptor, data)
+            except BlockingIOError:
+                select.select([], [self._descriptor], [])
+                continue
+            except OSError:  # A closed terminal or a full disk is no reason to stop serving.
+                written = len(data)
+            with self._changed:
+                del self._queue[:written]
+                self._changed.notify_all()
+
+
+class Log:
+    def __init__(self, style: Style) -> None:
+        self.style = style
+        self._errors, self._console = Writer(2), Writer(1)
+        self._dropped = 0
+
+    def write(self, record: Record, process: str = "supervisor") -> None:
+        text = render(record, process, self.style, time.time())
+        if self._dropped:
+            notice = Record("warning", f"{self._dropped} lines were dropped while nothing read the log")
+            text = render(notice, "supervisor", self.style, time.time()) + text
+        self._dropped = 0 if self._errors.write(text) else self._dropped + 1
+
+    def announce(self, text: str) -> None:
+        """For the person who started the fleet."""
+        if self.style == "text":
+            self._errors.flush(0.1)
+            self._console.write(text)
+
+    def flush(self) -> None:
+        self._errors.flush(2)
+        self._console.flush(0.5)
+
+
+class OutputPipe:
+    """One child's standard output and error, line by line. `ours` children may send records."""
+
+    def __init__(self, on_record: Callable[[Record], None], *, ours: bool) -> None:
+        self._descriptor, self.write_end = os.pipe()
+        self._on_record, self._ours = on_record, ours
+        self._partial = b""
+        self._tail: deque[str] = deque(maxlen=_TAIL_LINES)
+        self._loop = asyncio.get_running_loop()
+        os.set_blocking(self._descriptor, False)
+        self._loop.add_reader(self._descriptor, self._read)
+
+    def finish(self) -> tuple[str, ...]:
+        """Reads the rest, closes the pipe, and returns the last lines."""
+        for _ in range(64):
+            if not self._read():
+                break
+        self._line(self._partial)
+        self._loop.remove_reader(self._descriptor)
+        os.close(self._descriptor)
+        return tuple(printable(line).encode(errors="backslashreplace").decode() for line in self._tail)
+
+    def _read(self) -> bool:
+        try:
+            data = os.read(self._descriptor, 2**16)
+        except BlockingIOError:
+            return False
+        if not data:
+            self._loop.remove_reader(self._descriptor)
+            return False
+        *lines, self._partial = (self._partial + data).split(b"\n")
+        if len(self._partial) > _MAX_LINE_BYTES:
+            lines.append(self._partial)
+            self._partial = b""
+        for line in lines:
+            self._line(line)
+        return True
+
+    def _line(self, line: bytes) -> None:
+        record = parse_record(line) if self._ours else None
+        if record is None:
+            # Of a progress bar, only the last drawing is kept.
+            text = _COLOURS.sub("", line.rstrip().rpartition(b"\r")[2].decode(errors="replace"))
+            if not text:
+                return
+            record = Record("warning" if self._ours else "info", text)
+        self._tail += (text[:_TAIL_WIDTH] for text in (record.message, *record.traceback.splitlines()))
+        self._on_record(record)

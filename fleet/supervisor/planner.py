@@ -1,0 +1,109 @@
+"""The process that answers one `Order` (see `orders`): `python -m fleet.supervisor.planner FD WIRE_VERSION`."""
+
+import socket
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import replace as replace_loaded
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import asdict, replace
+
+from fleet.settings.installed import check_installed, local_models
+from fleet.settings.load import Loaded, load
+from fleet.settings.tree import SettingsError
+from fleet.supervisor.calls import Note, Outcome
+from fleet.supervisor.orders import Order
+from fleet.supervisor.planning import make_plan
+from fleet.supervisor.specs import Plan
+from ipc.wire import WIRE_VERSION, FrameReader, frame
+
+_FIXED = ("host", "port", "coordinator_host", "coordinator_port", "run_dir", "state_dir")
+_COUNTS = ("http_workers", "generators", "prefill_generators", "decode_generators")
+
+
+class Memory(Struct, kw_only=True):
+    """What one plan's making leaves for the next."""
+
+    text: str = ""
+    configured: dict[str, Any] = {}  # the values of `_FIXED` and `_COUNTS`
+    scaled: dict[str, int] = {}
+    names_workers: bool = False
+    has_keys: bool = False
+    reloads: int = 0
+    ports: dict[str, int] = {}
+
+
+def answer(order: Order, progress: Callable[[str], None]) -> Plan:
+    memory, loaded = msgspec.convert(order.memory, Memory), load(order.sources)
+    configured = {name: getattr(loaded.settings, name) for name in _FIXED + _COUNTS}
+    if order.memory:
+        _refuse_half_written(order, loaded, memory)
+        _refuse_fixed_changes(loaded, memory)
+    # A count set by `fleetctl scale` holds until the settings themselves change it.
+    scaled = {name: count for name, count in memory.scaled.items() if configured[name] == memory.configured[name]}
+    scaled |= order.counts or {}
+    memory = Memory(
+        text=order.sources.text,
+        configured=configured,
+        scaled=scaled,
+        names_workers=loaded.names_workers,
+        has_keys=bool(loaded.settings.api_keys),
+        reloads=memory.reloads + (order.counts is None),
+        ports=memory.ports,
+    )
+    if scaled:
+        flags = order.sources.flags | {name.replace("_", "-"): str(count) for name, count in scaled.items()}
+        loaded = load(replace(order.sources, flags=flags))
+    loaded = replace_loaded(loaded, settings=replace(loaded.settings, **asdict(order.held)))
+    check_installed(loaded)
+    plan = make_plan(loaded, local_models(loaded, progress), memory.reloads, memory.ports)
+    return replace(plan, memory=asdict(memory))
+
+
+def _refuse_half_written(order: Order, loaded: Loaded, memory: Memory) -> None:
+    """A file that is cut short is often valid YAML, and what it has lost falls back to the defaults."""
+    name, text = order.sources.config, order.sources.text
+    if memory.text.strip() and not text.strip():
+        raise SettingsError(f"{name} is empty; if you mean the defaults, write {{}} in it")
+    if not text.endswith("\n") and memory.text.startswith(text) and memory.text[len(text) :].strip():
+        raise SettingsError(f"{name} looks cut short in its last line; if it is complete, end it with a newline")
+    if memory.names_workers and not loaded.names_workers:
+        raise SettingsError(f"{name} no longer names any worker; if you mean the default one, write `generators: 1`")
+    if memory.has_keys and not loaded.settings.api_keys and not loaded.tree.has("api_keys"):
+        raise SettingsError(f"{name} no longer has API keys; if you mean to serve without, write `api_keys: []`")
+
+
+def _refuse_fixed_changes(loaded: Loaded, memory: Memory) -> None:
+    for name in _FIXED:
+        before, after = memory.configured[name], getattr(loaded.settings, name)
+        if before != after:
+            change = " to ".join("its default" if value is None else str(value) for value in (before, after))
+            raise loaded.tree.find(name).error(f"{name} cannot change in a running fleet (from {change}); restart it")
+
+
+def main(descriptor: int, wire_version: int) -> None:
+    channel, sending = socket.socket(fileno=descriptor), threading.Lock()
+
+    def send(message: Plan | Note | Outcome) -> None:
+        with sending:
+            channel.sendall(frame(message))
+
+    if wire_version != WIRE_VERSION:
+        versions = f"wire version {WIRE_VERSION}, not {wire_version}"
+        send(Outcome(f"the installed release cannot run beside the running one ({versions}); restart the fleet"))
+        return
+    reader = FrameReader[Order](Order)
+    while data := channel.recv(2**16):
+        for order in reader.feed(data):
+            try:
+                send(answer(order, lambda text: send(Note(text))))
+            except SettingsError as error:
+                send(Outcome(str(error)))
+            return
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

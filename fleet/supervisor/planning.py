@@ -1,0 +1,214 @@
+"""From checked settings to the processes that they ask for. Only the planner's process runs this."""
+
+import hashlib
+import json
+import os
+import shlex
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+import fleet
+from fleet.settings.engines import EngineInstance, instances
+from fleet.settings.load import Loaded
+from fleet.settings.schema import Settings
+from fleet.settings.upstreams import worker_template
+from fleet.supervisor.specs import Command, Plan, Probe, ProcessSpec
+from ipc.addresses import host_port
+from ipc.child import ProcessRole
+from ipc.settings.coordinator import CoordinatorSettings
+from ipc.settings.frontend import ApiKey, FrontendSettings
+from ipc.settings.generation import LocalModel, ProxySettings
+from ipc.settings.generator import GeneratorSettings
+from ipc.settings.routing import KeyLimits
+from ipc.workers import Role, WorkerSpec
+
+_GENERATOR_START_TIMEOUT = 1800
+
+_encode = msgspec.msgpack.Encoder(order="deterministic").encode
+
+
+def make_plan(loaded: Loaded, models: tuple[LocalModel, ...], reloads: int, ports: dict[str, int]) -> Plan:
+    """`ports` is updated with those picked for engines."""
+    settings, code = loaded.settings, code_fingerprint()
+    coordinator, frontend = _coordinator_settings(loaded, models), _frontend_settings(settings, models)
+    processes = [_own(settings, "coordinator", 0, "coordinator", coordinator, code)]
+    if settings.generator_count:
+        proxy = ProxySettings()
+        processes.append(_own(settings, "proxy", 0, "proxy", proxy, (code, proxy)))
+        processes += _generators(settings, next(model for model in models if model.generated))
+    processes += (_engine(loaded, slot, engine) for slot, engine in enumerate(instances(settings, ports)))
+    for slot in range(settings.http_workers):
+        processes.append(_own(settings, "frontend", slot, f"frontend-{slot}", frontend, (code, reloads, frontend)))
+    return Plan(
+        processes=tuple(processes),
+        drain_timeout=settings.drain_timeout,
+        hang_timeout=settings.hang_timeout,
+        log=settings.log,
+        url=public_url(settings),
+        example=_example(settings),
+        warnings=tuple(loaded.warnings),
+    )
+
+
+def code_fingerprint() -> str:
+    """Changes with our own files, and with the version of any installed package."""
+    root, digest = Path(fleet.__file__).parent.parent, hashlib.sha256()
+    for package in ("coordinator", "fleet", "frontends", "ipc"):
+        for path in sorted((root / package).rglob("*.py")):
+            digest.update(path.read_bytes())
+    installed = [path.name for folder in sys.path for path in Path(folder).glob("*.dist-info")]
+    return _digest((digest.digest(), sorted(installed)))
+
+
+def public_url(settings: Settings) -> str:
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
+    return f"{'https' if settings.http.tls_cert else 'http'}://{host_port(host, settings.port)}"
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(_encode(value)).hexdigest()[:16]
+
+
+def _own(settings: Settings, role: ProcessRole, slot: int, name: str, own: object, fixed: object) -> ProcessSpec:
+    """The process is replaced when `fixed` changes."""
+    return ProcessSpec(
+        role=role,
+        slot=slot,
+        name=name,
+        version=_digest(fixed),
+        settings=_encode(own),
+        silence_timeout=settings.hang_timeout,
+    )
+
+
+def _key_limits(settings: Settings) -> dict[str, KeyLimits]:
+    limits = {str(key.name): msgspec.convert(key, KeyLimits, from_attributes=True) for key in settings.api_keys}
+    return {name: limit for name, limit in limits.items() if limit != KeyLimits()}
+
+
+def _coordinator_settings(loaded: Loaded, models: tuple[LocalModel, ...]) -> CoordinatorSettings:
+    settings = loaded.settings
+    return CoordinatorSettings(
+        upstreams=loaded.upstreams,
+        dialect=settings.dialect,
+        dp_aware=settings.dp_aware,
+        policy=settings.policy,
+        routing=settings.routing,
+        limits=settings.limits,
+        key_limits=_key_limits(settings),
+        aliases=settings.aliases,
+        tokenized_models=tuple(model.name for model in models),
+        admin_token=settings.admin_token,
+        public_url=public_url(settings),
+        cluster=settings.cluster,
+    )
+
+
+def _frontend_settings(settings: Settings, models: tuple[LocalModel, ...]) -> FrontendSettings:
+    return FrontendSettings(
+        http=settings.http,
+        timeouts=settings.timeouts,
+        relay=settings.relay,
+        drain_timeout=settings.drain_timeout,
+        aliases=settings.aliases,
+        local_models=models,
+        max_local_prefill=settings.max_local_prefill,
+        api_keys=tuple(ApiKey(name=str(key.name), secret=key.key) for key in settings.api_keys),
+        limits=settings.limits,
+        key_limits=_key_limits(settings),
+        store=settings.store,
+        tracing=settings.tracing,
+        state_dir=str(settings.state_dir),
+    )
+
+
+def _generators(settings: Settings, model: LocalModel) -> Iterator[ProcessSpec]:
+    groups: list[tuple[str, Role, int]] = [
+        ("prefill", "context", settings.prefill_generators),  # First, as their slots number their KV ports.
+        ("generator", "any", settings.generators or 0),
+        ("decode", "generation", settings.decode_generators),
+    ]
+    members = [(f"{prefix}-{index}", role) for prefix, role, count in groups for index in range(count)]
+    for slot, (name, role) in enumerate(members):
+        fixed = GeneratorSettings(
+            model=model.name,
+            directory=model.directory,
+            engine=settings.engine,
+            engine_options=settings.engine_options,
+            precision=settings.precision,
+            role=role,
+            max_context=settings.max_context,
+            batching=settings.batching,
+            kv_transfer=settings.kv_transfer,
+        )
+        # A new share of the cores is not worth a running generator's cache: it applies from its next start.
+        own = replace(fixed, threads=max(1, usable_cores() // len(members)), drain_timeout=settings.drain_timeout)
+        yield replace(
+            _own(settings, "generator", slot, name, own, fixed),
+            worker=WorkerSpec(id=name, kind="generator", role=role, supervised=True, models=(model.name,)),
+            start_timeout=_GENERATOR_START_TIMEOUT,
+        )
+
+
+def usable_cores() -> int:
+    """The cores that we may run on, or fewer under a container's or a unit's CPU quota."""
+    cores = len(os.sched_getaffinity(0))
+    try:
+        group = Path(Path("/proc/self/cgroup").read_text().rpartition("0::")[2].strip())
+        for folder in (group, *group.parents):
+            limit = Path(f"/sys/fs/cgroup{folder}/cpu.max")
+            quota, period = limit.read_text().split() if limit.exists() else ("max", "")
+            if quota != "max":
+                cores = min(cores, max(1, int(quota) // int(period)))
+    except (OSError, ValueError):
+        pass
+    return cores
+
+
+def _engine(loaded: Loaded, slot: int, engine: EngineInstance) -> ProcessSpec:
+    entry = engine.entry
+    worker = replace(
+        worker_template(entry, loaded.settings, loaded.tree.find("engines")),
+        id=engine.name,
+        role=entry.role,
+        url=f"http://{host_port(entry.host, engine.port)}",
+        supervised=True,
+        kv_events=engine.kv_events,
+    )
+    ready_path = entry.health_path or "/health"
+    probe = Probe(
+        kind=entry.probe,
+        host=entry.host,
+        port=engine.port,
+        ready_path=ready_path,
+        live_path=entry.liveness_path or ready_path,
+        api_key=worker.api_key,
+    )
+    return ProcessSpec(
+        role="engine",
+        slot=slot,
+        name=engine.name,
+        version=_digest((engine.argv, engine.env, engine.files, entry.working_dir, entry.host, engine.port)),
+        command=Command(
+            argv=engine.argv, env=engine.env, files=engine.files, working_dir=entry.working_dir, probe=probe
+        ),
+        worker=worker if entry.routed else None,
+        claims=frozenset([f"port {engine.port}", *(f"device {device}" for device in engine.devices)]),
+        start_timeout=entry.start_timeout,
+        silence_timeout=entry.liveness_timeout,
+        stop_grace=entry.stop_timeout,
+    )
+
+
+def _example(settings: Settings) -> str:
+    key = ' -H "Authorization: Bearer $API_KEY"' if settings.api_keys else ""
+    url = public_url(settings)
+    if not settings.generator_count:  # Only the engines know their models' names.
+        return f"curl {shlex.quote(f'{url}/v1/models')}{key}"
+    body = {"model": settings.model, "messages": [{"role": "user", "content": "Say hello."}], "max_tokens": 32}
+    target = shlex.quote(f"{url}/v1/chat/completions")
+    return f"curl {target}{key} -H 'Content-Type: application/json' -d {shlex.quote(json.dumps(body))}"

@@ -1,0 +1,55 @@
+"""Asks a supervised engine whether it is ready, and from then on whether it is alive."""
+
+import asyncio
+import re
+from collections.abc import Callable
+
+from fleet.supervisor.slots import Process
+from fleet.supervisor.specs import Probe
+from ipc.addresses import host_port
+
+_READY_TIMEOUT = 30
+_LIVENESS_INTERVAL = 5
+
+
+async def watch(process: Process, on_ready: Callable[[], None], on_alive: Callable[[], None]) -> None:
+    """Runs until it is cancelled. A reload may change the probe under it."""
+    interval = 0.05
+    while not 200 <= await _ask(_probe(process), _probe(process).ready_path, _READY_TIMEOUT) < 300:
+        interval = min(1.0, interval * 1.2)
+        await asyncio.sleep(interval)
+    on_ready()
+    while True:
+        patience = process.spec.silence_timeout
+        await asyncio.sleep(min(_LIVENESS_INTERVAL, patience / 4))
+        status = await _ask(_probe(process), _probe(process).live_path, patience)
+        # An engine that says it is busy is alive.
+        if 0 < status < 500 or status == 503:
+            on_alive()
+
+
+def _probe(process: Process) -> Probe:
+    assert process.spec.command
+    return process.spec.command.probe
+
+
+async def _ask(probe: Probe, path: str, timeout: float) -> int:
+    """The HTTP status, or 0 for no answer. Only the status line matters, so no HTTP client is loaded for it."""
+    if probe.kind == "none":
+        return 200
+    try:
+        async with asyncio.timeout(timeout):
+            reader, writer = await asyncio.open_connection(probe.host, probe.port)
+            try:
+                if probe.kind == "tcp":
+                    return 200
+                key = f"authorization: Bearer {probe.api_key}\r\n" if probe.api_key else ""
+                host = host_port(probe.host, probe.port)
+                writer.write(f"GET {path} HTTP/1.1\r\nhost: {host}\r\nconnection: close\r\n{key}\r\n".encode())
+                head = await reader.readuntil(b"\r\n\r\n")
+            finally:
+                writer.close()
+    except (OSError, ValueError, asyncio.IncompleteReadError, asyncio.LimitOverrunError):
+        return 0
+    status = re.match(rb"HTTP/1\.[01] ([0-9]{3})", head)
+    return int(status[1]) if status else 0

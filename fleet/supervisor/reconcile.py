@@ -1,0 +1,321 @@
+"""Compares the processes that are wanted with those that exist. It does no I/O and reads no clock.
+
+Start, crash, scale, reload and stop all go the same way: an event changes what is wanted or what exists, and
+`step` returns the actions that close the gap. Roles differ only in how an outdated process makes way:
+
+    frontend             its successor starts beside it, and it drains once all its listeners are served
+    coordinator, proxy   it stops first, as there can be only one
+    generator, engine    one at a time: it drains, stops, and its successor is ready before the next one goes
+"""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from math import inf
+
+from msgspec.structs import replace
+
+from fleet.supervisor.hangs import Silence, Vitals
+from fleet.supervisor.slots import STABLE_SECONDS, Action, Exit, Kill, Phase, Process, Send, Slot, Spawn, Terminate
+from fleet.supervisor.specs import Plan, ProcessSpec
+from ipc.child import Drain, ProcessRole, Reconfigure
+from ipc.counters import LANES
+from ipc.snowflake import PROCESS_IDS
+
+_WORKERS: tuple[ProcessRole, ...] = ("generator", "engine")
+_STOP_ORDER: tuple[tuple[ProcessRole, ...], ...] = (("frontend",), _WORKERS, ("proxy", "coordinator"))
+_LANES = {"coordinator": range(1), "frontend": range(1, PROCESS_IDS)}
+_OTHER_LANES = range(PROCESS_IDS, LANES)
+_BOOT_ATTEMPTS = 3
+_CRASH_LOOP = 4  # failures in a row
+_GENERATOR_WORK_WEIGHT = 1 / 6
+
+
+class Reconciler:
+    def __init__(self) -> None:
+        self.slots: dict[str, Slot] = {}
+        self.stopping = False
+        # Why the latest change cannot succeed. Nothing new starts until `want` or `stop` answers it.
+        self.failure: str | None = None
+        self._trial = False
+        self._listeners: Sequence[int] = ()
+        self._drained: Collection[str] = ()
+        self._drain_timeout = self._hang_timeout = 0.0
+        self._stop_deadline = inf
+        self._generation = 0
+        self._actions: list[Action] = []
+
+    def want(self, plan: Plan, listeners: Sequence[int], *, trial: bool = True) -> None:
+        """Without `trial`, a process that cannot boot is retried like any crash, and sets no `failure`."""
+        self.failure, self._trial, self._listeners = None, trial, listeners
+        self._drain_timeout, self._hang_timeout = plan.drain_timeout, plan.hang_timeout
+        before = {name: slot.spec.identity for name, slot in self.slots.items() if slot.wanted}
+        for slot in self.slots.values():
+            slot.wanted = False
+        for spec in plan.processes:
+            slot = self.slots.setdefault(spec.name, Slot(spec))
+            slot.spec, slot.wanted = spec, True
+        self._share_listeners()
+        for name, slot in self.slots.items():
+            if slot.wanted and before.get(name) != slot.spec.identity:
+                slot.awaited, slot.failures, slot.not_before = not slot.satisfied, 0, 0
+
+    def stop(self, now: float, *, at_once: bool = False) -> None:
+        if not self.stopping:
+            self.stopping, self.failure, self._trial = True, None, False
+            self._stop_deadline = now + self._drain_timeout
+            for process in self.processes("frontend"):
+                if process.phase is Phase.STOPPING:  # No successor will take its idle connections after all.
+                    self._actions.append(Send(process, Drain(max(0, process.deadline - process.spec.stop_grace - now))))
+        if at_once:
+            for slot in self.slots.values():
+                slot.wanted = False
+            for process in self.processes():
+                process.phase = Phase.STOPPING
+                self._kill(process, "was told to stop at once")
+
+    def heard(self, process: Process, now: float) -> None:
+        process.silence, process.spoke = Silence(now), True
+
+    def progressed(self, process: Process, text: str, now: float) -> None:
+        process.progress = text
+        if process.phase is Phase.STARTING:
+            process.deadline = now + process.spec.start_timeout
+
+    def ready(self, process: Process, now: float) -> None:
+        if process.phase is Phase.STARTING and not process.killed:
+            process.phase, process.ready_at, process.deadline, process.progress = Phase.READY, now, inf, ""
+            self.heard(process, now)
+            slot = self.slots[process.spec.name]
+            slot.awaited &= not slot.satisfied
+
+    def cannot_boot(self, process: Process, cause: str) -> None:
+        process.verdict, process.hopeless = f"cannot start: {cause}", True
+
+    def drained(self, worker_ids: Collection[str]) -> None:
+        self._drained = worker_ids
+
+    def observed(self, process: Process, vitals: Vitals, now: float) -> None:
+        """For a process that has been silent for a while."""
+        spec, silence = process.spec, process.silence
+        silence.observe(vitals, now, _GENERATOR_WORK_WEIGHT if spec.role == "generator" else 1)
+        # An engine stops answering as it shuts down; our own children beat to the last.
+        should_speak = process.ready_at < inf and (
+            spec.command is None or (spec.command.probe.kind != "none" and process.phase is not Phase.STOPPING)
+        )
+        if silence.stopped >= self._hang_timeout:
+            self._kill(process, f"hung: it was stopped by a signal for {silence.stopped:.0f} s")
+        elif should_speak and silence.weighed >= spec.silence_timeout:
+            sign = "passed no liveness probe" if spec.command else "sent no heartbeat"
+            self._kill(process, f"hung: it {sign} for {now - silence.since:.0f} s")
+
+    def exited(self, process: Process, end: Exit, now: float) -> float | None:
+        """Returns the wait before its slot's next start, or None when we had asked it to exit."""
+        slot = self.slots[process.spec.name]
+        current = slot.is_current(process)
+        slot.processes.remove(process)
+        if process.spec.role == "coordinator":
+            self._drained = ()
+        if process.phase is Phase.STOPPING:
+            return None
+        slot.last_cause, slot.last_output = process.verdict or end.cause, end.output
+        slot.restarts += 1
+        if not current:
+            return 0
+        delay = slot.back_off(now)
+        if slot.awaited and (process.hopeless or end.deliberate or slot.failures >= _BOOT_ATTEMPTS):
+            if self._trial:
+                # Its last words are the cause, unless it has named one.
+                output = "".join(f"\n  {line}" for line in end.output[-8:] if not process.hopeless or process.killed)
+                self.failure = self.failure or f"{slot.spec.name} {slot.last_cause}{output}"
+            else:
+                slot.awaited = False
+        return delay
+
+    def processes(self, *roles: ProcessRole) -> list[Process]:
+        return [process for slot in self._slots(*roles) for process in slot.processes]
+
+    @property
+    def waiting_for(self) -> list[Slot]:
+        """The slots that the latest change has yet to finish with. A frontend that drains is finished with."""
+        return [
+            slot
+            for slot in self.slots.values()
+            if (slot.wanted and slot.awaited)
+            or (not slot.wanted and any(p.active or p.spec.role != "frontend" for p in slot.processes))
+            or (slot.satisfied and any(p.active and not slot.is_current(p) for p in slot.processes))
+        ]
+
+    @property
+    def accepting(self) -> bool:
+        """True when every listener has a frontend."""
+        return bool(self._listeners) and set(self._listeners) <= self._served(self.processes("frontend"))
+
+    @property
+    def finished(self) -> bool:
+        return self.stopping and not self.slots
+
+    def step(self, now: float) -> list[Action]:
+        self._enforce_deadlines(now)
+        if self.stopping:
+            self._wind_down(now)
+        elif not self.failure:
+            self._share_listeners()
+            self._adopt_specs()
+            self._retire_frontends(now)
+            self._retire_singletons(now)
+            self._retire_workers(now)
+        self._stop_drained(now)
+        if not self.failure:
+            self._spawn(now)
+        self.slots = {name: slot for name, slot in self.slots.items() if slot.wanted or slot.processes}
+        actions, self._actions = self._actions, []
+        return actions
+
+    def _slots(self, *roles: ProcessRole) -> list[Slot]:
+        return [slot for slot in self.slots.values() if not roles or slot.spec.role in roles]
+
+    def _outdated(self, *roles: ProcessRole) -> Iterator[tuple[Slot, Process]]:
+        for slot in self._slots(*roles):
+            yield from (
+                (slot, process) for process in slot.processes if process.active and not slot.is_current(process)
+            )
+
+    def _enforce_deadlines(self, now: float) -> None:
+        for slot in self.slots.values():
+            for process in slot.processes:
+                if slot.is_current(process) and now - process.ready_at >= STABLE_SECONDS:
+                    slot.failures = 0
+                if now >= process.deadline and process.phase is Phase.STARTING:
+                    process.hopeless = True
+                    self._kill(process, f"was not ready within {process.spec.start_timeout:g} s")
+                elif now >= process.deadline and process.phase is Phase.STOPPING:
+                    self._kill(process, "did not exit in time")
+
+    def _share_listeners(self) -> None:
+        """No listener is ever closed, as that resets its queue. Spare ones go round the frontends that remain."""
+        slots = [slot for slot in self._slots("frontend") if slot.wanted]
+        shares = {slot: list(self._listeners[index :: len(slots)]) for index, slot in enumerate(slots)}
+        sound = [slot for slot in slots if slot.failures < _CRASH_LOOP]
+        for index, slot in enumerate(slot for slot in slots if sound and slot not in sound):
+            shares[sound[index % len(sound)]] += shares[slot]
+        for slot, share in shares.items():
+            if slot.spec.sockets != tuple(share):
+                slot.spec = replace(slot.spec, sockets=tuple(share))
+
+    def _adopt_specs(self) -> None:
+        for slot in self.slots.values():
+            for process in slot.processes:
+                if process.spec is not slot.spec and slot.is_current(process):
+                    if process.spec.role == "coordinator" and process.spec.settings != slot.spec.settings:
+                        self._actions.append(Send(process, Reconfigure(slot.spec.settings)))
+                    process.spec = slot.spec
+
+    @staticmethod
+    def _served(frontends: Iterable[Process]) -> set[int]:
+        return {fd for process in frontends if process.phase is Phase.READY for fd in process.spec.sockets}
+
+    def _retire_frontends(self, now: float) -> None:
+        for slot, process in self._outdated("frontend"):
+            others = [other for other in self.processes("frontend") if other is not process]
+            if process.phase is Phase.STARTING:
+                # One that still has a place may finish starting, or a run of reloads would leave the place empty.
+                needless = not slot.wanted or slot.satisfied
+            else:
+                newer = any(
+                    other.generation > process.generation for other in slot.processes if other.phase is Phase.READY
+                )
+                needless = (not slot.wanted or slot.satisfied or newer) and set(process.spec.sockets) <= self._served(
+                    others
+                )
+            if needless:
+                self._stop(process, self._drain_timeout, now)
+
+    def _retire_singletons(self, now: float) -> None:
+        # New code proves itself in the frontends first, where a failure costs nothing.
+        if any(slot.wanted and slot.awaited for slot in self._slots("frontend")):
+            return
+        for slot, process in self._outdated("coordinator", "proxy"):
+            # Frontends that drain may still be sending requests to the last generators.
+            if slot.wanted or not self.processes("generator"):
+                self._stop(process, 0, now)
+
+    def _retire_workers(self, now: float) -> None:
+        slots = self._slots(*_WORKERS)
+        vacant = [slot for slot in slots if slot.wanted and not slot.processes]
+        needed = {claim for slot in vacant for claim in slot.spec.claims}
+        frontends_done = not any(slot.wanted and slot.awaited for slot in self._slots("frontend"))
+        for slot, process in self._outdated(*_WORKERS):
+            if process.phase is Phase.STARTING:
+                self._stop(process, 0, now)
+                continue
+            unfinished = [other for other in slots if other is not slot and other.wanted and other.awaited]
+            if slot.wanted:  # Those that still run their old process are only waiting for their turn.
+                unfinished = [other for other in unfinished if all(p.phase is not Phase.READY for p in other.processes)]
+            if frontends_done and (not unfinished or self._surrendered(slot, process) & needed):
+                process.phase, process.deadline = Phase.DRAINING, now + self._drain_timeout
+
+    @staticmethod
+    def _surrendered(slot: Slot, process: Process) -> frozenset[str]:
+        """The ports and devices that it holds and its slot no longer wants."""
+        return process.spec.claims - slot.spec.claims if slot.wanted else process.spec.claims
+
+    def _stop_drained(self, now: float) -> None:
+        for process in self.processes(*_WORKERS):
+            worker = process.spec.worker
+            if process.phase is Phase.DRAINING and (
+                not worker or worker.id in self._drained or now >= process.deadline
+            ):
+                self._stop(process, max(0, process.deadline - now), now)
+
+    def _wind_down(self, now: float) -> None:
+        """Each stage is kept alive, crashes and all, for as long as the one before it has requests to finish."""
+        for roles in _STOP_ORDER:
+            for slot in self._slots(*roles):
+                slot.wanted = False
+            for process in self.processes(*roles):
+                if process.phase is not Phase.STOPPING:
+                    self._stop(process, 0 if "coordinator" in roles else max(0, self._stop_deadline - now), now)
+            if self.processes(*roles):
+                return
+
+    def _stop(self, process: Process, timeout: float, now: float) -> None:
+        spec, starting = process.spec, process.phase is Phase.STARTING
+        process.phase = Phase.STOPPING
+        process.deadline = now + spec.stop_grace + (0 if spec.command else timeout)
+        if spec.command:
+            self._actions.append(Terminate(process))
+        elif starting and (spec.role != "frontend" or (self.stopping and not process.spoke)):
+            self._kill(process, "")  # It has no request to finish, and may be deaf while it loads.
+        else:
+            self._actions.append(Send(process, Drain(timeout, replaced=not self.stopping)))
+
+    def _kill(self, process: Process, verdict: str) -> None:
+        if not process.killed:
+            process.killed, process.verdict = True, process.verdict or verdict
+            self._actions.append(Kill(process))
+
+    def _spawn(self, now: float) -> None:
+        due = [slot for slot in self.slots.values() if slot.wanted and now >= slot.not_before and self._has_room(slot)]
+        # When process ids are short, a listener with no one on it comes before a reload.
+        for slot in sorted(due, key=lambda slot: any(process.active for process in slot.processes)):
+            lane = self._free_lane(slot.spec)
+            if lane is None and slot.spec.command is None:
+                continue
+            self._generation = slot.generation = self._generation + 1
+            process = Process(slot.spec, self._generation, lane, Silence(now), deadline=now + slot.spec.start_timeout)
+            slot.processes.append(process)
+            self._actions.append(Spawn(process))
+
+    def _has_room(self, slot: Slot) -> bool:
+        if slot.spec.role == "frontend":
+            return not any(slot.is_current(process) or process.phase is Phase.STARTING for process in slot.processes)
+        return not slot.processes and not any(
+            self._surrendered(other, process) & slot.spec.claims
+            for other in self._slots(*_WORKERS)
+            for process in other.processes
+        )
+
+    def _free_lane(self, spec: ProcessSpec) -> int | None:
+        """A lane has one writer, so it is free only once its process has been reaped."""
+        used = {process.lane for process in self.processes()}
+        lanes = () if spec.command else _LANES.get(spec.role, _OTHER_LANES)
+        return next((lane for lane in lanes if lane not in used), None)

@@ -1,0 +1,56 @@
+"""The reconciler's state, as the coordinator and `fleetctl status` see it."""
+
+from collections.abc import Iterable, Iterator
+
+from msgspec.structs import replace
+
+from fleet.supervisor.reconcile import Reconciler
+from fleet.supervisor.slots import Phase, Process, Slot
+from ipc.child import ProcessInfo, ProcessState, Restart, Roster
+
+_STATES: dict[Phase, ProcessState] = {
+    Phase.STARTING: "starting",
+    Phase.READY: "ready",
+    Phase.DRAINING: "draining",
+    Phase.STOPPING: "draining",
+}
+_ORDER = ("frontend", "coordinator", "proxy", "generator", "engine")
+
+
+def build_roster(core: Reconciler, restarts: Iterable[Restart]) -> Roster:
+    slots = sorted(core.slots.values(), key=lambda slot: (_ORDER.index(slot.spec.role), slot.spec.slot))
+    workers, states = [], {}
+    for slot in slots:
+        process = slot.processes[0] if slot.processes else None
+        if worker := (process or slot).spec.worker:
+            workers.append(replace(worker, generation=slot.generation))
+            states[worker.id] = _state(slot, process)
+    return Roster(
+        processes=tuple(info for slot in slots for info in _describe(slot)),
+        workers=tuple(workers),
+        worker_states=states,
+        recent_restarts=tuple(restarts),
+        stopping=core.stopping,
+    )
+
+
+def _state(slot: Slot, process: Process | None) -> ProcessState:
+    return _STATES[process.phase] if process else "backoff" if slot.failures else "starting"
+
+
+def _describe(slot: Slot) -> Iterator[ProcessInfo]:
+    # A place that waits for its process gets a row too. The newest process comes first.
+    vacant = slot.wanted and not any(process.active or slot.spec.role != "frontend" for process in slot.processes)
+    for process in [*([None] if vacant else []), *reversed(slot.processes)]:
+        yield ProcessInfo(
+            role=slot.spec.role,
+            slot=slot.spec.slot,
+            name=slot.spec.name,
+            pid=process.pid if process else None,
+            state=_state(slot, process),
+            restarts=slot.restarts,
+            lane=process.lane if process else None,
+            started_at=process.started_at if process else None,
+            detail=(process.progress if process else "") or slot.last_cause,
+            last_output=slot.last_output,
+        )

@@ -1,0 +1,104 @@
+"""The state that the reconciler keeps, and the actions that it returns."""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from math import inf
+from typing import NamedTuple
+
+from fleet.supervisor.hangs import Silence
+from fleet.supervisor.specs import ProcessSpec
+from ipc.child import ToChild
+
+# A process that stays ready this long ends its slot's run of failures.
+STABLE_SECONDS = 10
+_FIRST_BACKOFF, _LONGEST_BACKOFF = 0.25, 30
+# Clients wait on these, and they are cheap to start.
+_LONGEST_BACKOFF_ON_PATH = 3
+
+
+class Phase(Enum):
+    STARTING = auto()
+    READY = auto()
+    DRAINING = auto()  # a worker that gets no new requests, until the coordinator has seen its last one end
+    STOPPING = auto()  # told to exit
+
+
+@dataclass(eq=False)
+class Process:
+    spec: ProcessSpec
+    generation: int
+    lane: int | None
+    silence: Silence
+    phase: Phase = Phase.STARTING
+    pid: int | None = None
+    started_at: float | None = None  # wall time, for display
+    ready_at: float = inf
+    deadline: float = inf  # of its present phase
+    spoke: bool = False
+    killed: bool = False
+    progress: str = ""
+    verdict: str = ""  # why it is about to exit, when we know better than its exit status
+    hopeless: bool = False  # another try would end the same way
+
+    @property
+    def active(self) -> bool:
+        return self.phase in (Phase.STARTING, Phase.READY)
+
+
+@dataclass(eq=False)
+class Slot:
+    """A named place for one process, and for two while one replaces the other."""
+
+    spec: ProcessSpec
+    wanted: bool = True
+    processes: list[Process] = field(default_factory=list)
+    # A change gave it a new spec, and no process of that spec has been ready yet.
+    awaited: bool = True
+    generation: int = 0  # of its latest process
+    restarts: int = 0
+    failures: int = 0  # in a row
+    not_before: float = 0
+    last_cause: str = ""
+    last_output: tuple[str, ...] = ()
+
+    def is_current(self, process: Process) -> bool:
+        return self.wanted and process.active and process.spec.identity == self.spec.identity
+
+    @property
+    def satisfied(self) -> bool:
+        return any(self.is_current(process) and process.phase is Phase.READY for process in self.processes)
+
+    def back_off(self, now: float) -> float:
+        """The first failure is repaired at once; each further one doubles the wait."""
+        self.failures += 1
+        longest = _LONGEST_BACKOFF if self.spec.role in ("generator", "engine") else _LONGEST_BACKOFF_ON_PATH
+        delay: float = 0 if self.failures == 1 else min(longest, _FIRST_BACKOFF * 2 ** min(self.failures - 2, 16))
+        self.not_before = now + delay
+        return delay
+
+
+class Exit(NamedTuple):
+    cause: str
+    # A status that the process chose. A signal may have come from outside, and says nothing of the next try.
+    deliberate: bool
+    output: tuple[str, ...] = ()
+
+
+class Spawn(NamedTuple):
+    process: Process
+
+
+class Send(NamedTuple):
+    process: Process
+    message: ToChild
+
+
+class Terminate(NamedTuple):
+    process: Process
+
+
+class Kill(NamedTuple):
+    process: Process
+
+
+Action = Spawn | Send | Terminate | Kill

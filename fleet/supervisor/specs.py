@@ -1,0 +1,61 @@
+"""What a fleet should be running. A newer release may write these, so they are part of the wire."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from ipc.child import ProcessRole
+from ipc.logs import LogSettings
+from ipc.workers import WorkerSpec
+
+
+class Probe(Struct, frozen=True, kw_only=True):
+    kind: Literal["http", "tcp", "none"]
+    host: str
+    port: int
+    ready_path: str
+    live_path: str
+    api_key: str | None = None
+
+
+class Command(Struct, frozen=True, kw_only=True):
+    """How to run a program that is not ours, and so sends no heartbeat."""
+
+    argv: tuple[str, ...]
+    env: dict[str, str]
+    files: dict[str, str]
+    working_dir: str | None
+    probe: Probe
+
+
+class ProcessSpec(Struct, frozen=True, kw_only=True):
+    role: ProcessRole
+    slot: int
+    name: str
+    # A digest of whatever cannot change in a running process. With `sockets`, it decides on a replacement.
+    version: str
+    sockets: tuple[int, ...] = ()
+    settings: bytes = b""
+    command: Command | None = None
+    worker: WorkerSpec | None = None
+    claims: frozenset[str] = frozenset()  # ports and devices
+    start_timeout: float = 120  # since it last reported progress
+    silence_timeout: float = 10
+    stop_grace: float = 5  # on top of any drain
+
+    @property
+    def identity(self) -> tuple[str, tuple[int, ...]]:
+        return self.version, self.sockets
+
+
+class Plan(Struct, frozen=True, kw_only=True, tag=True):
+    processes: tuple[ProcessSpec, ...]
+    drain_timeout: float
+    hang_timeout: float
+    log: LogSettings
+    node: int = 0
+    url: str = ""
+    example: str = ""  # a curl line that this fleet answers
+    warnings: tuple[str, ...] = ()
+    # The planner's notes for its next run. The supervisor only hands them back.
+    memory: dict[str, Any] = {}

@@ -1,0 +1,275 @@
+"""The supervisor's loop: events go into the reconciler, and its actions go out to the children."""
+
+import asyncio
+import logging
+import os
+import signal
+import time
+from collections import deque
+from typing import Any
+
+import msgspec
+
+from fleet.settings.sources import Sources
+from fleet.supervisor import calls
+from fleet.supervisor.changes import Changes
+from fleet.supervisor.children import Children
+from fleet.supervisor.control import Control, Respond
+from fleet.supervisor.notify import Notifier
+from fleet.supervisor.orders import Held, Order, place_order
+from fleet.supervisor.output import Log
+from fleet.supervisor.premises import Premises, StartError
+from fleet.supervisor.reconcile import Reconciler
+from fleet.supervisor.roster import build_roster
+from fleet.supervisor.slots import Exit, Phase, Process, Send
+from fleet.supervisor.spawner import Spawner, read_vitals
+from fleet.supervisor.specs import Plan
+from ipc.addresses import host_port
+from ipc.child import (
+    HEARTBEAT_SECONDS,
+    CannotBoot,
+    FleetState,
+    Heartbeat,
+    Progress,
+    Ready,
+    Restart,
+    Roster,
+    ToSupervisor,
+)
+from ipc.logs import Record, style_of
+
+SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_TICK_SECONDS = 0.25
+_RECENT_RESTARTS = 50
+
+log = logging.getLogger(__name__)
+
+
+class _AwakeClock:
+    """Leaves out time in which we did not run, so that a supervisor that was stopped blames no child for it."""
+
+    def __init__(self) -> None:
+        self._now, self._read_at = 0.0, time.monotonic()
+
+    def __call__(self) -> float:
+        read_at = time.monotonic()
+        self._now += min(read_at - self._read_at, 4 * _TICK_SECONDS)
+        self._read_at = read_at
+        return self._now
+
+
+class Supervisor:
+    def __init__(self, sources: Sources, premises: Premises, output: Log) -> None:
+        self._premises, self._output = premises, output
+        self._loop, self._clock = asyncio.get_running_loop(), _AwakeClock()
+        self._core, self._notifier, self._spawner = Reconciler(), Notifier(), Spawner()
+        self._children = Children(self._spawner, premises, output, self)
+        self._control = Control(premises.control, self._on_call)
+        self._admin_address = premises.admin.getsockname()[:2]
+        held = Held(
+            port=premises.port,
+            coordinator_port=self._admin_address[1],
+            run_dir=str(premises.run_dir.path),
+            state_dir=premises.state_dir,
+        )
+        self._changes = Changes(sources, held, self._order, self._apply)
+        self._plan: Plan | None = None
+        self._fleet = FleetState(ready=False)
+        self._restarts: deque[Restart] = deque(maxlen=_RECENT_RESTARTS)
+        self._roster_sent: tuple[Process, Roster] | None = None
+        self._planner_note = ""
+        self._announced = False
+        self._stopped_at = 0.0
+        self._error: BaseException | None = None
+        self._wake = asyncio.Event()
+
+    async def run(self) -> None:
+        """Returns after a clean stop. Raises what kept the fleet from starting, once it has all been stopped."""
+        self._loop.add_signal_handler(signal.SIGTERM, self._stop, "SIGTERM")
+        self._loop.add_signal_handler(signal.SIGINT, self._interrupt)
+        self._loop.add_signal_handler(signal.SIGHUP, self._on_call, calls.Reload(), lambda outcome: None)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+        self._changing = asyncio.create_task(self._changes.run())
+        self._changing.add_done_callback(lambda task: task.cancelled() or self._fail(task.exception()))
+        checked_at = 0.0
+        try:
+            while not self._core.finished:
+                timer = self._loop.call_later(_TICK_SECONDS, self._wake.set)
+                await self._wake.wait()
+                self._wake.clear()
+                timer.cancel()
+                if self._clock() - checked_at >= HEARTBEAT_SECONDS / 2:
+                    checked_at = self._clock()
+                    self._check_silent()
+                    self._control.note(self._activity())
+                self._step()
+        finally:
+            signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+            self._changing.cancel()
+            self._spawner.close()
+            self._control.close()
+        if self._error:
+            raise self._error
+        log.info("stopped")
+
+    def on_message(self, process: Process, message: ToSupervisor) -> None:
+        now, name = self._clock(), process.spec.name
+        self._core.heard(process, now)
+        match message:
+            case Heartbeat():
+                return
+            case Progress():
+                self._core.progressed(process, message.text, now)
+                self._output.write(Record("info", message.text), name)
+            case Ready():
+                self._core.ready(process, now)
+                log.info("%s is ready", name, extra=_fields(process))
+            case CannotBoot():
+                self._core.cannot_boot(process, message.cause)
+            case FleetState():
+                self._fleet = message
+                self._core.drained(message.drained)
+        self._wake.set()
+
+    def on_exit(self, process: Process, end: Exit) -> None:
+        name, cause = process.spec.name, process.verdict or end.cause
+        delay = self._core.exited(process, end, self._clock())
+        if delay is None and (process.verdict or (end.deliberate and not process.spec.command)):
+            log.warning("%s %s while it was stopping", name, cause, extra=_fields(process))
+        elif delay is None:
+            log.info("%s has stopped", name, extra=_fields(process))
+        else:
+            self._restarts.append(Restart(at=time.time(), name=name, cause=cause))
+            sequel = "" if self._core.failure else f"; restarting it in {delay:g} s" if delay else "; restarting it"
+            log.error("%s %s%s", name, cause, sequel, extra=_fields(process))
+        self._wake.set()
+
+    def _step(self) -> None:
+        core = self._core
+        if core.failure and not self._changes.failed(core.failure):
+            self._fail(StartError(core.failure))
+        for action in core.step(self._clock()):
+            assert self._plan
+            self._children.perform(action, self._plan)
+        self._send_roster()
+        if not core.waiting_for:
+            self._changes.succeeded()
+        if self._plan and self._ready and not self._announced:
+            self._announced = True
+            admin = f"http://{host_port(*self._admin_address)}"
+            log.info("serving on %s; status and metrics on %s", self._plan.url, admin)
+            self._output.announce(f"\nFleet is serving on {self._plan.url}. Try it:\n\n  {self._plan.example}\n\n")
+        self._notify()
+
+    @property
+    def _ready(self) -> bool:
+        return self._fleet.ready and self._core.accepting and not self._core.stopping
+
+    def _notify(self) -> None:
+        refused = f"; the last change was refused: {self._changes.last_error}" if self._changes.last_error else ""
+        looping = [slot.spec.name for slot in self._core.slots.values() if slot.failures > 1]
+        state = self._activity() or self._fleet.summary or ("serving" if self._ready else "starting")
+        self._notifier.update(
+            ready=self._ready,
+            reloading=self._changes.busy,
+            stopping=self._core.stopping,
+            status=state + (f"; failing: {', '.join(looping)}" if looping else "") + refused,
+        )
+
+    def _activity(self) -> str:
+        """What a start, change or stop is waiting for."""
+        if self._core.stopping:
+            return "stopping: waiting for running requests" if self._core.processes("frontend") else "stopping"
+        slots = self._core.waiting_for
+        notes = [f"{p.spec.name}: {p.progress}" for slot in slots for p in slot.processes if p.progress]
+        names = sorted({"frontends" if slot.spec.role == "frontend" else slot.spec.name for slot in slots})
+        return self._planner_note or (notes[0] if notes else f"waiting for {', '.join(names)}" if names else "")
+
+    def _send_roster(self) -> None:
+        for coordinator in self._core.processes("coordinator"):
+            update = coordinator, build_roster(self._core, self._restarts)
+            if update != self._roster_sent and self._plan:
+                self._roster_sent = update
+                self._children.perform(Send(*update), self._plan)
+
+    def _check_silent(self) -> None:
+        now = self._clock()
+        for process in self._core.processes():
+            silent = now - process.silence.since > 1.5 * HEARTBEAT_SECONDS
+            if silent and process.pid and (vitals := read_vitals(process.pid)):
+                self._core.observed(process, vitals, now)
+
+    async def _order(self, order: Order) -> Plan:
+        def on_note(text: str) -> None:
+            self._planner_note = text
+            log.info("%s", text)
+
+        try:
+            return await place_order(self._spawner, order, on_note)
+        finally:
+            self._planner_note = ""
+
+    def _apply(self, plan: Plan, trial: bool) -> None:
+        self._premises.grow(sum(spec.role == "frontend" for spec in plan.processes))
+        self._output.style = style_of(plan.log)
+        logging.getLogger().setLevel(plan.log.level.upper())
+        for warning in plan.warnings if trial else ():
+            log.warning("%s", warning)
+        self._plan = plan
+        self._core.want(plan, [listener.fileno() for listener in self._premises.listeners], trial=trial)
+        self._wake.set()
+
+    def _on_call(self, call: calls.Call, respond: Respond) -> None:
+        match call:
+            case calls.Status():
+                respond(calls.Outcome(status=self._status()))
+            case calls.Stop():
+                self._stop("fleetctl down")
+            case _ if self._core.stopping:
+                respond(calls.Outcome("the fleet is stopping"))
+            case calls.Reload():
+                log.info("reloading")
+                self._changes.reload(lambda error: respond(calls.Outcome(error)))
+            case calls.Scale():
+                log.info("scaling", extra={"fields": call.counts})
+                self._changes.scale(call.counts, lambda error: respond(calls.Outcome(error)))
+        self._notify()
+
+    def _status(self) -> dict[str, Any]:
+        """As much of the coordinator's `/status` as is known here."""
+        roster = build_roster(self._core, self._restarts)
+        coordinated = any(process.phase is Phase.READY for process in self._core.processes("coordinator"))
+        return {
+            "ready": self._ready,
+            "summary": self._activity(),
+            "url": self._plan.url if self._plan else "",
+            "processes": msgspec.to_builtins(roster.processes),
+            "workers": [],
+            "recent_restarts": msgspec.to_builtins(roster.recent_restarts),
+            "supervisor": {"pid": os.getpid(), "coordinator_ready": coordinated},
+        }
+
+    def _interrupt(self) -> None:
+        # A wrapper such as make may pass on the Ctrl-C that we also got from the terminal.
+        if self._core.stopping and self._clock() - self._stopped_at > 1:
+            log.warning("stopping at once")
+            self._core.stop(self._clock(), at_once=True)
+        self._stop("SIGINT; send it again to stop at once")
+
+    def _fail(self, error: BaseException | None) -> None:
+        self._error = self._error or error
+        self._stop("the fleet cannot start")
+
+    def _stop(self, reason: str) -> None:
+        if not self._core.stopping:
+            log.info("stopping (%s)", reason)
+            self._stopped_at = self._clock()
+            self._core.stop(self._stopped_at)
+            self._changing.cancel()
+            self._changes.abandon()
+            self._premises.close_listeners()
+        self._wake.set()
+
+
+def _fields(process: Process) -> dict[str, Any]:
+    return {"fields": {"pid": process.pid}}
