@@ -3,7 +3,7 @@
 from math import inf, log2
 from typing import NamedTuple
 
-from coordinator.routing.prefixes import PrefixCache, tokens_in
+from coordinator.routing.prefixes import ANNOUNCED, PrefixCache, tokens_in
 from ipc.routing_key import RoutingKey
 
 _STEPS_PER_DOUBLING = 4
@@ -23,8 +23,10 @@ class Question(NamedTuple):
 def ask(cache: PrefixCache, key: RoutingKey, blocks: list[int]) -> Question | None:
     """Looks past the horizon too, so that one that is too near can be found out."""
     depth = cache.depth(blocks, -inf)
-    if not depth or (written := cache.stamp(blocks[depth - 1])[0]) == inf:
+    stamp = cache.stamp(blocks[depth - 1]) if depth else None
+    if stamp is None or stamp is ANNOUNCED:
         return None
+    written = stamp[0]
     start, end = tokens_in(key, cache.depth(blocks[:depth], written + 1)), tokens_in(key, depth)
     if end - start < max(_LEAST_TOKENS, _LEAST_SHARE * key.num_tokens):
         return None

@@ -63,8 +63,8 @@ class PrefixCache:
     def __len__(self) -> int:
         return len(self.young) + len(self.old)
 
-    def stamp(self, block: int) -> Stamp:
-        return self.young.get(block) or self.old[block]
+    def stamp(self, block: int) -> Stamp | None:
+        return self.young.get(block) or self.old.get(block)
 
     def depth(self, blocks: list[int], oldest: float, guess: int = 0) -> int:
         """How many leading blocks have a stamp of at least `oldest`. A right `guess` takes two probes."""

@@ -1,0 +1,1 @@
+"""What workers say that their caches hold, fed into the router's index."""
