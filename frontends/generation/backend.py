@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 import msgspec
 
@@ -14,6 +14,7 @@ from frontends.generation.generation import Generation
 from frontends.generation.legs import PrefillLeg, ReplyLeg
 from frontends.generation.prompts import MESSAGES, Prompt, chat_prompt, completion_prompts
 from frontends.generation.request import CACHE_SALT, parse_request
+from frontends.generation.text.model import ModelFilesError, TextModel
 from frontends.lifecycle.interfaces import Call, Leg, Receiver
 from ipc.child import Child
 from ipc.generation.messages import PROXY_SOCKET, Transfer
@@ -22,9 +23,6 @@ from ipc.routing_key import RoutingKey, namespace, token_key
 from ipc.settings.frontend import FrontendSettings
 from ipc.settings.generator import BLOCK_TOKENS
 from ipc.workers import Worker
-
-if TYPE_CHECKING:
-    from frontends.generation.text.model import TextModel
 
 T = TypeVar("T")
 
@@ -49,10 +47,6 @@ class GeneratorBackend:
 
     def start(self) -> None:
         """Call it inside the running loop, before `Ready`. Unusable model files end the boot."""
-        if not self._settings.local_models:
-            return
-        from frontends.generation.text.model import ModelFilesError, TextModel  # A plain relay never loads these.
-
         try:
             self._models = {model.name: TextModel(model) for model in self._settings.local_models}
         except ModelFilesError as error:
@@ -120,7 +114,7 @@ class GeneratorBackend:
         transfer = Transfer(leg="decode", id=transfer_id, peer=generator_name(peer), peer_endpoint=peer.kv_endpoint)
         return ReplyLeg(self._proxies, call, decode.spec, receiver, transfer)
 
-    def _model(self, call: Call) -> "TextModel":
+    def _model(self, call: Call) -> TextModel:
         if model := self._models.get(call.model):
             return model
         raise ApiError(404, f"This node has no tokenizer for {call.model!r}.", code="model_not_found", param="model")
@@ -131,7 +125,7 @@ class GeneratorBackend:
         return await asyncio.get_running_loop().run_in_executor(self._threads, work)
 
 
-def _prompts(body: Body, model: "TextModel", limit: int) -> list[Prompt]:
+def _prompts(body: Body, model: TextModel, limit: int) -> list[Prompt]:
     if MESSAGES in body:
         return [chat_prompt(body, model, limit, with_tools=True)]
     return completion_prompts(body, model, limit)
@@ -141,5 +135,4 @@ def _key(call: Call, prompts: list[Prompt], cache_salt: str, block_tokens: int) 
     """A batch goes where its first prompt is cached, and weighs as much as all of them."""
     key = token_key(namespace(call.model, "", cache_salt), prompts[0].tokens, block_tokens)
     key.num_tokens = sum(len(prompt.tokens) for prompt in prompts)
-    key.conversation_id = call.key.conversation_id
     return key

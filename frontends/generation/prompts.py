@@ -1,16 +1,15 @@
 """From a body's `messages` or `prompt` to token ids. It may run on a worker thread."""
 
 import contextlib
-from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import Meta, Struct
 
 from frontends.errors import ApiError
 from frontends.generation.fields import Body, Field, invalid
-
-if TYPE_CHECKING:
-    from frontends.generation.text.model import TextModel
+from frontends.generation.text.model import TextModel
+from frontends.generation.text.template import TemplateError
 
 MAX_SEQUENCES = 128
 # More JSON than this for each token that could fit is refused unread, as parsing it would stall other streams.
@@ -52,9 +51,7 @@ def too_long(param: str, limit: int, length: int | None = None) -> ApiError:
     return invalid(param, message, "context_length_exceeded")
 
 
-def chat_prompt(body: Body, model: "TextModel", limit: int, *, with_tools: bool) -> Prompt:
-    from frontends.generation.text.template import TemplateError
-
+def chat_prompt(body: Body, model: TextModel, limit: int, *, with_tools: bool) -> Prompt:
     _require(body, MESSAGES, limit)
     messages = [_plain(message, index) for index, message in enumerate(body[MESSAGES])]
     if len(messages) > limit:
@@ -78,7 +75,7 @@ def chat_prompt(body: Body, model: "TextModel", limit: int, *, with_tools: bool)
     return Prompt(_encode(text, model, limit, "messages", bool(body[_ADD_SPECIAL_TOKENS])))
 
 
-def completion_prompts(body: Body, model: "TextModel", limit: int) -> list[Prompt]:
+def completion_prompts(body: Body, model: TextModel, limit: int) -> list[Prompt]:
     _require(body, PROMPT, limit)
     given = body[PROMPT]
     if isinstance(given, str) or not given or isinstance(given[0], int):
@@ -94,7 +91,7 @@ def completion_prompts(body: Body, model: "TextModel", limit: int) -> list[Promp
     ]
 
 
-def check_tokens(tokens: list[int], model: "TextModel", param: str) -> None:
+def check_tokens(tokens: list[int], model: TextModel, param: str) -> None:
     for token in (min(tokens, default=0), max(tokens, default=0)):
         if not 0 <= token < model.vocab_size:
             raise invalid(param, f"`{param}` has the token id {token}; this model's are 0 to {model.vocab_size - 1}.")
@@ -107,14 +104,14 @@ def _require(body: Body, field: Field[Any], limit: int) -> None:
         raise too_long(field.name, limit)
 
 
-def _encode(text: str, model: "TextModel", limit: int, param: str, special: bool) -> list[int]:
+def _encode(text: str, model: TextModel, limit: int, param: str, special: bool) -> list[int]:
     tokens = model.encode(text, add_special_tokens=special, limit=limit)
     if tokens is None or len(tokens) > limit:
         raise too_long(param, limit, len(tokens or ()))
     return tokens
 
 
-def _token_prompt(item: object, model: "TextModel", limit: int) -> list[int]:
+def _token_prompt(item: object, model: TextModel, limit: int) -> list[int]:
     if isinstance(item, list) and len(item) > limit:
         raise too_long("prompt", limit, len(item))
     if not isinstance(item, list) or not set(map(type, item)) <= {int}:

@@ -2,7 +2,7 @@
 
 import random
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from msgspec import Meta, Struct
 from msgspec.structs import replace
@@ -18,11 +18,9 @@ from frontends.generation.prompts import (
     completion_prompts,
     too_long,
 )
+from frontends.generation.text.model import TextModel
 from frontends.generation.unsupported import refuse_unsupported
 from ipc.generation.messages import MAX_TOP_LOGPROBS, Sampling
-
-if TYPE_CHECKING:
-    from frontends.generation.text.model import TextModel
 
 # Over all of a request's sequences, each of which is sent with its own copy of the prompt.
 MAX_PROMPT_TOKENS = 2**22
@@ -87,7 +85,7 @@ class Request:
         return len(self.samplings) // len(self.prompts)
 
 
-def parse_request(raw: bytes, model: "TextModel", *, chat: bool) -> Request:
+def parse_request(raw: bytes, model: TextModel, *, chat: bool) -> Request:
     """Raises `ApiError`. The cheap checks come before the tokenizing."""
     body = Body(raw)
     n, stop, echo, stream = body[_N], body[_STOP], body[_ECHO], body[_STREAM]
@@ -119,7 +117,7 @@ def parse_request(raw: bytes, model: "TextModel", *, chat: bool) -> Request:
     )
 
 
-def _sampling(body: Body, model: "TextModel", chat: bool) -> Sampling:
+def _sampling(body: Body, model: TextModel, chat: bool) -> Sampling:
     temperature, top_p, ignore_eos = body[_TEMPERATURE], body[_TOP_P], body[_IGNORE_EOS]
     bias, stop_tokens = body[_LOGIT_BIAS], body[_STOP_TOKEN_IDS]
     check_tokens(list(bias), model, "logit_bias")
