@@ -56,6 +56,15 @@ class ResponseBuilder:
             self._emit("created", response=response)
         self._emit("in_progress", response=response)
 
+    @property
+    def has_events(self) -> bool:
+        return bool(self._events)
+
+    def mute(self) -> None:
+        """Nobody reads the events any more."""
+        self._streaming = False
+        self._events.clear()
+
     def take_events(self) -> bytes:
         events, self._events = self._events, []
         return b"".join(events)

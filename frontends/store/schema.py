@@ -28,6 +28,7 @@ MIGRATIONS: Sequence[Sequence[str]] = (
         "CREATE INDEX fleet_records_by_age ON fleet_records (deleted, created_at, size)",
         "CREATE INDEX fleet_records_by_parent ON fleet_records (parent)",
         "CREATE INDEX fleet_records_by_owner ON fleet_records (tenant, kind, serial)",
+        "CREATE INDEX fleet_records_by_job ON fleet_records (worker, worker_job) WHERE worker <> ''",
         # Apart from the records, so that renewing a lease does not rewrite a large row.
         """CREATE TABLE fleet_leases (
             serial BIGINT PRIMARY KEY REFERENCES fleet_records (serial) ON DELETE CASCADE,

@@ -98,6 +98,10 @@ class Store:
             parent, now = record.parent, self._clock()
             if parent is not None and not sql("SELECT 1 FROM fleet_records WHERE serial = ? AND deleted = 0", parent):
                 return None
+            if record.worker:
+                # A restarted engine may reuse an id. Its old owner must not reach the new job through it.
+                same_job = "worker <> '' AND worker = ? AND worker_job = ? AND kind = ?"
+                sql(f"DELETE FROM fleet_records WHERE {same_job}", record.worker, record.worker_job, record.kind)
             added = sql(
                 """INSERT INTO fleet_records
                 (kind, tenant, id, body, input, worker, worker_job, parent, created_at, size)

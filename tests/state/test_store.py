@@ -101,6 +101,12 @@ class TestStore:
         assert await store.add(response("r")) is None
         assert await store.add(response("r", tenant="b"))
 
+    async def test_a_job_whose_id_its_worker_gives_out_again_is_forgotten(self, stores):
+        store = stores.open()
+        for tenant, worker in [("a", "w1"), ("b", "w2"), ("c", "w1")]:
+            await store.add(Record("video", tenant, "v1", b"{}", worker, "v1"))
+        assert [tenant for tenant in "abc" if await store.get("video", tenant, "v1")] == ["b", "c"]
+
     async def test_pages_go_both_ways(self, stores):
         store = stores.open()
         records = [await store.add(response(name)) for name in "abcd"]

@@ -25,6 +25,7 @@ INSERT INTO "fleet_records" VALUES(3,'alice','video','video_1',1800000000.0,NULL
 CREATE TABLE fleet_schema (version INTEGER PRIMARY KEY);
 INSERT INTO "fleet_schema" VALUES(1);
 CREATE INDEX fleet_records_by_age ON fleet_records (deleted, created_at, size);
+CREATE INDEX fleet_records_by_job ON fleet_records (worker, worker_job) WHERE worker <> '';
 CREATE INDEX fleet_records_by_parent ON fleet_records (parent);
 CREATE INDEX fleet_records_by_owner ON fleet_records (tenant, kind, serial);
 DELETE FROM "sqlite_sequence";

@@ -1,0 +1,65 @@
+"""Image generation. Replies pass unchanged; the images that they link to are recorded on the way."""
+
+import contextlib
+import re
+from collections.abc import AsyncIterator
+from typing import TYPE_CHECKING
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Send
+
+from frontends.handlers import Written, call_of, send_stream
+from frontends.jobs.owner import download, find_job
+from frontends.lifecycle import inprocess
+from frontends.store.database import StoreError
+from frontends.store.store import Record, Store, is_valid_id
+
+if TYPE_CHECKING:
+    from frontends.services import Services
+
+CONTENT = "/v1/images/{id}/content"
+
+# Only in a `url` field: a reply may echo the prompt, and a link there must not give its writer the image.
+_LINK = re.compile(rb'"url"\s*:\s*"[^"]{0,1000}?/v1\\?/images\\?/([^"/\\]{1,200})\\?/content')
+_LONGEST_LINK = 1300
+
+
+class Images:
+    def __init__(self, services: "Services", store: Store) -> None:
+        self._services = services
+        self._store = store
+
+    async def create(self, request: Request, route: str) -> Response:
+        call = call_of(request)
+        call.path = route.encode()
+
+        async def write(send: Send) -> None:
+            async with inprocess.relay(self._services, call, route) as reply:
+                chunks = self._recording(reply, call.tenant) if reply.status == 200 else reply
+                await send_stream(send, reply.status, reply.headers, chunks, reply.length)
+
+        return Written(write)
+
+    async def content(self, request: Request) -> Response:
+        return download(self._services, call_of(request), await find_job(self._store, "image", request), CONTENT)
+
+    async def _recording(self, reply: inprocess.InProcessReply, tenant: str) -> AsyncIterator[bytes]:
+        """Each link is stored before the client can see it. Inline images stream through and store nothing."""
+        seen: set[str] = set()
+        tail = b""
+        async for chunk in reply:
+            text = tail + chunk
+            tail = text[-_LONGEST_LINK:]
+            for name in {found.decode("latin-1") for found in _LINK.findall(text)} - seen:
+                seen.add(name)
+                if reply.worker and is_valid_id(name):
+                    await self._record(Record("image", tenant, name, b"{}", reply.worker, name))
+            yield chunk
+
+    async def _record(self, image: Record) -> None:
+        with contextlib.suppress(StoreError):  # This is inference, so it goes on. The download reports the fault.
+            if not await self._store.add(image):  # Another worker has used the id; the link must give this image.
+                if older := await self._store.get("image", image.tenant, image.id):
+                    await self._store.delete(older)
+                await self._store.add(image)
