@@ -1,0 +1,1 @@
+"""Replays traffic through the real router, onto simulated engines, in virtual time."""
