@@ -1,14 +1,17 @@
 """A request's JSON body, read one field at a time, so that an error can name its field."""
 
+from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, Generic, TypeVar
 
 import msgspec
-from msgspec import Raw
+from msgspec import Raw, Struct
 
 from frontends.errors import ApiError
 
 T = TypeVar("T")
-_decode_object = msgspec.json.Decoder(dict[str, Raw]).decode
+_NULL = Raw(b"null")
+_FIELD_NAMES: set[str] = set()
 
 
 def invalid(param: str, message: str, code: str = "invalid_value") -> ApiError:
@@ -19,19 +22,28 @@ class Field(Generic[T]):
     """A parameter with its type and range. Null counts as absent."""
 
     def __init__(self, name: str, kind: Any, default: T) -> None:
+        _FIELD_NAMES.add(name)
         self.name = name
         self.default = default
         self.decode = msgspec.json.Decoder(kind).decode
 
 
+@lru_cache(maxsize=1)
+def _splitter(names: int) -> Callable[[bytes], Struct]:
+    """Takes out the fields that have been defined. It skips others, so that a million of them build nothing."""
+    fields = [(name, Raw, _NULL) for name in sorted(_FIELD_NAMES)]
+    return msgspec.json.Decoder(msgspec.defstruct("Body", fields)).decode
+
+
 class Body:
     def __init__(self, body: bytes) -> None:
         try:
-            self.raw = {name: raw for name, raw in _decode_object(body).items() if len(raw) != 4 or raw != _NULL}
+            fields = msgspec.structs.asdict(_splitter(len(_FIELD_NAMES))(body))
         except RecursionError:
             raise ApiError(400, "The body's JSON is nested too deeply.", code="invalid_json") from None
         except (msgspec.DecodeError, UnicodeError) as error:
             raise ApiError(400, f"The body must be a JSON object: {error}", code="invalid_json") from None
+        self.raw: dict[str, Raw] = {name: raw for name, raw in fields.items() if raw is not _NULL and raw != _NULL}
 
     def __contains__(self, field: Field[Any]) -> bool:
         return field.name in self.raw
@@ -51,6 +63,3 @@ class Body:
 
     def size(self, field: Field[Any]) -> int:
         return len(self.raw.get(field.name, b""))
-
-
-_NULL = Raw(b"null")

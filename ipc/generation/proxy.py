@@ -122,9 +122,12 @@ def main() -> None:
     child.send(Ready())
     # It holds no state that is worth a drain: streams that still run resume through its successor.
     stopping = any(isinstance(message, Drain) for message in child.receive())
+    beat_due = 0.0
     while not stopping and not signals:
-        child.beat()
-        if child.fileno() in proxy.turn(HEARTBEAT_SECONDS - time.monotonic() % HEARTBEAT_SECONDS):
+        if (now := time.monotonic()) >= beat_due:
+            child.beat()
+            beat_due = now + HEARTBEAT_SECONDS
+        if child.fileno() in proxy.turn(beat_due - now):
             stopping = any(isinstance(message, Drain) for message in child.receive())
     proxy.close()
     with contextlib.suppress(FileNotFoundError):

@@ -127,17 +127,13 @@ def call(path="/v1/completions", model="tiny", **body):
 
 
 def endpoint_in(directory):
-    run_dir = RunDir(directory)
-    return run_dir.zmq_endpoint(PROXY_SOCKET)
+    return RunDir(directory).zmq_endpoint(PROXY_SOCKET)
 
 
 @contextlib.contextmanager
-def started_backend(run_dir, model_dir, **model):
-    def cannot_boot(cause):
-        raise SystemExit(cause)
-
-    settings = FrontendSettings(local_models=(LocalModel(name="tiny", directory=str(model_dir), **model),))
-    backend = GeneratorBackend(SimpleNamespace(run_dir=RunDir(run_dir), cannot_boot=cannot_boot), settings)
+def started_backend(run_dir, model_dir):
+    settings = FrontendSettings(local_models=(LocalModel(name="tiny", directory=str(model_dir)),))
+    backend = GeneratorBackend(SimpleNamespace(run_dir=RunDir(run_dir)), settings)
     try:
         backend.start()
         yield backend

@@ -12,7 +12,6 @@ from ipc.generation.messages import End, Transfer
 from ipc.routing_key import namespace, token_key
 from ipc.workers import Worker, WorkerSpec
 from tests.generation.rig import Generator, Reply, call, events, running_proxy, started_backend, until
-from tests.support.tiny_model import write_tiny_model
 
 
 def worker(name="generator-0", **spec):
@@ -151,9 +150,3 @@ async def test_the_loop_runs_while_a_long_prompt_is_tokenized(path):
             await asyncio.sleep(0)
             turns += 1
         assert task.result().key.num_tokens == 100000 and turns > 10
-
-
-async def test_a_broken_template_ends_the_boot_with_its_cause(tmp_path):
-    (write_tiny_model(tmp_path) / "chat_template.jinja").write_text("{% endfor %}")
-    with pytest.raises(SystemExit, match=r"chat template .*endfor"), started_backend(tmp_path, tmp_path):
-        pass

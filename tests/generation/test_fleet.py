@@ -7,23 +7,25 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import openai
+import psutil
 import pytest
 from tokenizers import Tokenizer
 
 from fleet.generator.engines.sim import continuation
 from tests.support.fleet import Fleet, wait_until
+from tests.support.tiny_model import write_tiny_model
 
 HI = [{"role": "user", "content": "héllo 🙂"}]
 
 
-def start(directory, model_dir, generators):
+def start(directory, model_dir, *flags):
     config = {"engine_options": {"decode_tokens_per_second": 400}}
-    return Fleet(directory, "--model", model_dir, "--engine", "sim", "--generators", generators, config=config)
+    return Fleet(directory, "--model", model_dir, "--engine", "sim", *flags, config=config)
 
 
 @pytest.fixture(scope="module")
 def fleet(tmp_path_factory, model_dir):
-    with start(tmp_path_factory.mktemp("fleet"), model_dir, 2) as fleet:
+    with start(tmp_path_factory.mktemp("fleet"), model_dir, "--generators", 2) as fleet:
         fleet.model = fleet.openai().models.list().data[0].id
         yield fleet
 
@@ -46,7 +48,7 @@ def running(fleet):
 def test_the_openai_client_gets_chat_with_usage_and_cache_hits(fleet, expected):
     text = expected("<|im_start|>user\nhéllo 🙂<|im_end|>\n<|im_start|>assistant\n", 20)
     chat = fleet.openai().chat.completions
-    whole = chat.create(model=fleet.model, messages=HI, max_completion_tokens=20, prompt_cache_key="one")
+    whole = chat.create(model=fleet.model, messages=HI, max_completion_tokens=20)
     assert (whole.choices[0].message.content, whole.choices[0].finish_reason) == (text, "length")
     counted = fleet.http.post("/tokenize", json={"model": fleet.model, "messages": HI}).json()
     assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (counted["count"], 20)
@@ -54,9 +56,15 @@ def test_the_openai_client_gets_chat_with_usage_and_cache_hits(fleet, expected):
     plain = list(chat.create(model=fleet.model, messages=HI, max_tokens=20, stream=True))
     assert "".join(chunk.choices[0].delta.content for chunk in plain) == text
 
-    options = {"include_usage": True}
-    *_, last = chat.create(model=fleet.model, messages=HI, max_tokens=20, stream=True, stream_options=options)
-    assert last.choices == [] and last.usage.prompt_tokens_details.cached_tokens == 16
+    def cached_tokens():
+        options = {"include_usage": True}
+        *_, last = chat.create(model=fleet.model, messages=HI, max_tokens=1, stream=True, stream_options=options)
+        assert last.choices == []
+        return last.usage.prompt_tokens_details.cached_tokens
+
+    # Of three requests, at least one finds a generator that has seen the prompt.
+    assert whole.usage.prompt_tokens_details.cached_tokens == 0
+    assert max(cached_tokens(), cached_tokens()) == 16
 
 
 def test_a_batch_with_a_stop_string_and_logprobs(fleet, expected):
@@ -91,17 +99,34 @@ def test_generation_stops_when_nobody_can_read_it(fleet, cause):
             os.kill(pid_of(fleet, "frontend-" + reply.headers["x-fleet-frontend"].rpartition("-")[2]), signal.SIGKILL)
         else:
             reply.close()
-        wait_until(lambda: running(fleet) == 0, "the generators to stop")
+    # A draining generator exits only once it holds no sequence, be it running or waiting for credit.
+    generator = psutil.Process(pid_of(fleet, reply.headers["x-fleet-worker"]))
+    generator.terminate()
+    wait_until(lambda: not generator.is_running(), "the generator to have nothing left")
+    wait_until(lambda: generator.pid not in fleet.pids("generator"), "the exit to be seen")
     fleet.wait_idle()
     fleet.wait_ready()
+
+
+def test_a_client_that_does_not_read_holds_back_only_its_own_request(fleet, expected):
+    body = {"prompt": "a", "max_tokens": 100000, "n": 32, "logprobs": 1, "stream": True}
+    with fleet.http.stream("POST", "/v1/completions", json=body) as reply:
+        wait_until(lambda: running(fleet) > 0, "it to start")
+        wait_until(lambda: running(fleet) == 0, "it to be held back")
+        for prompt in "bcd":
+            other = fleet.http.post("/v1/completions", json={"prompt": prompt})
+            assert other.json()["choices"][0]["text"] == expected(prompt, 16)
+        chunks = reply.iter_raw(2**20)
+        wait_until(lambda: next(chunks) and running(fleet) > 0, "it to go on")
+    fleet.wait_idle()
 
 
 def read_through_a_kill(fleet, victim):
     """Returns the events of a stream of four choices, during which `victim` (by default, its generator) is killed."""
     body = {"prompt": ["a", "b"], "n": 2, "max_tokens": 400, "stream": True, "stream_options": {"include_usage": True}}
-    lines = []
+    lines, pids = [], {process["name"]: process["pid"] for process in fleet.status()["processes"]}
     with fleet.http.stream("POST", "/v1/completions", json=body) as reply:
-        pid = pid_of(fleet, victim or reply.headers["x-fleet-worker"])
+        pid = pids[victim or reply.headers["x-fleet-worker"]]
         for line in filter(None, reply.iter_lines()):
             lines.append(line.removeprefix("data: "))
             if len(lines) == 20:
@@ -129,7 +154,7 @@ def test_a_stream_resumes_with_no_gap_or_repeat(fleet, expected, victim):
 
 
 def test_a_stream_resumes_on_its_own_restarted_generator(tmp_path, model_dir, expected):
-    with start(tmp_path, model_dir, 1) as fleet:
+    with start(tmp_path, model_dir, "--generators", 1) as fleet:
         check_resumed_stream(fleet, expected)
 
 
@@ -142,3 +167,17 @@ def test_a_whole_reply_survives_its_generator(fleet, expected):
         assert [choice["text"] for choice in reply.result().json()["choices"]] == [expected("c", 900)] * 2
     assert reply.result().headers["x-fleet-worker"] != busy
     fleet.wait_ready()
+
+
+def test_a_disaggregated_batch_resumes_through_a_new_hand_off(tmp_path, model_dir, expected):
+    with start(tmp_path, model_dir, "--prefill-generators", 1, "--decode-generators", 1) as fleet:
+        check_resumed_stream(fleet, expected)
+        assert fleet.metric("fleet_kv_transfer_bytes_total") > 0
+
+
+def test_a_broken_template_ends_the_start_with_its_cause(tmp_path):
+    model = write_tiny_model(tmp_path / "model")
+    (model / "chat_template.jinja").write_text("{% endfor %}")
+    with Fleet(tmp_path, "--model", model, "--engine", "sim", wait=False) as fleet:
+        assert fleet.process.wait(60) != 0
+        assert "chat template" in fleet.log() and "endfor" in fleet.log() and "Traceback" not in fleet.log()

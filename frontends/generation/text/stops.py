@@ -6,28 +6,34 @@ from collections.abc import Sequence
 class StopFilter:
     """Passes text on, but for an ending that may yet turn out to be the start of a stop string."""
 
-    __slots__ = ("_stops", "_keep_stop", "held", "stopped")
+    __slots__ = ("_stops", "_keep_stop", "_matched", "held", "stopped")
 
     def __init__(self, stops: Sequence[str], keep_stop: bool = False) -> None:
         self._stops = stops
         self._keep_stop = keep_stop
+        # How much of each stop the text ends with. Searching on from there keeps a character's cost constant.
+        self._matched = [0] * len(stops)
         self.held = ""  # belongs to the reply if that ends for another reason
         self.stopped = False
 
     def add(self, text: str) -> str:
+        starts = [len(self.held) - matched for matched in self._matched]
         text = self.held + text
-        matches = [(start, len(stop)) for stop in self._stops if (start := text.find(stop)) >= 0]
-        if matches:
-            start, length = min(matches)
+        searches = list(zip(self._stops, starts, strict=True))
+        if found := [(at, len(stop)) for stop, start in searches if (at := text.find(stop, start)) >= 0]:
+            at, length = min(found)
             self.held, self.stopped = "", True
-            return text[: start + length if self._keep_stop else start]
-        safe = min(_first_possible_start(text, stop) for stop in self._stops)
+            return text[: at + length if self._keep_stop else at]
+        self._matched = [_overlap(text, stop, start) for stop, start in searches]
+        safe = len(text) - max(self._matched)
         self.held = text[safe:]
         return text[:safe]
 
 
-def _first_possible_start(text: str, stop: str) -> int:
-    start = text.find(stop[0], max(0, len(text) - len(stop)))
-    while start >= 0 and not stop.startswith(text[start:]):
-        start = text.find(stop[0], start + 1)
-    return len(text) if start < 0 else start
+def _overlap(text: str, stop: str, start: int) -> int:
+    """The length of the longest ending of `text[start:]` with which `stop` begins."""
+    while (start := text.find(stop[0], start)) >= 0:
+        if stop.startswith(text[start:]):
+            return len(text) - start
+        start += 1
+    return 0
