@@ -8,7 +8,6 @@ import time
 import uvloop
 
 from coordinator.core import Coordinator
-from coordinator.routing.policy import PolicyError
 from coordinator.server.app import create_app
 from coordinator.server.host import Host
 from coordinator.workers.client import open_session
@@ -32,10 +31,7 @@ class Process:
             if isinstance(roster, Reconfigure):
                 self._child.settings = self._child.decode_settings(roster.settings)
         async with open_session() as session:
-            try:
-                coordinator = Coordinator(self._child, roster, session)
-            except PolicyError as error:
-                self._child.cannot_boot(str(error))
+            coordinator = Coordinator(self._child, roster, session)
             host = Host()
             sockets = [socket.socket(fileno=descriptor) for descriptor in self._child.boot.sockets]
             await host.start(coordinator, create_app(coordinator), sockets)
@@ -65,7 +61,7 @@ class Process:
         if isinstance(message, Roster):
             coordinator.set_roster(message)
         elif isinstance(message, Reconfigure):
-            coordinator.reconfigure(self._child.decode_settings(message.settings))
+            coordinator.configure(self._child.decode_settings(message.settings))
 
 
 if __name__ == "__main__":

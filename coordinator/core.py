@@ -7,7 +7,7 @@ import time
 import aiohttp
 import msgspec
 
-from coordinator.routing.policy import PolicyError
+from coordinator.cache_events.service import CacheEvents
 from coordinator.routing.router import Router
 from coordinator.server.link import Link
 from coordinator.workers.cards import model_cards
@@ -50,28 +50,19 @@ class Coordinator:
         self.succeeded: set[str] = set()  # workers with a good reply since the last tick
 
         self.router = Router(child.counters)
+        self._cache_events = CacheEvents(self.router, child.run_dir, self.changed, session)
         self.registry = Registry(self.changed, self.topology)
         self._prober = Prober(session, self.registry)
         self.registry.replace("supervisor", roster.workers, roster.worker_states)
         self.registry.replace("settings", child.settings.upstreams)
         self.changes = WorkerChanges(self.registry, child.run_dir)
-        self._configure_router(child.settings)
-        self._adopt(child.settings)
+        self.configure(child.settings)
         self._update_hold()
         self.publish()
         self._timer = self._loop.call_later(TICK_SECONDS, self._tick)
 
-    def reconfigure(self, settings: CoordinatorSettings) -> None:
-        try:
-            self._configure_router(settings)
-        except PolicyError as error:  # The rest, a new admin token above all, must still take effect.
-            log.error("routing keeps its previous settings: %s", error)
-        self._adopt(settings)
-
-    def _configure_router(self, settings: CoordinatorSettings) -> None:
+    def configure(self, settings: CoordinatorSettings) -> None:
         self.router.configure(settings.policy, settings.routing, settings.limits, settings.key_limits, time.monotonic())
-
-    def _adopt(self, settings: CoordinatorSettings) -> None:
         self.settings = settings
         self._prober.tokenized_models = frozenset(settings.tokenized_models)
         self._declare("settings", settings.upstreams)
@@ -95,6 +86,7 @@ class Coordinator:
         self._retired = True
         self._timer.cancel()
         self._prober.close()
+        self._cache_events.close()
         for link in list(self.links):
             link.close()
 
@@ -120,7 +112,11 @@ class Coordinator:
         """Publishes once for all the changes of this turn of the loop."""
         if not self._stale:
             self._stale = True
-            self._loop.call_soon(lambda: self._stale and self.publish())
+            self._loop.call_soon(self._publish_if_stale)
+
+    def _publish_if_stale(self) -> None:
+        if self._stale:
+            self.publish()
 
     def publish(self) -> None:
         self._stale = False
@@ -136,6 +132,7 @@ class Coordinator:
             ready=not self._obstacle(now),
             workers=workers,
             model_cards=model_cards(self.registry.members.values(), self.topology.model_cards, int(time.time())),
+            token_blocks=self._cache_events.token_blocks(),
             frontends=max(1, sum(p.role == "frontend" and p.state == "ready" for p in self.roster.processes)),
         )
         if topology != self.topology:
@@ -145,11 +142,17 @@ class Coordinator:
             _save_topology(self.child.run_dir, topology)
         # After the push, since it may admit waiting requests to a worker that frontends must know by then.
         self.router.set_workers(workers, now)
+        self._cache_events.set_workers(workers, self.settings.tokenized_models)
         self._log_warnings()
         self._report(now)
 
     def warnings(self) -> list[str]:
-        return [*self.readiness.problems, *self.registry.conflicts, *self.router.warnings()]
+        return [
+            *self.readiness.problems,
+            *self.registry.conflicts,
+            *self.router.warnings(),
+            *self._cache_events.warnings(),
+        ]
 
     def _obstacle(self, now: float) -> str:
         """What keeps a frontend from serving; empty when nothing does."""

@@ -16,6 +16,7 @@ from coordinator.core import Coordinator
 from coordinator.monitoring import exposition
 from coordinator.monitoring.energy import read_energy
 from coordinator.monitoring.odometer import Odometer, Reading
+from coordinator.monitoring.page import page
 from coordinator.monitoring.processes import measure_all
 from coordinator.monitoring.status import Snapshot, Totals, status_document
 from coordinator.server.replies import json_reply
@@ -42,6 +43,7 @@ class Views:
 
     def routes(self) -> list[Route]:
         return [
+            Route("/", page),
             Route("/health", self._health),
             Route("/status", self._status),
             Route("/metrics", self._metrics),

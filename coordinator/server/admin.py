@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Callable
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import asdict, replace
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
@@ -18,7 +19,7 @@ from coordinator.server.replies import json_reply
 from coordinator.workers.changes import ChangeError
 from coordinator.workers.inspection import MAX_MODEL_NAME, MAX_MODELS
 from ipc.addresses import AddressError, parse_addresses
-from ipc.workers import Dialect, EngineName, Role, WorkerSpec
+from ipc.workers import Dialect, EngineName, KvEventSource, Role, WorkerSpec
 
 _ROLES: dict[str, Role] = {"prefill": "context", "decode": "generation"}
 # These end up in headers and request lines.
@@ -42,7 +43,9 @@ class NewWorker(Struct, kw_only=True, forbid_unknown_fields=True):
     continue_chat: bool | None = None
     kv_connector: Literal["nixl", "mooncake"] = "nixl"
     bootstrap_port: Annotated[int, Meta(gt=0, lt=2**16)] | None = None
+    schedule_style: Literal["context_first", "generation_first"] = "context_first"
     internal_auth_key: str | None = None
+    kv_events: KvEventSource | None = None
 
 
 class Admin:
@@ -95,9 +98,12 @@ class Admin:
             raise AddressError(f"`url` names {len(addresses)} workers, which cannot share one `id`")
         if new.ca_file and not (os.path.isabs(new.ca_file) and os.path.isfile(new.ca_file)):
             raise ValueError(f"`ca_file` must be the absolute path of a file, and {new.ca_file!r} is not")
-        fields = msgspec.structs.asdict(new) | {
+        if new.kv_events and not 0 <= new.kv_events.block_size < 2**31:
+            raise ValueError("`kv_events.block_size` is negative or too large")
+        fields: dict[str, Any] = asdict(new) | {
             "role": _ROLES.get(new.role, new.role),
             "dialect": new.dialect or settings.dialect,
             "dp_aware": settings.dp_aware if new.dp_aware is None else new.dp_aware,
         }
-        return [WorkerSpec(**fields | {"id": new.id or a.name, "url": a.url, "dp_rank": a.dp_rank}) for a in addresses]
+        spec = WorkerSpec(**fields)
+        return [replace(spec, id=new.id or one.name, url=one.url, dp_rank=one.dp_rank) for one in addresses]

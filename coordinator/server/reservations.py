@@ -116,7 +116,7 @@ class Reservations:
     async def _wait(self, select: Select, request: Request) -> Selected | Refused:
         """For a place, in the admission queue, which bounds the wait."""
         name = select.req_id, select.role
-        waiter = self._waiting[name] = asyncio.get_running_loop().create_future()
+        waiter = self._waiting[name] = asyncio.Future[Selected | Refused | None]()
 
         def hung_up(watch: "asyncio.Task[Any]") -> None:
             if self._waiting.get(name) is waiter:

@@ -1,4 +1,4 @@
-"""GET requests to one engine, with its key, CA file and path prefix."""
+"""Requests to one engine, with its key, CA file and path prefix."""
 
 import errno
 import functools
@@ -20,6 +20,10 @@ class ProbeError(Exception):
 
 class RefusedError(ProbeError):
     """Nothing listens there."""
+
+
+class SilenceError(ProbeError):
+    """Nothing at all comes back from there."""
 
 
 def open_session() -> aiohttp.ClientSession:
@@ -46,9 +50,16 @@ class EngineClient:
 
     async def get(self, path: str, timeout: float, origin: str | None = None) -> tuple[int, bytes]:
         """`origin` names a side port of the engine, which does not get its key."""
+        return await self._request("GET", path, timeout, origin)
+
+    async def post(self, path: str, timeout: float) -> tuple[int, bytes]:
+        return await self._request("POST", path, timeout, None)
+
+    async def _request(self, method: str, path: str, timeout: float, origin: str | None) -> tuple[int, bytes]:
         key = None if origin else self.spec.api_key
         try:
-            async with self._session.get(
+            async with self._session.request(
+                method,
                 (origin or self.spec.url) + path,
                 headers={"authorization": f"Bearer {key}"} if key else None,
                 ssl=self._tls,
@@ -59,17 +70,18 @@ class EngineClient:
                 async for chunk in reply.content.iter_any():
                     body += chunk
                     if len(body) > _MAX_REPLY_BYTES:
-                        raise ProbeError(f"GET {path} answered with over {_MAX_REPLY_BYTES >> 20} MiB")
+                        raise ProbeError(f"{method} {path} answered with over {_MAX_REPLY_BYTES >> 20} MiB")
                 return reply.status, bytes(body)
         except TimeoutError:
-            raise ProbeError(f"GET {path} got no answer in time") from None
+            raise SilenceError(f"{method} {path} got no answer in time") from None
         except aiohttp.ClientConnectorCertificateError as error:
             reason = getattr(error.certificate_error, "verify_message", error.certificate_error)
             raise ProbeError(f"its certificate is not trusted ({reason}); check `ca_file`") from None
         except (aiohttp.ClientError, OSError, ValueError) as error:
-            if getattr(error, "errno", None) == errno.ECONNREFUSED:
+            if (number := getattr(error, "errno", None)) == errno.ECONNREFUSED:
                 raise RefusedError(f"{origin or self.spec.url} refuses connections") from None
-            raise ProbeError(f"GET {path} failed: {' '.join(str(error).split())[:200]}") from None
+            kind = SilenceError if number in (errno.EHOSTUNREACH, errno.ENETUNREACH) else ProbeError
+            raise kind(f"{method} {path} failed: {' '.join(str(error).split())[:200]}") from None
 
     async def get_map(self, path: str, timeout: float, origin: str | None = None) -> dict[str, Any]:
         """The JSON object there; empty when the engine has no such route."""

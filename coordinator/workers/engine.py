@@ -50,7 +50,7 @@ class Engine:
         if "healthy" in states:
             self.liveness = Liveness("healthy", now)
         elif states != {"starting"}:
-            self.liveness = Liveness("unhealthy", now)
+            self.liveness = Liveness("unhealthy", now, silent=workers[0].unresponsive)
         self.probed = True
         self.cards = {model: cards[model] for worker in workers for model in worker.models if model in cards}
         self.description = Description(

@@ -23,13 +23,18 @@ MAX_BENCH_SECONDS = 60.0
 
 
 class Liveness:
-    def __init__(self, state: Literal["starting", "healthy", "unhealthy"], now: float) -> None:
+    def __init__(self, state: Literal["starting", "healthy", "unhealthy"], now: float, silent: bool = False) -> None:
         self.state = state
         self.cause = ""  # why it is not healthy
         self._alive_at = now
         self._misses = 0
         self._latency = 0.0
-        self._refusing = False
+        self._refusing, self._silent = False, silent
+
+    @property
+    def unresponsive(self) -> bool:
+        """It gives no answer at all, so the requests that it holds will get none either."""
+        return self.state == "unhealthy" and self._silent
 
     @property
     def probe_timeout(self) -> float:
@@ -50,9 +55,9 @@ class Liveness:
         self._latency, self._refusing = latency, False
         self._revive(now)
 
-    def probe_missed(self, cause: str, now: float) -> None:
-        """A time-out or a 5xx, which a busy engine gives too."""
-        self._misses += 1
+    def probe_missed(self, cause: str, now: float, silent: bool = False) -> None:
+        """A time-out (`silent`) or a 5xx, which a busy engine gives too."""
+        self._misses, self._silent = self._misses + 1, silent
         if self.state != "healthy":
             self.cause = cause
         elif self._misses >= MISSES and now - self._alive_at >= QUIET_SECONDS:
@@ -70,6 +75,7 @@ class Liveness:
 
     def _revive(self, now: float) -> None:
         self.state, self.cause, self._alive_at, self._misses = "healthy", "", now, 0
+        self._silent = False
 
 
 class Breaker:

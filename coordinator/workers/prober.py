@@ -7,7 +7,7 @@ import time
 
 import aiohttp
 
-from coordinator.workers.client import EngineClient, ProbeError, RefusedError, is_final
+from coordinator.workers.client import EngineClient, ProbeError, RefusedError, SilenceError, is_final
 from coordinator.workers.engine import Engine
 from coordinator.workers.inspection import describe, list_models
 from coordinator.workers.registry import Registry
@@ -87,7 +87,7 @@ class _Watch:
         except RefusedError as error:
             engine.liveness.refused(str(error))
         except ProbeError as error:
-            engine.liveness.probe_missed(str(error), time.monotonic())
+            engine.liveness.probe_missed(str(error), time.monotonic(), isinstance(error, SilenceError))
         except Exception as error:  # One engine's odd answer must not end its probing.
             log.exception("probing %s failed", engine.spec.url)
             engine.liveness.probe_missed(f"probing failed: {error!r}", time.monotonic())

@@ -74,7 +74,8 @@ class Registry:
         """Wraps an update of an engine, and reports it if it made a difference."""
 
         def snapshot() -> object:
-            return engine.liveness.state, engine.liveness.cause, engine.cards, engine.description, engine.probed
+            live = engine.liveness
+            return live.state, live.cause, live.unresponsive, engine.cards, engine.description, engine.probed
 
         before = snapshot()
         yield
@@ -119,6 +120,7 @@ class Registry:
         engines, self.engines, self.conflicts = self.engines, {}, []
         before = {worker_id: member.worker.state for worker_id, member in known.items()}
         addresses: dict[tuple[Address, str], str] = {}
+        needed: set[str] = set()
         for source, (specs, states) in self._sources.items():
             for declared in specs:
                 if declared.id in self._removed:
@@ -131,6 +133,10 @@ class Registry:
                         member.source, member.declared_id = source, declared.id
                         member.process, member.engine = process, engine
                         self._update(member, spec)
+                        needed.add(spec.url)
+                    elif spec is not declared:  # Forgetting its ranks would bring it back as a whole.
+                        needed.add(spec.url)
+        self.engines = {url: engine for url, engine in self.engines.items() if url in needed}
         self._bench()
         self._report(before)
         self._previous = Topology()
@@ -179,7 +185,14 @@ class Registry:
         member.up = up
         if member.process == "draining" or spec.id in self._drained or member.declared_id in self._drained:
             state = "draining"
-        member.worker = Worker(spec=spec, incarnation=incarnation, state=state, models=models, facts=facts)
+        member.worker = Worker(
+            spec=spec,
+            incarnation=incarnation,
+            state=state,
+            models=models,
+            facts=facts,
+            unresponsive=bool(engine and engine.liveness.unresponsive),
+        )
 
     def _bench(self) -> None:
         """A worker stays in while some model has no other: its errors tell a client more than our 503 would."""

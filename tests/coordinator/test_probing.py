@@ -59,6 +59,8 @@ def test_silence_ejects_an_engine_but_not_one_that_is_producing(coordinator, ser
     wait_until(frozen_has_left, "the frozen engine to leave")
     for engine in slow, busy:
         assert coordinator.workers()[engine.id] == before[engine.id]
+    link.sync()
+    assert [worker.unresponsive for worker in link.topology().workers] == [True, False, False]
     frozen.routes["/health"] = {}
     coordinator.wait_for(frozen.id, state="healthy")
 
@@ -75,6 +77,8 @@ def test_what_requests_show_counts_at_once(coordinator, serve):
     for _ in range(5):
         link.serve(1, one.id, Outcome.FAILED)
     assert coordinator.workers()[one.id]["detail"] == "its requests keep failing"
+    link.sync()
+    assert not link.topology().workers[0].unresponsive, "its running streams must be left alone"
 
     other.routes["/health"] = HANG
     link.serve(2, other.id, Outcome.UNREACHABLE)
@@ -95,8 +99,8 @@ def test_key_ca_file_prefix_and_a_missing_health_route(coordinator, serve, tmp_p
     coordinator.reconfigure(upstreams=(upstream(engine.url, ca_file=ca_file, api_key="s3cret"),))
     coordinator.wait_for(engine.id, state="healthy")
     assert "s3cret" not in coordinator.unix.get("/status").text + coordinator.log()
-    engine.routes["/v1/models"] = 502
-    coordinator.wait_for(engine.id, state="unhealthy", detail="GET /v1/models answered 502")
+    asked = engine.hits["/v1/models"]
+    wait_until(lambda: engine.hits["/v1/models"] > asked, "a probe of /v1/models in place of /health")
 
 
 def test_dp_ranks_are_workers_of_their_own_behind_one_probe(coordinator, serve):
