@@ -7,6 +7,7 @@ from frontends.errors import ApiError
 
 # How long an operation waits for another frontend's lock, or for a connection.
 WAIT_SECONDS = 5
+FULL = "store_full"
 
 T = TypeVar("T")
 
@@ -20,7 +21,7 @@ class StoreError(ApiError):
 
 
 def full(detail: object) -> StoreError:
-    return StoreError(507, "store_full", "cannot be written: its disk is full or failing", detail)
+    return StoreError(507, FULL, "cannot be written: its disk is full or failing", detail)
 
 
 def damaged(detail: object) -> StoreError:
@@ -43,6 +44,8 @@ class Database(Protocol):
     has_table: str  # a query that gives a row if the named table exists
 
     def connect(self) -> None: ...
+
+    def is_connected(self) -> bool: ...
 
     def transact(self, work: Callable[[Sql], T], write: bool) -> T:
         """Runs `work` in one transaction, durably. It may run more than once. Raises only `StoreError`."""

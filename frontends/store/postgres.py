@@ -48,6 +48,9 @@ class Postgres:
         except psycopg.Error as error:
             raise unavailable("cannot be reached", error) from error
 
+    def is_connected(self) -> bool:
+        return self._connection is not None and not self._connection.closed
+
     def transact(self, work: Callable[[Sql], T], write: bool) -> T:
         for _ in range(_ATTEMPTS):
             try:

@@ -34,6 +34,7 @@ class Sqlite:
         self.name = str(self._path)
         self.column_types = {"serial": "INTEGER PRIMARY KEY AUTOINCREMENT", "bytes": "BLOB"}
         self._connection: sqlite3.Connection | None = None
+        self._opened: os.stat_result | None = None
 
     def connect(self) -> None:
         try:
@@ -41,6 +42,7 @@ class Sqlite:
             # SQLite would make the file readable by all. Its log files copy this file's mode.
             with contextlib.suppress(FileExistsError):
                 os.close(os.open(self._path, os.O_CREAT | os.O_EXCL, 0o600))
+            self._opened = self._path.stat()
             self._connection = sqlite3.connect(self._path, timeout=WAIT_SECONDS, isolation_level=None)
             self._configure()
         except OSError as error:
@@ -48,6 +50,13 @@ class Sqlite:
             raise (full(error) if no_room else unavailable("cannot be opened", error)) from error
         except sqlite3.Error as error:
             raise _explain(error) from error
+
+    def is_connected(self) -> bool:
+        # Once the file has been moved or replaced, writes to it would be acknowledged and never seen again.
+        try:
+            return self._opened is not None and os.path.samestat(self._opened, self._path.stat())
+        except OSError:
+            return False
 
     def transact(self, work: Callable[[Sql], T], write: bool) -> T:
         assert self._connection is not None

@@ -16,7 +16,7 @@ import msgspec
 
 from frontends.errors import ApiError
 from frontends.store import retention
-from frontends.store.database import Database, Sql, StoreError, damaged, unavailable
+from frontends.store.database import Database, Sql, StoreError, damaged
 from frontends.store.thread import DatabaseThread
 from ipc.settings.store import StoreSettings
 
@@ -64,8 +64,6 @@ def open_store(settings: StoreSettings, state_dir: str, clock: Callable[[], floa
     """Touches nothing until the store is first used."""
 
     def make_database() -> Database:
-        if problem := settings.problem():
-            raise unavailable("is not set up", problem)
         if settings.url is None:
             from frontends.store.sqlite import Sqlite
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from frontends.store.database import WAIT_SECONDS, Database, Sql, StoreError, unavailable
+from frontends.store.database import FULL, WAIT_SECONDS, Database, Sql, StoreError, unavailable
 from frontends.store.schema import migrate
 
 DEADLINE_SECONDS = 2 * WAIT_SECONDS
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 class DatabaseThread:
-    """Starts and connects on first use, and connects anew after any fault, so a repaired store needs no restart."""
+    """Starts and connects on first use, and connects anew after a fault, so a repaired store needs no restart."""
 
     def __init__(self, make_database: Callable[[], Database]) -> None:
         self._make_database = make_database
@@ -69,16 +69,22 @@ class DatabaseThread:
             del task  # It may hold a large body.
 
     def _transact(self, work: Callable[[Sql], T], write: bool) -> T:
+        if self._database is not None and not self._database.is_connected():
+            self._disconnect()
         database = self._database or self._make_database()
+        ready = self._database is not None
         try:
-            if self._database is None:
+            if not ready:
                 self._database = database
                 database.connect()
                 migrate(database)
+                ready = True
             return database.transact(work, write)
         except StoreError as error:
             error.detail = f"({database.name}: {error.detail or error.code})"
-            self._disconnect()
+            # On a full disk an open connection can still read, and a new one may not open at all.
+            if not (ready and error.code == FULL):
+                self._disconnect()
             raise
 
     def _disconnect(self) -> None:

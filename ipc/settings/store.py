@@ -15,14 +15,13 @@ class StoreSettings(Struct, frozen=True, kw_only=True):
         int, Meta(ge=2**16, description="Stored responses and jobs, in bytes. Beyond it, the oldest are deleted.")
     ] = 2**30
 
-    def problem(self) -> str | None:
-        """Why these settings cannot work here. It never quotes the URL, which may hold a password."""
+    def __post_init__(self) -> None:
+        # No message quotes the URL, which may hold a password.
         if self.url is None:
-            return None
+            return
         if not self.url.startswith(("postgresql://", "postgres://")):
-            return "store.url must start with postgresql://; leave it out to use SQLite in the state directory"
+            raise ValueError("the URL must start with postgresql://; leave it out to use SQLite in the state directory")
         if self.url.partition("?")[0].count("@") > 1:  # The rest of the password would be logged as a host name.
-            return "store.url has more than one @; write an @ in the password as %40"
+            raise ValueError("the URL has more than one @; write an @ in the password as %40")
         if find_spec("psycopg") is None:
-            return "store.url needs the PostgreSQL client: pip install 'fleetctl[postgres]'"
-        return None
+            raise ValueError("the URL needs the PostgreSQL client: pip install 'fleetctl[postgres]'")

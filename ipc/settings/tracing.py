@@ -14,14 +14,14 @@ class TracingSettings(Struct, frozen=True, kw_only=True):
         float, Meta(ge=0, le=1, description="The share traced of requests that bring no `traceparent` of their own.")
     ] = 1.0
 
-    def problem(self) -> str | None:
-        """Why these settings cannot work here."""
+    def __post_init__(self) -> None:
         if self.endpoint is None:
-            return None
+            return
         if not self.endpoint.startswith(("http://", "https://")):
-            return "tracing.endpoint must start with http:// or https://, as in http://localhost:4318"
+            raise ValueError("the endpoint must start with http:// or https://, as in http://localhost:4318")
         try:
             installed = find_spec("opentelemetry.sdk") and find_spec("opentelemetry.exporter.otlp.proto.http")
         except ModuleNotFoundError:
             installed = None
-        return None if installed else "tracing.endpoint needs OpenTelemetry: pip install 'fleetctl[otel]'"
+        if not installed:
+            raise ValueError("the endpoint needs OpenTelemetry: pip install 'fleetctl[otel]'")

@@ -4,7 +4,7 @@ import pytest
 
 from frontends.store.database import StoreError
 from tests.real.postgres_server import PASSWORD, PostgresServer
-from tests.state import test_store
+from tests.state import test_jobs, test_responses, test_store
 from tests.state.test_store import anyio_backend, response, stores  # noqa: F401
 
 # ruff: noqa: F811
@@ -23,6 +23,18 @@ def new_store_url(server):
 
 
 class TestStore(test_store.TestStore):
+    pass
+
+
+class TestResponses(test_responses.TestResponses):
+    pass
+
+
+class TestRestarts(test_responses.TestRestarts):
+    pass
+
+
+class TestJobs(test_jobs.TestJobs):
     pass
 
 

@@ -18,6 +18,7 @@ from frontends.store import schema, thread
 from frontends.store.database import StoreError
 from frontends.store.store import LEASE_SECONDS, Record, open_store
 from ipc.settings.store import StoreSettings
+from tests.support.fleet import FLEETCTL
 
 pytestmark = pytest.mark.anyio
 DAY = 86400
@@ -72,6 +73,7 @@ WRITER = """
 import asyncio, itertools, sys
 from frontends.store.store import Record, open_store
 from ipc.settings.store import StoreSettings
+from tests.support.fleet import FLEETCTL
 
 async def main():
     store = open_store(StoreSettings(url=sys.argv[1] or None), sys.argv[2])
@@ -240,6 +242,14 @@ class TestStore:
         assert await stores.rows() == ["r"]
 
 
+@pytest.mark.parametrize("url", ["mysql://u:hunter2@host/db", "postgresql://u:a@hunter2@host/db"])
+def test_a_url_that_cannot_work_is_refused_at_start_without_its_password(url):
+    result = subprocess.run([FLEETCTL, "check", "--store", url], capture_output=True, text=True, check=False)
+    assert result.returncode != 0
+    assert "the URL" in result.stderr
+    assert "hunter2" not in result.stdout + result.stderr
+
+
 async def test_an_unused_store_costs_no_file_and_no_thread(stores):
     threads = set(threading.enumerate())
     await stores.open().close()
@@ -282,6 +292,17 @@ async def test_a_damaged_file_gives_a_clear_error_until_it_is_moved_away(stores,
         await store.get("response", "a", "r2")
     shutil.rmtree(stores.directory)
     assert await store.add(response("r3"))
+
+
+async def test_frontends_follow_when_the_files_are_removed_under_them(stores):
+    first, second = stores.open(), stores.open()
+    await first.add(response("old"))
+    await second.sweep()
+    await first.sweep()
+    shutil.rmtree(stores.directory)
+    await first.add(response("r1"))
+    await second.add(response("r2"))
+    assert await stores.rows() == ["r1", "r2"]
 
 
 async def test_a_full_database_refuses_writes_and_keeps_what_it_has(stores):
