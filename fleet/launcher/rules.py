@@ -1,11 +1,9 @@
 """The layouts that are refused before anything starts."""
 
-from msgspec.structs import fields
-
 from fleet.launcher.engines import ENGINES
 from fleet.launcher.entry import Preset, require
 
-_DEFAULTS = {field.name: field.default for field in fields(Preset)} | {"options": {}}
+_UNSET = Preset(preset="vllm", model="")
 _SPECIAL_KEYS = sorted({key for engine in ENGINES.values() for key in engine.keys})
 _DERIVED_KEYS = ("engine", "dialect", "bootstrap_port", "kv_events")
 
@@ -15,7 +13,7 @@ def check_entry(entry: Preset) -> None:
     for key in _DERIVED_KEYS:
         require(getattr(entry, key) is None, key, f"the preset decides `{key}`; remove it")
     for key in _SPECIAL_KEYS:
-        unused = getattr(entry, key) == _DEFAULTS[key]
+        unused = getattr(entry, key) == getattr(_UNSET, key)
         require(unused or key in engine.keys, key, f"the {entry.preset} preset has no `{key}`")
     require(entry.part != "master" or "master" in engine.keys, "role", "only LightLLM has a master")
     reserved = {**engine.reserved_flags, "--host": "host", "--port": "port"}

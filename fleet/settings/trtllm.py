@@ -158,7 +158,7 @@ def _members(node: Node, name: str) -> dict[str, Node]:
 
 def _whole_number(node: Node, name: str) -> int:
     value = plain(replace(node, value=node.value.strip(), quoted=False)) if isinstance(node.value, str) else None
-    if type(value) not in (int, float) or value < 0 or value != int(value):
+    if isinstance(value, bool) or not isinstance(value, int | float) or value < 0 or value % 1:
         raise node.error(f"{name} must be a whole number")
     return int(value)
 

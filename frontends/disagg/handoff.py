@@ -32,8 +32,8 @@ from ipc.workers import Worker
 if TYPE_CHECKING:
     from frontends.services import Services
 
-# How long a prefill may run on a worker that the coordinator has found unhealthy.
-_UNHEALTHY_SECONDS = 3.0
+# How long a prefill may run on a worker that the coordinator has found unresponsive.
+_UNRESPONSIVE_SECONDS = 3.0
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +71,7 @@ class Handoff:
         if self._local:
             self._local.cancel()
             self._local = None
-        if self._prefill and self._pairs and all(pair.answering and pair.decode_ended for pair in self._pairs):
+        if self._pairs and all(pair.prefilled is not None or pair.trailing for pair in self._pairs):
             self._release_prefill()
         self._abandon(Outcome.CANCELLED)
 
@@ -89,9 +89,9 @@ class Handoff:
 
     def tick(self, now: float) -> None:
         worker = self._prefill and self._prefill.worker
-        if not worker or worker.spec.id not in self._services.view.unhealthy or self._answering:
+        if not worker or worker.spec.id not in self._services.view.unresponsive or self._answering:
             return
-        if now - self._sent_at > _UNHEALTHY_SECONDS and (self._dialect.local_prefill or self._another_is_healthy()):
+        if now - self._sent_at > _UNRESPONSIVE_SECONDS and (self._dialect.local_prefill or self._another_is_healthy()):
             self._after_setback(Failure(Fault.TIMEOUT, "it stopped responding"))
 
     def time_out(self) -> None:
@@ -119,7 +119,11 @@ class Handoff:
             self._fresh_id = False
             receiver = self._merge.branches[index] if self._merge else self._receiver
             transfer = dialect(self._call, part.fields, transfer_id, worker, self._decode)
-            self._pairs.append(Pair(self._services, transfer, self, receiver))
+            try:
+                self._pairs.append(Pair(self._services, transfer, self, receiver))
+            except (ValueError, RecursionError):
+                self._receiver.fail(*WholeReply.of(_unreadable()))
+                return
         if self._paused:
             self.pause()
 
@@ -184,7 +188,7 @@ class Handoff:
             parts = split(call.path, fields, dialect.carries_batches) if fields else [Part({})]
             transferable = parts is not None and dialect.can_transfer(fields or {})
         except (ValueError, RecursionError):
-            raise ApiError(400, "The request's JSON is nested too deeply.", code="invalid_json") from None
+            raise _unreadable() from None
         limit = services.settings.max_local_prefill
         if dialect.local_prefill and (not transferable or (limit and uncached <= limit)):
             self._count("local")
@@ -224,11 +228,12 @@ class Handoff:
             return
         self._excluded.append(worker)
         self._attempts += outcome != Outcome.UNREACHABLE
-        if self._attempts >= self._services.settings.relay.attempts:
-            self._receiver.fail(*self._last_error)  # It may be what breaks them, so decode is spared it.
-        elif isinstance(setback, Failure):
+        may_retry = self._attempts < self._services.settings.relay.attempts
+        if isinstance(setback, Failure) and may_retry:
             self._retry(setback.fault.value)
-        elif self._another_is_healthy() and self._services.retry_budget.spend(time.monotonic()):
+        elif isinstance(setback, Failure):
+            self._receiver.fail(*self._last_error)  # The request may be what breaks them, so decode is spared it.
+        elif may_retry and self._another_is_healthy() and self._services.retry_budget.spend(time.monotonic()):
             self._retry("error_reply")
         else:
             self._without_prefill()
@@ -303,3 +308,7 @@ def _outcome(setback: Setback) -> Outcome:
 
 def _no_prefill(call: Call) -> ApiError:
     return ApiError(503, f"No prefill worker is available for {call.model!r}.", code="no_worker", retry_after=1)
+
+
+def _unreadable() -> ApiError:
+    return ApiError(400, "The request holds a value that is too long or nested too deeply.", code="invalid_json")

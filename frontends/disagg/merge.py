@@ -94,7 +94,7 @@ class Merge:
     def _whole(self) -> Any:
         replies = [json.loads(branch.body) for branch in self.branches]
         if isinstance(replies[0], dict) and "choices" in replies[0]:
-            choices = []
+            choices: list[Json] = []
             for branch, reply in zip(self.branches, replies, strict=True):
                 branch.usage = reply.get("usage")
                 choices += map(branch.renumbered, reply["choices"])

@@ -39,7 +39,7 @@ class Pair:
         self.prefilled: list[bytes] | None = None  # the prefill worker's reply, once it is whole
         self.transferred = True  # False: the prefill worker kept no KV, so decode computes it again
         self.answering = False  # the receiver has the decode worker's head
-        self.decode_ended = False
+        self._decode_ended = False
         self._services, self._owner, self._receiver = services, owner, receiver
         self._head: tuple[int, bytes, bool, int | None] | None = None
         self._held: list[bytes] = []
@@ -47,10 +47,10 @@ class Pair:
         self._amends = dialect.amends
         self._paused = self._cancelled = False
         self._listener = PrefillListener(self._on_prefill_done, self._on_prefill_setback)
-        self._prefill_leg: Leg | None = self._send_prefill(dialect.prefill_call())
-        call = dialect.decode_call()
-        self._decode_leg = self._send_decode(call) if call else None
-        self._at_once = call is not None
+        prefill_call, decode_call = dialect.prefill_call(), dialect.decode_call()
+        self._at_once = decode_call is not None
+        self._prefill_leg: Leg | None = self._send_prefill(prefill_call)
+        self._decode_leg = self._send_decode(decode_call) if decode_call else None
 
     @property
     def late_role(self) -> str | None:
@@ -63,12 +63,17 @@ class Pair:
             return None
         return "context" if self._head else "generation"
 
+    @property
+    def trailing(self) -> bool:
+        """The decode worker has answered in full, and only the prefill worker's reply is still to come."""
+        return self._prefill_leg is not None and self._decode_ended and self.answering
+
     def cancel(self) -> None:
         self._cancelled = True
         if self._decode_leg:
             self._decode_leg.cancel()
             self._decode_leg = None
-        if self._prefill_leg and self.decode_ended and self.answering:
+        if self.trailing:
             asyncio.get_running_loop().call_later(_LINGER_SECONDS, self._close_prefill)
         else:
             self._close_prefill()
@@ -101,7 +106,7 @@ class Pair:
             self._read(data)
 
     def on_end(self) -> None:
-        self._decode_leg, self.decode_ended = None, True
+        self._decode_leg, self._decode_ended = None, True
         if self._amends:
             self._hold(self._reply.end())
         if self._prefill_leg is None or not self._amends:
@@ -155,7 +160,7 @@ class Pair:
             self._receiver.on_head(*self._head)
         if held and not self._cancelled:
             self._receiver.on_body(b"".join(held))
-        if self.decode_ended and not self._cancelled:
+        if self._decode_ended and not self._cancelled:
             self._receiver.on_end()
 
     def _amended(self, document: bytes) -> bytes:
@@ -183,7 +188,7 @@ class Pair:
         if isinstance(step, Finished):
             stream = self.dialect.call.stream
             self._head = 200, SSE_HEADERS if stream else JSON_HEADERS, stream, None if stream else len(step.body)
-            self._held, self.decode_ended = [step.body], True
+            self._held, self._decode_ended = [step.body], True
             self._answer()
         elif not self._at_once:
             self._decode_leg = self._send_decode(step or self.dialect.shaped({}))

@@ -63,10 +63,12 @@ class StandIn:
     """
 
     inference_routes = OPENAI_ROUTES
+    model = MODEL
     model_card = ()
 
     def __init__(self, role="any"):
         self.role, self.requests, self.faults = role, [], []
+        self.frozen = False  # True: it accepts connections and answers nothing
         self.token_seconds, self.port, self._runners = 0, 0, []
 
     def __enter__(self):
@@ -102,10 +104,12 @@ class StandIn:
         return runner.addresses[0][1]
 
     async def _start(self):
-        card = {"id": MODEL, "object": "model", "created": 1, **dict(self.model_card)}
+        card = {"id": self.model, "object": "model", "created": 1, **dict(self.model_card)}
         pages = {"/health": None, "/v1/models": {"object": "list", "data": [card]}}
 
         async def get(request):
+            if self.frozen:
+                await asyncio.Event().wait()
             known = {**pages, **self.routes()}
             if request.path not in known:
                 return web.json_response({"detail": "Not Found"}, status=404)
@@ -140,7 +144,7 @@ class StandIn:
         return response
 
     async def _answer(self, seen):
-        if seen.fault == "hang":
+        if seen.fault == "hang" or self.frozen:
             await asyncio.Event().wait()
         if seen.fault == "drop":
             await self.open_stream(seen)

@@ -33,7 +33,7 @@ class Vllm(StandIn):
 
     def routes(self):
         gauge = 'vllm:num_requests_running{{engine="{}",model_name="{}"}} 0.0\n'
-        metrics = web.Response(text="".join(gauge.format(rank, MODEL) for rank in range(self.dp_size)))
+        metrics = web.Response(text="".join(gauge.format(rank, self.model) for rank in range(self.dp_size)))
         return {"/version": {"version": "0.35.0"}, "/load": {"server_load": 0}, "/metrics": metrics}
 
     def error_body(self, message, status):
@@ -41,7 +41,7 @@ class Vllm(StandIn):
 
     async def infer(self, seen):
         body = seen.body
-        require(body.get("model") in (None, MODEL), f"The model `{body.get('model')}` does not exist.", 404)
+        require(body.get("model") in (None, self.model), f"The model `{body.get('model')}` does not exist.", 404)
         if (rank := seen.headers.get("x-data-parallel-rank", "")).isdigit():
             seen.rank = int(rank)
             require(seen.rank < self.dp_size, f"data_parallel_rank {rank} is out of range [0, {self.dp_size}).")
