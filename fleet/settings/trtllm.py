@@ -16,6 +16,12 @@ _POLICIES = {
 }
 _RENAMED = {"hostname": "host", "port": "port", "server_keep_alive_timeout": "timeouts.keep_alive"}
 _FOR_EACH_WORKER = {"schedule_style": "schedule_style", "internal_request_auth_key": "internal_auth_key"}
+_FOR_THE_CLUSTER = {
+    "schedule_style": "cluster.trtllm_schedule_style",
+    "internal_request_auth_key": "cluster.trtllm_auth_key",
+}
+# The last two are the workers' own: each states its time to live when it registers.
+_CLUSTER_KEYS = ("cluster_uri", "cluster_name", "minimal_instances", "heartbeat_interval_sec", "inactive_timeout_sec")
 _TIMELINES = "request timelines are always at /perf_metrics on the coordinator's port"
 # Each key's value at which Fleet behaves the same anyway, and why another value has no effect.
 _UNSUPPORTED: dict[str, tuple[object, str]] = {
@@ -67,10 +73,10 @@ class _Translation:
         elif key == "max_retries":
             self._set("relay.attempts", self._capped(node, key, _MAX_ATTEMPTS - 1, plus=1))
         elif key == "conditional_disagg_config":
-            if length := self._only(node, key, "max_local_prefill_length"):
+            if length := _sole_member(node, key, "max_local_prefill_length"):
                 self._set("max_local_prefill", length)
         elif key == "otlp_config":
-            endpoint = self._only(node, key, "otlp_traces_endpoint")
+            endpoint = _sole_member(node, key, "otlp_traces_endpoint")
             if endpoint and str(endpoint.value).startswith(("http://", "https://")):
                 self._set("tracing.endpoint", endpoint)
             elif endpoint:
@@ -85,7 +91,17 @@ class _Translation:
             self._ignore_worker_key(node, key, (*_KNOWN, *fields_of(Settings).keys() - {"model"}))
 
     def _cluster(self, node: Node) -> None:
-        raise node.error("disagg_cluster is not supported; list the workers under `urls`")
+        keys = _known_members(node, "disagg_cluster", _CLUSTER_KEYS)
+        if "cluster_uri" not in keys:
+            raise node.error("disagg_cluster needs `cluster_uri`")
+        self._set("cluster.trtllm_uri", keys["cluster_uri"])
+        self._set("cluster.trtllm_name", keys.get("cluster_name", node.holding("")))
+        floors = _known_members(keys.get("minimal_instances", node.holding({})), "minimal_instances", tuple(_SECTIONS))
+        for name, (role, _) in _SECTIONS.items():
+            self._set(f"cluster.min_{role}", floors.get(name, node.holding(1)))
+        for theirs, ours in _FOR_THE_CLUSTER.items():
+            if self._source.has(theirs):
+                self._set(ours, self._source.find(theirs))
 
     def _servers(self, keys: dict[str, Node]) -> None:
         options = {ours: keys[theirs] for theirs, ours in _FOR_EACH_WORKER.items() if theirs in keys}
@@ -120,12 +136,6 @@ class _Translation:
             else:
                 raise node.error(f"{name}.type must be one of {', '.join(_POLICIES)}")
 
-    def _only(self, section: Node, name: str, wanted: str) -> Node | None:
-        members = _members(section, name)
-        for key in members.keys() - {wanted}:
-            raise members[key].error(f"unknown setting {key!r} in {name}; did you mean {wanted!r}?")
-        return members.get(wanted)
-
     def _capped(self, node: Node, key: str, most: int, plus: int = 0) -> Node:
         value = _whole_number(node, key)
         if value > most:
@@ -154,6 +164,20 @@ def _members(node: Node, name: str) -> dict[str, Node]:
     if not isinstance(node.value, dict):
         raise node.error(f"{name} must be a map of `name: value` lines")
     return {key: item for key, item in node.value.items() if item.value is not None and not key.startswith("x-")}
+
+
+def _known_members(node: Node, name: str, known: tuple[str, ...]) -> dict[str, Node]:
+    members = _members(node, name)
+    for key, item in members.items():
+        if key not in known:
+            match = nearest(key, known)
+            hint = f"did you mean {match!r}?" if match else f"the settings here are {', '.join(known)}"
+            raise item.error(f"unknown setting {key!r} in {name}; {hint}")
+    return members
+
+
+def _sole_member(node: Node, name: str, key: str) -> Node | None:
+    return _known_members(node, name, (key,)).get(key)
 
 
 def _whole_number(node: Node, name: str) -> int:

@@ -24,7 +24,7 @@ class Llamacpp(Engine):
         local = os.path.isabs(instance.model) or instance.model.endswith(".gguf")
         launch.add("--model" if local else "--hf-repo", instance.model, "--alias", entry.served)
         launch.add("--host", entry.host, "--port", instance.port)
-        if entry.instances > 1 and not self.devices_needed(entry):
+        if entry.instances > 1 and not self.devices_needed(entry) and {"-t", "--threads"}.isdisjoint(entry.args):
             # Each would otherwise spin on every core.
             launch.add("--threads", max(1, len(os.sched_getaffinity(0)) // entry.instances))
         return launch
