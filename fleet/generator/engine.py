@@ -39,7 +39,9 @@ class EngineInfo:
     vocab_size: int
     max_context: int
     kv_bytes_per_token: int
-    kv_format: str  # Geometry and dtype. Two generators exchange KV only if theirs are equal.
+    # Geometry and dtype; two generators exchange KV only if theirs are equal. Empty: the engine needs no
+    # `save_kv` and `load_kv`, and goes without prefix caching and KV transfer.
+    kv_format: str = ""
     max_sequences: int = 32  # open at a time
     prefill_chunk: int = 128  # the default for the most tokens in one `prefill`
 

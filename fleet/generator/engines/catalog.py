@@ -42,7 +42,7 @@ class _Entry(NamedTuple):
 _BUILT_IN = {
     "onnx": _Entry("fleet.generator.engines.onnx.engine:OnnxEngine", OnnxOptions),
     "sim": _Entry("fleet.generator.engines.sim:SimEngine", SimOptions, weights=False),
-    "transformers": _Entry("fleet.generator.engines.transformers:TransformersEngine", TransformersOptions),
+    "transformers": _Entry("fleet.generator.engines.transformers.engine:TransformersEngine", TransformersOptions),
 }
 _TARGET = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*:[^\W\d]\w*")
 

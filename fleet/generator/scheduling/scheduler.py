@@ -33,13 +33,14 @@ class Bounds:
 
     @classmethod
     def of(cls, info: EngineInfo, batching: BatchingSettings, max_context: int | None = None) -> "Bounds":
+        block_bytes = info.kv_bytes_per_token * BLOCK_TOKENS + BLOCK_OVERHEAD_BYTES
         return cls(
             vocab_size=info.vocab_size,
             max_context=min(max_context or info.max_context, info.max_context),
             max_sequences=min(batching.max_sequences or info.max_sequences, info.max_sequences),
             prefill_chunk=batching.prefill_chunk or info.prefill_chunk,
             running_tokens=batching.running_bytes // info.kv_bytes_per_token,
-            cache_blocks=batching.cache_bytes // (info.kv_bytes_per_token * BLOCK_TOKENS + BLOCK_OVERHEAD_BYTES),
+            cache_blocks=batching.cache_bytes // block_bytes if info.kv_format else 0,
         )
 
 

@@ -6,6 +6,7 @@ be the first rows, so sequences move when the batch changes.
 
 import mmap
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,10 +29,8 @@ class KvRows:
                 f"cannot reserve {size / 2**30:.0f} GiB of address space for KV ({error}): "
                 "lower max_context or batching.max_sequences"
             ) from None
-        try:
-            self._memory.madvise(mmap.MADV_NOHUGEPAGE)  # With huge pages, one token would fill most of its row.
-        except OSError:
-            pass  # a kernel that has none
+        with suppress(OSError):  # from a kernel with no huge pages
+            self._memory.madvise(mmap.MADV_NOHUGEPAGE)  # With them, one token would fill most of its row.
         self.buffers: NDArray[np.float32] = np.frombuffer(self._memory, np.float32).reshape(
             buffers, rows, heads, capacity, head_size
         )

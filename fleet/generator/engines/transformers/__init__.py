@@ -1,0 +1,1 @@
+"""Any causal model that transformers loads without remote code. It needs the `transformers` extra."""

@@ -1,0 +1,95 @@
+"""Loads the model, and sees from a first forward pass what kind of state it keeps."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import transformers
+
+from fleet.generator.engine import EngineConfig, EngineInfo, KvBytes, ModelError, Page, Prediction
+from fleet.generator.engines.catalog import TransformersOptions, parse_options
+from fleet.generator.engines.transformers.attention import AttentionSequences, is_per_token
+from fleet.generator.engines.transformers.forward import Forward
+from fleet.generator.engines.transformers.recurrent import RecurrentSequences
+from ipc.settings.generator import BLOCK_TOKENS
+
+# Tokens times parameters in a default chunk, for each CPU thread.
+_CHUNK_WORK = 9e9
+_MAX_CHUNK = 1024
+
+
+class TransformersEngine:
+    def __init__(self, config: EngineConfig) -> None:
+        options = parse_options(TransformersOptions, config.options)
+        threads = options.threads or config.threads
+        torch.set_num_threads(threads)
+        device = _device(options.device)
+        config.progress(f"loading the model onto {device}")
+        forward = Forward(_load(config, device))
+        logits, cache = forward([[0]], None)
+        self._sequences = AttentionSequences(forward, cache) if is_per_token(cache, 1) else RecurrentSequences(forward)
+        chunk = _CHUNK_WORK * threads / forward.model.num_parameters() if device.type == "cpu" else _MAX_CHUNK
+        context = getattr(forward.model.config.get_text_config(), "max_position_embeddings", None)
+        self.info = EngineInfo(
+            vocab_size=logits.shape[1],
+            max_context=context if context and context > 0 else 2**31,
+            kv_bytes_per_token=self._sequences.kv_bytes_per_token,
+            kv_format=self._sequences.kv_format,
+            max_sequences=config.max_sequences or (32 if device.type == "cpu" else 128),
+            prefill_chunk=max(1, int(min(chunk, _MAX_CHUNK)) // BLOCK_TOKENS) * BLOCK_TOKENS,
+        )
+
+    def open(self, sequence: int) -> None:
+        self._sequences.open(sequence)
+
+    def close(self, sequence: int) -> None:
+        self._sequences.close(sequence)
+
+    def prefill(self, sequence: int, tokens: Sequence[int]) -> Prediction:
+        return self._sequences.prefill(sequence, tokens)
+
+    def decode(self, sequences: Sequence[int], tokens: Sequence[int]) -> Prediction:
+        return self._sequences.decode(sequences, tokens)
+
+    def save_kv(self, sequence: int, start: int, end: int) -> Page:
+        return self._sequences.save_kv(sequence, start, end)
+
+    def load_kv(self, sequence: int, pages: Sequence[KvBytes]) -> None:
+        self._sequences.load_kv(sequence, pages)
+
+
+def _device(name: str | None) -> Any:
+    try:
+        device = torch.device(name or torch.accelerator.current_accelerator(check_available=True) or "cpu")
+        torch.empty(1, device=device)
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise ModelError(f"torch cannot use the device {name!r}: {_first_line(error)}") from None
+    if device.type != "cpu" and device.index is not None:
+        torch.accelerator.set_device_index(device.index)
+    return device
+
+
+def _load(config: EngineConfig, device: Any) -> Any:
+    transformers.logging.disable_progress_bar()
+    # Half precision is slow on most CPUs.
+    dtype = torch.float32 if config.precision == "fp32" or device.type == "cpu" else "auto"
+    try:
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            config.directory,
+            dtype=dtype,
+            use_safetensors=True,
+            local_files_only=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+    except (OSError, ValueError) as error:
+        raise ModelError(
+            f"transformers cannot load {config.directory} as a causal model, with no remote code: {_first_line(error)}"
+        ) from None
+    if missing := sorted(report["missing_keys"]):  # It would go on with random values in their place.
+        raise ModelError(f"the weights in {config.directory} have no tensor {missing[0]}")
+    return model.to(device).eval().requires_grad_(False)
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]

@@ -1,0 +1,124 @@
+"""Model fetching against a stand-in hub, and the checks that need no runtime."""
+
+import hashlib
+import json
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+import pytest
+from huggingface_hub import constants
+
+from fleet.generator.engines.catalog import check_engine
+from fleet.generator.errors import ModelError
+from fleet.generator.fetch import fetch_model, find_model
+from tests.support.tiny_model import write_tiny_model
+
+COMMIT = "c0ffee" + "0" * 34
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """Serves acme/tiny, and yields the paths that were asked for."""
+    folder, asked = write_tiny_model(tmp_path / "hub", weights=True, shards=2, intermediate_size=4096), []
+    for name in ("modeling_tiny.py", "pytorch_model.bin", "consolidated.safetensors"):
+        (folder / name).write_text("not wanted")
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(path := urlsplit(self.path).path)
+            status, body, headers = 404, b"{}", {"x-error-code": "RepoNotFound"}
+            if path == "/api/models/acme/tiny":
+                files = [{"rfilename": file.name} for file in folder.iterdir()]
+                status, body, headers = 200, json.dumps({"id": "acme/tiny", "siblings": files}).encode(), {}
+            elif path.startswith("/acme/tiny/resolve/"):
+                status, body = 200, (folder / path.rpartition("/")[2]).read_bytes()
+                headers = {"x-repo-commit": COMMIT, "etag": hashlib.sha256(body).hexdigest()}
+            self.send_response(status)
+            for name, value in {**headers, "content-length": len(body)}.items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(body if self.command == "GET" else b"")
+
+        do_HEAD = do_GET
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        url = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setattr(constants, "ENDPOINT", url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setenv("CACHE_DIRECTORY", str(tmp_path / "cache"))
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        for name in ("HF_HOME", "HF_HUB_CACHE"):
+            monkeypatch.delenv(name, raising=False)
+        yield asked
+        server.shutdown()
+
+
+def test_it_downloads_only_what_is_needed_and_then_needs_no_network(hub, tmp_path):
+    assert (find_model("acme/tiny", weights=False), hub) == (None, [])
+    folder, reports = fetch_model("acme/tiny", weights=False), []
+    assert folder.is_relative_to(tmp_path / "cache") and {file.suffix for file in folder.iterdir()} == {".json"}
+    assert fetch_model("acme/tiny", weights=True, progress=reports.append) == folder
+    others = sorted(file.name for file in folder.iterdir() if file.suffix != ".json")
+    assert others == ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
+    assert reports[-1].startswith("downloading acme/tiny: model-00002") and reports[-1].endswith(" MB")
+    hub.clear()
+    assert (fetch_model("acme/tiny", weights=True), hub) == (folder, [])
+
+    (folder / others[1]).unlink()
+    assert find_model("acme/tiny", weights=True) is None
+
+
+def test_an_unknown_model_gets_one_line(hub):
+    with pytest.raises(ModelError, match=r"^'acme/nope' is neither a folder nor a model on the hub[^\n]*$"):
+        fetch_model("acme/nope", weights=True)
+
+
+def test_a_folder_is_checked_for_what_the_engine_needs(tmp_path):
+    folder = write_tiny_model(tmp_path / "a model")
+    assert fetch_model(str(folder), weights=False) == fetch_model(str(folder), weights=None) == folder
+    with pytest.raises(ModelError, match=r"has no model\.safetensors"):
+        fetch_model(str(folder), weights=True)
+    (folder / "model.safetensors.index.json").write_text('{"weight_map": {"a": "../other.safetensors"}}')
+    with pytest.raises(ModelError, match="in the same folder"):
+        fetch_model(str(folder), weights=True)
+    with pytest.raises(ModelError, match="is a file"):
+        fetch_model(str(folder / "config.json"), weights=False)
+
+
+@pytest.mark.parametrize("model", ["", "/no/such/folder", "./typo", "a/b/c", "https://host/a", "a\0b", "x" * 5000])
+def test_what_can_be_no_hub_id_is_refused_with_no_request(hub, model):
+    with pytest.raises(ModelError, match="neither a folder nor a hub id"):
+        fetch_model(model, weights=True)
+    assert hub == []
+
+
+@pytest.mark.parametrize(
+    ("engine", "options", "cause"),
+    [
+        ("onxx", {}, "use onnx, sim, transformers or package.module:Class"),
+        ("no_such_package.engine:Engine", {}, "needs the package 'no_such_package'"),
+        ("sim", {"decode_tokens_per_sec": 5}, "did you mean 'decode_tokens_per_second'"),
+        ("sim", {"decode_tokens_per_second": 0}, "decode_tokens_per_second"),
+        ("onnx", {"threads": "many"}, "threads"),
+    ],
+)
+def test_a_bad_engine_choice_is_named(engine, options, cause):
+    with pytest.raises(ModelError, match=cause):
+        check_engine(engine, options)
+
+
+def test_checking_a_choice_imports_no_runtime():
+    code = (
+        "import sys, fleet.generator.fetch, fleet.generator.engines.catalog as catalog;"
+        "catalog.check_engine('onnx', {'threads': '2'});"
+        "print({'numpy', 'onnxruntime', 'torch', 'huggingface_hub'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
