@@ -5,7 +5,9 @@ import gc
 import socket
 import time
 
+import aiohttp
 import uvloop
+from starlette.types import ASGIApp
 
 from coordinator.core import Coordinator
 from coordinator.server.app import create_app
@@ -31,16 +33,25 @@ class Process:
             if isinstance(roster, Reconfigure):
                 self._child.settings = self._child.decode_settings(roster.settings)
         async with open_session() as session:
-            coordinator = Coordinator(self._child, roster, session)
+            coordinator, app = await self._start(roster, session)
             host = Host()
             sockets = [socket.socket(fileno=descriptor) for descriptor in self._child.boot.sockets]
-            await host.start(coordinator, create_app(coordinator), sockets)
+            await host.start(coordinator, app, sockets)
             gc.freeze()
             self._child.send(Ready())
             await self._serve(coordinator)
             host.stop_accepting()
             coordinator.retire()
             await host.finish(_LAST_REPLIES_SECONDS)
+            await coordinator.close()
+
+    async def _start(self, roster: Roster, session: aiohttp.ClientSession) -> tuple[Coordinator, ASGIApp]:
+        if self._child.settings.cluster.active:
+            from coordinator.cluster.start import start  # One machine never loads it.
+
+            return await start(self._child, roster, session)
+        coordinator = Coordinator(self._child, roster, session)
+        return coordinator, create_app(coordinator)
 
     async def _serve(self, coordinator: Coordinator) -> None:
         """Until a successor takes over or, when the fleet stops, until its frontends have gone."""

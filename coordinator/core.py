@@ -3,26 +3,27 @@
 import asyncio
 import logging
 import time
+from typing import Any
 
 import aiohttp
-import msgspec
 
 from coordinator.cache_events.service import CacheEvents
 from coordinator.routing.router import Router
 from coordinator.server.link import Link
 from coordinator.workers.cards import model_cards
 from coordinator.workers.changes import WorkerChanges
+from coordinator.workers.listing import worker_entries
 from coordinator.workers.prober import Prober
 from coordinator.workers.readiness import Readiness, assess
 from coordinator.workers.registry import Registry
+from coordinator.workers.saved import load_topology, save_topology
 from ipc import metrics
 from ipc.child import Child, FleetState, Roster
 from ipc.link import Outcome
-from ipc.rundir import TOPOLOGY_FILE, RunDir
 from ipc.settings.coordinator import CoordinatorSettings
 from ipc.settings.routing import KeyLimits
 from ipc.wire import frame
-from ipc.workers import Topology, WorkerSpec
+from ipc.workers import Topology, Worker, WorkerSpec
 
 TICK_SECONDS = 0.2
 # How long a new coordinator waits for live frontends to declare their load, and for engines' first answers.
@@ -39,7 +40,7 @@ class Coordinator:
         self._stale = self._retired = self.stopping = False
         self._warnings: list[str] = []
         self._ejections = 0
-        self.topology = _saved_topology(child.run_dir)
+        self.topology = load_topology(child.run_dir)
         self.state = FleetState(ready=False)
         self.readiness = Readiness(False, "starting")
         self.links: set[Link] = set()
@@ -90,6 +91,12 @@ class Coordinator:
         for link in list(self.links):
             link.close()
 
+    async def close(self) -> None:
+        """The last step before the process exits."""
+
+    def new_link(self) -> Link:
+        return Link(self)
+
     def link_opened(self, link: Link) -> None:
         self.links.add(link)
         link.write(frame([self.topology]))
@@ -133,18 +140,36 @@ class Coordinator:
             workers=workers,
             model_cards=model_cards(self.registry.members.values(), self.topology.model_cards, int(time.time())),
             token_blocks=self._cache_events.token_blocks(),
-            frontends=max(1, sum(p.role == "frontend" and p.state == "ready" for p in self.roster.processes)),
+            frontends=max(1, self._frontend_count()),
         )
+        self._share(topology)
+        # After the push, since it may admit waiting requests to a worker that frontends must know by then.
+        self.router.set_workers(workers, now)
+        self._follow_caches(workers)
+        self._log_warnings()
+        self._report(now)
+
+    def _share(self, topology: Topology) -> None:
         if topology != self.topology:
             self.topology, pushed = topology, frame([topology])
             for link in list(self.links):
                 link.write(pushed)
-            _save_topology(self.child.run_dir, topology)
-        # After the push, since it may admit waiting requests to a worker that frontends must know by then.
-        self.router.set_workers(workers, now)
+            save_topology(self.child.run_dir, topology)
+
+    def _follow_caches(self, workers: tuple[Worker, ...]) -> None:
         self._cache_events.set_workers(workers, self.settings.tokenized_models)
-        self._log_warnings()
-        self._report(now)
+
+    def _frontend_count(self) -> int:
+        return sum(process.role == "frontend" and process.state == "ready" for process in self.roster.processes)
+
+    def workers_shown(self) -> list[dict[str, Any]]:
+        return worker_entries(self.registry.members.values(), self.router, time.monotonic())
+
+    def queued(self) -> int:
+        return self.router.queue_length
+
+    def cluster_status(self) -> dict[str, Any] | None:
+        return None
 
     def warnings(self) -> list[str]:
         return [
@@ -177,7 +202,10 @@ class Coordinator:
         state = FleetState(ready=not obstacle, summary=obstacle or self.readiness.summary, drained=self._drained())
         if state != self.state:
             self.state = state
-            self.child.send(state)
+            self._tell_supervisor(state)
+
+    def _tell_supervisor(self, state: FleetState) -> None:
+        self.child.send(state)
 
     def _drained(self) -> tuple[str, ...]:
         states = self.roster.worker_states
@@ -187,14 +215,21 @@ class Coordinator:
         return tuple(name for name, state in states.items() if state == "draining" and name not in busy)
 
     def _update_hold(self) -> None:
-        limits, no_limit = self.settings.limits, KeyLimits()
-        limited = limits.max_in_flight or limits.max_in_flight_per_worker
-        limited = limited or any(key != no_limit for key in self.settings.key_limits.values())
-        self.holding = bool(self._undeclared and limited)
-        if not self.holding and not self.admitting.is_set():
+        self.holding = bool(self._undeclared) and self._has_limits()
+        if self.holding:
+            self.admitting.clear()
+        elif not self.admitting.is_set():
             self.admitting.set()
             for link in self.links:
                 link.resume_admissions(time.monotonic())
+
+    def _has_limits(self) -> bool:
+        limits = self.settings.limits
+        return (
+            bool(limits.max_in_flight or limits.max_in_flight_per_worker)
+            or any(key != KeyLimits() for key in self.settings.key_limits.values())
+            or any(worker.spec.max_in_flight for worker in self.topology.workers)
+        )
 
     def _count_successes(self, now: float) -> None:
         self.registry.succeeded(self.succeeded, now)
@@ -218,23 +253,10 @@ class Coordinator:
             self._undeclared.clear()
             self._update_hold()
             self.changed()
-        if "draining" in self.roster.worker_states.values():
+        # While a change is unpublished, the router may still choose a worker that has begun to drain.
+        if "draining" in self.roster.worker_states.values() and not self._stale:
             self._report(now)
 
 
 def _serving_frontends(roster: Roster) -> set[int | None]:
     return {p.pid for p in roster.processes if p.role == "frontend" and p.state in ("ready", "draining")}
-
-
-def _saved_topology(run_dir: RunDir) -> Topology:
-    try:
-        return msgspec.msgpack.decode((run_dir.path / TOPOLOGY_FILE).read_bytes(), type=Topology)
-    except (OSError, ValueError):
-        return Topology()
-
-
-def _save_topology(run_dir: RunDir, topology: Topology) -> None:
-    try:
-        run_dir.write(TOPOLOGY_FILE, msgspec.msgpack.encode(topology))
-    except OSError as error:
-        log.warning("cannot save the topology, so the next coordinator will probe afresh: %s", error)

@@ -77,8 +77,16 @@ def _shared(totals: Totals, models: Sequence[str]) -> Iterator[Metric]:
 
 def _workers(snapshot: Snapshot) -> Iterator[Metric]:
     yield GaugeMetricFamily("fleet_ready", "1 when the fleet can serve.", snapshot.state.ready)
-    yield GaugeMetricFamily("fleet_queued_requests", "Requests that wait for admission.", snapshot.queued)
     yield GaugeMetricFamily("fleet_warnings", "Problems that `fleetctl status` lists.", len(snapshot.warnings))
+    cluster = snapshot.cluster or {}
+    if "role" in cluster:
+        deciding = cluster["role"] != "standby"
+        yield GaugeMetricFamily("fleet_cluster_deciding", "1 on a node whose coordinator decides.", deciding)
+        yield GaugeMetricFamily("fleet_cluster_nodes", "Nodes that this one knows of.", len(cluster["nodes"]))
+        yield GaugeMetricFamily("fleet_cluster_degraded", "1 when it is cut off.", bool(cluster["degraded"]))
+        if not deciding:  # Sums over all nodes must count each worker once.
+            return
+    yield GaugeMetricFamily("fleet_queued_requests", "Requests that wait for admission.", snapshot.queued)
     load = GaugeMetricFamily("fleet_worker_in_flight", "Requests that a worker holds.", labels=["worker", "role"])
     states = GaugeMetricFamily("fleet_worker_state", "1 for a worker's state.", labels=["worker", "role", "state"])
     for worker in snapshot.workers:

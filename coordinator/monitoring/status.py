@@ -36,43 +36,21 @@ class Snapshot:
     warnings: list[str]
     url: str
     policy: str
+    cluster: dict[str, Any] | None
 
     @classmethod
     def of(cls, coordinator: Coordinator) -> "Snapshot":
         return cls(
             coordinator.state,
             coordinator.roster,
-            worker_entries(coordinator),
+            coordinator.workers_shown(),
             list(coordinator.topology.model_cards),
-            coordinator.router.queue_length,
+            coordinator.queued(),
             coordinator.warnings(),
             coordinator.settings.public_url,
             coordinator.settings.policy,
+            coordinator.cluster_status(),
         )
-
-
-def worker_entries(coordinator: Coordinator) -> list[dict[str, Any]]:
-    """Names each field, so that a secret added to `WorkerSpec` cannot slip into a listing."""
-    now, router = time.monotonic(), coordinator.router
-    return [
-        {
-            "id": name,
-            "role": member.worker.spec.role,
-            "state": member.worker.state,
-            **router.worker_stats(name, now),
-            "in_flight": router.in_flight(name),
-            "detail": member.detail,
-            "kind": member.worker.spec.kind,
-            "url": member.worker.spec.url or None,
-            "dp_rank": member.worker.spec.dp_rank,
-            "models": member.worker.models,
-            "engine": member.worker.facts.name if member.engine else None,
-            "version": member.worker.facts.version or None,
-            "source": member.source,
-            "incarnation": member.worker.incarnation,
-        }
-        for name, member in coordinator.registry.members.items()
-    ]
 
 
 def status_document(snapshot: Snapshot, totals: Totals, usages: Sequence[Usage | None]) -> dict[str, Any]:
@@ -96,6 +74,7 @@ def status_document(snapshot: Snapshot, totals: Totals, usages: Sequence[Usage |
         "workers": snapshot.workers,
         "recent_restarts": snapshot.roster.recent_restarts,
         "totals": _traffic(totals),
+        **({} if snapshot.cluster is None else {"cluster": snapshot.cluster}),
     }
 
 

@@ -13,7 +13,6 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from coordinator.core import Coordinator
-from coordinator.monitoring.status import worker_entries
 from coordinator.server.bodies import read_body
 from coordinator.server.replies import json_reply
 from coordinator.workers.changes import ChangeError
@@ -63,7 +62,7 @@ class Admin:
         ]
 
     async def _list(self, request: Request) -> Response:
-        return json_reply({"workers": worker_entries(self._coordinator)})
+        return json_reply({"workers": self._coordinator.workers_shown()})
 
     async def _add(self, request: Request) -> Response:
         try:
@@ -83,13 +82,13 @@ class Admin:
 
     def _change(self, change: Callable[[], list[str]], status: int = 200) -> Response:
         """Answers with the workers that it touched; a removed one as it last was."""
-        before = worker_entries(self._coordinator)
+        before = self._coordinator.workers_shown()
         try:
             ids = change()
         except ChangeError as error:
             raise HTTPException(error.status, str(error)) from None
         self._coordinator.publish()
-        entries = {entry["id"]: entry for entry in (*before, *worker_entries(self._coordinator))}
+        entries = {entry["id"]: entry for entry in (*before, *self._coordinator.workers_shown())}
         return json_reply({"workers": [entries[name] for name in ids if name in entries]}, status)
 
     def _specs(self, new: NewWorker) -> list[WorkerSpec]:

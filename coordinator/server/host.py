@@ -14,7 +14,6 @@ from uvicorn.server import ServerState
 
 from coordinator.core import Coordinator
 from coordinator.server.access import Denial, check_access
-from coordinator.server.link import Link
 from coordinator.server.replies import json_reply
 from ipc.addresses import is_loopback
 from ipc.link import LINK_PATH, LINK_PROTOCOL
@@ -115,7 +114,7 @@ class _Protocol(HttpToolsProtocol):
     def _become_link(self, first_frames: bytes) -> None:
         self.connections.discard(self)
         self.transport.write(_SWITCHING)
-        link = Link(self._listener.coordinator)
+        link = self._listener.coordinator.new_link()
         self.transport.set_protocol(link)
         link.connection_made(self.transport)
         link.data_received(first_frames)

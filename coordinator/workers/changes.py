@@ -25,7 +25,7 @@ class ChangeError(Exception):
         self.status = status
 
 
-class _Changes(msgspec.Struct, frozen=True, kw_only=True):
+class Changes(msgspec.Struct, frozen=True, kw_only=True):
     version: int = _VERSION
     added: tuple[WorkerSpec, ...] = ()
     removed: frozenset[str] = frozenset()
@@ -41,7 +41,7 @@ class WorkerChanges:
 
     def add(self, specs: Sequence[WorkerSpec]) -> list[str]:
         """Returns the workers' ids. Adding a worker that was removed from its source brings that one back."""
-        changes, members = self._changes, self._registry.members.values()
+        changes, members = self.current, self._registry.members.values()
         taken = {name for member in members for name in (member.worker.spec.id, member.declared_id)}
         addresses = {_address(member.worker.spec): member.worker.spec.id for member in members}
         for spec in specs:
@@ -53,34 +53,34 @@ class WorkerChanges:
         added = (*changes.added, *(spec for spec in specs if spec.id not in changes.removed))
         if len(added) > MAX_ADDED:
             raise ChangeError(409, f"at most {MAX_ADDED} workers can be added at run time")
-        self._save(_Changes(added=added, removed=changes.removed - set(ids), drained=changes.drained - set(ids)))
+        self.save(Changes(added=added, removed=changes.removed - set(ids), drained=changes.drained - set(ids)))
         return ids
 
     def remove(self, name: str) -> list[str]:
-        members, changes = self._find(name), self._changes
+        members, changes = self._find(name), self.current
         if any(member.source == "supervisor" for member in members):
             raise ChangeError(409, f"this fleet runs {name}; drain it, or change the settings and reload")
         names = self._names(members)
         dropped = {spec.id for spec in changes.added} & names
         added = tuple(spec for spec in changes.added if spec.id not in dropped)
         removed = _without(changes.removed, names) | (names - dropped)
-        self._save(_Changes(added=added, removed=removed, drained=_without(changes.drained, names)))
+        self.save(Changes(added=added, removed=removed, drained=_without(changes.drained, names)))
         return [member.worker.spec.id for member in members]
 
     def drain(self, name: str, draining: bool) -> list[str]:
-        members, drained = self._find(name), self._changes.drained
+        members, drained = self._find(name), self.current.drained
         ids = [member.worker.spec.id for member in members]
         drained = drained.union(ids) if draining else drained.difference(ids, [members[0].declared_id])
-        self._save(replace(self._changes, drained=drained))
+        self.save(replace(self.current, drained=drained))
         return ids
 
     def forget(self, ids: Collection[str]) -> None:
         """For workers that their source no longer declares: should it declare them again, they start afresh."""
-        changes = self._changes
+        changes = self.current
         kept = replace(changes, removed=_without(changes.removed, ids), drained=_without(changes.drained, ids))
         if kept != changes:
             try:
-                self._save(kept)
+                self.save(kept)
             except ChangeError as error:
                 log.warning("%s", error)
 
@@ -97,28 +97,28 @@ class WorkerChanges:
         ranks = {name for name, member in self._registry.members.items() if member.declared_id == declared_id}
         return {declared_id} if ids == ranks else ids
 
-    def _load(self) -> _Changes:
+    def _load(self) -> Changes:
         path = self._run_dir.path / CHANGES_FILE
         try:
-            changes = msgspec.json.decode(path.read_bytes(), type=_Changes)
+            changes = msgspec.json.decode(path.read_bytes(), type=Changes)
             if changes.version != _VERSION:
                 raise ValueError(f"it has format {changes.version}, and this release reads {_VERSION}")
         except FileNotFoundError:
-            return _Changes()
+            return Changes()
         except (OSError, ValueError) as error:
             log.error("the changes to workers in %s are ignored: %s", path, error)
-            return _Changes()
+            return Changes()
         return changes
 
-    def _save(self, changes: _Changes) -> None:
+    def save(self, changes: Changes) -> None:
         try:
             self._run_dir.write(CHANGES_FILE, msgspec.json.encode(changes))
         except OSError as error:
             raise ChangeError(507, f"nothing was changed, as {CHANGES_FILE} cannot be written: {error}") from None
         self._apply(changes)
 
-    def _apply(self, changes: _Changes) -> None:
-        self._changes = changes
+    def _apply(self, changes: Changes) -> None:
+        self.current = changes
         self._registry.replace(SOURCE, changes.added)
         self._registry.override(changes.removed, changes.drained)
 

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from ipc.settings.cluster import ClusterSettings
+from ipc.settings.cluster import ClusterSettings, NodeSettings
 from ipc.settings.routing import KeyLimits, Limits, RoutingSettings
 from ipc.workers import Dialect, WorkerSpec
 
@@ -20,3 +20,4 @@ class CoordinatorSettings(Struct, frozen=True, kw_only=True):
     admin_token: str | None = None
     public_url: str = ""  # where the frontends listen, for `/status`
     cluster: ClusterSettings = ClusterSettings()
+    node: NodeSettings | None = None

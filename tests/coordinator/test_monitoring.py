@@ -14,12 +14,14 @@ from prometheus_client.parser import text_string_to_metric_families
 from rich.console import Console
 
 from coordinator.monitoring.energy import read_energy
+from coordinator.monitoring.exposition import render
 from coordinator.monitoring.odometer import Odometer, Reading
 from coordinator.monitoring.processes import measure
+from coordinator.monitoring.status import Snapshot
 from fleet.cli.main import main
 from fleet.cli.top import quantile, view
 from ipc import metrics
-from ipc.child import Restart
+from ipc.child import FleetState, Restart, Roster
 from ipc.counters import Counters
 from ipc.rundir import RunDir
 from tests.coordinator.harness import MODEL, Supervised, frontend, generator, roster
@@ -131,6 +133,7 @@ def test_every_metric_and_label_in_the_alerts_and_the_dashboard_exists(coordinat
         for name in (family.name + suffix for suffix in suffixes[family.type]):
             declared = metrics.CATALOG[name].labels if name in metrics.CATALOG else ()
             labels[name] = {"instance", *declared, *(label for sample in family.samples for label in sample.labels)}
+    labels |= {name: {"instance"} for name in cluster_samples("leader").keys() - labels.keys()}
     used = [match for query in queries() for match in re.findall(r"(fleet_\w+)(\{[^}]*\})?", query)]
     assert len(used) > 40
     for name, selector in used:
@@ -141,7 +144,22 @@ def test_every_metric_and_label_in_the_alerts_and_the_dashboard_exists(coordinat
 def test_the_docs_list_exactly_the_metrics_that_exist(coordinator):
     page = (Path(__file__).parents[2] / "docs" / "monitoring.md").read_text()
     exposed = {family.name + "_total" * (family.type == "counter") for family in families(coordinator)}
-    assert set(re.findall(r"`(fleet_\w+)`", page)) == exposed
+    assert set(re.findall(r"`(fleet_\w+)`", page)) == exposed | cluster_samples("leader").keys()
+
+
+def cluster_samples(role):
+    workers = [{"id": "w", "role": "any", "state": "healthy", "in_flight": 3}]
+    cluster = {"role": role, "nodes": [{}, {}], "degraded": "etcd does not answer"}
+    snapshot = Snapshot(FleetState(ready=True), Roster(), workers, [], 0, [], "", "", cluster)
+    found = text_string_to_metric_families(render(snapshot, {}, [], {}, {}).decode())
+    return {sample.name: sample.value for family in found for sample in family.samples}
+
+
+def test_only_the_deciding_node_of_a_cluster_reports_the_workers():
+    leader, standby = cluster_samples("leader"), cluster_samples("standby")
+    assert (leader["fleet_cluster_deciding"], leader["fleet_worker_in_flight"]) == (1, 3)
+    assert [standby[f"fleet_cluster_{name}"] for name in ("deciding", "nodes", "degraded")] == [0, 2, 1]
+    assert "fleet_worker_in_flight" not in standby and "fleet_queued_requests" not in standby
 
 
 def test_top_prints_one_view_without_a_terminal_and_shows_names_as_text(coordinator):

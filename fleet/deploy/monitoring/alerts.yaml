@@ -78,6 +78,12 @@ groups:
         annotations:
           summary: "{{ $labels.role }} {{ $labels.slot }} is short of CPU."
           description: "For frontends, `fleetctl scale` adds more."
+      - alert: FleetClusterDegraded
+        expr: fleet_cluster_degraded == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} is cut off from etcd or from its leader, and serves on what it last knew."
       - alert: FleetMisconfigured
         expr: fleet_warnings > 0
         for: 15m
