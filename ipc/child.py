@@ -64,6 +64,12 @@ class Reconfigure(Struct, tag=True):
     settings: bytes
 
 
+class SetLogging(Struct, tag=True):
+    """`Child` acts on it by itself."""
+
+    log: LogSettings
+
+
 class ProcessInfo(Struct, kw_only=True):
     role: ProcessRole
     slot: int
@@ -111,6 +117,10 @@ class CannotBoot(Struct, tag=True):
     cause: str
 
 
+class Leaving(Struct, tag=True):
+    """Someone else has signalled the child, and it drains. Its successor need not wait for its exit."""
+
+
 class FleetState(Struct, tag=True, kw_only=True):
     """From the coordinator, whenever it changes."""
 
@@ -121,7 +131,7 @@ class FleetState(Struct, tag=True, kw_only=True):
 
 
 ToChild = Boot | Drain | Reconfigure | Roster
-ToSupervisor = Heartbeat | Progress | Ready | CannotBoot | FleetState
+ToSupervisor = Heartbeat | Progress | Ready | CannotBoot | Leaving | FleetState
 
 
 class Child(Generic[S]):
@@ -130,7 +140,7 @@ class Child(Generic[S]):
     def __init__(self, settings_type: type[S]) -> None:
         self._socket = socket.socket(fileno=int(sys.argv[1]))
         self._socket.set_inheritable(False)
-        self._reader = FrameReader[ToChild](ToChild)
+        self._reader = FrameReader[ToChild | SetLogging](ToChild | SetLogging)
         self._settings_type = settings_type
         self._inbox: list[ToChild] = []
         while not self._inbox:
@@ -193,10 +203,14 @@ class Child(Generic[S]):
             self.beat()
             loop.call_later(HEARTBEAT_SECONDS, beat)
 
+        def leave() -> None:
+            self.send(Leaving())
+            on_message(Drain(drain_timeout, replaced=True))
+
         loop.add_reader(self.fileno(), deliver)
         loop.call_soon(deliver)
         for number in (signal.SIGTERM, signal.SIGINT):
-            loop.add_signal_handler(number, on_message, Drain(drain_timeout, replaced=True))
+            loop.add_signal_handler(number, leave)
         beat()
 
     def _read(self, flags: int) -> None:
@@ -208,7 +222,11 @@ class Child(Generic[S]):
             data = b""
         if not data:
             self._orphaned()
-        self._inbox += self._reader.feed(data)
+        for message in self._reader.feed(data):
+            if isinstance(message, SetLogging):
+                configure_logging(message.log)
+            else:
+                self._inbox.append(message)
 
     def _orphaned(self) -> NoReturn:
         os._exit(1)  # The supervisor is gone, and a new one needs the port.

@@ -9,7 +9,7 @@ import fleet.cli
 
 _COMMANDS = (
     *("up", "status", "down", "check", "reload", "scale", "systemd", "plan"),
-    *("workers", "explain", "top", "simulate", "bench"),
+    *("workers", "nodes", "explain", "top", "simulate", "bench"),
 )
 
 

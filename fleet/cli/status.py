@@ -42,6 +42,8 @@ def _lines(report: dict[str, Any]) -> Iterable[str]:
     yield "  ".join(
         filter(None, ("ready" if report["ready"] else "NOT READY", report.get("url"), report.get("summary")))
     )
+    if report.get("cluster"):
+        yield report["cluster"]["summary"]
     processes, workers = report["processes"], report["workers"]
     yield from _table(
         ("PROCESS", "PID", "STATE", "UP", "RESTARTS", "DETAIL"),
@@ -76,7 +78,7 @@ def _age(since: float | None) -> str:
     if since is None:
         return ""
     seconds = max(0, time.time() - since)
-    size, unit = next(
-        pair for pair in ((86400, "d"), (3600, "h"), (60, "m"), (1, "s")) if seconds >= 2 * pair[0] or pair[0] == 1
-    )
-    return f"{seconds // size:.0f}{unit}"
+    for size, unit in ((86400, "d"), (3600, "h"), (60, "m")):
+        if seconds >= 2 * size:
+            return f"{seconds // size:.0f}{unit}"
+    return f"{seconds:.0f}s"

@@ -88,7 +88,10 @@ def _check_tls(settings: Settings, node: Node) -> None:
         if key:
             raise node.error("http.tls_key needs http.tls_cert")
         return
+    check_key_pair(cert, key, node)
 
+
+def check_key_pair(cert: str, key: str | None, node: Node) -> None:
     def refuse_password() -> str:
         raise node.error(f"the TLS key in {key or cert} is encrypted; Fleet needs one with no passphrase")
 

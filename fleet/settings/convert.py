@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import shlex
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -81,11 +82,17 @@ def _unknown(key: str, item: Node, fields: dict[str, Field], name: str) -> Setti
         hint = f"the settings here are {', '.join(fields)}"
     # `api_key:secret`, with its space missing, is a key to YAML.
     shown = re.sub(r"([:= ]).+", r"\1...", key)[:60]
-    return item.error(f"unknown setting {shown!r}{f' in {name}' if name else ''}; {hint}")
+    shown = "" if "key" in fields and not match else f" {shown!r}"  # It may be the secret, put in a name's place.
+    return item.error(f"unknown setting{shown}{f' in {name}' if name else ''}; {hint}")
 
 
 def _value(node: Node, kind: inspect.Type, label: str, field: str) -> Any:
     members = alternatives(kind)
+    if field == "command" and isinstance(node.value, str) and isinstance(members[0], inspect.CollectionType):
+        try:
+            node = node.holding(shlex.split(node.value))
+        except ValueError:
+            raise node.error(f"{label} has a quote that is not closed") from None
     if isinstance(members[0], inspect.AnyType):
         return plain(node)
     for member in members:
@@ -96,7 +103,7 @@ def _value(node: Node, kind: inspect.Type, label: str, field: str) -> Any:
     if isinstance(node.value, str):
         found = "" if is_secret(field) else f", not {node.value[:80]!r}"
     else:
-        found = {dict: ", not a map", list: ", not this list"}.get(type(node.value), ", not empty")
+        found = ", not a map" if isinstance(node.value, dict) else ", not a list" if node.value else ", not empty"
     raise node.error(f"{label} must be {expectation(kind)}{found}")
 
 

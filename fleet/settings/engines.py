@@ -52,7 +52,7 @@ def placeholders(entry: EngineCommand) -> set[str]:
 def instances(settings: Settings, ports: dict[str, int]) -> list[EngineInstance]:
     """`ports` holds the ports picked so far and gains the new ones, so that a reload moves no engine."""
     taken = {settings.port, settings.coordinator_port, *ports.values()}
-    free = _free_ports(taken.union(*(fixed_ports(entry) for entry in settings.engines)))
+    free = free_ports(taken.union(*(fixed_ports(entry) for entry in settings.engines)))
     return [
         _instance(entry, replica, name, Path(settings.run_dir or "RUN_DIR"), ports, free)
         for entry in settings.engines
@@ -97,7 +97,7 @@ def _instance(
     )
 
 
-def _free_ports(taken: set[int]) -> Iterator[int]:
+def free_ports(taken: set[int]) -> Iterator[int]:
     # A random start keeps two fleets that start together apart.
     start = random.randrange(len(_PICKED_PORTS))
     for port in itertools.chain(_PICKED_PORTS[start:], _PICKED_PORTS[:start]):

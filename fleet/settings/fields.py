@@ -1,5 +1,6 @@
 """What a struct's fields mean as settings. A field with a description is one; its name says how it is handled."""
 
+import builtins
 import functools
 import re
 from typing import Any, NamedTuple
@@ -21,7 +22,7 @@ class Field(NamedTuple):
         return self.default is NODEFAULT
 
     @property
-    def section(self) -> type[Struct] | None:
+    def section(self) -> builtins.type[Struct] | None:
         return self.type.cls if isinstance(self.type, inspect.StructType) else None
 
 

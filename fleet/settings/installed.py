@@ -48,19 +48,19 @@ def missing_programs(loaded: Loaded) -> Iterator[str]:
         elif "/" in program and not shutil.which(os.path.join(folder, program)):
             yield f"{entry.name}: {program} is not an executable file"
         elif "/" not in program and not shutil.which(program, path=entry.env.get("PATH")):
-            hint = "; give the command as a list of arguments" if " " in program else ""
-            yield f"{entry.name}: {program.partition(' ')[0] + (' ...' if hint else '')} is not on PATH{hint}"
+            yield f"{entry.name}: {program} is not on PATH"
 
 
 def local_models(loaded: Loaded, progress: Callable[[str], None] | None) -> tuple[LocalModel, ...]:
     """Downloads what is not cached. With no `progress` it downloads nothing, and leaves those models out."""
     settings, models = loaded.settings, []
     wanted = [(name, source, False) for name, source in settings.tokenizers.items()]
-    if settings.generator_count:
+    # A node with no generator of its own still tokenizes for those of other nodes.
+    if settings.generator_count or (settings.cluster.is_node and loaded.tree.has("model")):
         wanted = [(str(settings.model), model_source(loaded), True), *(w for w in wanted if w[0] != settings.model)]
     for name, source, generated in wanted:
         with _blaming(loaded.tree.find("model") if generated else loaded.tree.find("tokenizers", name)):
-            weights = generated and needs_weights(settings.engine)
+            weights = generated and bool(settings.generator_count) and needs_weights(settings.engine)
             folder: Path | None = (
                 fetch_model(source, weights=weights, progress=progress)
                 if progress

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from fleet.launcher.presets import expand_presets
 from fleet.settings.access import resolve_access
+from fleet.settings.cluster import resolve_cluster
 from fleet.settings.convert import convert
 from fleet.settings.engines import fixed_ports, placeholders, replica_names
 from fleet.settings.schema import DEFAULT_MODEL, Settings
@@ -45,6 +46,7 @@ def load(sources: Sources) -> Loaded:
         settings, host=settings.host.strip("[] "), coordinator_host=settings.coordinator_host.strip("[] ")
     )
     upstreams = upstream_workers(settings, tree, warnings)
+    settings = resolve_cluster(settings, upstreams, tree, warnings)
     _check_ports(settings, upstreams, tree)
     _check_engines(settings, upstreams, tree)
     _check_roles(settings, tree)
@@ -65,14 +67,16 @@ def load_address(sources: Sources) -> tuple[str | None, int]:
 
 
 def _has_other_workers(settings: Settings) -> bool:
-    return bool(settings.upstreams or settings.decode or settings.engines or settings.decode_generators)
+    engines = settings.upstreams or settings.prefill or settings.decode or settings.engines
+    return bool(engines or settings.prefill_generators or settings.decode_generators or settings.cluster.finds_workers)
 
 
 def _decide_generators(settings: Settings, tree: Node) -> Settings:
     generators = settings.generators
     if generators is None:
         # Naming a model asks for a generator, even beside HTTP engines.
-        generators = int(not settings.decode_generators and (bool(settings.model) or not _has_other_workers(settings)))
+        disaggregated = settings.prefill_generators or settings.decode_generators
+        generators = int(not disaggregated and (bool(settings.model) or not _has_other_workers(settings)))
     tokenizers = {
         name: _folder_or_id(model, tree.find("tokenizers", name)) for name, model in settings.tokenizers.items()
     }
@@ -139,6 +143,8 @@ def _check_engines(settings: Settings, upstreams: tuple[WorkerSpec, ...], tree: 
 
 
 def _check_roles(settings: Settings, tree: Node) -> None:
+    if settings.cluster.is_node or settings.cluster.finds_workers:
+        return  # The decode workers may be elsewhere.
     if settings.prefill_generators and not settings.decode_generators:
         raise tree.find("prefill_generators").error("prefill generators need decode_generators to hand requests to")
     launched = {entry.role for entry in settings.engines if entry.routed and entry.replicas}

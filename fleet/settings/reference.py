@@ -21,7 +21,7 @@ def refreshed(page: str) -> str:
 
 def _reference() -> Iterator[str]:
     top, shared = fields_of(Settings).values(), fields_of(WorkerOptions)
-    yield from _table("Top level", "", [field for field in top if not field.section], flags=True)
+    yield from _table("Top level", "", [field for field in top if not field.section], "")
     yield from _table("Entries of `api_keys`", "A bare string is a `key`.", fields_of(KeyEntry).values())
     for title, note, struct in (
         ("Entries of `upstreams`, `prefill` and `decode`", "A bare string is a `url`.", Upstream),
@@ -37,19 +37,15 @@ def _reference() -> Iterator[str]:
     yield from _table("Options of any HTTP engine", "For the three kinds of entry above.", shared.values())
     for field in top:
         if field.section:
-            yield from _table(f"`{field.name}`", field.description, fields_of(field.section).values())
+            yield from _table(f"`{field.name}`", field.description, fields_of(field.section).values(), f"{field.name}.")
 
 
-def _table(title: str, note: str, fields: Iterable[Field], *, flags: bool = False) -> Iterator[str]:
-    flag_of = {flag.setting: f"`--{name}`" for name, flag in FLAGS.items()}
-    yield from ("", f"## {title}", "", *([note, ""] if note else []))
-    yield from (
-        ("| Key | Flag | Default | Meaning |", "|---|---|---|---|")
-        if flags
-        else ("| Key | Default | Meaning |", "|---|---|---|")
-    )
+def _table(title: str, note: str, fields: Iterable[Field], prefix: str | None = None) -> Iterator[str]:
+    """`prefix` is what comes before these fields' names in `FLAGS`."""
+    flags = {flag.setting: f" (`--{name}`)" for name, flag in FLAGS.items()}
+    yield from ("", f"## {title}", "", *([note, ""] if note else []), "| Key | Default | Meaning |", "|---|---|---|")
     for field in fields:
-        cells = [f"`{field.name}`", *([flag_of.get(field.name, "")] if flags else []), _default(field), _meaning(field)]
+        cells = [f"`{field.name}`" + flags.get(f"{prefix}{field.name}", ""), _default(field), _meaning(field)]
         yield "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
 
 

@@ -45,6 +45,10 @@ FLAGS = {
     "max-local-prefill": Flag("max_local_prefill", "TOKENS"),
     "drain-timeout": Flag("drain_timeout", "SECONDS"),
     "policy": Flag("policy", "NAME"),
+    "etcd": Flag("cluster.etcd", "URL"),
+    "coordinator-url": Flag("cluster.coordinator_url", "URL"),
+    "cluster": Flag("cluster.name", "NAME"),
+    "advertise": Flag("cluster.advertise", "HOST"),
     "api-keys-file": Flag("api_keys_file", "FILE"),
     "store": Flag("store.url", "URL"),
     "log-level": Flag("log.level", "LEVEL"),
@@ -65,6 +69,12 @@ def variable_name(name: str) -> str:
     return PREFIX + re.sub(r"[.-]", "_", name).upper()
 
 
+def variables() -> dict[str, str]:
+    """The setting behind each variable."""
+    names = {variable_name(name): name for name, _ in all_settings()}
+    return names | {variable_name(name): flag.setting for name, flag in FLAGS.items()} | {"FLEET_API_KEY": "api_keys"}
+
+
 def takes_list(field: Field) -> bool:
     return isinstance(alternatives(field.type)[0], inspect.CollectionType)
 
@@ -80,8 +90,8 @@ class Sources(Struct, frozen=True, kw_only=True):
 
     @classmethod
     def gather(cls, flags: Mapping[str, str | tuple[str, ...]], config: str | None) -> "Sources":
-        variables = {name: value for name, value in os.environ.items() if name.startswith(PREFIX) and value.strip()}
-        return cls(flags=dict(flags), variables=variables, directory=os.getcwd(), config=config).read_again()
+        given = {name: value for name, value in os.environ.items() if name.startswith(PREFIX) and value.strip()}
+        return cls(flags=dict(flags), variables=given, directory=os.getcwd(), config=config).read_again()
 
     @property
     def config_path(self) -> Path | None:
@@ -104,9 +114,7 @@ class Sources(Struct, frozen=True, kw_only=True):
     def over(self, tree: Node, warnings: list[str]) -> Node:
         """`tree`, with the variables and then the flags laid over it."""
         settings, base = dict(all_settings()), Path(self.directory)
-        names = {variable_name(name): name for name in settings}
-        names |= {variable_name(name): flag.setting for name, flag in FLAGS.items()}
-        names["FLEET_API_KEY"] = "api_keys"
+        names = variables()
         for variable, text in sorted(self.variables.items()):
             if variable == CONFIG_VARIABLE or _is_service_link(variable, text):
                 continue

@@ -52,7 +52,10 @@ class EngineCommand(WorkerOptions, frozen=True, kw_only=True):
     """An engine that the supervisor launches. `fleet.settings.engines` fills in its placeholders."""
 
     name: Annotated[Name, Meta(description="Its replicas are `NAME-0`, `NAME-1` and so on.")]
-    command: Annotated[tuple[str, ...], Meta(min_length=1, description="The program and its arguments; no shell.")]
+    command: Annotated[
+        tuple[str, ...],
+        Meta(min_length=1, description="The program and its arguments, as a list or one line; no shell runs it."),
+    ]
     env: Annotated[dict[str, str], Meta(description="Variables to add to its environment.")] = {}
     files: Annotated[
         dict[Name, str], Meta(description="Files to write before it starts, by name. `{file:NAME}` is one's path.")

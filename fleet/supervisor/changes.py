@@ -96,8 +96,8 @@ class Changes:
         return before is not None
 
     def abandon(self) -> None:
-        for pending in (*self._queue, *self._trials):
-            for reply in pending.replies:
+        for replies in [request.replies for request in self._queue] + [trial.replies for trial in self._trials]:
+            for reply in replies:
                 reply("the fleet is stopping")
         self._queue, self._trials = [], []
 

@@ -18,7 +18,7 @@ from fleet.supervisor.premises import Premises
 from fleet.supervisor.slots import Action, Exit, Kill, Process, Send, Spawn, Terminate
 from fleet.supervisor.spawner import Spawner, describe_exit
 from fleet.supervisor.specs import Command, Plan
-from ipc.child import Boot, CannotBoot, Heartbeat, Ready, ToSupervisor
+from ipc.child import Boot, CannotBoot, Heartbeat, Ready, SetLogging, ToSupervisor
 from ipc.counters import create_memory
 from ipc.wire import WIRE_VERSION
 
@@ -65,6 +65,11 @@ class Children:
                 self._spawner.terminate(process.pid, process.spec.stop_grace)
             case Kill() if handles and process.pid:
                 self._spawner.kill(process.pid)
+
+    def broadcast(self, message: SetLogging) -> None:
+        for handles in self._handles.values():
+            if handles.channel:
+                handles.channel.send(message)
 
     def _spawn(self, process: Process, plan: Plan) -> None:
         spec = process.spec

@@ -26,12 +26,13 @@ _SILENCE_SECONDS = 300
 
 
 class Held(Struct, frozen=True, kw_only=True):
-    """What the supervisor took for the settings that may be 0 or unset."""
+    """What the supervisor holds: its choice for each setting that may be 0 or unset, and its seat in a cluster."""
 
     port: int
     coordinator_port: int
     run_dir: str
     state_dir: str
+    node_file: str = ""
 
 
 class Order(Struct, frozen=True, kw_only=True):

@@ -34,6 +34,7 @@ class Memory(Struct, kw_only=True):
     has_keys: bool = False
     reloads: int = 0
     ports: dict[str, int] = {}
+    node: dict[str, Any] = {}
 
 
 def answer(order: Order, progress: Callable[[str], None]) -> Plan:
@@ -53,13 +54,20 @@ def answer(order: Order, progress: Callable[[str], None]) -> Plan:
         has_keys=bool(loaded.settings.api_keys),
         reloads=memory.reloads + (order.counts is None),
         ports=memory.ports,
+        node=memory.node,
     )
     if scaled:
         flags = order.sources.flags | {name.replace("_", "-"): str(count) for name, count in scaled.items()}
         loaded = load(replace(order.sources, flags=flags))
-    loaded = replace_loaded(loaded, settings=replace(loaded.settings, **asdict(order.held)))
+    held = {name: value for name, value in asdict(order.held).items() if name in _FIXED}
+    loaded = replace_loaded(loaded, settings=replace(loaded.settings, **held))
     check_installed(loaded)
-    plan = make_plan(loaded, local_models(loaded, progress), memory.reloads, memory.ports)
+    node = None
+    if loaded.settings.cluster.is_node or memory.node:
+        from fleet.supervisor.node import settle  # It brings an etcd client with it.
+
+        loaded, node = settle(loaded, order.held.node_file, memory.node, memory.ports, progress)
+    plan = make_plan(loaded, local_models(loaded, progress), node, memory.reloads, memory.ports)
     return replace(plan, memory=asdict(memory))
 
 

@@ -12,6 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 import fleet
+from fleet.settings.cluster import link_settings
 from fleet.settings.engines import EngineInstance, instances
 from fleet.settings.load import Loaded
 from fleet.settings.schema import Settings
@@ -19,6 +20,7 @@ from fleet.settings.upstreams import worker_template
 from fleet.supervisor.specs import Command, Plan, Probe, ProcessSpec
 from ipc.addresses import host_port
 from ipc.child import ProcessRole
+from ipc.settings.cluster import NodeSettings
 from ipc.settings.coordinator import CoordinatorSettings
 from ipc.settings.frontend import ApiKey, FrontendSettings
 from ipc.settings.generation import LocalModel, ProxySettings
@@ -31,13 +33,19 @@ _GENERATOR_START_TIMEOUT = 1800
 _encode = msgspec.msgpack.Encoder(order="deterministic").encode
 
 
-def make_plan(loaded: Loaded, models: tuple[LocalModel, ...], reloads: int, ports: dict[str, int]) -> Plan:
+def make_plan(
+    loaded: Loaded, models: tuple[LocalModel, ...], node: NodeSettings | None, reloads: int, ports: dict[str, int]
+) -> Plan:
     """`ports` is updated with those picked for engines."""
-    settings, code = loaded.settings, code_fingerprint()
-    coordinator, frontend = _coordinator_settings(loaded, models), _frontend_settings(settings, models)
-    processes = [_own(settings, "coordinator", 0, "coordinator", coordinator, code)]
+    settings, cluster, code = loaded.settings, loaded.settings.cluster, code_fingerprint()
+    coordinator, frontend = _coordinator_settings(loaded, models, node), _frontend_settings(settings, models)
+    processes = [_own(settings, "coordinator", 0, "coordinator", coordinator, (code, cluster, coordinator.node))]
     if settings.generator_count:
-        proxy = ProxySettings()
+        proxy = (
+            ProxySettings(listen=node.proxy_url, secret=cluster.secret or "", allow=cluster.allow)
+            if node
+            else ProxySettings()
+        )
         processes.append(_own(settings, "proxy", 0, "proxy", proxy, (code, proxy)))
         processes += _generators(settings, next(model for model in models if model.generated))
     processes += (_engine(loaded, slot, engine) for slot, engine in enumerate(instances(settings, ports)))
@@ -48,6 +56,7 @@ def make_plan(loaded: Loaded, models: tuple[LocalModel, ...], reloads: int, port
         drain_timeout=settings.drain_timeout,
         hang_timeout=settings.hang_timeout,
         log=settings.log,
+        node=node.id if node else 0,
         url=public_url(settings),
         example=_example(settings),
         warnings=tuple(loaded.warnings),
@@ -90,7 +99,9 @@ def _key_limits(settings: Settings) -> dict[str, KeyLimits]:
     return {name: limit for name, limit in limits.items() if limit != KeyLimits()}
 
 
-def _coordinator_settings(loaded: Loaded, models: tuple[LocalModel, ...]) -> CoordinatorSettings:
+def _coordinator_settings(
+    loaded: Loaded, models: tuple[LocalModel, ...], node: NodeSettings | None
+) -> CoordinatorSettings:
     settings = loaded.settings
     return CoordinatorSettings(
         upstreams=loaded.upstreams,
@@ -105,6 +116,7 @@ def _coordinator_settings(loaded: Loaded, models: tuple[LocalModel, ...]) -> Coo
         admin_token=settings.admin_token,
         public_url=public_url(settings),
         cluster=settings.cluster,
+        node=node and replace(node, generated_models=tuple(model.name for model in models if model.generated)),
     )
 
 
@@ -122,6 +134,7 @@ def _frontend_settings(settings: Settings, models: tuple[LocalModel, ...]) -> Fr
         key_limits=_key_limits(settings),
         store=settings.store,
         tracing=settings.tracing,
+        link=link_settings(settings.cluster),
         state_dir=str(settings.state_dir),
     )
 

@@ -15,7 +15,8 @@ from ipc.addresses import host_port
 from ipc.rundir import COORDINATOR_SOCKET, SUPERVISOR_SOCKET, TOPOLOGY_FILE, RunDir
 
 _LOCK_FILE = "lock"
-_FILES = (COORDINATOR_SOCKET, SUPERVISOR_SOCKET, TOPOLOGY_FILE, "workers.json", "cpu.json", "energy.json")
+_COORDINATOR_FILES = ("workers.json", "cpu.json", "energy.json", "nodes.msgpack", "registrations.json")
+_FILES = (COORDINATOR_SOCKET, SUPERVISOR_SOCKET, TOPOLOGY_FILE, *_COORDINATOR_FILES)
 _BACKLOG = 65535  # The kernel lowers it to `net.core.somaxconn`.
 # A fleet that was killed a moment ago holds its ports until its guardian has ended its children.
 _LEFTOVER_WAIT, _BUSY_WAIT = 5.0, 0.5
@@ -55,18 +56,28 @@ class Premises:
         self.admin.listen(_BACKLOG)
         self.coordinator, self.control = self._listen_at(COORDINATOR_SOCKET), self._listen_at(SUPERVISOR_SOCKET)
         self.state_dir = settings.state_dir or str(default_state_dir(settings.port))
+        self.node_file = ""
+        if settings.cluster.is_node:
+            from fleet.supervisor.node import take_seat
+
+            try:
+                self.node_file = take_seat(self.state_dir, self._cleanup)
+            except OSError as error:
+                raise StartError(f"cannot keep this node's id in {self.state_dir}: {error.strerror or error}") from None
 
     def grow(self, count: int) -> None:
-        while len(self.listeners) < count:
-            listener = _tcp_socket(self._family)
+        """All or none: a listener that no frontend is given would swallow its share of the clients."""
+        with contextlib.ExitStack() as undo:
             try:
-                listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
-                listener.bind(self._address)
-                listener.listen(_BACKLOG)
+                added = [undo.enter_context(_tcp_socket(self._family)) for _ in range(count - len(self.listeners))]
+                for listener in added:
+                    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+                    listener.bind(self._address)
+                    listener.listen(_BACKLOG)
             except OSError as error:
-                listener.close()
                 raise StartError(f"cannot listen on {host_port(*self._address[:2])}: {error.strerror}") from None
-            self.listeners.append(listener)
+            undo.pop_all()
+        self.listeners += added
 
     def close_listeners(self) -> None:
         """Once the frontends have closed their copies too, new clients are refused rather than left waiting."""

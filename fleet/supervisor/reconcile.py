@@ -90,6 +90,17 @@ class Reconciler:
     def cannot_boot(self, process: Process, cause: str) -> None:
         process.verdict, process.hopeless = f"cannot start: {cause}", True
 
+    def leaving(self, process: Process, now: float) -> bool:
+        """It drains without our asking. That is a failure like any other, but one that we hear of early."""
+        if not process.active:
+            return False
+        slot = self.slots[process.spec.name]
+        slot.last_cause, slot.last_output = "was told to stop by a signal from outside", ()
+        slot.restarts += 1
+        slot.back_off(now)
+        process.phase, process.deadline = Phase.STOPPING, now + self._drain_timeout + process.spec.stop_grace
+        return True
+
     def drained(self, worker_ids: Collection[str]) -> None:
         self._drained = worker_ids
 

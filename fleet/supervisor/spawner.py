@@ -6,6 +6,7 @@ import ctypes
 import itertools
 import logging
 import os
+import re
 import secrets
 import signal
 import subprocess
@@ -17,13 +18,12 @@ from pathlib import Path
 
 import psutil
 
-from fleet.settings.sources import PREFIX
+from fleet.settings.sources import variables
 from fleet.supervisor import guardian
 from fleet.supervisor.hangs import Vitals
 
 _PR_SET_CHILD_SUBREAPER = 36
-# systemd's messages to us alone, and our settings, which may hold secrets.
-_PRIVATE_VARIABLES = ("NOTIFY_SOCKET", "WATCHDOG_", "LISTEN_PID", "LISTEN_FD", "JOURNAL_STREAM", PREFIX)
+_SYSTEMD_VARIABLES = re.compile(r"NOTIFY_SOCKET|JOURNAL_STREAM|WATCHDOG_(USEC|PID)|LISTEN_(PID|FDS|FDNAMES)")
 _SIGNAL_HINTS = {
     signal.SIGKILL: "by an operator, or by the kernel for want of memory",
     signal.SIGSEGV: "a crash in native code",
@@ -47,6 +47,9 @@ class _Tree:
 class Spawner:
     def __init__(self) -> None:
         self._mark = f"{secrets.token_hex(8)}/"
+        # Children get neither systemd's messages to us nor our settings, which may hold secrets.
+        private = {*variables(), *filter(_SYSTEMD_VARIABLES.fullmatch, os.environ)}
+        self._inherited = {name: value for name, value in os.environ.items() if name not in private}
         self._serials = itertools.count()
         self._trees: dict[int, _Tree] = {}
         # Kept as text, so that a guardian can be restarted while the package is being upgraded.
@@ -68,14 +71,13 @@ class Spawner:
     ) -> int:
         """`on_exit` gets the return code, once the whole tree is gone."""
         mark = f"{self._mark}{next(self._serials)}/"
-        inherited = {name: value for name, value in os.environ.items() if not name.startswith(_PRIVATE_VARIABLES)}
         popen = subprocess.Popen(
             argv,
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
             pass_fds=tuple(descriptors),
-            env={"PYTHONUNBUFFERED": "1", **inherited, **env, guardian.MARK_VARIABLE: mark},
+            env={"PYTHONUNBUFFERED": "1", **self._inherited, **env, guardian.MARK_VARIABLE: mark},
             cwd=working_dir,
             start_new_session=True,
         )

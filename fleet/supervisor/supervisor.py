@@ -30,10 +30,12 @@ from ipc.child import (
     CannotBoot,
     FleetState,
     Heartbeat,
+    Leaving,
     Progress,
     Ready,
     Restart,
     Roster,
+    SetLogging,
     ToSupervisor,
 )
 from ipc.logs import Record, style_of
@@ -71,6 +73,7 @@ class Supervisor:
             coordinator_port=self._admin_address[1],
             run_dir=str(premises.run_dir.path),
             state_dir=premises.state_dir,
+            node_file=premises.node_file,
         )
         self._changes = Changes(sources, held, self._order, self._apply)
         self._plan: Plan | None = None
@@ -90,7 +93,7 @@ class Supervisor:
         self._loop.add_signal_handler(signal.SIGHUP, self._on_call, calls.Reload(), lambda outcome: None)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
         self._changing = asyncio.create_task(self._changes.run())
-        self._changing.add_done_callback(lambda task: task.cancelled() or self._fail(task.exception()))
+        self._changing.add_done_callback(lambda task: None if task.cancelled() else self._fail(task.exception()))
         checked_at = 0.0
         try:
             while not self._core.finished:
@@ -126,7 +129,13 @@ class Supervisor:
                 log.info("%s is ready", name, extra=_fields(process))
             case CannotBoot():
                 self._core.cannot_boot(process, message.cause)
+            case Leaving() if self._core.leaving(process, now):
+                self._restarting(process, self._core.slots[name].last_cause, "; replacing it")
             case FleetState():
+                if not (message.ready or self._core.stopping) and (
+                    self._fleet.ready or message.summary != self._fleet.summary
+                ):
+                    log.info("not ready: %s", message.summary)
                 self._fleet = message
                 self._core.drained(message.drained)
         self._wake.set()
@@ -139,10 +148,13 @@ class Supervisor:
         elif delay is None:
             log.info("%s has stopped", name, extra=_fields(process))
         else:
-            self._restarts.append(Restart(at=time.time(), name=name, cause=cause))
             sequel = "" if self._core.failure else f"; restarting it in {delay:g} s" if delay else "; restarting it"
-            log.error("%s %s%s", name, cause, sequel, extra=_fields(process))
+            self._restarting(process, cause, sequel)
         self._wake.set()
+
+    def _restarting(self, process: Process, cause: str, sequel: str) -> None:
+        self._restarts.append(Restart(at=time.time(), name=process.spec.name, cause=cause))
+        log.error("%s %s%s", process.spec.name, cause, sequel, extra=_fields(process))
 
     def _step(self) -> None:
         core = self._core
@@ -156,8 +168,7 @@ class Supervisor:
             self._changes.succeeded()
         if self._plan and self._ready and not self._announced:
             self._announced = True
-            admin = f"http://{host_port(*self._admin_address)}"
-            log.info("serving on %s; status and metrics on %s", self._plan.url, admin)
+            log.info("serving on %s", self._plan.url)
             self._output.announce(f"\nFleet is serving on {self._plan.url}. Try it:\n\n  {self._plan.example}\n\n")
         self._notify()
 
@@ -215,6 +226,10 @@ class Supervisor:
         logging.getLogger().setLevel(plan.log.level.upper())
         for warning in plan.warnings if trial else ():
             log.warning("%s", warning)
+        if self._plan is None:
+            log.info("listening on %s; status and metrics on http://%s", plan.url, host_port(*self._admin_address))
+        elif plan.log != self._plan.log:
+            self._children.broadcast(SetLogging(plan.log))
         self._plan = plan
         self._core.want(plan, [listener.fileno() for listener in self._premises.listeners], trial=trial)
         self._wake.set()

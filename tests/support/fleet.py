@@ -86,7 +86,9 @@ class Fleet:
         def ready():
             assert self.process.poll() is None, f"fleetctl up exited with {self.process.returncode}:\n{self.log()}"
             status = self.status()
-            return status["ready"] and all(process["state"] == "ready" for process in status["processes"])
+            # A replaced frontend lingers for as long as a client keeps an idle connection to it.
+            states = {(p["role"], p["state"]) for p in status["processes"]} - {("frontend", "draining")}
+            return status["ready"] and all(state == "ready" for _, state in states)
 
         wait_until(ready, "the fleet to be ready", timeout)
 
