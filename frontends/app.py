@@ -32,7 +32,7 @@ def create_app(view: View, more_routes: Sequence[BaseRoute], lifespan: Lifespan[
 
     routes = [Route("/health", health), Route("/v1/models", models), Route("/v1/models/{name:path}", model)]
     handlers = {ApiError: _render_error, HTTPException: _render_error}
-    app = Starlette(routes=[*routes, *more_routes], exception_handlers=handlers, lifespan=lifespan)  # type: ignore[arg-type]
+    app = Starlette(routes=[*routes, *more_routes], exception_handlers=handlers, lifespan=lifespan)
     app.router.redirect_slashes = False
     return app
 

@@ -42,7 +42,7 @@ class WorkerBackend:
         target = self._targets.get(spec.id)
         if target is None or target.worker is not worker:
             target = self._targets[spec.id] = self._target(worker)
-        if target.strips_transfer:
+        if call.may_steer and target.strips_transfer:
             call = strip_transfer(call)
         if spec.dp_rank is not None:
             call = pin_rank(call, worker)

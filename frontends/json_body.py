@@ -2,6 +2,7 @@
 
 import json
 import re
+from codecs import BOM_UTF8
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
@@ -13,18 +14,28 @@ Fields = dict[str, Raw]
 
 _fields_decoder = msgspec.json.Decoder(Fields)
 _ESCAPE = re.compile(rb"\\(?:u[dD][89a-fA-F][0-9a-fA-F]{2}|.)", re.DOTALL)
+_STRING_OR_NON_NUMBER = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|-?Infinity|NaN', re.DOTALL)
+_LENIENT_BYTES = 4 * 2**20  # The second reading is slow, and runs on the event loop.
 
 
 def decode(decoder: "msgspec.json.Decoder[T]", body: bytes) -> T:
-    """Like `decoder.decode`, but surrogates read as U+FFFD: clients do cut emoji in half, and engines cope."""
+    """Like `decoder.decode`, but it reads what Python's `json`, and so most engines, would.
+
+    A byte order mark is skipped, NaN and Infinity read as null, and half an emoji as U+FFFD.
+    """
     try:
         return decoder.decode(body)
     except msgspec.ValidationError:
         raise
     except msgspec.DecodeError:
-        if b"\\ud" not in body and b"\\uD" not in body:
+        if len(body) > _LENIENT_BYTES:
             raise
-        return decoder.decode(_ESCAPE.sub(lambda match: rb"\ufffd" if len(match[0]) == 6 else match[0], body))
+    body = body.removeprefix(BOM_UTF8)
+    if b"Infinity" in body or b"NaN" in body:
+        body = _STRING_OR_NON_NUMBER.sub(lambda match: match[0] if match[0][0] == 34 else b"null", body)
+    if b"\\ud" in body or b"\\uD" in body:
+        body = _ESCAPE.sub(lambda match: rb"\ufffd" if len(match[0]) == 6 else match[0], body)
+    return decoder.decode(body)
 
 
 def fields_of(body: bytes) -> Fields:

@@ -42,6 +42,10 @@ class Frontend(uvicorn.Server):
         self._drain_asked = asyncio.Event()
         self._deadline = self._idle_deadline = float("inf")
         routes = [*response_routes(services, self._store, self._runs), *job_routes(services, self._store)]
+        if settings.link.forwarded_paths:
+            from frontends import forwarding
+
+            routes += forwarding.routes(child.run_dir, settings.link.forwarded_paths)
         app = create_app(services.view, routes, self._lifespan)
         self._gateway = Gateway(services, app)
         config = uvicorn.Config(

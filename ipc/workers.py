@@ -74,6 +74,8 @@ class Worker(Struct, frozen=True, kw_only=True):
     state: WorkerState = "starting"
     models: tuple[str, ...] = ()
     facts: EngineFacts = field(default_factory=EngineFacts)
+    # It is unhealthy because probes get no answer, so the requests that it holds will get none either.
+    unresponsive: bool = False
 
 
 class Topology(Struct, frozen=True, kw_only=True, tag=0, array_like=True):

@@ -112,7 +112,7 @@ class Continuation:
         """The end of a stream that broke after its last permitted token."""
         chat = self.original.path == CHAT
         envelope = {**self.identity, "object": "chat.completion.chunk" if chat else "text_completion"}
-        choice = {"index": 0, **({"delta": {}} if chat else {"text": ""}), "finish_reason": "length"}
+        choice = {"index": 0, "delta" if chat else "text": {} if chat else "", "finish_reason": "length"}
         usage = {"prompt_tokens": prompt_tokens, "completion_tokens": self.tokens}
         usage["total_tokens"] = prompt_tokens + self.tokens
         chunks = ({**envelope, "choices": [choice]}, {**envelope, "choices": [], "usage": usage})

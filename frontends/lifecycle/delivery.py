@@ -9,9 +9,10 @@ from urllib.parse import quote
 import msgspec
 
 from frontends.errors import ApiError
+from frontends.headers import value_in
 from frontends.lifecycle.accounting import BUCKETS, SUM, Meters
 from frontends.lifecycle.event_stream import EventStream
-from frontends.lifecycle.interfaces import Call, Sink
+from frontends.lifecycle.interfaces import CHAT, COMPLETIONS, Call, Sink
 from frontends.lifecycle.sse import event_of
 
 # A JSON reply up to this size is sent whole, so that a failure in its middle can still be retried.
@@ -61,6 +62,8 @@ class Delivery:
 
     def head(self, call: Call, status: int, headers: bytes, events: bool, length: int | None) -> None:
         self.status, self.headers, self.length = status, headers, length
+        if call.stream and not events and call.path in (CHAT, COMPLETIONS):  # Some engines mislabel their streams.
+            events = b"json" not in value_in(headers, b"content-type")
         if events and status == 200:
             self.relaying_events = True
             self.headers += b"x-accel-buffering: no\r\n"

@@ -10,14 +10,15 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from frontends.lifecycle.sse import EventCutter, data_of, split_events
-from frontends.lifecycle.transcript import Transcript
+from frontends import json_body
+from frontends.lifecycle.sse import EventCutter, data_of, event_of, split_events
+from frontends.lifecycle.transcript import Transcript, is_preamble
 from frontends.lifecycle.usage import UNREPORTED, Counts, Usage
 
 MAX_EVENT_BYTES = 64 * 2**20
 _RAW_BYTES = 32 * 2**10
 _EVENT_ENDS = (b"\n\n", b"\r\n\r\n")
-_COMMENT = ord(":")
+_DATA = ord("d")
 
 
 class _Message(Struct, gc=False):
@@ -29,10 +30,11 @@ class _Notable(Struct, gc=False):
     usage: Usage | None = None
     meta_info: Usage | None = None
     message: _Message | str | None = None
+    object: Any = None
     error: Any = None
 
 
-_decode_notable = msgspec.json.Decoder(_Notable).decode
+_notable_decoder = msgspec.json.Decoder(_Notable)
 
 
 class EventStream:
@@ -46,6 +48,7 @@ class EventStream:
         "_hide_usage",
         "_cutter",
         "_rewrite",
+        "_flowing",
         "_careful",
     )
 
@@ -60,8 +63,9 @@ class EventStream:
         """Drops any half event. `rewrite` fits each of the new leg's events to those already sent."""
         self._cutter = EventCutter()
         self._rewrite = rewrite
-        self._careful = rewrite is not None
-        self.heard = False  # the last `feed` held an event with data
+        self._flowing = False  # this leg has given its first token
+        self._careful = True
+        self.heard = False  # the last `feed` held output
         self.error: bytes | None = None  # the engine's error event and what followed it, not yet passed on
         self.error_status = 0
 
@@ -70,7 +74,7 @@ class EventStream:
         if (
             self._careful
             or not data.endswith(_EVENT_ENDS)
-            or data[0] == _COMMENT
+            or data[0] != _DATA
             or b'_tokens"' in data
             or b'"error"' in data
             or b"[DONE]" in data
@@ -101,38 +105,55 @@ class EventStream:
     def _inspect(self, data: bytes) -> bytes:
         cutter = self._cutter
         events = split_events(cutter.feed(data))
-        self._careful = bool(self._rewrite or cutter.pending or cutter.after_cr)
         self.heard = False
         passed = []
         for position, event in enumerate(events):
-            if self._rewrite:
-                event = self._rewrite(event)
             payload = data_of(event)
-            if payload is None:
-                passed.append(event)
-            elif self._passes(payload):
-                self.heard = True
-                passed.append(event)
-            elif self.error_status:
-                self.error = b"".join(events[position:])
+            if b"error" in event and (error := _error_in(event, payload)):
+                self.error_status, event = error
+                self.error = b"".join((event, *events[position + 1 :]))
                 break
+            if payload is not None:
+                if self._rewrite:
+                    event = self._rewrite(event)
+                    payload = data_of(event) or b""
+                if b'_tokens"' in payload and self._is_only_usage(payload) and self._hide_usage:
+                    continue
+                self.done = self.done or payload.strip() == b"[DONE]"
+                self.heard = self._flowing = self._flowing or not is_preamble(payload)
+            passed.append(event)
+        self._careful = bool(self._rewrite or cutter.pending or cutter.after_cr or not self._flowing)
         return b"".join(passed)
 
-    def _passes(self, payload: bytes) -> bool:
-        if payload.strip() == b"[DONE]":
-            self.done = True
-        if b'_tokens"' not in payload and b'"error"' not in payload:
-            return True
-        try:
-            event = _decode_notable(payload)
-        except (ValueError, RecursionError):
-            return True
-        if event.error:
-            code = event.error.get("code") if isinstance(event.error, dict) else None
-            self.error_status = code if type(code) is int and 400 <= code < 600 else 500
-            return False
+    def _is_only_usage(self, payload: bytes) -> bool:
+        """Also takes note of any usage."""
+        event = _notable(payload)
         usage = event.usage or event.meta_info or (event.message.usage if isinstance(event.message, _Message) else None)
         if usage:
             new, old = usage.counts(), self.counts
             self.counts = max(new[0], old[0]), max(new[1], old[1]), max(new[2], old[2])
-        return not (self._hide_usage and event.usage and not event.choices)
+        return bool(event.usage and not event.choices)
+
+
+def _notable(payload: bytes) -> _Notable:
+    try:
+        return json_body.decode(_notable_decoder, payload)
+    except (ValueError, RecursionError):
+        return _Notable()
+
+
+def _error_in(event: bytes, payload: bytes | None) -> tuple[int, bytes] | None:
+    """An error event's status, and the event in a form that OpenAI clients raise."""
+    if payload is None and event.startswith(b"error:"):  # older llama.cpp
+        bare = event[6:].strip()
+    elif (notable := _notable(payload or b"")).object == "error" and not notable.error:  # older vLLM and SGLang
+        bare = b" ".join((payload or b"").splitlines())
+    elif notable.error:
+        error = notable.error if isinstance(notable.error, dict) else {}
+        if type(code := error.get("code")) is int and 400 <= code < 600:
+            return code, event
+        return 400 if error.get("type") in ("invalid_request_error", "BadRequestError") else 500, event
+    else:
+        return None
+    wrapped = b'{"error":%b}' % bare
+    return _error_in(event_of(wrapped), wrapped) or (500, event)

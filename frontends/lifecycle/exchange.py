@@ -33,8 +33,8 @@ if TYPE_CHECKING:
 
 # How long a stream's head waits for the first event, so that the two leave in one packet.
 _HEAD_HOLD_SECONDS = 0.25
-# How long a leg may stay silent on a worker that the coordinator has found unhealthy.
-_UNHEALTHY_SILENCE_SECONDS = 3.0
+# How long a leg may stay silent on a worker that the coordinator has found unresponsive.
+_UNRESPONSIVE_SILENCE_SECONDS = 3.0
 _OUTCOMES = {Fault.UNREACHABLE: Outcome.UNREACHABLE, Fault.PATH_LOST: Outcome.CANCELLED}
 
 log = logging.getLogger(__name__)
@@ -195,6 +195,9 @@ class Exchange:
     def tick(self, now: float) -> None:
         if self._parked:
             self.wake()
+        leg = self._leg
+        if isinstance(leg, Handoff):
+            leg.tick(now)
         if self._leg is None or self._worker is None or self._paused:
             return
         services, delivery, worker = self._services, self.delivery, self._worker.spec.id
@@ -208,7 +211,7 @@ class Exchange:
                 return
         elif not self.call.stream:
             if now - self._arrived_at > timeouts.request:
-                self._release(Outcome.FAILED)
+                self._release(leg.expire() if isinstance(leg, Handoff) else Outcome.FAILED)
                 self.give_up(ApiError(504, f"No reply came in {timeouts.request:g} s.", code="timeout"))
                 return
         elif silent > timeouts.first_token:
@@ -217,8 +220,8 @@ class Exchange:
         elif delivery.relaying_events and not delivery.started and silent > _HEAD_HOLD_SECONDS:
             delivery.start()
             delivery.sink.write(b"")
-        unwell = silent > _UNHEALTHY_SILENCE_SECONDS and worker in services.view.unhealthy
-        if unwell and self._recover().has_alternative(worker):
+        unwell = silent > _UNRESPONSIVE_SILENCE_SECONDS and worker in services.view.unresponsive
+        if unwell and self._recover().should_leave_unresponsive(worker):
             self.on_failure(Failure(Fault.TIMEOUT, "it stopped responding"))
 
     def wake(self) -> None:

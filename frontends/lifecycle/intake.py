@@ -1,6 +1,7 @@
 """Reads from a request the few fields that routing needs, and makes the two edits that the relay may make."""
 
 import re
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -8,6 +9,7 @@ from msgspec import Raw, Struct
 from xxhash import xxh3_64_intdigest
 
 from frontends import json_body, multipart
+from frontends.disagg.client_fields import TRANSFER_FIELDS
 from frontends.errors import ApiError
 from frontends.headers import value_in
 from frontends.lifecycle.interfaces import CHAT, COMPLETIONS, Call
@@ -39,7 +41,10 @@ class _Fields(Struct, gc=False):
     conversation_params: Any = None
 
 
-_decoder = msgspec.json.Decoder(_Fields)
+# Looking for the transfer fields in the same pass spares a second one over the body.
+_WithTransfer = msgspec.defstruct("_WithTransfer", [(name, Raw, _ABSENT) for name in TRANSFER_FIELDS], bases=(_Fields,))
+_decoder: "msgspec.json.Decoder[_Fields]" = msgspec.json.Decoder(_WithTransfer, strict=False)
+_transfer_fields = attrgetter(*TRANSFER_FIELDS)
 
 
 def read_call(call: Call, view: View, ask_for_usage: bool) -> ModelView:
@@ -55,9 +60,11 @@ def read_call(call: Call, view: View, ask_for_usage: bool) -> ModelView:
     if model is None or fields.model in view.aliases:
         model = view.resolve(fields.model)
         if fields.model:
-            call.body = json_body.edit(call.body, {"model": model.name})
+            _edit(call, {"model": model.name})
     call.model = model.name
     call.key = _routing_key(call, fields, model)
+    headers = call.headers
+    call.may_steer = any(_transfer_fields(fields)) or b"x-override-" in headers or b"x-trtllm-" in headers
     if type(fields.priority) is int:
         call.priority = max(-(2**31), min(fields.priority, 2**31 - 1))
     if fields.stream:
@@ -105,7 +112,14 @@ def _ask_for_usage(call: Call, options: dict[str, Any] | None) -> None:
     if options is None and b'"stream_options"' not in body:
         call.body = b"".join((memoryview(body)[: body.rindex(b"}")], _ASK_FOR_USAGE))
     else:
-        call.body = json_body.edit(body, {"stream_options": {**(options or {}), "include_usage": True}})
+        _edit(call, {"stream_options": {**(options or {}), "include_usage": True}})
+
+
+def _edit(call: Call, changes: dict[str, object]) -> None:
+    try:
+        call.body = json_body.edit(call.body, changes)
+    except (ValueError, RecursionError) as error:
+        raise _unreadable(error, call.body) from None
 
 
 def _read_form(call: Call, view: View, content_type: bytes) -> ModelView:

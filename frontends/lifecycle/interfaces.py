@@ -41,6 +41,7 @@ class Call:
     key: RoutingKey = NO_KEY
     priority: int = 0
     hide_usage: bool = False  # the usage event is ours, not the client's
+    may_steer: bool = True  # it may hold a client's KV transfer fields; False once it is known not to
     pinned: str | None = None  # the only worker that may serve it; never retried elsewhere
     # For a model on generators: the parsed, tokenized request and its progress, which outlive a leg.
     generation: "Generation | None" = None

@@ -93,7 +93,11 @@ class Recovery:
             return step
         return self._last_error or WholeReply.of(error)
 
-    def has_alternative(self, worker_id: str) -> bool:
+    def should_leave_unresponsive(self, worker_id: str) -> bool:
+        # Some engines answer no probe while they compute a whole reply. If this one makes a second worker
+        # fall silent, it is just long.
+        if self._strikes and not self._call.stream:
+            return False
         return self._expects_a_worker() or self._another_is_healthy(worker_id)
 
     def forgive(self) -> None:

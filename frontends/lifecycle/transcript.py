@@ -5,11 +5,13 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from frontends import json_body
 from frontends.lifecycle.sse import data_of, split_events
 from frontends.lifecycle.usage import Usage
 
 # Typed events (/v1/messages, audio, images) whose streams say when they are over.
 _TYPED_FAMILIES = ("message_", "content_block_", "transcript.", "speech.", "image_", "response.")
+_PREAMBLE_TYPES = ("message_start", "content_block_start", "ping")
 _LAST_TYPES = ("message_stop", ".text.done", ".audio.done", ".completed", "response.failed", "response.incomplete")
 
 
@@ -35,7 +37,23 @@ class _Event(Struct, gc=False):
     usage: Usage | None = None
 
 
-_decode_event = msgspec.json.Decoder(_Event).decode
+_event_decoder = msgspec.json.Decoder(_Event)
+
+
+def is_preamble(payload: bytes) -> bool:
+    """True for an event, such as a bare role, that some engines send before they have read the prompt."""
+    try:
+        event = json_body.decode(_event_decoder, payload)
+    except (ValueError, RecursionError):
+        return False
+    if event.choices is None:
+        return event.type in _PREAMBLE_TYPES
+    return not any(
+        choice.text
+        or choice.finish_reason
+        or any(value for name, value in (choice.delta or {}).items() if name != "role")
+        for choice in event.choices
+    )
 
 
 class Transcript:
@@ -73,7 +91,7 @@ class Transcript:
             if data and data.strip() != b"[DONE]":
                 self.events += 1
                 try:
-                    self._note(_decode_event(data))
+                    self._note(json_body.decode(_event_decoder, data))
                 except (ValueError, RecursionError):
                     self.plain = False
         if not self.plain:

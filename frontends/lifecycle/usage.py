@@ -3,6 +3,8 @@
 import msgspec
 from msgspec import Struct
 
+from frontends import json_body
+
 
 class _Details(Struct, gc=False):
     cached_tokens: int | None = None
@@ -41,14 +43,14 @@ class _Reply(Struct, gc=False):
     meta_info: Usage | None = None
 
 
-_decode_reply = msgspec.json.Decoder(_Reply).decode
+_reply_decoder = msgspec.json.Decoder(_Reply)
 
 
 def counts_in_reply(body: bytes) -> Counts | None:
     """The usage of a whole JSON reply; None if the JSON stops short."""
     try:
-        reply = _decode_reply(body)
+        reply = json_body.decode(_reply_decoder, body)
     except (ValueError, RecursionError) as error:
-        return None if "truncated" in str(error) and not body.rstrip().endswith((b"}", b"]")) else UNREPORTED
+        return None if "truncated" in str(error) else UNREPORTED
     usage = reply.usage or reply.meta_info
     return usage.counts() if usage else UNREPORTED

@@ -29,12 +29,12 @@ class View:
         self.topology = Topology()
         self.workers: dict[str, Worker] = {}
         self.models: dict[str, ModelView] = {}
-        self.unhealthy: set[str] = set()
+        self.unresponsive: set[str] = set()
 
     def update(self, topology: Topology) -> None:
         self.topology = topology
         self.workers = {worker.spec.id: worker for worker in topology.workers}
-        self.unhealthy = {worker.spec.id for worker in topology.workers if worker.state == "unhealthy"}
+        self.unresponsive = {worker.spec.id for worker in topology.workers if worker.unresponsive}
         models: dict[str, ModelView] = {}
         for worker in topology.workers:
             for name in worker.models:

@@ -15,6 +15,7 @@ from frontends.server.connection import ClientConnection
 from frontends.server.reply import Reply
 from frontends.server.request import Request
 from frontends.services import Services
+from ipc.settings.cluster import REGISTRATION_PATHS
 
 # Nothing else reaches an engine: engines have unauthenticated admin routes on the same port.
 RELAYED_ROUTES = (
@@ -39,6 +40,9 @@ class Gateway:
         self._app = app
         self._routes = {route.encode(): route for route in (*RELAYED_ROUTES, *settings.relay.extra_routes)}
         self._keys = Keys(settings.api_keys) if settings.api_keys else None
+        # TensorRT-LLM's workers register with no credentials; the settings allow that on loopback only.
+        registration = set(settings.link.forwarded_paths).intersection(REGISTRATION_PATHS)
+        self._open_paths = {path.encode() for path in ("/health", *registration)}
         self._cors = Cors(settings.http.cors_origins) if settings.http.cors_origins else None
         self._second = 0
         self._tick(time.monotonic())
@@ -47,7 +51,7 @@ class Gateway:
     def screen(self, request: Request) -> ApiError | None:
         """Judges a request by its head, before any of its body is kept."""
         noted = request.noted
-        if self._keys and request.path != b"/health" and (error := self._keys.check(request)):
+        if self._keys and request.path not in self._open_paths and (error := self._keys.check(request)):
             return None if self._is_preflight(request) else error
         if (size := int(noted.get(b"content-length", 0))) > self.max_body_bytes or size > self.body_room:
             return self.body_refusal(size)

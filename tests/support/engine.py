@@ -114,6 +114,9 @@ class Visit(BaseHTTPRequestHandler):
         self.close_connection |= closed
         return closed
 
+    def can_send(self, seconds):
+        return bool(select.select([], [self.connection], [], seconds)[1])
+
     def generate(self, stop_after=None, per_event=1):
         """The ordinary reply; with `stop_after`, only that many of a stream's events."""
         request, chat = json.loads(self.body), "chat" in self.path

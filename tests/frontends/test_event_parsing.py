@@ -1,0 +1,108 @@
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from frontends.lifecycle.event_stream import EventStream
+from frontends.lifecycle.sse import EventCutter, data_of, split_events
+
+line_ends = st.sampled_from([b"\n", b"\r\n", b"\r"])
+cuts = st.lists(st.integers(1, 120), min_size=1, max_size=20)
+tricky_text = st.one_of(st.text(max_size=8), st.sampled_from(["error", "[DONE]", '_tokens"', "\n\n", "data: x"]))
+USAGE = {"prompt_tokens": 7, "completion_tokens": 3, "prompt_tokens_details": {"cached_tokens": 4}}
+
+
+def cut(data, sizes):
+    start, turn = 0, 0
+    while start < len(data):
+        end = start + sizes[turn % len(sizes)]
+        yield data[start:end]
+        start, turn = end, turn + 1
+
+
+def chunk(text=None, finish=None, index=0):
+    return json.dumps({"id": "a", "choices": [{"index": index, "text": text, "finish_reason": finish}]}).encode()
+
+
+def fed(*payloads):
+    stream = EventStream(hide_usage=False)
+    stream.feed(b"".join(b"data: %b\n\n" % payload for payload in payloads))
+    return stream
+
+
+@settings(derandomize=True, max_examples=300, deadline=None)
+@given(
+    st.lists(st.lists(st.sampled_from([b"data: x", b": hi", b"event: e"]), min_size=1, max_size=3), max_size=6),
+    line_ends,
+    cuts,
+)
+def test_an_event_is_passed_on_as_soon_as_it_is_whole_and_never_before(events, end, sizes):
+    encoded = [end.join(lines) + end + end for lines in events]
+    whole, cutter, received, passed = b"".join(encoded), EventCutter(), 0, b""
+    boundaries = [len(b"".join(encoded[:count])) for count in range(len(encoded) + 1)]
+    # A CR alone ends a line, so a CRLF event is whole one byte before its last.
+    boundaries += [boundary - 1 for boundary in boundaries[1:] if end == b"\r\n"]
+    for part in cut(whole, sizes):
+        received += len(part)
+        passed += cutter.feed(part)
+        assert passed == whole[: max(boundary for boundary in boundaries if boundary <= received)]
+    assert split_events(whole) == encoded
+
+
+@settings(derandomize=True, max_examples=200, deadline=None)
+@given(st.lists(tricky_text, max_size=6), line_ends, cuts, st.booleans())
+def test_a_stream_passes_unchanged_but_for_the_usage_that_we_asked_for(texts, end, sizes, hide_usage):
+    usage = json.dumps({"choices": [], "usage": USAGE}).encode()
+    payloads = [*map(chunk, texts), chunk(finish="stop"), usage, b"[DONE]"]
+    stream = EventStream(hide_usage)
+    passed = b"".join(map(stream.feed, cut(b"".join(b"data: " + each + end + end for each in payloads), sizes)))
+    if hide_usage:
+        assert [data for event in split_events(passed) if (data := data_of(event))] == [*payloads[:-2], b"[DONE]"]
+    else:
+        assert passed == b"".join(b"data: " + each + end + end for each in payloads)
+    assert (stream.done, stream.error, stream.counts) == (True, None, (7, 4, 3))
+    assert stream.transcript.is_finished(1, tidy_end=False)
+    assert stream.transcript.text.decode() == "".join(texts)
+
+
+def test_a_long_stream_keeps_its_text_rather_than_its_events():
+    stream = EventStream(hide_usage=False)
+    for _ in range(5000):
+        stream.feed(b"data: %b\n\n" % chunk("ab"))
+    assert stream.transcript.size < 2**16
+    stream.transcript.digest()
+    assert (stream.transcript.text, stream.transcript.content_events) == (b"ab" * 5000, 5000)
+
+
+@pytest.mark.parametrize(
+    ("payloads", "choices", "finished"),
+    [
+        ([], 1, False),
+        ([chunk("a")], 1, False),
+        ([chunk("a", "stop")], 1, True),
+        ([chunk("a", "stop")], 2, False),
+        ([chunk("a", index=1), chunk("a", "stop")], 1, False),
+        ([chunk("a", "stop"), chunk("a", "length", index=1)], 2, True),
+        ([b'{"type": "message_start"}', b'{"type": "content_block_stop"}'], 1, False),
+        ([b'{"type": "message_start"}', b'{"type": "message_stop"}'], 1, True),
+        ([b'{"text": "a", "meta_info": {"finish_reason": null}}'], 1, False),
+        ([b'{"text": "a", "meta_info": {"finish_reason": {"type": "length"}}}'], 1, True),
+        ([b'{"type": "speech.audio.delta"}'], 1, False),
+        ([b'{"type": "speech.audio.delta"}', b'{"type": "speech.audio.done"}'], 1, True),
+        ([b'{"of": "an unknown kind"}'], 1, True),
+    ],
+)
+def test_whether_a_stream_with_a_tidy_end_and_no_done_is_finished(payloads, choices, finished):
+    assert fed(*payloads).transcript.is_finished(choices, tidy_end=True) == finished
+
+
+def test_usage_is_gathered_across_the_events_of_a_message():
+    start = b'{"type": "message_start", "message": {"usage": {"input_tokens": 3, "cache_read_input_tokens": 9}}}'
+    assert fed(start, b'{"type": "message_delta", "usage": {"output_tokens": 5}}').counts == (12, 9, 5)
+
+
+def test_a_comment_is_passed_on_but_is_no_sign_of_a_token():
+    stream = EventStream(hide_usage=False)
+    assert stream.feed(b": keep-alive\n\n") == b": keep-alive\n\n"
+    assert not stream.heard
