@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Protocol
 from frontends import json_body
 from frontends.disagg.dialects.base import BadHandoff, Dialect, Finished
 from frontends.disagg.prefill_leg import PrefillListener, Setback
-from frontends.disagg.replies import DONE, MISSHAPEN, Documents, error_status
+from frontends.disagg.replies import DONE, MISSHAPEN, Documents, error_status, is_greeting
 from frontends.lifecycle.interfaces import JSON_HEADERS, SSE_HEADERS, Call, Failure, Fault, Leg, Receiver
 from frontends.lifecycle.sse import event_of
 
@@ -57,7 +57,7 @@ class Pair:
         """Who keeps the request waiting. None when each leg may be waiting for the other."""
         if self.prefilled is not None:
             return "generation"
-        if not self._at_once or self._held:
+        if not self._at_once or (self._amends and self._held):
             return "context"
         if bool(self._listener.status) == bool(self._head):
             return None
@@ -129,9 +129,13 @@ class Pair:
             return
         if self._amends:
             self._hold(documents)
+            has_output = False
         else:
             self._held.append(data)
-        if self._prefill_leg is None or (not self._amends and (documents or not self._reply.events)):
+            self._held_bytes += len(data)
+            waiting = self._reply.events and all(map(is_greeting, documents)) and self._held_bytes <= _HELD_BYTES
+            has_output = not waiting
+        if has_output or self._prefill_leg is None:
             self._answer()
 
     def _hold(self, documents: list[bytes]) -> None:

@@ -53,6 +53,14 @@ def error_status(document: bytes) -> int:
     return 0
 
 
+def is_greeting(document: bytes) -> bool:
+    """An event with no token in it, such as the role that an engine may announce before it has done any work."""
+    match _parsed(document):
+        case {"choices": [{"delta": dict(delta)} as choice]}:
+            return not (choice.get("finish_reason") or any(value for name, value in delta.items() if name != "role"))
+    return False
+
+
 def _parsed(document: bytes) -> Any:
     try:
         return json.loads(document)

@@ -41,16 +41,27 @@ def transfer_id(seen):
     return body.get("bootstrap_room") or params.get("transfer_id") or params["disagg_request_id"]
 
 
+def fail_next(servers, *faults):
+    """Whichever of them gets the next request fails it."""
+    shared = list(faults)
+    for server in servers:
+        server.faults = shared
+
+
+def outcomes(deployment, reply):
+    """What the coordinator was told of each leg, in order."""
+    path = f"/explain/{reply.headers['x-fleet-request-id']}"
+    deployment.wait_load(0, 0)
+    return [(leg["role"], leg["outcome"]) for leg in deployment.fleet.admin.get(path).json()["selections"]]
+
+
 class Deployment(contextlib.ExitStack):
     def __init__(self, fleet):
         super().__init__()
         self.fleet, self.model, self.ids = fleet, f"model-{next(_MODELS)}", {}
         self.prefills, self.decodes = [], []
-        self._admin = self.enter_context(
-            httpx.Client(
-                transport=httpx.HTTPTransport(uds=str(fleet.run_dir / "coordinator.sock")), base_url="http://c"
-            )
-        )
+        transport = httpx.HTTPTransport(uds=str(fleet.run_dir / "coordinator.sock"), verify=False)
+        self._admin = self.enter_context(httpx.Client(transport=transport, base_url="http://coordinator"))
 
     def add(self, server, suffix="", **options):
         server.model = self.model

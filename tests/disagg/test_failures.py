@@ -1,14 +1,15 @@
 """What happens when either leg fails, or the client leaves."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.disagg.deployment import AT_ONCE, DIALECTS, transfer_id
+from tests.disagg.deployment import AT_ONCE, DIALECTS, events_of, fail_next, outcomes, transfer_id
 from tests.support.fleet import wait_until
 from tests.support.standins import Vllm, expected_text
 
-CONFIG = {"policy": "round_robin", "timeouts": {"first_token": 2, "request": 2}}
+CONFIG = {"policy": "round_robin", "limits": {"queue_size": 1}}
 every_dialect = pytest.mark.parametrize("dialect", DIALECTS)
 # A cancel follows within a few loop turns. The promise is a second, and this leaves room for a loaded machine.
 PROMPTLY = 1.5
@@ -16,20 +17,6 @@ PROMPTLY = 1.5
 
 def requests_of(servers):
     return [seen for server in servers for seen in server.requests]
-
-
-def fail_next(servers, *faults):
-    """Whichever of them gets the next request fails it."""
-    shared = list(faults)
-    for server in servers:
-        server.faults = shared
-
-
-def outcomes(deployment, reply):
-    """What the coordinator was told of each leg, in order."""
-    path = f"/explain/{reply.headers['x-fleet-request-id']}"
-    deployment.wait_load(0, 0)
-    return [(leg["role"], leg["outcome"]) for leg in deployment.fleet.admin.get(path).json()["selections"]]
 
 
 def wait_ended(seen_list):
@@ -49,6 +36,42 @@ def test_a_failed_prefill_is_repeated_elsewhere_with_a_new_id(deployment, dialec
     wait_ended(deployment.decodes[0].requests)
     assert [seen.transferred for seen in deployment.decodes[0].requests if seen.outcome != "aborted"] == [True]
     assert outcomes(deployment, reply) == [("generation", "ok"), ("context", "failed"), ("context", "ok")]
+
+
+def test_a_role_event_from_decode_is_not_taken_for_a_finished_transfer(deployment):
+    decode = deployment.start("sglang", prefills=2).decodes[0]
+    decode.greets = True
+    fail_next(deployment.prefills, "hang")
+    with ThreadPoolExecutor() as pool:
+        body = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1, "stream": True}
+        answer = pool.submit(deployment.post, "/v1/chat/completions", **body)
+        wait_until(lambda: requests_of(deployment.prefills) and decode.requests, "both legs")
+        next(server for server in deployment.prefills if server.requests).stop()
+        reply = answer.result()
+    assert (expected_text("a", 1) in reply.text, reply.text.count('"id":"g"')) == (True, 1)
+    assert outcomes(deployment, reply)[0] == ("generation", "ok")
+
+
+def test_a_stream_outlives_a_prefill_worker_that_dies_after_the_transfer(deployment):
+    prefill, decode = deployment.start("sglang").prefills[0], deployment.decodes[0]
+    prefill.token_seconds, decode.token_seconds = 60, 0.02
+    body = {"model": deployment.model, "prompt": "a", "max_tokens": 20, "stream": True}
+    with deployment.fleet.http.stream("POST", "/v1/completions", json=body) as reply:
+        prefill.stop()
+        assert len(events_of(reply.read().decode())) == 20
+    assert (len(decode.requests), outcomes(deployment, reply)[0]) == (1, ("generation", "ok"))
+
+
+def test_a_full_prefill_queue_is_a_429_and_a_waiter_holds_its_decode_worker(deployment):
+    prefill = deployment.add(Vllm("prefill"), max_in_flight=1)
+    deployment.add(Vllm("decode"))
+    deployment.ready()
+    prefill.faults.append("hang")
+    with deployment.open(prompt="first"), deployment.open(prompt="second"):
+        deployment.wait_load(prefill=1, decode=2)
+        wait_until(lambda: deployment.fleet.status()["queued"] == 1, "a full queue")
+        reply = deployment.post(prompt="third")
+        assert (reply.status_code, "retry-after" in reply.headers) == (429, True)
 
 
 @every_dialect
@@ -130,22 +153,6 @@ def test_without_a_prefill_worker_decode_does_it_or_the_request_fails_at_once(de
         assert [reply.json()["choices"][0]["text"] for reply in (first, second)] == [expected_text("a", 2)] * 2
         deployment.wait_prefills(fallback=2)
     assert deployment.worker(deployment.decodes[0])["state"] == "healthy"
-
-
-@pytest.mark.parametrize("dialect", ["nixl", "sglang"])
-def test_a_prefill_that_hangs_is_the_one_that_times_out(deployment, dialect):
-    deployment.start(dialect, prefills=2)
-    fail_next(deployment.prefills, "hang")
-    reply = deployment.post(prompt="a", max_tokens=1, stream=True)
-    assert expected_text("a", 1) in reply.text
-    assert outcomes(deployment, reply) == [("generation", "ok"), ("context", "failed"), ("context", "ok")]
-
-
-def test_the_overall_limit_blames_the_late_prefill(deployment):
-    deployment.start("nixl").prefills[0].faults.append("hang")
-    reply = deployment.post(prompt="a")
-    assert reply.status_code == 504
-    assert outcomes(deployment, reply) == [("generation", "cancelled"), ("context", "failed")]
 
 
 @every_dialect

@@ -62,7 +62,11 @@ class Completion:
             for prompt in prompts
             for i in range(body.get("n") or 1)
         ]
-        self.head = {"id": f"{'chatcmpl' if self.chat else 'cmpl'}-{reply_id}", "created": 1, "model": body.get("model")}
+        self.head = {
+            "id": f"{'chatcmpl' if self.chat else 'cmpl'}-{reply_id}",
+            "created": 1,
+            "model": body.get("model"),
+        }
         read, written = sum(len(p.encode()) for p in prompts), sum(len(c.tokens) for c in self.choices)
         self.usage = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
         self.usage["prompt_tokens_details"] = {"cached_tokens": cached}

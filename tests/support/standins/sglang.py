@@ -19,6 +19,7 @@ class Sglang(StandIn):
         super().__init__(role)
         self.version, self.dp_size = version, dp_size
         self.release = tuple(map(int, version.split(".")))
+        self.greets = False  # True: a stream names its role before the transfer
         self.rooms = defaultdict(Meeting)  # by (rank, room)
         self.bootstrap_port = 8998 + next(SERIALS)  # Only stand-ins dial it, so nothing listens.
         if role == "prefill":
@@ -50,6 +51,10 @@ class Sglang(StandIn):
             require((sampling.get("n") or 1) == 1, "Parallel sampling (n > 1) is not supported under PD")
             if body.get("stream"):
                 await self.open_stream(seen)  # The status goes out before the work begins.
+                if self.greets:
+                    await seen.stream.write(
+                        b'data: {"id":"g","choices":[{"index":0,"delta":{"role":"assistant"}}]}\n\n'
+                    )
             await self._transfer(seen, prompts)
         limit = 1 if self.role == "prefill" else None
         if native:
