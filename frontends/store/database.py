@@ -34,7 +34,10 @@ def unavailable(cause: str, detail: object = "") -> StoreError:
 
 class Sql(Protocol):
     def __call__(self, statement: str, *values: object) -> list[Any]:
-        """Runs one statement, with `?` for each value, and returns its rows."""
+        """Runs one statement, with `?` for each value. Returns its rows, or an empty one for each that it changed.
+
+        Statements avoid RETURNING, which SQLite lacks before 3.35.
+        """
 
 
 class Database(Protocol):

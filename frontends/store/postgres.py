@@ -87,7 +87,7 @@ class Postgres:
     def _sql(self, statement: str, *values: object) -> list[Any]:
         assert self._connection is not None
         cursor = self._connection.execute(statement.replace("?", "%s"), values, binary=True)
-        return cursor.fetchall() if cursor.description else []
+        return cursor.fetchall() if cursor.description else [()] * cursor.rowcount
 
 
 def _explain(error: psycopg.Error) -> StoreError:

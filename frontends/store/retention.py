@@ -13,11 +13,8 @@ _CHILDLESS = "NOT EXISTS (SELECT 1 FROM fleet_records child WHERE child.parent =
 def delete(sql: Sql, serial: int) -> int:
     """Returns the bytes that it freed."""
     sql("DELETE FROM fleet_leases WHERE serial = ?", serial)
-    if gone := sql(f"DELETE FROM fleet_records WHERE serial = ? AND {_CHILDLESS} RETURNING size, parent", serial):
-        size, parent = gone[0]
-        return int(size) + _collect(sql, parent)
     sql("UPDATE fleet_records SET deleted = 1 WHERE serial = ?", serial)
-    return 0
+    return _collect(sql, serial)
 
 
 def sweep(sql: Sql, now: float, oldest: float, max_bytes: int) -> bool:
@@ -41,8 +38,9 @@ def sweep(sql: Sql, now: float, oldest: float, max_bytes: int) -> bool:
 
 def _collect(sql: Sql, serial: int | None) -> int:
     freed = 0
-    statement = f"DELETE FROM fleet_records WHERE serial = ? AND deleted = 1 AND {_CHILDLESS} RETURNING size, parent"
-    while serial is not None and (gone := sql(statement, serial)):
-        size, serial = gone[0]
+    while serial is not None and (found := sql("SELECT size, parent FROM fleet_records WHERE serial = ?", serial)):
+        if not sql(f"DELETE FROM fleet_records WHERE serial = ? AND deleted = 1 AND {_CHILDLESS}", serial):
+            break
+        size, serial = found[0]
         freed += size
     return freed

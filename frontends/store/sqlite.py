@@ -87,7 +87,8 @@ class Sqlite:
 
     def _sql(self, statement: str, *values: object) -> list[Any]:
         assert self._connection is not None
-        return self._connection.execute(statement, values).fetchall()
+        cursor = self._connection.execute(statement, values)
+        return cursor.fetchall() if cursor.description else [()] * cursor.rowcount
 
 
 def _explain(error: sqlite3.Error) -> StoreError:

@@ -103,13 +103,17 @@ class Store:
             added = sql(
                 """INSERT INTO fleet_records
                 (kind, tenant, id, body, input, worker, worker_job, parent, created_at, size)
-                VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING RETURNING serial""",
+                VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING""",
                 *(record.kind, record.tenant, record.id, record.body, record.input),
                 *(record.worker, record.worker_job, parent, now, size),
             )
-            if added and running:
-                sql("INSERT INTO fleet_leases (serial, expires_at) VALUES (?, ?)", added[0][0], now + LEASE_SECONDS)
-            return replace(record, serial=added[0][0], running=running) if added else None
+            if not added:
+                return None
+            key = (record.tenant, record.kind, record.id)
+            ((serial,),) = sql("SELECT serial FROM fleet_records WHERE tenant = ? AND kind = ? AND id = ?", *key)
+            if running:
+                sql("INSERT INTO fleet_leases (serial, expires_at) VALUES (?, ?)", serial, now + LEASE_SECONDS)
+            return replace(record, serial=serial, running=running)
 
         return await self._write(work, size)
 
@@ -144,7 +148,7 @@ class Store:
         """Gives a running record its last body. False if something else has ended or deleted it."""
 
         def work(sql: Sql) -> bool:
-            released = sql("DELETE FROM fleet_leases WHERE serial = ? RETURNING serial", record.serial)
+            released = sql("DELETE FROM fleet_leases WHERE serial = ?", record.serial)
             return bool(released) and _set_body(sql, record.serial, body)
 
         return await self._write(work, len(body))
@@ -159,8 +163,7 @@ class Store:
 
         def work(sql: Sql) -> list[Any]:
             if renew:
-                expiry = self._clock() + LEASE_SECONDS
-                return sql(f"UPDATE fleet_leases SET expires_at = ? WHERE {among} RETURNING serial", expiry)
+                sql(f"UPDATE fleet_leases SET expires_at = ? WHERE {among}", self._clock() + LEASE_SECONDS)
             return sql(f"SELECT serial FROM fleet_leases WHERE {among}")
 
         return {serial for (serial,) in await self._database.transact(work, write=renew)} if serials else set()
@@ -212,8 +215,7 @@ class Store:
 
 
 def _set_body(sql: Sql, serial: int, body: bytes) -> bool:
-    statement = """UPDATE fleet_records SET size = size - length(body) + ?, body = ?
-        WHERE serial = ? AND deleted = 0 RETURNING serial"""
+    statement = "UPDATE fleet_records SET size = size - length(body) + ?, body = ? WHERE serial = ? AND deleted = 0"
     return bool(sql(statement, len(body), body, serial))
 
 

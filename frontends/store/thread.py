@@ -15,6 +15,7 @@ from frontends.store.schema import migrate
 
 DEADLINE_SECONDS = 2 * WAIT_SECONDS
 MAX_WAITING = 4096
+_CLOSE_SECONDS = 2
 _REPEAT_LOG_SECONDS = 60
 
 T = TypeVar("T")
@@ -33,7 +34,7 @@ class DatabaseThread:
 
     async def transact(self, work: Callable[[Sql], T], *, write: bool) -> T:
         try:
-            return await self._call(lambda: self._transact(work, write))
+            return await self._call(lambda: self._transact(work, write), DEADLINE_SECONDS)
         except StoreError as error:
             now = time.monotonic()
             if now >= self._log_again_at.get(error.message, 0):
@@ -44,11 +45,11 @@ class DatabaseThread:
     async def close(self) -> None:
         if self._thread is not None:
             with contextlib.suppress(StoreError):
-                await self._call(self._disconnect)
+                await self._call(self._disconnect, _CLOSE_SECONDS)
             self._waiting.put(None)
             self._thread = None
 
-    async def _call(self, function: Callable[[], T]) -> T:
+    async def _call(self, function: Callable[[], T], seconds: float) -> T:
         if self._waiting.qsize() >= MAX_WAITING:
             raise unavailable("is too busy")
         if self._thread is None:
@@ -58,7 +59,7 @@ class DatabaseThread:
         future: Future[T] = Future()
         self._waiting.put((future, function))
         try:
-            async with asyncio.timeout(DEADLINE_SECONDS):
+            async with asyncio.timeout(seconds):
                 return await asyncio.wrap_future(future)
         except TimeoutError:
             raise unavailable("did not answer in time") from None

@@ -1,5 +1,6 @@
 """A PostgreSQL server of a test's own, on loopback."""
 
+import contextlib
 import itertools
 import os
 import pwd
@@ -9,6 +10,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import psutil
 import psycopg
 
 from tests.support.fleet import free_port, wait_until
@@ -49,6 +51,22 @@ class PostgresServer:
         """An immediate shutdown, after which the server recovers as from a crash."""
         self._process.send_signal(signal.SIGQUIT)
         self._process.wait(30)
+
+    @contextlib.contextmanager
+    def frozen(self):
+        """Stops the processes that serve the open connections."""
+
+        def send(number):
+            for process in processes:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.send_signal(number)
+
+        processes = psutil.Process(self._process.pid).children()
+        send(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            send(signal.SIGCONT)
 
     def url(self, database):
         return f"postgresql://fleet:{PASSWORD}@127.0.0.1:{self.port}/{database}"

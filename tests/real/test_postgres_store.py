@@ -2,6 +2,7 @@
 
 import pytest
 
+from frontends.store import thread
 from frontends.store.database import StoreError
 from tests.real.postgres_server import PASSWORD, PostgresServer
 from tests.state import test_jobs, test_responses, test_store
@@ -55,6 +56,16 @@ async def test_a_server_that_is_down_gives_a_clear_error_until_it_is_back(server
             await store.get("response", "a", "r")
     finally:
         server.start()
+    assert await store.get("response", "a", "r")
+
+
+async def test_a_frozen_server_costs_a_call_its_deadline_and_no_more(server, stores, monkeypatch):
+    store = stores.open()
+    await store.add(response("r"))
+    with server.frozen(), monkeypatch.context() as patch:
+        patch.setattr(thread, "DEADLINE_SECONDS", 0.3)
+        with pytest.raises(StoreError, match="did not answer in time"):
+            await store.get("response", "a", "r")
     assert await store.get("response", "a", "r")
 
 

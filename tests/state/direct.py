@@ -9,13 +9,9 @@ from frontends.store.store import open_store
 from ipc.settings.store import StoreSettings
 
 
-def store_url_of(fleet):
-    return yaml.safe_load(fleet.config_path.read_text()).get("store", {}).get("url")
-
-
 def on_store(fleet, call, clock_offset=0):
     async def run():
-        settings = StoreSettings(url=store_url_of(fleet))
+        settings = StoreSettings(**yaml.safe_load(fleet.config_path.read_text()).get("store", {}))
         store = open_store(settings, str(fleet.directory / "state"), lambda: time.time() + clock_offset)
         try:
             return await call(store)

@@ -13,7 +13,7 @@ import pytest
 
 from frontends.store.store import LEASE_SECONDS
 from tests.state.clients import as_bob, client_per_frontend, config_for, once_steady
-from tests.state.direct import on_store, store_url_of
+from tests.state.direct import on_store
 from tests.support.engine import DONE, LAST_CHUNK, MODEL, SSE_HEAD, Engine, chunk, event, expected_text
 from tests.support.fleet import Fleet, wait_until
 
@@ -62,7 +62,7 @@ class TestResponses:
     @pytest.fixture(scope="class")
     @staticmethod
     def running(tmp_path_factory, new_store_url):
-        config = config_for(new_store_url(), aliases={"nickname": MODEL})
+        config = config_for(new_store_url(), aliases={"nickname": MODEL}, drain_timeout=60)
         with (
             Engine() as engine,
             Fleet(tmp_path_factory.mktemp("fleet"), "--upstream", engine.url, config=config) as fleet,
@@ -286,7 +286,6 @@ class TestResponses:
     def test_a_background_response_finishes_through_a_reload(self, fleet, engine):
         engine.scripts.append(held(gate := threading.Event(), says(content="Done.")))
         old = set(fleet.pids("frontend"))
-        fleet.write_config(config_for(store_url_of(fleet), drain_timeout=60))
         with fleet.openai("key-of-alice") as client:
             response = client.responses.create(model=MODEL, input="Hi", background=True)
         fleet.process.send_signal(signal.SIGHUP)
