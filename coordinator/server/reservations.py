@@ -17,6 +17,7 @@ from starlette.routing import Route
 
 from coordinator.core import Coordinator
 from coordinator.server.bodies import read_body
+from ipc.generation.messages import PROXY_SOCKET
 from ipc.link import Finish, Outcome, Refusal, Refused, Select, Selected
 from ipc.routing_key import RoutingKey
 from ipc.snowflake import IdMinter
@@ -63,6 +64,7 @@ class Reservations:
         self._session = self._router.open(self._deliver, lease=LEASE_SECONDS)
         self._waiting: dict[tuple[int, Role], asyncio.Future[Selected | Refused | None]] = {}
         child = coordinator.child
+        self._proxy_url = f"ipc://{child.run_dir.path / PROXY_SOCKET}"
         self._ids = IdMinter(child.boot.node, child.boot.lane, child.counters.id_high_water)
 
     def routes(self) -> list[Route]:
@@ -92,7 +94,7 @@ class Reservations:
         member = self._coordinator.registry.members.get(answer.worker)
         spec = member.worker.spec if member else None
         info = {
-            "url": spec and spec.url,
+            "url": spec and (spec.url or self._proxy_url),
             "dp_rank": spec and spec.dp_rank,
             "kind": spec and spec.kind,
             "role": spec and spec.role,

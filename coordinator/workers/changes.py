@@ -50,7 +50,7 @@ class WorkerChanges:
             taken.add(spec.id)
             addresses[_address(spec)] = spec.id
         ids = [spec.id for spec in specs]
-        added = (*changes.added, *(spec for spec in specs if spec.id not in changes.removed))
+        added = (*changes.added, *(spec for spec in specs if not self._is_declared(spec)))
         if len(added) > MAX_ADDED:
             raise ChangeError(409, f"at most {MAX_ADDED} workers can be added at run time")
         self.save(Changes(added=added, removed=changes.removed - set(ids), drained=changes.drained - set(ids)))
@@ -83,6 +83,13 @@ class WorkerChanges:
                 self.save(kept)
             except ChangeError as error:
                 log.warning("%s", error)
+
+    def _is_declared(self, spec: WorkerSpec) -> bool:
+        declared = self._registry.declaration(spec.id) if spec.id in self.current.removed else None
+        if declared and (declared.url, declared.role) != (spec.url, spec.role):
+            known = f"{spec.id} is a removed worker at {declared.url} with the role {declared.role}"
+            raise ChangeError(409, f"{known}; add it as that, or give another id")
+        return declared is not None
 
     def _find(self, name: str) -> list[Member]:
         """By id, or all the ranks of a `dp_aware` engine by its own."""

@@ -3,6 +3,7 @@
 import errno
 import functools
 import json
+import os
 import ssl
 from typing import Any
 
@@ -39,14 +40,20 @@ def is_final(status: int) -> bool:
     return status == 501 or (status < 500 and status not in (408, 429))
 
 
+@functools.lru_cache(maxsize=64)
+def _trusting(ca_file: str, changed_at: int) -> ssl.SSLContext:
+    """Cached by `changed_at` too, so that a renewed file is read again."""
+    return ssl.create_default_context(cafile=ca_file)
+
+
 class EngineClient:
     def __init__(self, session: aiohttp.ClientSession, spec: WorkerSpec) -> None:
         self._session = session
         self.spec = spec
 
-    @functools.cached_property
     def _tls(self) -> ssl.SSLContext | bool:
-        return ssl.create_default_context(cafile=self.spec.ca_file) if self.spec.ca_file else True
+        ca_file = self.spec.ca_file
+        return _trusting(ca_file, os.stat(ca_file).st_ctime_ns) if ca_file else True
 
     async def get(self, path: str, timeout: float, origin: str | None = None) -> tuple[int, bytes]:
         """`origin` names a side port of the engine, which does not get its key."""
@@ -62,7 +69,7 @@ class EngineClient:
                 method,
                 (origin or self.spec.url) + path,
                 headers={"authorization": f"Bearer {key}"} if key else None,
-                ssl=self._tls,
+                ssl=self._tls(),
                 allow_redirects=False,
                 timeout=aiohttp.ClientTimeout(total=timeout, sock_connect=_CONNECT_SECONDS, ceil_threshold=3600),
             ) as reply:

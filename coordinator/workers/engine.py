@@ -44,6 +44,11 @@ class Engine:
         self.probed = False
         self.running = True  # False while its supervisor says that there is nothing to probe
 
+    def findings(self) -> object:
+        """All that probing can change, to tell whether it has."""
+        liveness = self.liveness
+        return liveness.state, liveness.cause, liveness.unresponsive, self.cards, self.description, self.probed
+
     def restore(self, workers: Sequence[Worker], cards: Mapping[str, bytes], now: float) -> None:
         """Takes over what the previous coordinator knew of its workers."""
         states = {worker.state for worker in workers}

@@ -14,6 +14,7 @@ PROBE_SECONDS = 1.0
 # An engine is taken for dead once it has missed this many probes in a row and shown no life for this long.
 MISSES = 2
 QUIET_SECONDS = 4.0
+_HASTY_PROBES = 40
 MIN_PROBE_TIMEOUT = 2.0
 MAX_PROBE_TIMEOUT = 25.0  # SGLang gives up on its own check after 20 s.
 
@@ -45,7 +46,8 @@ class Liveness:
 
     @property
     def probe_interval(self) -> float:
-        return PROBE_SECONDS if self.state == "healthy" and not self._misses else PROBE_SECONDS / 4
+        """Short for a while after a miss, to settle the doubt and to see a quick return."""
+        return PROBE_SECONDS / 4 if 0 < self._misses <= _HASTY_PROBES else PROBE_SECONDS
 
     def needs_probe(self, now: float) -> bool:
         """Recent output has already said all that a probe could."""
@@ -64,7 +66,7 @@ class Liveness:
             self.state, self.cause = "unhealthy", cause
 
     def refused(self, cause: str) -> None:
-        self.cause, self._refusing = cause, True
+        self.cause, self._refusing, self._misses = cause, True, self._misses + 1
         if self.state == "healthy":
             self.state = "unhealthy"
 

@@ -62,9 +62,8 @@ class _Watch:
             self.hurried.clear()
             now = time.monotonic()
             if hurried or engine.liveness.needs_probe(now) or now >= self._refresh_at:
-                with self._registry.observing(engine):
-                    await self._check()
-                    engine.probed = True
+                await self._check()
+                self._registry.probed(engine)
             stretch = min(max(len(self._registry.engines) / _ENGINES_AT_FULL_PACE, 1), _MAX_STRETCH)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(engine.liveness.probe_interval * stretch):
@@ -81,7 +80,8 @@ class _Watch:
             if engine.liveness.state != "healthy":
                 self._described = None  # Another program may have come up at this address.
                 await self._inspect()
-            elif time.monotonic() >= self._refresh_at:
+            engine.liveness.probe_passed(latency, time.monotonic())
+            if time.monotonic() >= self._refresh_at:
                 with contextlib.suppress(ProbeError):  # It serves, and what we knew of it still stands.
                     await self._inspect()
         except RefusedError as error:
@@ -92,8 +92,6 @@ class _Watch:
             log.exception("probing %s failed", engine.spec.url)
             engine.liveness.probe_missed(f"probing failed: {error!r}", time.monotonic())
             await asyncio.sleep(REFRESH_SECONDS)
-        else:
-            engine.liveness.probe_passed(latency, time.monotonic())
 
     async def _probe(self) -> float:
         """Returns how long the answer took. Any answer below 500 shows life."""

@@ -4,9 +4,8 @@ A source (the settings, the supervisor's roster, admin calls, discovery) hands o
 `replace`. Anything that may alter the list calls `on_change`, and the owner then calls `refresh` once.
 """
 
-import contextlib
 import logging
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -44,6 +43,7 @@ class Registry:
         self._sources: dict[str, tuple[tuple[WorkerSpec, ...], Mapping[str, ProcessState]]] = {}
         self._removed: Collection[str] = ()
         self._drained: Collection[str] = ()
+        self._findings: dict[Engine, object] = {}
         self._benched: set[str] = set()
         self._incarnation = max((worker.incarnation for worker in self._previous.workers), default=0)
         self.members = {w.spec.id: Member(w, up=w.state in ("healthy", "draining")) for w in self._previous.workers}
@@ -69,17 +69,16 @@ class Registry:
     def declared(self, source: str) -> tuple[WorkerSpec, ...]:
         return self._sources[source][0] if source in self._sources else ()
 
-    @contextlib.contextmanager
-    def observing(self, engine: Engine) -> Iterator[None]:
-        """Wraps an update of an engine, and reports it if it made a difference."""
+    def declaration(self, worker_id: str) -> WorkerSpec | None:
+        """What some source declares under this id, or under the id of which this one is a rank."""
+        specs = (spec for specs, _ in self._sources.values() for spec in specs)
+        parent = worker_id.rpartition("@")[0]
+        return next((spec for spec in specs if spec.id == worker_id or (spec.dp_aware and spec.id == parent)), None)
 
-        def snapshot() -> object:
-            live = engine.liveness
-            return live.state, live.cause, live.unresponsive, engine.cards, engine.description, engine.probed
-
-        before = snapshot()
-        yield
-        if snapshot() != before:
+    def probed(self, engine: Engine) -> None:
+        """Compares with the last `refresh`, which may have come while the probe was on its way."""
+        engine.probed = True
+        if engine.findings() != self._findings.get(engine):
             self._on_change()
 
     def produced(self, worker_ids: Iterable[str], now: float) -> None:
@@ -137,6 +136,7 @@ class Registry:
                     elif spec is not declared:  # Forgetting its ranks would bring it back as a whole.
                         needed.add(spec.url)
         self.engines = {url: engine for url, engine in self.engines.items() if url in needed}
+        self._findings = {engine: engine.findings() for engine in self.engines.values()}
         self._bench()
         self._report(before)
         self._previous = Topology()

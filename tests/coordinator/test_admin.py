@@ -79,6 +79,7 @@ def test_changes_outlast_the_coordinator(tmp_path):
                 f"{added.id}@2": "healthy",
             }
             workers(coordinator, "remove", added.id)
+            assert "give another id" in workers(coordinator, "add", removed.url, "--role", "decode", exit_code=1)
             workers(coordinator, "add", removed.url)
             assert coordinator.workers()[removed.id]["source"] == "settings"
 

@@ -71,12 +71,12 @@ def test_the_bench_doubles_until_a_request_succeeds():
     assert not breaker.failed(now)
 
 
-def registry_of(*specs, facts=None, down=()):
-    registry = Registry(lambda: None)
+def registry_of(*specs, facts=None, down=(), on_change=lambda: None):
+    registry = Registry(on_change)
     registry.replace("settings", specs)
     registry.refresh(0)
     for url, engine in registry.engines.items():
-        engine.cards = {MODEL: b"{}"}
+        engine.cards, engine.probed = {MODEL: b"{}"}, True
         engine.description = Description(facts=facts or EngineFacts())
         if url not in down:
             engine.liveness.probe_passed(0, 0)
@@ -130,6 +130,18 @@ def test_a_supervised_engine_is_probed_only_while_its_process_runs():
         assert (worker.state, worker.models) == (expected, (MODEL,))
         assert registry.engines["http://a:1"].running == (process == "ready")
     assert worker.incarnation > first.incarnation
+
+
+def test_a_probe_that_was_on_its_way_during_an_ejection_still_brings_the_worker_back():
+    changes = []
+    registry = registry_of(upstream("a:1"), on_change=lambda: changes.append(1))
+    engine = registry.failed("a:1", Outcome.UNREACHABLE, 0)
+    assert states(registry) == {"a:1": "unhealthy"}
+    for expected in [1], []:
+        changes.clear()
+        engine.liveness.probe_passed(0, 1)
+        registry.probed(engine)
+        assert changes == expected and states(registry) == {"a:1": "healthy"}
 
 
 def test_a_worker_that_is_added_again_is_a_new_incarnation():

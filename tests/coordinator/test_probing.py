@@ -91,10 +91,11 @@ def test_what_requests_show_counts_at_once(coordinator, serve):
 def test_key_ca_file_prefix_and_a_missing_health_route(coordinator, serve, tmp_path):
     authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     authority.issue_cert("127.0.0.1").configure_cert(tls)
-    authority.cert_pem.write_to_path(ca_file := str(tmp_path / "ca.pem"))
+    ca_file = str(tmp_path / "ca.pem")
     engine = serve({"/health": 404}, prefix="/team/a", key="s3cret", tls=tls)
-    for fields, advice in ({}, "check `ca_file`"), ({"ca_file": ca_file}, "check this worker's `api_key`"):
-        coordinator.reconfigure(upstreams=(upstream(engine.url, **fields),))
+    coordinator.reconfigure(upstreams=(upstream(engine.url, ca_file=ca_file),))
+    for trusted, advice in (trustme.CA(), "check `ca_file`"), (authority, "check this worker's `api_key`"):
+        trusted.cert_pem.write_to_path(ca_file)
         wait_until(lambda advice=advice: advice in coordinator.status()["summary"], advice)
     coordinator.reconfigure(upstreams=(upstream(engine.url, ca_file=ca_file, api_key="s3cret"),))
     coordinator.wait_for(engine.id, state="healthy")

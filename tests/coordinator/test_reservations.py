@@ -34,7 +34,7 @@ def load(coordinator):
 
 def test_a_reservation_from_select_to_finish(coordinator):
     status, reply = coordinator.call("/select", **SELECT)
-    assert status == 200 and reply["server"] in ("a", "b") and reply["info"]["kind"] == "generator"
+    assert status == 200 and reply["server"] in ("a", "b") and reply["info"]["url"].endswith("/proxy.sock")
     assert Snowflake.parse(reply["req_id"]).process == LANE
     name = {"role": "any", "req_id": reply["req_id"]}
     assert coordinator.call("/select", **SELECT, req_id=reply["req_id"])[1]["req_id"] == reply["req_id"]

@@ -63,7 +63,8 @@ function drawCharts(readings) {
   const cards = CHARTS.map(({ title, format, lines, ceiling }) => {
     const series = lines.map(([, , value]) => readings.slice(1).map((b, i) => value(readings[Math.max(0, i + 1 - WINDOW)], b)));
     const top = ceiling ?? roundUp(Math.max(0, ...series.flat().filter(Number.isFinite)));
-    const paths = lines.map(([, tone], i) => shapes(xs, series[i], top, tone, i === 0)).reverse().flat();
+    const drawn = (i) => i === 0 || series[i].some(Boolean);
+    const paths = lines.map(([, tone], i) => (drawn(i) ? shapes(xs, series[i], top, tone, i === 0) : [])).reverse().flat();
     const legend = lines.slice(1).flatMap(([label, tone], i) => [el("i", tone), `${label} ${format(series[i + 1].at(-1))}`]);
     return el(
       "section", "",

@@ -4,12 +4,13 @@ const PHASES = ["queue", "prefill", "transfer", "decode"];
 let chosenId = "";
 let chosenIsOpen = false;
 
-// A reply that is not streamed shows no first token, so its time on the worker is one part.
+// The time that no finished phase explains is the phase that is running or, with no first token to see, all of the work.
 function phases(timeline) {
   const known = PHASES.filter((name) => timeline[name] !== null).map((name) => [name, timeline[name]]);
-  return timeline.decode === null && timeline.total !== null
-    ? [...known, ["whole", Math.max(0, timeline.total - known.reduce((sum, [, s]) => sum + s, 0))]]
-    : known;
+  if (timeline.decode !== null) return known;
+  const total = timeline.total ?? (readings.at(-1)?.time ?? 0) - timeline.started_at;
+  const running = { queued: "queue", running: timeline.prefill !== null && "decode" }[timeline.outcome];
+  return [...known, [running || "whole", Math.max(0, total - known.reduce((sum, [, s]) => sum + s, 0))]];
 }
 
 const elapsed = (timeline) => phases(timeline).reduce((sum, [, seconds]) => sum + seconds, 0);
@@ -46,7 +47,7 @@ function selectionView(selection) {
   const leg = { context: "Prefill", generation: "Decode" }[selection.role] ?? "Sent";
   const where = selection.worker ? `${leg} to ${selection.worker} by ${selection.policy}` : "No worker was chosen";
   const excluded = selection.excluded.length ? ` (not ${selection.excluded.join(", ")})` : "";
-  const reason = el("span", "muted", selection.reason ? `: ${selection.reason}` : "", excluded, " ");
+  const reason = el("span", "muted", selection.reason ? `: ${selection.reason}` : "", excluded);
   return [el("p", "", where, reason, state(selection.outcome)), el("div", "scroll", table)];
 }
 
