@@ -2,6 +2,7 @@ import pytest
 
 from tests.support.engine import Engine
 from tests.support.fleet import Fleet, wait_until
+from tests.support.http import CHAT, chat
 
 
 class Pair:
@@ -15,9 +16,12 @@ class Pair:
         for engine in self.engines:
             engine.reset()
             engine.gap = 0
+        # A success on each worker, so that the failures of several tests do not add up to its ejection.
+        wait_until(lambda: self.fleet.http.post(CHAT, json=chat()) and first.seen and second.seen, "both to answer")
+        self.fleet.wait_idle()
+        first.seen.clear()
         self.scripts = second.scripts = first.scripts
         self.seen = second.seen = first.seen
-        wait_until(lambda: all(w["state"] == "healthy" for w in self.fleet.status()["workers"]), "healthy workers")
 
     @property
     def running(self):
@@ -27,7 +31,11 @@ class Pair:
 @pytest.fixture(scope="module")
 def running_pair(tmp_path_factory, request):
     with Engine() as first, Engine() as second:
-        config = {"upstreams": [first.url, second.url], **getattr(request.module, "CONFIG", {})}
+        config = {
+            "upstreams": [first.url, second.url],
+            "policy": "round_robin",
+            **getattr(request.module, "CONFIG", {}),
+        }
         with Fleet(tmp_path_factory.mktemp("fleet"), config=config) as fleet:
             yield Pair(fleet, [first, second])
 

@@ -102,7 +102,32 @@ def test_usage_is_gathered_across_the_events_of_a_message():
     assert fed(start, b'{"type": "message_delta", "usage": {"output_tokens": 5}}').counts == (12, 9, 5)
 
 
-def test_a_comment_is_passed_on_but_is_no_sign_of_a_token():
+@pytest.mark.parametrize(
+    "filler",
+    [b": keep-alive\n\n", b"\n\n", b'data: {"choices": [{"delta": {"role": "assistant", "content": ""}}]}\n\n'],
+)
+def test_filler_is_passed_on_but_is_no_first_token(filler):
     stream = EventStream(hide_usage=False)
-    assert stream.feed(b": keep-alive\n\n") == b": keep-alive\n\n"
-    assert not stream.heard
+    assert (stream.feed(filler), stream.heard) == (filler, False)
+    stream.feed(b"data: %b\n\n" % chunk("a"))
+    assert stream.heard
+
+
+@pytest.mark.parametrize(
+    ("sent", "status"),
+    [
+        (b'data: {"error": {"message": "m", "code": 503}}', 503),
+        (b'data: {"error": {"message": "m", "type": "invalid_request_error", "code": "too_long"}}', 400),
+        (b'data: {"object": "error", "message": "m", "code": 400}', 400),
+        (b'error: {"message": "m"}', 500),
+    ],
+)
+def test_an_error_event_of_any_shape_is_held_back_in_the_shape_that_clients_raise(sent, status):
+    stream = EventStream(hide_usage=False)
+    assert (stream.feed(sent + b"\n\ndata: [DONE]\n\n"), stream.error_status, stream.done) == (b"", status, False)
+    assert json.loads(data_of(split_events(stream.error)[0]))["error"]["message"] == "m"
+
+
+def test_an_event_with_infinite_logprobs_is_still_read():
+    transcript = fed(b'{"choices": [{"text": "NaN", "logprobs": [-Infinity], "finish_reason": "stop"}]}').transcript
+    assert (transcript.is_finished(1, tidy_end=False), transcript.text) == (True, b"NaN")

@@ -57,7 +57,7 @@ def test_a_failed_attempt_goes_to_another_worker(pair, failure):
 @pytest.mark.parametrize("framing", [b"content-length: 100\r\n", b""], ids=["length", "close"])
 def test_a_json_reply_cut_in_the_middle_is_retried(pair, framing):
     pair.scripts.append(
-        sends(b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\n" + framing + b'\r\n{"choices": [')
+        sends(b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\n" + framing + b'\r\n{"choices": [{}')
     )
     reply = pair.fleet.http.post(COMPLETIONS, json=completion())
     assert reply.json()["choices"][0]["text"] == expected_text("Hello", 16)

@@ -11,7 +11,7 @@ from tests.support.fleet import wait_until
 from tests.support.http import CHAT, COMPLETIONS, RawClient, Stream, chat, completion, post_bytes
 
 CONFIG = {"aliases": {"gpt": MODEL}, "relay": {"extra_routes": ["/score"]}}
-ODD_BODY = b'{ "model":"words","prompt":"\\ud83d \\u00e9", "seed":9223372036854775807,"stop":null,"x":{"y":1.10}}'
+ODD_BODY = b'{ "model":"words","logit_bias":{"1":-Infinity},"prompt":"\\ud83d \\u00e9", "seed":9223372036854775807,"stop":null,"x":{"y":1.10}}'
 
 
 def test_the_openai_client_gets_its_answer_streaming_and_not(pair):
@@ -157,10 +157,11 @@ def test_models_are_listed_with_their_aliases_and_extra_fields(pair):
         (b'{"model": 5}', 400, "`model` has the wrong type"),
         (b'{"stream": "yes"}', 400, "`stream` has the wrong type"),
         (b'{"model": "\xff"}', 400, "not valid JSON"),
+        (b'{"model": "gpt", "\xe9": 1}', 400, "not valid JSON"),
         (b'{"messages": ' + b"[" * 100_000, 400, "nested too deeply"),
         (b'{"model": "nope\\ud83d"}', 404, "Known models: words, gpt"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_bad_request_gets_its_cause_and_reaches_no_engine(pair, body, status, cause):
     reply = pair.fleet.http.post(CHAT, content=body)

@@ -1,0 +1,58 @@
+# Every target does its own set-up. `make up ARGS="--http-workers 4"` passes flags on.
+PYTHON ?= python3
+BIN := .venv/bin
+CONDA := .tools/conda
+ARGS ?=
+
+.PHONY: up test test-real check format bench chaos clean
+
+up: .venv/.run
+	$(BIN)/fleetctl up $(ARGS)
+
+test: .venv/.dev
+	$(BIN)/pytest -m "not real" -n 3 --dist loadfile $(ARGS)
+
+# Also needs the Debian packages that docs/development.md lists, and root for network namespaces.
+test-real: .venv/.test-real $(CONDA)/.installed
+	PATH="$$PATH:$(abspath $(CONDA))/bin" $(BIN)/pytest -m real $(ARGS)
+
+check: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/.dev
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+
+bench: .venv/.run .tools/peers/.installed
+	$(BIN)/python -m fleet.bench.relay --peers .tools/peers/bin
+	$(BIN)/python -m fleet.bench.routing
+	$(BIN)/python -m fleet.bench.generator
+
+chaos: .venv/.dev
+	$(BIN)/python -m tests.chaos $(ARGS)
+
+clean:
+	rm -rf .venv .tools dist
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.run: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/.dev .venv/.test-real: .venv/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable '.[$*]'
+	touch $@
+
+$(CONDA)/.installed:
+	micromamba create --yes --quiet --prefix $(abspath $(CONDA)) --channel conda-forge 'llama.cpp=*=cpu*' kubernetes-server
+	touch $@
+
+.tools/peers/.installed:
+	$(PYTHON) -m venv .tools/peers
+	.tools/peers/bin/pip install --quiet smg vllm-router
+	touch $@
