@@ -1,0 +1,1 @@
+"""Benchmarks of the generators and of KV transfer."""

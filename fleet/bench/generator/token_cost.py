@@ -1,0 +1,72 @@
+"""The whole fleet's CPU per token, early and late in 512 streams from the sim engine."""
+
+import asyncio
+from typing import NamedTuple
+
+import aiohttp
+
+from fleet.bench.gateway import MODEL, Gateway, GatewayError
+from fleet.bench.generator.fleets import running_fleet
+
+_STREAMS = 512
+_LATE = 2000
+_WINDOW_TOKENS = 40
+# Slow enough for two cores to keep up. A backlog would merge events, and make late tokens look cheap.
+_TOKENS_PER_SECOND = 60
+
+
+class Window(NamedTuple):
+    middle_token: float
+    cpu_seconds_per_token: float
+
+
+async def early_and_late(model: str) -> tuple[Window, Window]:
+    options = {"decode_tokens_per_second": _TOKENS_PER_SECOND}
+    async with (
+        running_fleet(model, engine="sim", engine_options=options) as fleet,
+        aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session,
+    ):
+        streams = _Streams(fleet, session)
+        try:
+            while not all(streams.tokens):
+                await streams.run_to(streams.position + 1)
+            early = await streams.measure()
+            await streams.run_to(_LATE - _WINDOW_TOKENS / 2)
+            return early, await streams.measure()
+        finally:
+            await streams.close()
+
+
+class _Streams:
+    def __init__(self, fleet: Gateway, session: aiohttp.ClientSession) -> None:
+        self.tokens = [0] * _STREAMS
+        self._fleet = fleet
+        self._tasks = [asyncio.create_task(self._read(session, number)) for number in range(_STREAMS)]
+
+    @property
+    def position(self) -> float:
+        return sum(self.tokens) / _STREAMS
+
+    async def run_to(self, position: float) -> None:
+        while self.position < position:
+            if ended := next((task for task in self._tasks if task.done()), None):
+                raise GatewayError(f"a stream ended early: {ended.exception() or 'with no error'}")
+            await asyncio.sleep(0.02)
+
+    async def measure(self) -> Window:
+        cpu, start = self._fleet.cpu_seconds(), self.position
+        await self.run_to(start + _WINDOW_TOKENS)
+        cpu, end = self._fleet.cpu_seconds() - cpu, self.position
+        return Window((start + end) / 2, cpu / ((end - start) * _STREAMS))
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def _read(self, session: aiohttp.ClientSession, number: int) -> None:
+        body = {"model": MODEL, "prompt": f"stream {number}", "max_tokens": 2 * _LATE, "stream": True}
+        async with session.post(f"{self._fleet.url}/v1/completions", json=body, raise_for_status=True) as reply:
+            async for data in reply.content.iter_any():
+                # Each of sim's tokens starts with a space, and the only other one follows "data:".
+                self.tokens[number] += data.count(b" ") - data.count(b"data: ")
