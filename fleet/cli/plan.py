@@ -10,10 +10,10 @@ from fleet.cli.options import reported, settings_options
 from fleet.settings.engines import EngineInstance, instances
 from fleet.settings.fields import is_secret
 from fleet.settings.load import load
+from fleet.settings.show import HIDDEN, hide_arguments
 from fleet.settings.sources import Sources
 from ipc.logs import printable
 
-_HIDDEN = "HIDDEN"
 _ROLES = {"any": "serves requests", "context": "prefills", "generation": "decodes"}
 
 
@@ -36,20 +36,12 @@ def _lines(engine: EngineInstance) -> Iterator[str]:
     for path, text in engine.files.items():
         yield f"# {path}:"
         yield from (f"#   {_hide_in_line(line)}" for line in text.splitlines())
-    words = [f"{name}={_HIDDEN if is_secret(name) else shlex.quote(value)}" for name, value in engine.env.items()]
-    words += map(shlex.quote, _hide_in_arguments(engine.argv))
+    words = [f"{name}={HIDDEN if is_secret(name) else shlex.quote(value)}" for name, value in engine.env.items()]
+    words += map(shlex.quote, hide_arguments(engine.argv))
     line = " ".join(words)
     yield f"(cd {shlex.quote(entry.working_dir)} && {line})" if entry.working_dir else line
 
 
 def _hide_in_line(line: str) -> str:
     pair = re.match(r"""\W*([\w-]+)["']?\s*[:=]\s*""", line)
-    return pair[0] + _HIDDEN if pair and is_secret(pair[1]) else line
-
-
-def _hide_in_arguments(argv: tuple[str, ...]) -> Iterator[str]:
-    for before, argument in zip(("", *argv), argv, strict=False):
-        if before.startswith("--") and "=" not in before and is_secret(before) and not argument.startswith("--"):
-            yield _HIDDEN
-        else:
-            yield _hide_in_line(argument) if argument.startswith("--") else argument
+    return pair[0] + HIDDEN if pair and is_secret(pair[1]) else line

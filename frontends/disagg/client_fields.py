@@ -2,8 +2,6 @@
 
 from dataclasses import replace
 
-import msgspec
-
 from frontends import json_body
 from frontends.json_body import Fields
 from frontends.lifecycle.interfaces import Call
@@ -26,11 +24,6 @@ _TRANSFER_HEADERS = (b"x-override-", b"x-trtllm-disagg-auth:", b"x-trtllm-msgpac
 RANK_FIELDS = ("routed_dp_rank", "data_parallel_rank")
 RANK_HEADER = b"x-data-parallel-rank:"
 
-# Finds the fields, however their names are escaped, without building the rest of the body.
-_Found = msgspec.defstruct("_Found", [(name, msgspec.Raw, msgspec.Raw()) for name in TRANSFER_FIELDS])
-_find = msgspec.json.Decoder(_Found).decode
-_NOTHING_FOUND = _Found()
-
 
 def without_headers(lines: bytes, prefixes: tuple[bytes, ...]) -> bytes:
     if not any(prefix in lines for prefix in prefixes):
@@ -46,13 +39,9 @@ def fields_or_none(body: bytes) -> Fields | None:
 
 
 def strip_transfer(call: Call) -> Call:
-    """For a worker that serves whole requests. The same call, if there is nothing to remove."""
+    """For a worker that serves whole requests. The same call, if it has nothing to remove."""
     headers, body = without_headers(call.headers, _TRANSFER_HEADERS), call.body
-    try:
-        clean = _find(body) == _NOTHING_FOUND
-    except (ValueError, RecursionError):
-        clean = False
-    if not clean and (fields := fields_or_none(body)) and not fields.keys().isdisjoint(TRANSFER_FIELDS):
+    if (fields := fields_or_none(body)) and not fields.keys().isdisjoint(TRANSFER_FIELDS):
         body = json_body.encode(_without(fields, TRANSFER_FIELDS))
     return call if headers is call.headers and body is call.body else replace(call, headers=headers, body=body)
 

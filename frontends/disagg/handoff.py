@@ -17,13 +17,13 @@ from frontends.disagg.dialects import dialect_of
 from frontends.disagg.dialects.base import MESSAGES
 from frontends.disagg.merge import Merge
 from frontends.disagg.pair import Pair
-from frontends.disagg.prefill_leg import ErrorReply, Setback
+from frontends.disagg.prefill_leg import Setback, outcome_for, reply_for
 from frontends.disagg.ranks import engine_of
 from frontends.disagg.split import MAX_PARTS, Part, split
 from frontends.errors import ApiError
-from frontends.lifecycle.delivery import WholeReply, worker_header
+from frontends.lifecycle.delivery import WholeReply
 from frontends.lifecycle.interfaces import Call, Failure, Fault, Leg, Receiver
-from frontends.lifecycle.reservation import Reservation, outcome_of
+from frontends.lifecycle.reservation import Reservation
 from frontends.lifecycle.usage import UNREPORTED, counts_in_reply
 from ipc import metrics
 from ipc.link import Outcome, Refusal
@@ -144,7 +144,7 @@ class Handoff:
     def on_prefill_setback(self, pair: Pair, setback: Setback) -> None:
         if pair.answering and not self._merge and pair.dialect.output_proves_transfer:
             if self._prefill:
-                self._prefill.finish(_outcome(setback))
+                self._prefill.finish(outcome_for(setback))
             self._prefill = None
             self._count("remote")
         elif isinstance(setback, Failure) and setback.fault is Fault.PATH_LOST:
@@ -161,7 +161,7 @@ class Handoff:
         elif self._attempts < self._services.settings.relay.attempts:
             self._retry(failure.fault.value)
         else:
-            self._log(f"The KV transfer to {self._decode.spec.id} failed: {failure.message}")
+            self._warn(f"The KV transfer to {self._decode.spec.id} failed: {failure.message}")
             self._last_error = WholeReply.of(ApiError(502, f"The KV transfer failed: {failure.message}."))
             self._without_prefill()
 
@@ -213,16 +213,11 @@ class Handoff:
         self._select()
 
     def _after_setback(self, setback: Setback, blamed: bool = True) -> None:
-        worker, answering, outcome = self._pairs[0].dialect.prefill.spec.id, self._answering, _outcome(setback)
+        worker, answering, outcome = self._pairs[0].dialect.prefill.spec.id, self._answering, outcome_for(setback)
         self._abandon(outcome if blamed else Outcome.CANCELLED)
-        if isinstance(setback, ErrorReply):
-            self._last_error = WholeReply(setback.status, setback.headers + worker_header(worker), setback.body)
-        else:
-            problem = f"Prefill worker {worker} failed: {setback.message.rstrip('.')}."
-            self._log(problem, logging.DEBUG if outcome == Outcome.UNREACHABLE else logging.WARNING)
-            status, code = (504, "timeout") if setback.fault is Fault.TIMEOUT else (502, "worker_failed")
-            error = ApiError(status, problem, code=code)
-            self._last_error = WholeReply(status, error.headers() + worker_header(worker), error.body())
+        self._last_error = reply_for(setback, worker)
+        if isinstance(setback, Failure) and outcome != Outcome.UNREACHABLE:
+            self._warn(f"Prefill worker {worker} failed: {setback.message}")
         if answering or outcome == Outcome.REJECTED:
             self._receiver.fail(*self._last_error)
             return
@@ -290,20 +285,12 @@ class Handoff:
     def _count(self, mode: str) -> None:
         self._services.counters.add(metrics.PREFILLS, self._call.model, mode)
 
-    def _log(self, problem: str, level: int = logging.WARNING) -> None:
-        log.log(level, "%s", problem, extra={"fields": {"request_id": str(self._call.id)}})
+    def _warn(self, problem: str) -> None:
+        log.warning("%s", problem, extra={"fields": {"request_id": str(self._call.id)}})
 
 
 def _can_pair(prefill: Worker, decode: Worker) -> bool:
     return engine_of(prefill) == engine_of(decode)
-
-
-def _outcome(setback: Setback) -> Outcome:
-    if isinstance(setback, ErrorReply):
-        return outcome_of(setback.status)
-    return {Fault.UNREACHABLE: Outcome.UNREACHABLE, Fault.PATH_LOST: Outcome.CANCELLED}.get(
-        setback.fault, Outcome.FAILED
-    )
 
 
 def _no_prefill(call: Call) -> ApiError:

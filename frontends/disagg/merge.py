@@ -74,7 +74,7 @@ class Merge:
             branch.done = True
             return None
         event = json.loads(document)
-        if event.get("error"):
+        if event.get("error") or event.get("object") == "error":
             return document
         if "choices" not in event:  # SGLang's /generate
             return _encode(branch.renumbered(event))

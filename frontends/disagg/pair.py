@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Protocol
 from frontends import json_body
 from frontends.disagg.dialects.base import BadHandoff, Dialect, Finished
 from frontends.disagg.prefill_leg import PrefillListener, Setback
-from frontends.disagg.replies import DONE, MISSHAPEN, Documents, error_status, is_greeting
+from frontends.disagg.replies import DONE, MISSHAPEN, Documents, error_status
 from frontends.lifecycle.interfaces import JSON_HEADERS, SSE_HEADERS, Call, Failure, Fault, Leg, Receiver
 from frontends.lifecycle.sse import event_of
+from frontends.lifecycle.transcript import is_preamble
 
 if TYPE_CHECKING:
     from frontends.services import Services
@@ -133,7 +134,7 @@ class Pair:
         else:
             self._held.append(data)
             self._held_bytes += len(data)
-            waiting = self._reply.events and all(map(is_greeting, documents)) and self._held_bytes <= _HELD_BYTES
+            waiting = self._reply.events and all(map(is_preamble, documents)) and self._held_bytes <= _HELD_BYTES
             has_output = not waiting
         if has_output or self._prefill_leg is None:
             self._answer()

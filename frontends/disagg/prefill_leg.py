@@ -1,20 +1,31 @@
 """Listens to a prefill worker, whose reply no client sees unless it is an error."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from frontends.disagg.replies import DONE, Documents, ReplyTooLarge, error_status
+from frontends.errors import ApiError
+from frontends.lifecycle.delivery import WholeReply, worker_header
 from frontends.lifecycle.interfaces import JSON_HEADERS, Failure, Fault
+from frontends.lifecycle.reservation import outcome_of
+from ipc.link import Outcome
+
+Setback = Failure | WholeReply  # the latter is an error reply
+_OUTCOMES = {Fault.UNREACHABLE: Outcome.UNREACHABLE, Fault.PATH_LOST: Outcome.CANCELLED}
 
 
-@dataclass(frozen=True, slots=True)
-class ErrorReply:
-    status: int
-    headers: bytes
-    body: bytes
+def outcome_for(setback: Setback) -> Outcome:
+    if isinstance(setback, Failure):
+        return _OUTCOMES.get(setback.fault, Outcome.FAILED)
+    return outcome_of(setback.status)
 
 
-Setback = Failure | ErrorReply
+def reply_for(setback: Setback, worker_id: str) -> WholeReply:
+    """What the client gets if nothing better follows."""
+    if isinstance(setback, Failure):
+        status, code = (504, "timeout") if setback.fault is Fault.TIMEOUT else (502, "worker_failed")
+        message = f"Prefill worker {worker_id} failed: {setback.message.rstrip('.')}."
+        setback = WholeReply.of(ApiError(status, message, code=code))
+    return setback._replace(headers=setback.headers + worker_header(worker_id))
 
 
 class PrefillListener:
@@ -39,7 +50,7 @@ class PrefillListener:
     def on_end(self) -> None:
         documents = self._reply.end()
         if self.status >= 400:
-            self._on_setback(ErrorReply(self.status, self._headers, documents[0]))
+            self._on_setback(WholeReply(self.status, self._headers, documents[0]))
         elif self.status != 200:
             self._on_setback(Failure(Fault.BROKEN, f"it answered {self.status}"))
         elif self._take(documents):
@@ -54,7 +65,7 @@ class PrefillListener:
     def _take(self, documents: list[bytes]) -> bool:
         for document in documents:
             if status := error_status(document):
-                self._on_setback(ErrorReply(status, JSON_HEADERS, document))
+                self._on_setback(WholeReply(status, JSON_HEADERS, document))
                 return False
             if document != DONE:
                 self._documents.append(document)

@@ -44,21 +44,17 @@ def error_status(document: bytes) -> int:
     parsed = _parsed(document)
     for item in parsed if isinstance(parsed, list) else [parsed]:
         match item:
-            case {"error": {"code": int(code)}} | {"meta_info": {"finish_reason": {"status_code": int(code)}}}:
+            case (
+                {"error": {"code": int(code)}}
+                | {"object": "error", "code": int(code)}
+                | {"meta_info": {"finish_reason": {"status_code": int(code)}}}
+            ):
                 return code if 400 <= code < 600 else 500
             case {"error": dict() | str()} | {"meta_info": {"finish_reason": {"type": "abort"}}}:
                 return 500
             case {"choices": [{"finish_reason": "abort" | "error"}, *_]}:
                 return 500
     return 0
-
-
-def is_greeting(document: bytes) -> bool:
-    """An event with no token in it, such as the role that an engine may announce before it has done any work."""
-    match _parsed(document):
-        case {"choices": [{"delta": dict(delta)} as choice]}:
-            return not (choice.get("finish_reason") or any(value for name, value in delta.items() if name != "role"))
-    return False
 
 
 def _parsed(document: bytes) -> Any:

@@ -236,7 +236,7 @@ def test_plan_prints_commands_that_a_shell_reads_back_and_hides_secrets(tmp_path
         [FLEETCTL, "plan", "-c", tmp_path / "fleet.yaml"], capture_output=True, text=True, check=True
     )
     [words] = [shlex.split(line) for line in result.stdout.splitlines() if not line.startswith("#")]
-    assert words[:4] == ["CUDA_VISIBLE_DEVICES=0", "HF_TOKEN=HIDDEN", "touch", str(marker)]
+    assert words[:4] == ["CUDA_VISIBLE_DEVICES=0", "HF_TOKEN=***", "touch", str(marker)]
     assert text in words
     assert "s3cret" not in result.stdout
     assert not marker.exists()

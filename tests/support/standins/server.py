@@ -1,6 +1,7 @@
 """What the stand-ins share: a server on a background loop, a record of requests, and faults on demand."""
 
 import asyncio
+import contextlib
 import functools
 import itertools
 import json
@@ -130,15 +131,16 @@ class StandIn:
         fault = self.faults.pop(0) if self.faults else None
         seen = Seen(request, request.path, headers, await request.json(), fault)
         self.requests.append(seen)
-        outcome = "aborted"
+        outcome, response = "aborted", web.Response()
         try:
             response = await self._answer(seen)
             outcome = "failed" if fault else "answered"
         except Rejected as error:
             outcome = "failed" if fault else "rejected"
-            response = await self._refuse(seen, str(error), error.status)
+            with contextlib.suppress(ConnectionError):
+                response = await self._refuse(seen, str(error), error.status)
         except ConnectionError:
-            response = web.Response()
+            pass
         finally:
             seen.outcome, seen.ended_at = outcome, time.monotonic()
         return response
