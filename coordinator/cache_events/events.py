@@ -1,11 +1,12 @@
 """Cache events, and their decoding from vLLM's and SGLang's msgpack and from TensorRT-LLM's JSON."""
 
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-BlockHash = int | bytes | str  # the engine's own, which we only compare
+BlockHash = Any  # The engine's own, which we only compare: an int, bytes or a str.
 # Where a block lies: its medium and its cache group or rank. A block is cached while any tier holds it.
 Tier = tuple[str, int]
 
@@ -14,7 +15,7 @@ class EventError(ValueError):
     pass
 
 
-class Stored(Struct, frozen=True):
+class Stored(Struct, frozen=True, tag=True):
     hashes: list[BlockHash]
     parent: BlockHash | None
     tokens: list[int]  # of whole blocks; empty when known blocks are only copied to another tier
@@ -24,16 +25,19 @@ class Stored(Struct, frozen=True):
     salt: str = ""
 
 
-class Removed(Struct, frozen=True):
+class Removed(Struct, frozen=True, tag=True):
     hashes: list[BlockHash]
     tier: Tier = ("GPU", 0)
 
 
-class Cleared(Struct, frozen=True):
+class Cleared(Struct, frozen=True, tag=True):
     pass
 
 
 Event = Stored | Removed | Cleared
+# What a reader of events is given: where they go, and where to say what keeps it from reading them.
+Apply = Callable[[list[Event]], None]
+Warn = Callable[[str], None]
 
 
 class _ZmqEvent(Struct):
@@ -87,7 +91,7 @@ def _from_zmq(event: _ZmqEvent) -> Event | None:
     if event.ownership is not None or event.kv_cache_spec_sliding_window:
         return None
     hashes, tier = event.block_hashes, (event.medium or "GPU", event.group_idx or 0)
-    if not all(isinstance(block, BlockHash) for block in (*hashes, event.parent_block_hash or 0)):
+    if not all(isinstance(block, int | bytes | str) for block in (*hashes, event.parent_block_hash or 0)):
         raise ValueError("a block hash must be a number or bytes")
     if event.type == "BlockRemoved":
         return Removed(hashes, tier)

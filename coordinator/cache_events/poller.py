@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
-from coordinator.cache_events.events import Event, EventError, TrtllmDecoder
+from coordinator.cache_events.events import Apply, EventError, TrtllmDecoder, Warn
 from coordinator.workers.client import EngineClient, ProbeError
 
 _PATH = "/kv_cache_events"
@@ -16,8 +16,8 @@ async def poll(
     client: EngineClient,
     block_size: int,
     busy: Callable[[], bool],
-    apply: Callable[[list[Event]], None],
-    warn: Callable[[str], None],
+    apply: Apply,
+    warn: Warn,
 ) -> None:
     decoder = TrtllmDecoder(block_size)
     while True:

@@ -1,14 +1,12 @@
 """Puts a publisher's numbered batches in order, across gaps, replays and restarts."""
 
-from collections.abc import Callable
-
-from coordinator.cache_events.events import Cleared, Event, decode_batch
+from coordinator.cache_events.events import Apply, Cleared, decode_batch
 
 _REMEMBERED = 2**15
 
 
 class Sequencer:
-    def __init__(self, apply: Callable[[list[Event]], None]) -> None:
+    def __init__(self, apply: Apply) -> None:
         self._apply = apply
         self.expected = 0
         # Batches that a replay brought and the live stream may yet repeat.

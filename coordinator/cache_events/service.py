@@ -4,12 +4,13 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Coroutine, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import aiohttp
 
-from coordinator.cache_events.events import Event
+from coordinator.cache_events.events import Apply, Event, Warn
 from coordinator.cache_events.poller import poll
 from coordinator.cache_events.tracker import Tracker, key_block_tokens
 from coordinator.routing.router import Router
@@ -20,6 +21,17 @@ from ipc.workers import KvEventSource, Worker, WorkerSpec
 _FAULT_SECONDS = 60  # how long a fault stays among the warnings
 
 log = logging.getLogger(__name__)
+
+
+async def follow_generator(run_dir: RunDir, name: str, apply: Apply, warn: Warn) -> None:
+    events, replay = run_dir.zmq_endpoint(f"{name}.events"), run_dir.zmq_endpoint(f"{name}.replay")
+    await _follow(KvEventSource(endpoint=events, replay_endpoint=replay), apply, warn)
+
+
+async def _follow(source: KvEventSource, apply: Apply, warn: Warn) -> None:
+    from coordinator.cache_events.subscriber import follow  # A fleet with no such worker never loads ZMQ.
+
+    await follow(source, apply, warn)
 
 
 @dataclass(frozen=True)
@@ -44,7 +56,11 @@ class CacheEvents:
         self, router: Router, run_dir: RunDir, on_change: Callable[[], None], session: aiohttp.ClientSession
     ) -> None:
         """`on_change` is called when an event has changed `token_blocks()`."""
-        self._router, self._run_dir, self._on_change, self._session = router, run_dir, on_change, session
+        self._router, self._on_change, self._session = router, on_change, session
+        # A cluster replaces this, since another node's generators publish only to that node.
+        self.generator_feed: Callable[[WorkerSpec, Apply, Warn], Coroutine[Any, Any, None]] = lambda spec, apply, warn: (
+            follow_generator(run_dir, spec.id.rpartition("/")[2], apply, warn)
+        )
         self._feeds: dict[str, _Feed] = {}
         self._untokenized: list[str] = []
         self._logged: set[str] = set()
@@ -55,7 +71,8 @@ class CacheEvents:
         self._untokenized = []
         for worker in workers:
             spec = worker.spec
-            if worker.state == "starting" or not worker.models or not (source := self._source(spec)):
+            source = KvEventSource() if spec.kind == "generator" else spec.kv_events
+            if worker.state == "starting" or not worker.models or not source:
                 continue
             models = tuple(model for model in worker.models if spec.kind == "generator" or model in tokenized_models)
             if models:
@@ -102,14 +119,6 @@ class CacheEvents:
         for name in list(self._feeds):
             self._stop(name)
 
-    def _source(self, spec: WorkerSpec) -> KvEventSource | None:
-        if spec.kind == "http":
-            return spec.kv_events
-        if spec.url:  # On another node, whose sockets are private.
-            return None
-        endpoint = self._run_dir.zmq_endpoint
-        return KvEventSource(endpoint=endpoint(f"{spec.id}.events"), replay_endpoint=endpoint(f"{spec.id}.replay"))
-
     def _key_blocks(self) -> dict[str, Counter[int]]:
         sizes: dict[str, Counter[int]] = {}
         for _, feed in sorted(self._feeds.items()):
@@ -139,13 +148,13 @@ class CacheEvents:
                 self._logged.add(f"{spec.id}: {fault}")
             feed.fault, feed.fault_at = fault, time.monotonic()
 
-        if source.transport == "trtllm":
+        if spec.kind == "generator":
+            reader = self.generator_feed(spec, apply, warn)
+        elif source.transport == "trtllm":
             client = EngineClient(self._session, spec)
             reader = poll(client, source.block_size, lambda: self._router.in_flight(spec.id) > 0, apply, warn)
         else:
-            from coordinator.cache_events.subscriber import follow  # A fleet with no such worker never loads ZMQ.
-
-            reader = follow(source, apply, warn)
+            reader = _follow(source, apply, warn)
         feed.task = asyncio.create_task(reader)
 
     def _stop(self, name: str) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import zmq
 import zmq.asyncio
 
-from coordinator.cache_events.events import Event, EventError
+from coordinator.cache_events.events import Apply, EventError, Warn
 from coordinator.cache_events.sequence import Sequencer
 from ipc.workers import KvEventSource
 
@@ -17,7 +17,7 @@ _REPLAY_SECONDS = 60
 _END_OF_REPLAY = b"\xff" * 8
 
 
-async def follow(source: KvEventSource, apply: Callable[[list[Event]], None], warn: Callable[[str], None]) -> None:
+async def follow(source: KvEventSource, apply: Apply, warn: Warn) -> None:
     sequencer = Sequencer(apply)
     try:
         with _socket(zmq.SUB) as live:
@@ -38,7 +38,7 @@ async def follow(source: KvEventSource, apply: Callable[[list[Event]], None], wa
         warn(f"cannot follow its cache events at {source.endpoint}: {error}")
 
 
-async def _replay(source: KvEventSource, sequencer: Sequencer, warn: Callable[[str], None]) -> None:
+async def _replay(source: KvEventSource, sequencer: Sequencer, warn: Warn) -> None:
     if not source.replay_endpoint:
         return
     deadline = asyncio.get_running_loop().time() + _REPLAY_SECONDS
@@ -56,7 +56,7 @@ async def _replay(source: KvEventSource, sequencer: Sequencer, warn: Callable[[s
     warn(f"{source.replay_endpoint} does not replay missed cache events")
 
 
-def _take(take: Callable[[int, bytes], None], number: int, payload: bytes, warn: Callable[[str], None]) -> None:
+def _take(take: Callable[[int, bytes], None], number: int, payload: bytes, warn: Warn) -> None:
     try:
         take(number, payload)
     except EventError as error:

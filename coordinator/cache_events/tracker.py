@@ -6,6 +6,8 @@ hash a prompt, and the engine's hash is kept only to find that block when it is 
 
 from collections.abc import Sequence
 
+from msgspec import Struct
+
 from coordinator.cache_events.events import BlockHash, Event, Removed, Stored, Tier
 from coordinator.routing.prefixes import ANNOUNCED, PrefixCache, is_landmark
 from ipc.routing_key import namespace, token_hashes
@@ -18,8 +20,12 @@ _SHARD_BLOCKS = 2**13
 _MAX_TIERS = 64
 _MISMATCHES = 3
 
-# Our chain's hash so far, its length in key blocks, the tokens that do not fill one yet, and a bit per tier.
-_Entry = tuple[int, int, tuple[int, ...], int]
+
+class _Entry(Struct, gc=False):
+    chain: int  # our hash of the prefix that ends in this block
+    position: int  # its length in key blocks
+    rest: tuple[int, ...]  # the tokens that do not fill one yet
+    tiers: int  # a bit for each that holds the block
 
 
 def key_block_tokens(block_size: int) -> int:
@@ -67,14 +73,15 @@ class Tracker:
         if size <= 0 or not event.tokens:
             for block in event.hashes:
                 if known := self._shard(block).get(block):
-                    self._shard(block)[block] = (*known[:3], known[3] | bit)
+                    known.tiers |= bit
             return
         self.block_size = size
-        parent = (self._seed(event), 0, (), 0) if event.parent is None else self._shard(event.parent).get(event.parent)
+        root = _Entry(self._seed(event), 0, (), 0)
+        parent = root if event.parent is None else self._shard(event.parent).get(event.parent)
         # With fewer hashes than blocks, the engine has left some out and does not say which.
         if parent is None or len(event.tokens) > size * len(event.hashes):
             return
-        chain, start, rest, _ = parent
+        chain, start, rest = parent.chain, parent.position, parent.rest
         key_block, tokens = key_block_tokens(size), [*rest, *event.tokens]
         try:
             ours = event.hashes if self._own_hashes else token_hashes(chain, tokens, key_block)
@@ -91,7 +98,10 @@ class Tracker:
                 chain = int(ours[whole - 1])
                 if is_landmark(start + whole):
                     announced.append(chain)
-            shard[block] = (chain, start + whole, tuple(tokens[end - spare : end]), bit | (known[3] if known else 0))
+            tiers = known.tiers | bit if known else bit
+            shard[block] = _Entry(chain, start + whole, tuple(tokens[end - spare : end]), tiers)
+        if announced and not start:
+            self._cache.openings.mark(announced[0])
         if announced and not self._own_hashes:
             self._compare(announced[0], is_prompt=event.parent is None or len(ours) > 1)
         self._cache.add(announced, ANNOUNCED)
@@ -119,10 +129,10 @@ class Tracker:
             if (known := shard.get(block)) is None:
                 if self._own_hashes:
                     gone.append(int(block))
-            elif tiers := known[3] & ~bit:
-                shard[block] = (*known[:3], tiers)
+            elif known.tiers & ~bit:
+                known.tiers &= ~bit
             else:
                 del shard[block]
-                if not known[2]:
-                    gone.append(known[0])
+                if not known.rest:
+                    gone.append(known.chain)
         self._cache.remove(gone)

@@ -26,7 +26,7 @@ def ask(cache: PrefixCache, key: RoutingKey, blocks: list[int]) -> Question | No
     stamp = cache.stamp(blocks[depth - 1]) if depth else None
     if stamp is None or stamp is ANNOUNCED:
         return None
-    written = stamp[0]
+    written = stamp.written
     start, end = tokens_in(key, cache.depth(blocks[:depth], written + 1)), tokens_in(key, depth)
     if end - start < max(_LEAST_TOKENS, _LEAST_SHARE * key.num_tokens):
         return None

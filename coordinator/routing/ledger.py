@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from coordinator.routing.capacity import Capacity, Question
 from coordinator.routing.estimates import Ratio
-from coordinator.routing.prefixes import PrefixCache, Stamp
+from coordinator.routing.prefixes import Openings, PrefixCache, Stamp
 from ipc.link import Finish, Refused, Select, Selected
 from ipc.routing_key import RoutingKey
 from ipc.workers import Role
@@ -47,6 +47,7 @@ class Request(Struct, gc=False, eq=False):
     blocks: list[int]  # the key's landmarks
     pool: "Pool"
     arrived_at: float
+    familiar: bool = False  # False: no worker holds any of it
     worker: "Candidate | None" = None  # None while it waits
     selected_at: float = 0.0
     first_token_at: float | None = None
@@ -98,7 +99,7 @@ class Candidate:
         *("decode_load", "load_offset", "usual_load"),
     )
 
-    def __init__(self, worker_id: str) -> None:
+    def __init__(self, worker_id: str, openings: Openings) -> None:
         self.id = worker_id
         self.incarnation = -1
         self.limit = inf
@@ -107,7 +108,7 @@ class Candidate:
         self.in_flight = 0
         self.load_offset = 0.0  # the times at which requests left, less those at which they came
         self.last_turn = 0
-        self.cache = PrefixCache()
+        self.cache = PrefixCache(openings)
         self.capacity = Capacity()
         self.booked = 0  # the work of all its requests
         self.watched = 0  # the part of that whose end a first token will show
@@ -127,7 +128,11 @@ class Candidate:
 
     def cached_tokens(self, request: Request) -> int:
         """How many of the request's prompt tokens this worker is expected to hold."""
-        return self.cache.cached_tokens(request.key, request.blocks, self.cache.match(request.blocks))
+        return self.cache.cached_tokens(request.key, request.blocks, self.match(request))
+
+    def match(self, request: Request) -> int:
+        cache = self.cache
+        return cache.depth(request.blocks, cache.written - cache.horizon) if request.familiar else 0
 
     def pending_tokens(self, now: float) -> float:
         """The prompt tokens that it has yet to compute."""
@@ -156,7 +161,7 @@ class Candidate:
             request.cached_tokens = cached = cache.cached_tokens(request.key, blocks, depth)
             request.incarnation = self.incarnation
             cache.written += work - cached
-            request.stamp = stamp = (cache.written, len(blocks), work)
+            request.stamp = stamp = Stamp(cache.written, len(blocks), work)
             if depth < len(blocks):
                 cache.add(blocks[depth:], stamp)
             work -= cached
@@ -175,15 +180,21 @@ class Candidate:
         else:
             request.due_at = inf
 
+    def first_token(self, request: Request, now: float) -> None:
+        request.first_token_at = now
+        if lesson := request.lesson:
+            lesson.prefill_seconds = now - max(request.selected_at, self.prefilled_at)
+            lesson.load_seconds = self.load_seconds(now)
+        self.prefilled_at = now
+        self.end_prefill(request, True, now)
+
     def end_prefill(self, request: Request, done: bool, now: float) -> None:
         """Releases the request's prompt work, and confirms its prefixes or takes them back. Idempotent."""
         if (stamp := request.stamp) is not None:
             request.stamp = None
-            if request.incarnation != self.incarnation:
-                pass
-            elif not done:
+            if not done:
                 self.cache.take_back(request.blocks[request.depth :], stamp)
-            elif request.depth:
+            elif request.depth and request.incarnation == self.incarnation:
                 self.cache.add(request.blocks, stamp)
         if work := request.work:
             request.work = 0
@@ -194,7 +205,8 @@ class Candidate:
                     self._expire(now)
                     self.backlog, self.backlog_at = self.booked, now
                     return
-            self.backlog, self.backlog_at = min(self.pending_tokens(now), self.booked), now
+            if self.backlog > self.booked:
+                self.backlog, self.backlog_at = min(self.pending_tokens(now), self.booked), now
 
     def _expire(self, now: float) -> None:
         unwatched = self.unwatched

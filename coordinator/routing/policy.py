@@ -75,11 +75,12 @@ class Guarded:
         except (Exception, SystemExit) as error:
             fault = f"raised {type(error).__name__}: {str(error)[:200]}"
         else:
+            request.notes = None  # If it asked a built-in policy, it may not have taken the answer.
             if any(chosen is worker for worker in workers):
                 return chosen
             fault = f"returned a {type(chosen).__name__} that is not one of its workers"
         self._warn(f"policy {self._name!r} {fault}; least_load places such requests")
-        request.notes, request.depth, request.reason = None, -1, f"the policy {fault}, so least_load chose"
+        request.notes, request.reason = None, f"the policy {fault}, so least_load chose"
         return self._fallback.choose(request, workers, now)
 
     def _warn(self, warning: str) -> None:

@@ -7,14 +7,15 @@ from typing import get_args
 from coordinator.routing.ledger import Candidate
 from coordinator.routing.policies.least_load import LeastLoad
 from coordinator.routing.policy import Guarded, Policy, usable_policy
-from coordinator.routing.prefixes import FLEET_ENTRIES, WORKER_ENTRIES
+from coordinator.routing.prefixes import FLEET_ENTRIES, WORKER_ENTRIES, Openings
 from coordinator.routing.speeds import Speeds
+from ipc.routing_key import RoutingKey
 from ipc.settings.routing import RoutingSettings
 from ipc.workers import Role, Worker
 
 
 class Pool:
-    __slots__ = ("role", "members", "open", "policy", "policy_name", "speeds", "learns", "next_lesson_at", "series")
+    __slots__ = ("role", "members", "open", "policy", "policy_name", "speeds", "learns", "next_lesson_at")
 
     def __init__(self, role: Role, learns: bool = True) -> None:
         self.role = role
@@ -25,7 +26,17 @@ class Pool:
         self.speeds = Speeds(decodes=role != "context")
         self.learns = learns
         self.next_lesson_at = -inf if learns else inf
-        self.series: tuple[int, int] | None = None  # where its predicted and reported tokens are counted
+
+    def serves(self, exclude: tuple[str, ...]) -> bool:
+        return any(worker.id not in exclude for worker in self.members)
+
+    def open_but(self, exclude: tuple[str, ...]) -> list[Candidate]:
+        return [worker for worker in self.open if worker.id not in exclude] if exclude else self.open
+
+    def estimated_tokens(self, key: RoutingKey) -> int:
+        """The prompt's size in the model's own tokens."""
+        scale = self.speeds.tokens_per_key_token
+        return round(key.num_tokens * (scale.value if key.from_text and scale.samples else 1))
 
     def fill(self, members: list[Candidate]) -> None:
         self.members = members
@@ -41,6 +52,7 @@ class Pools:
         self.by_name: dict[tuple[str, Role], Pool] = {}
         self.pinned: dict[str, Pool] = {}
         self.nobody = Pool("any", learns=False)
+        self.openings = Openings()
         self.candidates: dict[str, Candidate] = {}
         self._workers: list[Worker] = []
         self._policy = "cache_aware"
@@ -54,7 +66,7 @@ class Pools:
     def candidate(self, worker_id: str) -> Candidate:
         """Also for an unknown id: a frontend may declare its load before the worker is found again."""
         if worker_id not in self.candidates:
-            self.candidates[worker_id] = Candidate(worker_id)
+            self.candidates[worker_id] = Candidate(worker_id, self.openings)
         return self.candidates[worker_id]
 
     def set_workers(self, workers: Iterable[Worker]) -> None:

@@ -3,23 +3,32 @@
 An LRU cache keeps an entry until a certain amount of new data has been written after it. So each entry
 is stamped with the number of tokens written so far, and counts as evicted once it is older than
 `horizon`, which replies teach. Memory is bounded apart from that, by two generations of entries: when
-the young one is full it replaces the old one. Both are small and hold only numbers, so neither a resize
-nor the garbage collector can hold up a selection.
+the young one is full it replaces the old one. Both are small, so no resize holds up a selection.
 """
 
 from collections.abc import Iterable
 from math import inf
 
+from msgspec import Struct
+
 from ipc.routing_key import BYTES_PER_TOKEN, TEXT_BLOCK_ENDS, RoutingKey
 
-# What one prompt's entries share: the tokens written by then, its landmarks and its tokens.
-Stamp = tuple[float, int, int]
+
+class Stamp(Struct, gc=False):
+    """What one prompt's entries share. A tuple would make the garbage collector walk the whole index."""
+
+    written: float
+    depth: int
+    tokens: int
+
+
 # The stamp of blocks that a cache event announced. They stay until another event removes them.
-ANNOUNCED: Stamp = (inf, 0, 0)
+ANNOUNCED = Stamp(inf, 0, 0)
 
 FLEET_ENTRIES = 2**20
 WORKER_ENTRIES = 2**16
 DENSE_BLOCKS = 64
+_OPENING_SLOTS = 2**21
 _TEXT_TOKENS = (0, *(end // BYTES_PER_TOKEN for end in TEXT_BLOCK_ENDS))
 
 
@@ -50,13 +59,38 @@ def tokens_in(key: RoutingKey, depth: int) -> int:
     return min(key.num_tokens, key.tokens_in(depth))
 
 
-class PrefixCache:
-    __slots__ = ("young", "old", "generation_size", "written", "horizon")
+class Openings:
+    """A filter of the first blocks of the fleet's last 250,000 or more distinct prompts.
 
-    def __init__(self, entries: int = WORKER_ENTRIES) -> None:
+    Most prompts that match nothing are known as such from it, with no search of every worker's entries.
+    """
+
+    __slots__ = ("_young", "_old", "_marks")
+
+    def __init__(self) -> None:
+        self._young, self._old, self._marks = bytearray(_OPENING_SLOTS), bytearray(_OPENING_SLOTS), 0
+
+    def mark(self, block: int) -> bool:
+        """Returns whether the block may have been marked before."""
+        slot = block % _OPENING_SLOTS
+        if self._young[slot]:
+            return True
+        self._young[slot] = 1
+        seen = self._old[slot] == 1
+        self._marks += 1
+        if self._marks == _OPENING_SLOTS // 8:
+            self._young, self._old, self._marks = bytearray(_OPENING_SLOTS), self._young, 0
+        return seen
+
+
+class PrefixCache:
+    __slots__ = ("openings", "young", "old", "generation_size", "written", "horizon")
+
+    def __init__(self, openings: Openings) -> None:
+        self.openings = openings  # shared by all workers
         self.young: dict[int, Stamp] = {}
         self.old: dict[int, Stamp] = {}
-        self.generation_size = entries // 2
+        self.generation_size = WORKER_ENTRIES // 2
         self.written = 0.0
         self.horizon = inf
 
@@ -73,24 +107,21 @@ class PrefixCache:
         probe = guess - 1 if guess else 0
         while low < high:
             stamp = young.get(blocks[probe]) or old.get(blocks[probe])
-            if stamp is not None and stamp[0] >= oldest:
+            if stamp is not None and stamp.written >= oldest:
                 low = probe + 1
             else:
                 high = probe
             probe = low if low == guess else (low + high) >> 1
         return low
 
-    def match(self, blocks: list[int]) -> int:
-        return self.depth(blocks, self.written - self.horizon)
-
     def cached_tokens(self, key: RoutingKey, blocks: list[int], depth: int) -> int:
         if not depth:
             return 0
         if key.from_text or depth >= DENSE_BLOCKS:
             # A match to the last landmark of an earlier prompt most likely goes on to that prompt's end.
-            _, its_depth, its_tokens = self.young.get(blocks[depth - 1]) or self.old[blocks[depth - 1]]
-            if its_depth == depth:
-                tokens = min(its_tokens, key.num_tokens)
+            stamp = self.young.get(blocks[depth - 1]) or self.old[blocks[depth - 1]]
+            if stamp.depth == depth:
+                tokens = stamp.tokens if stamp.tokens < key.num_tokens else key.num_tokens
                 return tokens - tokens % (key.block_tokens or 1)
         return tokens_in(key, depth)
 

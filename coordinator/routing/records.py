@@ -17,10 +17,11 @@ _NOTE_WIDTH = 5
 def take_notes(request: Request, workers: Sequence[Candidate], chosen: Candidate, now: float) -> None:
     """Notes the candidates for a policy that gives no scores."""
     shown = workers[:SMALL_POOL]
-    request.notes = notes = []
-    request.depth = chosen.cache.match(request.blocks)
+    notes: list[Any] = []
+    request.notes = notes
+    request.depth = chosen.match(request)
     for worker in shown if chosen in shown else (chosen, *shown):
-        depth = request.depth if worker is chosen else worker.cache.match(request.blocks)
+        depth = request.depth if worker is chosen else worker.match(request)
         notes += (worker, depth, worker.in_flight, worker.pending_tokens(now), None)
 
 

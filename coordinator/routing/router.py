@@ -16,8 +16,8 @@ from coordinator.routing.ledger import Answer, Candidate, Lesson, Request, Sessi
 from coordinator.routing.pools import Pools
 from coordinator.routing.prefixes import DENSE_BLOCKS, PrefixCache, landmarks
 from coordinator.routing.quotas import Quota
+from coordinator.routing.tally import Tally
 from coordinator.routing.waiting import WaitingQueue
-from ipc import metrics
 from ipc.counters import Counters
 from ipc.link import Finish, Held, Outcome, Refusal, Refused, Select, Selected
 from ipc.routing_key import RoutingKey
@@ -25,7 +25,7 @@ from ipc.settings.routing import KeyLimits, Limits, RoutingSettings
 from ipc.workers import Role, Worker
 
 # A pool learns from one request in this time, beyond a burst. It caps learning's CPU, and decides nothing.
-_LESSON_GAP = 0.002
+_LESSON_GAP = 0.004
 _LESSON_BURST = 128
 _ASSUMED_BLOCK_TOKENS = 32  # for a caller that gives hashes and no size
 _OK = Outcome.OK
@@ -33,7 +33,7 @@ _OK = Outcome.OK
 
 class Router:
     def __init__(self, counters: Counters | None = None) -> None:
-        self._counters = counters
+        self._tally = Tally(counters) if counters else None
         self._pools = Pools()
         self._queue = WaitingQueue()
         self._sessions: set[Session] = set()
@@ -62,7 +62,7 @@ class Router:
     def set_workers(self, workers: Iterable[Worker], now: float) -> None:
         self._pools.set_workers(workers)
         for waiter in list(self._queue.waiters.values()):
-            if not _has_worker(waiter.request):
+            if not waiter.request.pool.serves(waiter.request.select.exclude):
                 waiter.session.deliver(self._refuse_for_want_of_workers(waiter.session, waiter.request, now))
         self._dispatch(now)
 
@@ -87,7 +87,8 @@ class Router:
         pool = (
             pools.by_name.get((select.model, select.role)) if select.pinned is None else pools.pinned.get(select.pinned)
         )
-        request = session.held[name] = Request(select, key, blocks, pool or pools.nobody, now)
+        familiar = pools.openings.mark(blocks[0]) if blocks else False
+        request = session.held[name] = Request(select, key, blocks, pool or pools.nobody, now, familiar)
         self._recent.append(request)
         answer = self._admit(session, request, now)
         if replaced:
@@ -100,7 +101,7 @@ class Router:
         if request is None or (worker := request.worker) is None:
             return None
         if request.first_token_at is None:
-            _end_prefill(worker, request, now)
+            worker.first_token(request, now)
         return worker.id
 
     def finish(self, session: Session, finish: Finish, now: float) -> str | None:
@@ -171,7 +172,8 @@ class Router:
         return worker.cache if worker else None
 
     def worker_stats(self, worker_id: str, now: float) -> dict[str, Any]:
-        return records.worker_stats(self._pools.candidates.get(worker_id) or Candidate(worker_id), now)
+        worker = self._pools.candidates.get(worker_id) or Candidate(worker_id, self._pools.openings)
+        return records.worker_stats(worker, now)
 
     def warnings(self) -> list[str]:
         return self._pools.warnings()
@@ -184,10 +186,10 @@ class Router:
 
     def _admit(self, session: Session, request: Request, now: float) -> Answer | None:
         select, pool = request.select, request.pool
-        if not pool.members or (select.exclude and not _has_worker(request)):
+        if not pool.members or (select.exclude and not pool.serves(select.exclude)):
             return self._refuse_for_want_of_workers(session, request, now)
         if self._quotas and (quota := self._quotas.get(select.tenant)) and select.role != "context":
-            tokens = _estimated_tokens(request)
+            tokens = pool.estimated_tokens(request.key)
             if select.retry:
                 request.charge = quota.hold(tokens)
             elif broken := quota.refusal(tokens, now):
@@ -195,9 +197,10 @@ class Router:
                 return self._refuse(session, request, Refusal.RATE_LIMIT, message, now, broken[1])
             else:
                 request.charge = quota.charge(tokens, now)
-        workers = _open_workers(request) if select.exclude else pool.open
+        workers = pool.open_but(select.exclude) if select.exclude else pool.open
         if workers and (self._in_flight < self._fleet_limit or select.role == "context"):
             return self._place(session, request, workers, now)
+        request.familiar = True  # By its turn, a worker may hold it.
         self._queue.push(session, request)
         if len(self._queue.waiters) > self._limits.queue_size:
             # The last in line goes, not the newcomer: a key that fills the queue must not lock others out.
@@ -245,7 +248,7 @@ class Router:
             if finish.role != "context":
                 self._in_flight -= 1
             elif succeeded and request.first_token_at is None:
-                _end_prefill(worker, request, now)
+                worker.first_token(request, now)
             if request.first_token_at is None:
                 worker.end_prefill(request, succeeded, now)
             if worker.in_flight == worker.limit:
@@ -256,25 +259,16 @@ class Router:
                 charge.quota.settle(charge, finish, now)
             if succeeded and request.lesson:
                 pool.speeds.learn(worker, request, request.lesson, finish, now)
-            if finish.cached_tokens >= 0 and self._counters and not worker.fed:
-                self._count_prediction(self._counters, request, finish)
+            if finish.cached_tokens >= 0 and self._tally and not worker.fed:
+                self._tally.reported(request, finish)
         if len(request.blocks) >= DENSE_BLOCKS or request.key.conversation_id:
             records.slim(request)
 
-    def _count_prediction(self, counters: Counters, request: Request, finish: Finish) -> None:
-        pool = request.pool
-        if finish.prompt_tokens <= 0 or not request.key.num_tokens or not pool.learns:
-            return
-        if pool.series is None:
-            predicted = counters.index(metrics.PREDICTED_CACHED_TOKENS, request.model)
-            pool.series = predicted, counters.index(metrics.REPORTED_CACHED_TOKENS, request.model)
-        counters.values[pool.series[0]] += request.cached_tokens * finish.prompt_tokens // request.key.num_tokens
-        counters.values[pool.series[1]] += finish.cached_tokens
-
     def _dispatch(self, now: float) -> None:
         while waiter := self._queue.first(self._in_flight < self._fleet_limit):
-            self._queue.remove(waiter.request, served=True)
-            waiter.session.deliver(self._place(waiter.session, waiter.request, _open_workers(waiter.request), now))
+            session, request = waiter.session, waiter.request
+            self._queue.remove(request, served=True)
+            session.deliver(self._place(session, request, request.pool.open_but(request.select.exclude), now))
 
     def _refuse_for_want_of_workers(self, session: Session, request: Request, now: float) -> Refused:
         select = request.select
@@ -294,34 +288,11 @@ class Router:
             retry_after = max(1, ceil(min(now - oldest.arrived_at, self._limits.queue_timeout)))
         del session.held[select.req_id, select.role]
         self._release(request, Finish(select.req_id, select.role, Outcome.CANCELLED), now)
-        if self._counters and reason != Refusal.NO_WORKER:
-            self._counters.add(metrics.REJECTIONS, reason.name.lower())
+        if self._tally:
+            self._tally.refused(reason)
         request.refusal = Refused(select.req_id, select.role, select.attempt, reason, message, retry_after)
         return request.refusal
 
     def _hold_quota(self, request: Request) -> None:
         if request.charge is None and request.role != "context" and (quota := self._quotas.get(request.tenant)):
-            request.charge = quota.hold(_estimated_tokens(request))
-
-
-def _end_prefill(worker: Candidate, request: Request, now: float) -> None:
-    request.first_token_at = now
-    if request.lesson:
-        request.lesson.prefill_seconds = now - max(request.selected_at, worker.prefilled_at)
-        request.lesson.load_seconds = worker.load_seconds(now)
-    worker.prefilled_at = now
-    worker.end_prefill(request, True, now)
-
-
-def _has_worker(request: Request) -> bool:
-    return any(worker.id not in request.select.exclude for worker in request.pool.members)
-
-
-def _open_workers(request: Request) -> list[Candidate]:
-    exclude = request.select.exclude
-    return [worker for worker in request.pool.open if worker.id not in exclude] if exclude else request.pool.open
-
-
-def _estimated_tokens(request: Request) -> int:
-    scale = request.pool.speeds.tokens_per_key_token
-    return round(request.key.num_tokens * (scale.value if request.key.from_text and scale.samples else 1))
+            request.charge = quota.hold(request.pool.estimated_tokens(request.key))

@@ -64,7 +64,8 @@ class Speeds:
         if finish.prompt_tokens > 0 and tokens:
             if request.key.from_text:
                 self.tokens_per_key_token.add(finish.prompt_tokens / tokens)
-            if finish.cached_tokens >= 0:
+            # What a fed worker reports as cached is what its prefill worker held, or all that it was sent.
+            if finish.cached_tokens >= 0 and not worker.fed:
                 share = min(1.0, finish.cached_tokens / finish.prompt_tokens)
                 work = tokens * (1 - share)
                 if request.incarnation == worker.incarnation:

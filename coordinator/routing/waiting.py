@@ -66,8 +66,7 @@ class WaitingQueue:
         for pool, line in self._lines.items():
             if pool.open and (fleet_has_room or pool.role == "context"):
                 for waiter in line:
-                    exclude = waiter.request.select.exclude
-                    if not exclude or any(worker.id not in exclude for worker in pool.open):
+                    if pool.open_but(waiter.request.select.exclude):
                         yield waiter
                         break
 

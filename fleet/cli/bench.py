@@ -47,6 +47,7 @@ _TOKENS = click.IntRange(1, 2**22)
 @click.pass_context
 def bench(
     context: click.Context,
+    /,
     url: str,
     model: str | None,
     api: str,
@@ -123,7 +124,7 @@ def _show(summary: dict[str, Any]) -> None:
     console.print(
         f"Throughput: {summary['requests_per_second']:,.1f} requests/s, "
         f"{summary['output_tokens_per_second']:,.0f} output tokens/s\n"
-        f"Prompts: {summary['prompt_tokens_per_second']:,.0f} tokens/s, {summary['cache_hits']:.0%} reported as cached\n"
+        f"Prompts: {summary['prompt_tokens_per_second']:,.0f} tokens/s, {summary['cache_hits']:.0%} cached\n"
     )
     table = new_table("MILLISECONDS", ">MEAN", ">P50", ">P90", ">P99")
     for name, label in ("ttft", "Time to first token"), ("itl", "Inter-token time"), ("duration", "Whole request"):

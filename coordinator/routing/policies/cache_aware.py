@@ -17,13 +17,14 @@ from typing import Any
 from coordinator.routing.ledger import Candidate, Request
 from coordinator.routing.prefixes import tokens_in
 from coordinator.routing.shortlist import SMALL_POOL, Shortlist
+from coordinator.routing.slow_start import SlowStart
 
 _UNCACHED_WEIGHT = 4.0
 # For a worker that a prefill worker feeds, uncached tokens are only moved, not computed.
 _TRANSFER_WEIGHT = 0.25
 # Even on an idle worker, staying fills one cache while others lie empty. That costs this share of the new
 # tokens, and at least this share of a copy.
-_CROWDING = 0.25
+_CROWDING = 0.125
 _LEAST_REGRET = 1 / 64
 _REGRETS_PER_WORKER = 64
 
@@ -31,6 +32,7 @@ _REGRETS_PER_WORKER = 64
 class CacheAware:
     def __init__(self) -> None:
         self._shortlist = Shortlist()
+        self._slow_start = SlowStart()
         self._regret: dict[int, float] = {}
         self._regrets = 0
 
@@ -38,9 +40,14 @@ class CacheAware:
         large = len(workers) > SMALL_POOL
         if large:
             workers = self._shortlist.pick(request, workers)
+        slow_start = self._slow_start
+        if request.pool.members is not slow_start.members:
+            slow_start.set_members(request.pool.members)
+        if slow_start.paced:
+            workers = slow_start.ready(workers)
         key, blocks, decode_weight = request.key, request.blocks, request.pool.speeds.decode_weight
         tokens = float(key.num_tokens)
-        first = blocks[0] if blocks else None
+        first = blocks[0] if blocks and request.familiar else None
         notes: list[Any] = []
         best = idlest = workers[0]
         best_score = best_cold = idlest_cold = inf
@@ -56,10 +63,10 @@ class CacheAware:
             token_cost = _TRANSFER_WEIGHT if worker.fed else _UNCACHED_WEIGHT * worker.prefill_cost
             score = cold = pending * worker.prefill_cost + tokens * token_cost + decode_weight * worker.decode_load
             depth, cache = 0, worker.cache
-            young = cache.young
-            if first in young or first in cache.old:
+            if first is not None and (first in (young := cache.young) or first in cache.old):
                 oldest = cache.written - cache.horizon
-                if following in young or not (stamp := young.get(final)) or stamp[0] < oldest or following in cache.old:
+                stamp = young.get(final)
+                if stamp is None or stamp.written < oldest or following in young or following in cache.old:
                     depth = cache.depth(blocks, oldest, held)
                     if depth and depth != held:
                         held, cached = depth, float(tokens_in(key, depth))
@@ -80,6 +87,8 @@ class CacheAware:
                 best, best_depth = idlest, idlest_depth
                 request.reason = "its prefix is in demand, so one more worker takes a copy"
         request.notes, request.depth = notes, best_depth
+        if slow_start.paced:
+            slow_start.chose(best)
         if large:
             self._shortlist.remember(request, workers, best)
         return best
@@ -87,8 +96,9 @@ class CacheAware:
     def _worth_a_copy(self, request: Request, best: Candidate, depth: int, idlest_depth: int, lost: float) -> bool:
         """`lost`: how much better the idlest worker would score if it held the prefix too."""
         prefix = request.blocks[depth - 1]
-        regret = self._regret.pop(prefix, 0.0)
+        regret = self._regret.get(prefix, 0.0)
         if regret >= 1:
+            self._regret[prefix] = 0.5  # It has proved popular, so the next copy comes sooner.
             return True
         self._regrets += 1
         if self._regrets > _REGRETS_PER_WORKER * len(request.pool.members):
