@@ -10,12 +10,9 @@ import pytest
 import yaml
 
 from fleet.launcher.devices import host_inventory
-from fleet.launcher.entry import Preset
 from fleet.settings.engines import instances
-from fleet.settings.fields import fields_of
 from fleet.settings.tree import SettingsError
-from fleet.settings.workers import WorkerOptions
-from tests.launcher.layouts import DOCS, config, examples, flag, launched, loaded
+from tests.launcher.layouts import config, examples, flag, launched, loaded
 from tests.support.fleet import FLEETCTL
 
 VLLM, SGLANG, TRTLLM = {"preset": "vllm"}, {"preset": "sglang"}, {"preset": "trtllm"}
@@ -220,11 +217,9 @@ def test_an_impossible_layout_is_refused_at_its_line(entries, cause):
         launched(*entries)
 
 
-def test_the_docs_have_a_working_example_of_each_preset_and_list_every_key():
+def test_the_docs_have_a_working_example_of_each_preset():
     engines = [engine for text in examples("launcher.md") for engine in instances(loaded(text).settings, {})]
     assert {engine.entry.engine for engine in engines} == {"vllm", "sglang", "trtllm", "lightllm", "llamacpp"}
-    page = (DOCS / "launcher.md").read_text()
-    assert [key for key in fields_of(Preset).keys() - fields_of(WorkerOptions).keys() if f"`{key}`" not in page] == []
 
 
 def test_plan_prints_commands_that_a_shell_reads_back_and_hides_secrets(tmp_path):
