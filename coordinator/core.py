@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Mapping
 from typing import Any
 
 import aiohttp
@@ -18,7 +19,7 @@ from coordinator.workers.readiness import Readiness, assess
 from coordinator.workers.registry import Registry
 from coordinator.workers.saved import load_topology, save_topology
 from ipc import metrics
-from ipc.child import Child, FleetState, Roster
+from ipc.child import Child, FleetState, ProcessState, Roster
 from ipc.link import Outcome
 from ipc.settings.coordinator import CoordinatorSettings
 from ipc.settings.routing import KeyLimits
@@ -208,7 +209,10 @@ class Coordinator:
         self.child.send(state)
 
     def _drained(self) -> tuple[str, ...]:
-        states = self.roster.worker_states
+        return self._idle(self.roster.worker_states)
+
+    def _idle(self, states: Mapping[str, ProcessState]) -> tuple[str, ...]:
+        """Of those workers, the draining ones that hold no request."""
         if self._undeclared or "draining" not in states.values():
             return ()
         busy = {member.declared_id for name, member in self.registry.members.items() if self.router.in_flight(name)}

@@ -9,11 +9,13 @@ import aiohttp
 
 from coordinator.workers.client import EngineClient, ProbeError, RefusedError, SilenceError, is_final
 from coordinator.workers.engine import Engine
+from coordinator.workers.health import MAX_PROBE_TIMEOUT, MIN_PROBE_TIMEOUT
 from coordinator.workers.inspection import describe, list_models
 from coordinator.workers.registry import Registry
 
 REFRESH_SECONDS = 10.0  # Adapters come and go in a running engine's list of models.
 _MIN_PAUSE_SECONDS = 0.1
+_SGLANG_SECONDS = 1.2  # It looks for its check's token once a second.
 # Beyond this many engines the pauses stretch, up to a limit, so that probing costs little in any fleet.
 _ENGINES_AT_FULL_PACE = 32
 _MAX_STRETCH = 4
@@ -96,7 +98,10 @@ class _Watch:
     async def _probe(self) -> float:
         """Returns how long the answer took. Any answer below 500 shows life."""
         started, path = time.monotonic(), self._health_path
-        status, _ = await self._client.get(path, self._engine.liveness.probe_timeout)
+        if self._engine.description.facts.name == "sglang":
+            status = await self._await_generation(path)
+        else:
+            status, _ = await self._client.get(path, self._engine.liveness.probe_timeout)
         if status >= 300 and is_final(status) and path == "/health" and not self._engine.spec.health_path:
             # That may have been a proxy's answer, so ask for something that only the engine has.
             self._health_path = "/v1/models"
@@ -104,6 +109,17 @@ class _Watch:
         if status >= 500:
             raise ProbeError(f"GET {path} answered {status}")
         return time.monotonic() - started
+
+    async def _await_generation(self, path: str) -> int:
+        """SGLang's check queues behind any long prefill, so it gets its time while the server itself answers."""
+        check = asyncio.create_task(self._client.get(path, MAX_PROBE_TIMEOUT))
+        try:
+            while not (await asyncio.wait([check], timeout=_SGLANG_SECONDS))[0]:
+                await self._client.get("/v1/models", MIN_PROBE_TIMEOUT)
+            return check.result()[0]
+        finally:
+            if not check.cancel():
+                check.exception()  # Seen, so that it is not logged.
 
     async def _inspect(self) -> None:
         engine = self._engine

@@ -44,25 +44,29 @@ def test_a_loading_engine_is_waited_for_and_a_dead_one_returns_as_a_new_incarnat
     assert coordinator.wait_for(engine.id, state="healthy", models=["another"])["incarnation"] > first["incarnation"]
 
 
-def test_silence_ejects_an_engine_but_not_one_that_is_producing(coordinator, serve):
-    frozen, slow, busy = serve(), serve(), serve()
-    coordinator.reconfigure(upstreams=tuple(upstream(engine.url) for engine in (frozen, slow, busy)))
-    before = {engine.id: coordinator.wait_for(engine.id, state="healthy") for engine in (frozen, slow, busy)}
-    frozen.routes["/health"] = slow.routes["/health"] = HANG
-    busy.routes["/health"] = 503
+def test_silence_ejects_an_engine_but_not_one_that_is_busy(coordinator, serve):
+    sglang = {"/server_info": {"dp_size": 1}}
+    frozen, busy = [serve(), serve(sglang)], [serve(), serve(), serve(sglang)]
+    slow, refusing, _prefilling = busy
+    coordinator.reconfigure(upstreams=tuple(upstream(engine.url) for engine in frozen + busy))
+    before = {engine.id: coordinator.wait_for(engine.id, state="healthy") for engine in frozen + busy}
+    for engine in frozen + busy:
+        engine.routes["/health"] = 503 if engine is refusing else HANG
+    for engine in frozen:
+        engine.routes["/v1/models"] = HANG
     link = coordinator.link()
 
-    def frozen_has_left():
-        link.sync(active=[slow.id, busy.id])
-        return coordinator.workers()[frozen.id]["state"] == "unhealthy"
+    def frozen_have_left():
+        link.sync(active=[slow.id, refusing.id])
+        return [worker.unresponsive for worker in link.topology().workers] == [True, True, False, False, False]
 
-    wait_until(frozen_has_left, "the frozen engine to leave")
-    for engine in slow, busy:
-        assert coordinator.workers()[engine.id] == before[engine.id]
-    link.sync()
-    assert [worker.unresponsive for worker in link.topology().workers] == [True, False, False]
-    frozen.routes["/health"] = {}
-    coordinator.wait_for(frozen.id, state="healthy")
+    wait_until(frozen_have_left, "the frozen engines to leave")
+    assert all(coordinator.workers()[engine.id] == before[engine.id] for engine in busy)
+    for engine in frozen:
+        assert coordinator.workers()[engine.id]["state"] == "unhealthy"
+        engine.routes |= {"/health": {}, "/v1/models": listing(MODEL)}
+    for engine in frozen:
+        coordinator.wait_for(engine.id, state="healthy")
 
 
 def test_what_requests_show_counts_at_once(coordinator, serve):
