@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 _MAX_PIPELINED = 16
 _LINGER_SECONDS = 5.0
+_GOODBYE_SECONDS = 2.0
 
 log = logging.getLogger(__name__)
 
@@ -172,9 +173,10 @@ class ClientConnection(asyncio.Protocol):
             self._time_out()
 
     def close_if_idle(self) -> None:
-        idle = not (self._reply or self._reading or self._in_head or self._queue)
-        if idle and hasattr(self, "transport"):
-            self.transport.close()
+        if not hasattr(self, "transport"):
+            self.gateway.connections.discard(self)
+        elif not (self._reply or self._reading or self._in_head or self._queue or self.transport.is_closing()):
+            self._close()
 
     def _time_out(self) -> None:
         if not hasattr(self, "transport"):  # The TLS handshake failed or is too slow.
@@ -187,8 +189,13 @@ class ClientConnection(asyncio.Protocol):
             )
             self._advance()
         else:
-            self._deadline = time.monotonic() + self._timeouts.client
-            self.transport.close()
+            self._close()
+
+    def _close(self) -> None:
+        # TLS waits for the client's own goodbye, which an idle client does not send.
+        grace = self._timeouts.client if self.transport.get_write_buffer_size() else _GOODBYE_SECONDS
+        self._deadline = time.monotonic() + grace
+        self.transport.close()
 
     def _reject(self, request: Request, error: ApiError) -> None:
         """Answers at once, and discards the body as it comes: closing on it would reset the answer away."""
@@ -236,5 +243,4 @@ class ClientConnection(asyncio.Protocol):
             if self.transport.can_write_eof():
                 self.transport.write_eof()
         else:
-            self._deadline = time.monotonic() + self._timeouts.client
-            self.transport.close()
+            self._close()

@@ -11,7 +11,10 @@ from tests.support.fleet import wait_until
 from tests.support.http import CHAT, COMPLETIONS, RawClient, Stream, chat, completion, post_bytes
 
 CONFIG = {"aliases": {"gpt": MODEL}, "relay": {"extra_routes": ["/score"]}}
-ODD_BODY = b'{ "model":"words","logit_bias":{"1":-Infinity},"prompt":"\\ud83d \\u00e9", "seed":9223372036854775807,"stop":null,"x":{"y":1.10}}'
+ODD_BODY = (
+    b'{ "model":"words","logit_bias":{"1":-Infinity},"prompt":"\\ud83d \\u00e9",'
+    b' "seed":9223372036854775807,"stop":null,"x":{"y":1.10}}'
+)
 
 
 def test_the_openai_client_gets_its_answer_streaming_and_not(pair):

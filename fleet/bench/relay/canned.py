@@ -1,0 +1,93 @@
+"""Upstreams that answer from memory, so that a gateway's own cost is all there is to measure."""
+
+import asyncio
+import json
+from typing import cast
+
+from fleet.bench.gateway import MODEL
+from frontends.server.request import Request, RequestParser
+
+WORD = b" token"
+REPLY_WORDS = 60
+
+
+def _json(status: int, value: object) -> bytes:
+    body = json.dumps(value).encode()
+    return b"HTTP/1.1 %d OK\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n%b" % (
+        status,
+        len(body),
+        body,
+    )
+
+
+def _chunk(data: bytes) -> bytes:
+    event = b"data: %b\n\n" % data
+    return b"%x\r\n%b\r\n" % (len(event), event)
+
+
+def _shaped(kind: str, choice: dict[str, object], **more: object) -> dict[str, object]:
+    envelope = {"id": "chatcmpl-8f14e45fceea167a", "object": kind, "created": 1790000000, "model": MODEL}
+    return {**envelope, "choices": [{"index": 0, "logprobs": None, **choice}], **more}
+
+
+def _event(delta: dict[str, str], finish_reason: str | None) -> bytes:
+    return _chunk(
+        json.dumps(_shaped("chat.completion.chunk", {"delta": delta, "finish_reason": finish_reason})).encode()
+    )
+
+
+_ANSWER = {"message": {"role": "assistant", "content": WORD.decode() * REPLY_WORDS}, "finish_reason": "stop"}
+_USAGE = {"prompt_tokens": 256, "completion_tokens": REPLY_WORDS, "total_tokens": 256 + REPLY_WORDS}
+_WHOLE = _json(200, _shaped("chat.completion", {**_ANSWER}, usage=_USAGE))
+_MODELS = _json(200, {"object": "list", "data": [{"id": MODEL, "object": "model", "owned_by": "vllm"}]})
+_STREAM_HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
+_TOKEN = _event({"content": WORD.decode()}, None)
+_STREAM_END = _event({}, "stop") + _chunk(b"[DONE]") + b"0\r\n\r\n"
+
+
+class Pace:
+    """How every stream goes from now on."""
+
+    events = 100
+    gap_seconds = 0.02
+    sent = 0
+
+
+class CannedUpstream(asyncio.Protocol):
+    def __init__(self, pace: Pace) -> None:
+        self._pace = pace
+        self._parser = RequestParser(self)
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        self._parser.feed(data)
+
+    def on_request_begin(self) -> None:
+        pass
+
+    def on_request_head(self, request: Request) -> None:
+        self._request = request
+
+    def on_request_body(self, data: bytes) -> None:
+        self._request.parts.append(data)
+
+    def on_request_end(self) -> None:
+        path = self._request.path
+        if not path.endswith(b"/completions"):
+            other = _json(200 if path.startswith(b"/health") else 404, {})
+            self._transport.write(_MODELS if path == b"/v1/models" else other)
+        elif b'"stream":true' in self._request.take_body().replace(b'"stream": ', b'"stream":'):
+            self._transport.write(_STREAM_HEAD)
+            self._stream(self._pace.events)
+        else:
+            self._transport.write(_WHOLE)
+
+    def _stream(self, left: int) -> None:
+        if self._transport.is_closing():
+            return
+        self._transport.write(_TOKEN if left else _STREAM_END)
+        if left:
+            self._pace.sent += 1
+            asyncio.get_running_loop().call_later(self._pace.gap_seconds, self._stream, left - 1)

@@ -1,0 +1,1 @@
+"""A seeded storm of reloads, kills and freezes under load: `make chaos`."""
