@@ -16,8 +16,6 @@ from fleet.supervisor.calls import Answer, Call, Outcome, Stop
 from ipc.rundir import COORDINATOR_SOCKET, SUPERVISOR_SOCKET, RunDir
 from ipc.wire import FrameReader, frame
 
-_SUPERVISOR_SILENCE_SECONDS = 15
-
 
 def fleet_target(command: Callable[..., Any]) -> Callable[..., Any]:
     """Adds the options that name a running fleet, and passes the command its `run_dir`."""
@@ -104,10 +102,10 @@ def coordinator_call(run_dir: RunDir, method: str, path: str, body: Any = None, 
     return reply
 
 
-def supervisor_call(run_dir: RunDir, call: Call) -> Outcome:
-    """Waits for the outcome, and shows the progress of a long change on the way."""
+def supervisor_call(run_dir: RunDir, call: Call, timeout: float = 15) -> Outcome:
+    """Waits for the outcome, and shows the progress of a long change on the way. `timeout` limits silence."""
     reader, shown = FrameReader[Answer](Answer), ""
-    with _connect(run_dir, SUPERVISOR_SOCKET, _SUPERVISOR_SILENCE_SECONDS) as connection:
+    with _connect(run_dir, SUPERVISOR_SOCKET, timeout) as connection:
         try:
             connection.sendall(frame(call))
             while data := connection.recv(2**16):

@@ -1,5 +1,6 @@
 """`fleetctl status`."""
 
+import contextlib
 import json
 import time
 from collections.abc import Iterable, Sequence
@@ -12,7 +13,7 @@ from fleet.supervisor.calls import Status
 from ipc.logs import printable
 from ipc.rundir import RunDir
 
-_COORDINATOR_SECONDS = 3
+_PATIENCE_SECONDS = 3
 
 
 @click.command()
@@ -28,14 +29,19 @@ def status(run_dir: RunDir, as_json: bool) -> None:
 
 
 def _ask(run_dir: RunDir) -> dict[str, Any]:
+    """Either of the two may be away."""
+    report: dict[str, Any] | None = None
+    with contextlib.suppress(click.ClickException):
+        report = supervisor_call(run_dir, Status(), _PATIENCE_SECONDS).status
     try:
-        report: dict[str, Any] = coordinator_call(run_dir, "GET", "/status", timeout=_COORDINATOR_SECONDS)
+        if report is None or report["supervisor"]["coordinator_ready"]:
+            return dict(coordinator_call(run_dir, "GET", "/status", timeout=_PATIENCE_SECONDS))
     except click.ClickException:
-        report = supervisor_call(run_dir, Status()).status
-        report["warnings"] = [
-            "the coordinator does not answer, so workers are not shown and readiness is as last known"
-        ]
-    return report
+        if report is None:
+            raise
+    return report | {
+        "warnings": ["the coordinator does not answer: workers are not shown, and readiness is as last known"]
+    }
 
 
 def _lines(report: dict[str, Any]) -> Iterable[str]:

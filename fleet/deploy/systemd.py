@@ -89,6 +89,8 @@ def render_unit(
     def needs(roots: Sequence[str]) -> bool:
         return any(Path(path).is_relative_to(root) for path in (*readable, *writable) for root in roots)
 
+    shares_tmp = needs(_TEMPORARY)
+    writable = [*writable, *(_TEMPORARY if shares_tmp else ())]
     binding = "CAP_NET_BIND_SERVICE" if low_port else ""
     return _UNIT.format(
         name=name,
@@ -101,7 +103,7 @@ def render_unit(
         capabilities=f"CapabilityBoundingSet={binding}" + (f"\nAmbientCapabilities={binding}" if binding else ""),
         writable=f"ReadWritePaths={' '.join(map(_quote, writable))}\n" if writable else "",
         home="read-only" if needs(_HOMES) else "yes",
-        private_tmp="no" if needs(_TEMPORARY) else "yes",
+        private_tmp="no" if shares_tmp else "yes",
     )
 
 

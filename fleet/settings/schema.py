@@ -25,7 +25,7 @@ Text = Annotated[str, Meta(min_length=1)]
 class KeyEntry(KeyLimits, frozen=True, kw_only=True):
     key: Annotated[str, Meta(description="The secret that a client sends.")]
     name: Annotated[
-        Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9._@-]{0,63}$")] | None,
+        Annotated[str, Meta(pattern=r"^[^\x00-\x1f\x7f]{1,64}$")] | None,
         Meta(description="Stands for it in logs, limits and stored responses. By default, made from a hash of it."),
     ] = None
 

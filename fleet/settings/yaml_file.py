@@ -76,6 +76,8 @@ def parse_yaml(text: str, name: str, base: Path, *, numbered: bool = True) -> No
                 own[key.value] = value
         return replace(here, value={**inherited, **own})
 
+    # Text that was copied from a web page may have no-break spaces in its indentation and after its keys.
+    text = re.sub(r"(?m)^[ \xa0-]*(?:[\w.-]+:[ \xa0]+)?", lambda match: match[0].replace("\xa0", " "), text)
     # Tabs that mean nothing, before a line's end or a comment, are an error to PyYAML alone.
     text = re.sub(r"(?m)[ \t]*\t[ \t]*(?=$|#)", " ", text)
     text = re.sub(r"(?m)^( *(?:- +)?[\w.-]+:| *-)[ \t]*\t[ \t]*", r"\1 ", text)

@@ -13,6 +13,7 @@ from fleet.supervisor.specs import Plan
 
 Reply = Callable[[str | None], None]  # with the error, if any
 _MAX_QUEUED = 64
+_OVERTAKE_SECONDS = 10
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +68,7 @@ class Changes:
 
     async def run(self) -> None:
         """Raises `SettingsError` or `StartError` when there is no first plan."""
-        await self._try(_Request(self._sources, None))
+        await self._try(_Request(self._sources, None), [])
         while True:
             self._planning = False
             await self._wake.wait()
@@ -127,14 +128,26 @@ class Changes:
         while batch:
             request = batch.pop()
             try:
-                attempt = await self._try(request)
+                if not await self._try_unless_overtaken(request, batch):
+                    self._queue[:0] = [*batch, request]
+                return
             except (SettingsError, StartError) as error:
                 self._refuse(request.replies, str(error))
-            else:
-                attempt.replies += [reply for earlier in batch for reply in earlier.replies]
-                return
 
-    async def _try(self, request: _Request) -> _Attempt:
+    async def _try_unless_overtaken(self, request: _Request, earlier: list[_Request]) -> bool:
+        """A reload that is busy with a long download gives way to one with other settings."""
+        trying = asyncio.create_task(self._try(request, earlier))
+        try:
+            while not (await asyncio.wait([trying], timeout=_OVERTAKE_SECONDS))[0]:
+                later = self._queue[0].sources if self._queue else None
+                if request.sources and later and later != request.sources:
+                    return False
+            trying.result()
+            return True
+        finally:
+            trying.cancel()
+
+    async def _try(self, request: _Request, earlier: list[_Request]) -> None:
         while True:
             base = self._in_force()
             sources = request.sources or (base.sources if base else self._sources)
@@ -146,10 +159,10 @@ class Changes:
                 break
         self._apply(plan, True)
         self.last_error = ""
-        self._trials.append(_Attempt(sources, plan, request.replies))
+        self._trials.append(_Attempt(sources, plan, [reply for each in (*earlier, request) for reply in each.replies]))
         if len(self._trials) > _MAX_QUEUED:
-            self._trials[1].replies += self._trials.pop(0).replies
-        return self._trials[-1]
+            oldest = self._trials.pop(0)
+            self._trials[0].replies += oldest.replies
 
     def _refuse(self, replies: list[Reply], cause: str) -> None:
         self.last_error = cause.partition("\n")[0]

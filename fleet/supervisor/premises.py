@@ -15,7 +15,7 @@ from ipc.addresses import host_port
 from ipc.rundir import COORDINATOR_SOCKET, SUPERVISOR_SOCKET, TOPOLOGY_FILE, RunDir
 
 _LOCK_FILE = "lock"
-_COORDINATOR_FILES = ("workers.json", "cpu.json", "energy.json", "nodes.msgpack", "registrations.json")
+_COORDINATOR_FILES = ("workers.json", "cpu.json", "energy.json", "nodes.msgpack", "discovered.msgpack")
 _FILES = (COORDINATOR_SOCKET, SUPERVISOR_SOCKET, TOPOLOGY_FILE, *_COORDINATOR_FILES)
 _BACKLOG = 65535  # The kernel lowers it to `net.core.somaxconn`.
 # A fleet that was killed a moment ago holds its ports until its guardian has ended its children.

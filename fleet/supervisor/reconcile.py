@@ -1,31 +1,24 @@
 """Compares the processes that are wanted with those that exist. It does no I/O and reads no clock.
 
 Start, crash, scale, reload and stop all go the same way: an event changes what is wanted or what exists, and
-`step` returns the actions that close the gap. Roles differ only in how an outdated process makes way:
-
-    frontend             its successor starts beside it, and it drains once all its listeners are served
-    coordinator, proxy   it stops first, as there can be only one
-    generator, engine    one at a time: it drains, stops, and its successor is ready before the next one goes
+`step` returns the actions that close the gap, in the order that `succession` allows.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from math import inf
-
-from msgspec.structs import replace
 
 from fleet.supervisor.hangs import Silence, Vitals
 from fleet.supervisor.slots import STABLE_SECONDS, Action, Exit, Kill, Phase, Process, Send, Slot, Spawn, Terminate
 from fleet.supervisor.specs import Plan, ProcessSpec
+from fleet.supervisor.succession import WORKERS, has_room, retiring, served, share_listeners
 from ipc.child import Drain, ProcessRole, Reconfigure
 from ipc.counters import LANES
 from ipc.snowflake import PROCESS_IDS
 
-_WORKERS: tuple[ProcessRole, ...] = ("generator", "engine")
-_STOP_ORDER: tuple[tuple[ProcessRole, ...], ...] = (("frontend",), _WORKERS, ("proxy", "coordinator"))
+_STOP_ORDER: tuple[tuple[ProcessRole, ...], ...] = (("frontend",), WORKERS, ("proxy", "coordinator"))
 _LANES = {"coordinator": range(1), "frontend": range(1, PROCESS_IDS)}
 _OTHER_LANES = range(PROCESS_IDS, LANES)
 _BOOT_ATTEMPTS = 3
-_CRASH_LOOP = 4  # failures in a row
 _GENERATOR_WORK_WEIGHT = 1 / 6
 
 
@@ -53,7 +46,7 @@ class Reconciler:
         for spec in plan.processes:
             slot = self.slots.setdefault(spec.name, Slot(spec))
             slot.spec, slot.wanted = spec, True
-        self._share_listeners()
+        share_listeners(self.slots.values(), self._listeners)
         for name, slot in self.slots.items():
             if slot.wanted and before.get(name) != slot.spec.identity:
                 slot.awaited, slot.failures, slot.not_before = not slot.satisfied, 0, 0
@@ -158,7 +151,7 @@ class Reconciler:
     @property
     def accepting(self) -> bool:
         """True when every listener has a frontend."""
-        return bool(self._listeners) and set(self._listeners) <= self._served(self.processes("frontend"))
+        return bool(self._listeners) and set(self._listeners) <= served(self.processes("frontend"))
 
     @property
     def finished(self) -> bool:
@@ -169,11 +162,10 @@ class Reconciler:
         if self.stopping:
             self._wind_down(now)
         elif not self.failure:
-            self._share_listeners()
+            share_listeners(self.slots.values(), self._listeners)
             self._adopt_specs()
-            self._retire_frontends(now)
-            self._retire_singletons(now)
-            self._retire_workers(now)
+            for process in retiring(self.slots.values(), now):
+                self._retire(process, now)
         self._stop_drained(now)
         if not self.failure:
             self._spawn(now)
@@ -183,12 +175,6 @@ class Reconciler:
 
     def _slots(self, *roles: ProcessRole) -> list[Slot]:
         return [slot for slot in self.slots.values() if not roles or slot.spec.role in roles]
-
-    def _outdated(self, *roles: ProcessRole) -> Iterator[tuple[Slot, Process]]:
-        for slot in self._slots(*roles):
-            yield from (
-                (slot, process) for process in slot.processes if process.active and not slot.is_current(process)
-            )
 
     def _enforce_deadlines(self, now: float) -> None:
         for slot in self.slots.values():
@@ -201,17 +187,6 @@ class Reconciler:
                 elif now >= process.deadline and process.phase is Phase.STOPPING:
                     self._kill(process, "did not exit in time")
 
-    def _share_listeners(self) -> None:
-        """No listener is ever closed, as that resets its queue. Spare ones go round the frontends that remain."""
-        slots = [slot for slot in self._slots("frontend") if slot.wanted]
-        shares = {slot: list(self._listeners[index :: len(slots)]) for index, slot in enumerate(slots)}
-        sound = [slot for slot in slots if slot.failures < _CRASH_LOOP]
-        for index, slot in enumerate(slot for slot in slots if sound and slot not in sound):
-            shares[sound[index % len(sound)]] += shares[slot]
-        for slot, share in shares.items():
-            if slot.spec.sockets != tuple(share):
-                slot.spec = replace(slot.spec, sockets=tuple(share))
-
     def _adopt_specs(self) -> None:
         for slot in self.slots.values():
             for process in slot.processes:
@@ -220,57 +195,14 @@ class Reconciler:
                         self._actions.append(Send(process, Reconfigure(slot.spec.settings)))
                     process.spec = slot.spec
 
-    @staticmethod
-    def _served(frontends: Iterable[Process]) -> set[int]:
-        return {fd for process in frontends if process.phase is Phase.READY for fd in process.spec.sockets}
-
-    def _retire_frontends(self, now: float) -> None:
-        for slot, process in self._outdated("frontend"):
-            others = [other for other in self.processes("frontend") if other is not process]
-            if process.phase is Phase.STARTING:
-                # One that still has a place may finish starting, or a run of reloads would leave the place empty.
-                needless = not slot.wanted or slot.satisfied
-            else:
-                newer = any(
-                    other.generation > process.generation for other in slot.processes if other.phase is Phase.READY
-                )
-                needless = (not slot.wanted or slot.satisfied or newer) and set(process.spec.sockets) <= self._served(
-                    others
-                )
-            if needless:
-                self._stop(process, self._drain_timeout, now)
-
-    def _retire_singletons(self, now: float) -> None:
-        # New code proves itself in the frontends first, where a failure costs nothing.
-        if any(slot.wanted and slot.awaited for slot in self._slots("frontend")):
-            return
-        for slot, process in self._outdated("coordinator", "proxy"):
-            # Frontends that drain may still be sending requests to the last generators.
-            if slot.wanted or not self.processes("generator"):
-                self._stop(process, 0, now)
-
-    def _retire_workers(self, now: float) -> None:
-        slots = self._slots(*_WORKERS)
-        vacant = [slot for slot in slots if slot.wanted and not slot.processes]
-        needed = {claim for slot in vacant for claim in slot.spec.claims}
-        frontends_done = not any(slot.wanted and slot.awaited for slot in self._slots("frontend"))
-        for slot, process in self._outdated(*_WORKERS):
-            if process.phase is Phase.STARTING:
-                self._stop(process, 0, now)
-                continue
-            unfinished = [other for other in slots if other is not slot and other.wanted and other.awaited]
-            if slot.wanted:  # Those that still run their old process are only waiting for their turn.
-                unfinished = [other for other in unfinished if all(p.phase is not Phase.READY for p in other.processes)]
-            if frontends_done and (not unfinished or self._surrendered(slot, process) & needed):
-                process.phase, process.deadline = Phase.DRAINING, now + self._drain_timeout
-
-    @staticmethod
-    def _surrendered(slot: Slot, process: Process) -> frozenset[str]:
-        """The ports and devices that it holds and its slot no longer wants."""
-        return process.spec.claims - slot.spec.claims if slot.wanted else process.spec.claims
+    def _retire(self, process: Process, now: float) -> None:
+        if process.spec.role in WORKERS and process.phase is Phase.READY:
+            process.phase, process.deadline = Phase.DRAINING, now + self._drain_timeout
+        else:
+            self._stop(process, self._drain_timeout if process.spec.role == "frontend" else 0, now)
 
     def _stop_drained(self, now: float) -> None:
-        for process in self.processes(*_WORKERS):
+        for process in self.processes(*WORKERS):
             worker = process.spec.worker
             if process.phase is Phase.DRAINING and (
                 not worker or worker.id in self._drained or now >= process.deadline
@@ -305,7 +237,11 @@ class Reconciler:
             self._actions.append(Kill(process))
 
     def _spawn(self, now: float) -> None:
-        due = [slot for slot in self.slots.values() if slot.wanted and now >= slot.not_before and self._has_room(slot)]
+        due = [
+            slot
+            for slot in self.slots.values()
+            if slot.wanted and now >= slot.not_before and has_room(self.slots.values(), slot)
+        ]
         # When process ids are short, a listener with no one on it comes before a reload.
         for slot in sorted(due, key=lambda slot: any(process.active for process in slot.processes)):
             lane = self._free_lane(slot.spec)
@@ -315,15 +251,6 @@ class Reconciler:
             process = Process(slot.spec, self._generation, lane, Silence(now), deadline=now + slot.spec.start_timeout)
             slot.processes.append(process)
             self._actions.append(Spawn(process))
-
-    def _has_room(self, slot: Slot) -> bool:
-        if slot.spec.role == "frontend":
-            return not any(slot.is_current(process) or process.phase is Phase.STARTING for process in slot.processes)
-        return not slot.processes and not any(
-            self._surrendered(other, process) & slot.spec.claims
-            for other in self._slots(*_WORKERS)
-            for process in other.processes
-        )
 
     def _free_lane(self, spec: ProcessSpec) -> int | None:
         """A lane has one writer, so it is free only once its process has been reaped."""

@@ -221,6 +221,8 @@ class Supervisor:
             self._planner_note = ""
 
     def _apply(self, plan: Plan, trial: bool) -> None:
+        if self._core.stopping:
+            return
         self._premises.grow(sum(spec.role == "frontend" for spec in plan.processes))
         self._output.style = style_of(plan.log)
         logging.getLogger().setLevel(plan.log.level.upper())
@@ -253,7 +255,7 @@ class Supervisor:
     def _status(self) -> dict[str, Any]:
         """As much of the coordinator's `/status` as is known here."""
         roster = build_roster(self._core, self._restarts)
-        coordinated = any(process.phase is Phase.READY for process in self._core.processes("coordinator"))
+        coordinated = any(p.phase is Phase.READY and not p.silence.stopped for p in self._core.processes("coordinator"))
         return {
             "ready": self._ready,
             "summary": self._activity(),

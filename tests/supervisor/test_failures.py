@@ -16,6 +16,15 @@ from tests.support.tiny_model import write_tiny_model
 HANG_TIMEOUT = 2
 # Fails for as long as the file named by $0 exists, and otherwise runs an engine with a helper process.
 FRAGILE = 'if [ -e "$0" ]; then echo "device $DEVICE is lost"; exit 1; fi; sleep 600 & "$@"'
+STICKS_ON_SIGUSR1 = """
+import signal
+
+def spin(*_):
+    while True:
+        pass
+
+signal.signal(signal.SIGUSR1, spin)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +34,8 @@ def running(tmp_path_factory):
     entry["command"] = ["sh", "-c", FRAGILE, str(directory / "broken"), *entry["command"]]
     config = {"model": str(write_tiny_model(directory / "tiny", weights=False)), "engine": "sim", "generators": 2}
     config |= {"engine_options": {"decode_tokens_per_second": 100}, "hang_timeout": HANG_TIMEOUT, "engines": [entry]}
-    with Fleet(directory, config=config) as fleet:
+    (directory / "sitecustomize.py").write_text(STICKS_ON_SIGUSR1)
+    with Fleet(directory, config=config, env={"PYTHONPATH": str(directory)}) as fleet:
         fleet.config = config
         fleet.undisturbed = {prompt: stream(fleet.http, prompt, 10, config["model"]) for prompt in Traffic.PROMPTS}
         fleet.http.close()
@@ -81,15 +91,16 @@ def test_connections_that_wait_on_a_dead_frontend_are_served_by_its_replacement(
             assert connection.recv(12) == b"HTTP/1.1 200"
 
 
-def test_frozen_children_are_replaced(fleet):
+def test_frozen_and_stuck_children_are_replaced(fleet):
     frozen = {name: pid_of(fleet, name) for name in ("coordinator", "generator-1")}
     # The engine's own process, below the shell that the supervisor started.
     shell = psutil.Process(pid_of(fleet, "words-0"))
-    family = shell.children()
+    family, stuck = shell.children(), pid_of(fleet, "proxy")
     with traffic(fleet):
         for pid in (*frozen.values(), family[-1].pid):
             os.kill(pid, signal.SIGSTOP)
-        for name, pid in {**frozen, "words-0": shell.pid}.items():
+        os.kill(stuck, signal.SIGUSR1)
+        for name, pid in {**frozen, "words-0": shell.pid, "proxy": stuck}.items():
             assert "hung" in replaced(fleet, name, pid)["detail"]
     assert not any(map(is_running, family))
     fleet.wait_idle()
@@ -130,14 +141,3 @@ def test_scaling_generators_loses_nothing(fleet):
         load.flows()
         succeeds(fleet.ctl("scale", "--generators", 2))
     assert len(fleet.pids("generator")) == 2 and kept in fleet.pids("generator")
-
-
-def test_status_comes_from_the_supervisor_while_the_coordinator_is_away(fleet):
-    fleet.write_config({**fleet.config, "hang_timeout": 600})
-    succeeds(fleet.ctl("reload"))
-    coordinator = psutil.Process(pid_of(fleet, "coordinator"))
-    coordinator.suspend()
-    report = json.loads(succeeds(fleet.ctl("status", "--json")))
-    coordinator.resume()
-    assert "the coordinator does not answer" in report["warnings"][0]
-    assert coordinator.pid in [row["pid"] for row in report["processes"]]

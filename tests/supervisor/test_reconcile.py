@@ -135,6 +135,8 @@ def test_engines_roll_one_at_a_time_each_after_its_last_request():
     world.exit("engine-0")
     assert world.spawned() == ["engine-0"] and world["engine-1"].phase is Phase.READY
     world.ready("engine-0")
+    assert world["engine-1"].phase is Phase.READY
+    world.step(1)
     assert world["engine-1"].phase is Phase.DRAINING
     world.step(DRAIN_TIMEOUT)
     assert world.did(Terminate) == ["engine-1"]
@@ -164,6 +166,14 @@ def test_a_stop_goes_in_stages_and_repairs_what_draining_requests_need():
     world.exit("proxy")
     world.exit("coordinator")
     assert world.core.finished
+
+
+def test_a_stop_at_once_kills_everything_and_restarts_nothing():
+    world = World.running(generators=1)
+    world.core.stop(world.now, at_once=True)
+    world.step()
+    assert len(world.did(Kill)) == 5
+    assert not world.exit("generator-0", KILLED)
 
 
 def seconds_until_killed(world, name, state, cpu_share, limit=1000):

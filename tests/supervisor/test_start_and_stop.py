@@ -117,7 +117,7 @@ def test_no_descendant_survives_a_killed_supervisor_and_the_next_start_binds(tmp
             assert stream(fleet.http, "again", 3) == expected_text("again", 3)
 
 
-@pytest.mark.parametrize(("number", "children"), [(signal.SIGINT, 2), (signal.SIGTERM, 4), (signal.SIGKILL, 4)])
+@pytest.mark.parametrize(("number", "children"), [(signal.SIGINT, 2), (signal.SIGTERM, 5), (signal.SIGKILL, 4)])
 def test_an_interrupted_start_leaves_no_process(tmp_path, number, children):
     with Fleet(tmp_path, config={"engines": [stand_in("--load-seconds", "600")]}, wait=False) as fleet:
         wait_until(lambda: len(fleet.tree()) > children, "the start to get that far")
@@ -126,6 +126,27 @@ def test_an_interrupted_start_leaves_no_process(tmp_path, number, children):
         assert fleet.process.wait(30) == (-number if number == signal.SIGKILL else 0)
         wait_until(lambda: not any(map(is_running, family)), "every descendant to end")
         assert "Traceback" not in fleet.log()
+
+
+def test_a_stalled_download_blocks_neither_status_nor_a_stop(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as hub:
+        hub.settimeout(60)
+        env = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{hub.getsockname()[1]}",
+            "HF_HOME": str(tmp_path),
+            "HF_HUB_OFFLINE": "0",
+        }
+        with (
+            Fleet(tmp_path, "--model", "some/model", env={**env, "no_proxy": "*"}, wait=False) as fleet,
+            hub.accept()[0],
+        ):
+            report = json.loads(succeeds(fleet.ctl("status", "--json")))
+            assert (report["ready"], report["summary"]) == (False, "looking up some/model")
+            assert "the coordinator does not answer" in report["warnings"][0]
+            family = fleet.tree()
+            fleet.process.terminate()
+            assert fleet.process.wait(30) == 0
+            assert not any(map(is_running, family))
 
 
 @pytest.mark.parametrize(
