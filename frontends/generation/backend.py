@@ -40,9 +40,7 @@ class GeneratorBackend:
         self._models: dict[str, TextModel] = {}
         self._threads = ThreadPoolExecutor(2, "tokenizer")
         self._proxies = Proxies(
-            child.run_dir.zmq_endpoint(PROXY_SOCKET),
-            settings.timeouts.worker_wait,
-            getattr(settings.link, "secret", ""),
+            child.run_dir.zmq_endpoint(PROXY_SOCKET), settings.timeouts.worker_wait, settings.link.secret
         )
 
     def start(self) -> None:
@@ -111,7 +109,8 @@ class GeneratorBackend:
 
     def send_decode(self, call: Call, decode: Worker, prefill: Worker, transfer_id: int, receiver: Receiver) -> Leg:
         peer = prefill.spec
-        transfer = Transfer(leg="decode", id=transfer_id, peer=generator_name(peer), peer_endpoint=peer.kv_endpoint)
+        endpoint = "" if peer.url == decode.spec.url else peer.kv_endpoint  # On one node, KV stays off the network.
+        transfer = Transfer(leg="decode", id=transfer_id, peer=generator_name(peer), peer_endpoint=endpoint)
         return ReplyLeg(self._proxies, call, decode.spec, receiver, transfer)
 
     def _model(self, call: Call) -> TextModel:

@@ -1,0 +1,94 @@
+"""The values of `/fleet/<cluster>/workers/<id>`, which nodes write and so may anybody else. No I/O."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+from msgspec.structs import asdict, replace
+
+from coordinator.cluster.discovery.found import Found
+from coordinator.cluster.etcd.client import KeyValue
+from coordinator.workers.inspection import MAX_MODEL_NAME, MAX_MODELS
+from ipc.addresses import Address, parse_addresses
+from ipc.child import ProcessState
+from ipc.workers import Dialect, EngineName, KvEventSource, Role, WorkerKind, WorkerSpec
+
+_ROLES: dict[str, Role] = {"prefill": "context", "decode": "generation"}
+_ID = re.compile(r"[!-~]{1,200}")  # It goes into a header.
+_MAX_VALUE_BYTES = 2**16
+_Model = Annotated[str, Meta(min_length=1, max_length=MAX_MODEL_NAME)]
+
+
+class Registration(Struct, kw_only=True, omit_defaults=True):
+    """No key or file name: etcd is no place for the one, and its writers have no say in the other."""
+
+    url: str
+    role: Role | Literal["prefill", "decode"] = "any"
+    state: ProcessState = "ready"
+    models: Annotated[tuple[_Model, ...], Meta(max_length=MAX_MODELS)] = ()
+    max_in_flight: Annotated[int, Meta(gt=0, lt=2**31)] | None = None
+    engine: EngineName | None = None
+    dialect: Dialect | None = None
+    dp_aware: bool | None = None
+    health_path: Annotated[str, Meta(pattern=r"\A/[!-~]*\Z", max_length=2048)] | None = None
+    continue_chat: bool | None = None
+    kv_connector: Literal["nixl", "mooncake"] = "nixl"
+    bootstrap_port: Annotated[int, Meta(gt=0, lt=2**16)] | None = None
+    schedule_style: Literal["context_first", "generation_first"] = "context_first"
+    kv_events: KvEventSource | None = None
+    # Only nodes write these.
+    node: int | None = None
+    kind: WorkerKind = "http"
+    generation: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0
+    kv_endpoint: str = ""
+
+
+def encode(worker: WorkerSpec, state: ProcessState, node: int) -> bytes:
+    fields = {name: value for name, value in asdict(worker).items() if name in Registration.__struct_fields__}
+    return msgspec.json.encode(Registration(**fields, state=state, node=node))
+
+
+def read_workers(entries: Mapping[str, KeyValue], template: WorkerSpec) -> dict[int | None, Found]:
+    """By the node that runs them; under None, those that others registered."""
+    by_node: dict[int | None, Found] = {None: Found()}
+    addresses: set[tuple[Address, Role]] = set()
+    # Of two keys for one address, the older is a predecessor's, whose lease has yet to run out.
+    for name, entry in sorted(entries.items(), key=lambda item: -item[1].create_revision):
+        try:
+            value, workers = _read(name, entry.value, template)
+        except (ValueError, RecursionError) as error:
+            by_node[None].complaints.append(f"the worker {name[:200]!r} in etcd is ignored: {str(error)[:200]}")
+            continue
+        found = by_node.setdefault(value.node, Found())
+        for worker in workers:
+            address = Address(worker.url, worker.dp_rank).identity, worker.role
+            if value.node is not None or address not in addresses:
+                addresses.add(address)
+                found.workers.append(worker)
+                found.states[worker.id] = value.state
+    for found in by_node.values():
+        found.workers.sort(key=lambda worker: worker.id)
+    return by_node
+
+
+def _read(name: str, text: bytes, template: WorkerSpec) -> tuple[Registration, list[WorkerSpec]]:
+    if not _ID.fullmatch(name):
+        raise ValueError("an id is up to 200 printable ASCII characters, with no space")
+    if len(text) > _MAX_VALUE_BYTES:
+        raise ValueError(f"its value is over {_MAX_VALUE_BYTES} bytes")
+    plain = msgspec.json.decode(text, type=dict[str, Any])
+    if not name.startswith(f"node-{plain.get('node')}/"):  # Another writer's `node` or `kind` means something else.
+        plain = {key: item for key, item in plain.items() if key not in ("node", "kind", "generation", "kv_endpoint")}
+    value = msgspec.convert(plain, Registration)
+    fields = {key: item for key, item in asdict(value).items() if item is not None and key not in ("node", "state")}
+    fields |= {"id": name, "role": _ROLES.get(value.role, value.role), "supervised": value.node is not None}
+    worker = replace(template, **fields)
+    if value.kind == "generator":
+        return value, [worker]
+    addresses = parse_addresses(value.url)
+    return value, [
+        replace(worker, id=name if len(addresses) == 1 else f"{name}/{one.name}", url=one.url, dp_rank=one.dp_rank)
+        for one in addresses
+    ]

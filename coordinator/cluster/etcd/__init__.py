@@ -1,0 +1,1 @@
+"""etcd, through the JSON gateway that every v3 server has."""

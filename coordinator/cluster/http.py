@@ -1,0 +1,79 @@
+"""What the clients of etcd and Kubernetes share: connections that notice a dead peer, and bounded reads."""
+
+import asyncio
+import os
+import socket
+import ssl
+from collections.abc import AsyncIterator, Awaitable, Callable
+
+import aiohttp
+
+MAX_REPLY_BYTES = 64 * 2**20
+# What a request can raise. aiohttp's time-outs are `OSError`s.
+FAILURES = (aiohttp.ClientError, OSError, ValueError)
+
+
+def open_session(tls: ssl.SSLContext | bool = True) -> aiohttp.ClientSession:
+    connector = aiohttp.TCPConnector(ssl=tls, socket_factory=_watchful_socket)
+    return aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
+
+
+def _watchful_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    """A watch is silent for hours, and a machine that vanishes closes nothing."""
+    created = socket.socket(*address[:3])
+    created.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option, value in (socket.TCP_KEEPIDLE, 5), (socket.TCP_KEEPINTVL, 2), (socket.TCP_USER_TIMEOUT, 10_000):
+        created.setsockopt(socket.IPPROTO_TCP, option, value)
+    return created
+
+
+def load_identity(context: ssl.SSLContext, pem: bytes) -> None:
+    """A certificate and its key. The ssl module reads them from paths only, and a key must not touch a disk."""
+    with open(os.memfd_create("identity"), "wb", buffering=0) as file:
+        file.write(pem)
+        context.load_cert_chain(f"/proc/self/fd/{file.fileno()}", password="")
+
+
+async def read_all(reply: aiohttp.ClientResponse) -> bytes:
+    body = bytearray()
+    async for chunk in reply.content.iter_any():
+        body += chunk
+        if len(body) > MAX_REPLY_BYTES:
+            raise ValueError(f"its reply is over {MAX_REPLY_BYTES >> 20} MiB")
+    return bytes(body)
+
+
+async def read_lines(
+    reply: aiohttp.ClientResponse,
+    quiet_seconds: float | None = None,
+    on_quiet: Callable[[], Awaitable[object]] | None = None,
+) -> AsyncIterator[bytes]:
+    buffer = b""
+    while True:
+        try:
+            async with asyncio.timeout(quiet_seconds) as quiet:
+                chunk = await reply.content.readany()
+        except TimeoutError:
+            if not (on_quiet and quiet.expired()):
+                raise
+            await on_quiet()
+            continue
+        if not chunk:
+            return
+        *lines, buffer = (buffer + chunk).split(b"\n")
+        if len(buffer) > MAX_REPLY_BYTES:
+            raise ValueError(f"an event is over {MAX_REPLY_BYTES >> 20} MiB")
+        for line in filter(None, lines):
+            yield line
+
+
+def describe(error: BaseException) -> str:
+    """One line for the operator."""
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        cause = error.certificate_error
+        return f"its certificate is not trusted ({getattr(cause, 'verify_message', cause)})"
+    if isinstance(error, TimeoutError):
+        return "no answer in time"
+    if isinstance(getattr(error, "os_error", error), ConnectionRefusedError):
+        return "it refuses connections"
+    return " ".join(str(error).split())[:200] or type(error).__name__

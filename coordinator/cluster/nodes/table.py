@@ -1,0 +1,57 @@
+"""What is known of the other nodes, and the workers that follow from it. No I/O."""
+
+from collections.abc import Collection, Iterable, Mapping
+
+from coordinator.cluster.discovery.found import Found
+from coordinator.cluster.nodes.messages import Report
+from ipc.workers import WorkerSpec
+
+
+class NodeTable:
+    def __init__(self, own: int, reports: Iterable[Report] = ()) -> None:
+        self._own = own
+        self._absent_since: dict[int, float] = {}
+        self.reports: dict[int, Report] = {}
+        self.linked: set[int] = set()  # with the coordinator that decides for us
+        self.adopt(reports, ())
+
+    def adopt(self, reports: Iterable[Report], linked: Collection[int]) -> None:
+        self.reports = {report.node: report for report in reports if report.node != self._own}
+        self.linked = self.reports.keys() & linked
+        self._absent_since.clear()
+
+    def heard(self, report: Report) -> None:
+        self.reports[report.node] = report
+        self.linked.add(report.node)
+        self._absent_since.pop(report.node, None)
+
+    def left(self, node: int) -> None:
+        self.linked.discard(node)
+        if node in self.reports and self.reports[node].stopping:
+            del self.reports[node]
+
+    def expire(self, in_line: Collection[int], patience: float, now: float) -> bool:
+        """Forgets the nodes that have left. Call it only while `in_line` is current. True when it forgot any."""
+        absent = self.reports.keys() - self.linked
+        self._absent_since = {node: self._absent_since.get(node, now) for node in absent}
+        gone = [node for node, since in self._absent_since.items() if node not in in_line and now - since >= patience]
+        for node in gone:
+            del self.reports[node], self._absent_since[node]
+        return bool(gone)
+
+    def workers(self, registered: Mapping[int, Found], own_upstreams: Iterable[WorkerSpec]) -> Found:
+        """A node's own report is fuller and fresher than what it `registered` in etcd."""
+        found = Found()
+        for node in sorted((self.reports.keys() | registered.keys()) - {self._own}):
+            part = self.reports.get(node) or registered[node]
+            found.workers += part.workers
+            found.states |= part.states
+            if node not in self.linked:  # Engines have probes. A generator has only its node's word.
+                doubtful = (w.id for w in part.workers if w.kind == "generator" and part.states[w.id] == "ready")
+                found.states |= dict.fromkeys(doubtful, "backoff" if node in self.reports else "starting")
+        # Nodes with one config file all list the same upstreams.
+        listed = {worker.id for worker in own_upstreams}
+        for _, report in sorted(self.reports.items()):
+            found.workers += (worker for worker in report.upstreams if worker.id not in listed)
+            listed.update(worker.id for worker in report.upstreams)
+        return found

@@ -1,0 +1,110 @@
+"""What a fleet settles before it starts as a node of a cluster: its id, its address and its ports."""
+
+import contextlib
+import fcntl
+import hashlib
+import itertools
+import os
+import secrets
+import socket
+from collections.abc import Callable
+from dataclasses import replace as replace_loaded
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from fleet.settings.cluster import contacts
+from fleet.settings.engines import fixed_ports, free_ports
+from fleet.settings.load import Loaded
+from fleet.settings.schema import Settings
+from fleet.settings.tree import Node
+from ipc.addresses import host_port, is_loopback
+from ipc.settings.cluster import ClusterSettings, NodeSettings
+
+
+def take_seat(state_dir: str, cleanup: contextlib.ExitStack) -> str:
+    """The file that remembers this node's id. Fleets that share a state directory each lock their own."""
+    Path(state_dir).mkdir(0o700, parents=True, exist_ok=True)
+    for seat in itertools.count():
+        path = Path(state_dir, f"node.{seat}.json" if seat else "node.json")
+        lock = cleanup.enter_context(path.with_suffix(".lock").open("ab"))
+        with contextlib.suppress(BlockingIOError):
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            break
+    return str(path)
+
+
+def settle(
+    loaded: Loaded, node_file: str, memory: dict[str, Any], ports: dict[str, int], progress: Callable[[str], None]
+) -> tuple[Loaded, NodeSettings]:
+    """Runs in the planner. `memory` and `ports` gain what must stay the same through reloads."""
+    from fleet.supervisor.node_id import claim_id  # The supervisor itself loads neither aiohttp nor cryptography.
+
+    settings, place = loaded.settings, loaded.tree.find("cluster")
+    cluster = settings.cluster
+    membership = [cluster.is_node, cluster.name, bool(cluster.etcd), bool(cluster.coordinator_url)]
+    if not node_file or memory.setdefault("membership", membership) != membership:
+        raise place.error("a running fleet cannot join, leave or change its cluster; restart it")
+    if cluster.advertise or "address" not in memory:
+        memory["address"] = _address(cluster, place)
+    address = memory["address"]
+    if not (cluster.secret or is_loopback(address)):
+        raise place.error(f"this node's address, {address}, is beyond loopback, so the cluster needs a secret")
+    if "id" not in memory:
+        memory["id"], memory["token"] = claim_id(cluster, address, Path(node_file), place, progress)
+        memory["life"] = secrets.token_hex(8)
+    link_port, proxy_port = (cluster.port, cluster.port + 1) if cluster.port else _pick_ports(settings, ports)
+    # KV peers hash their secret plainly, so they get one that says nothing about the cluster's.
+    kv_secret = settings.kv_transfer.secret or _derived(cluster)
+    kv_port = settings.kv_transfer.port or (cluster.port and cluster.port + 2)
+    kv_transfer = replace(settings.kv_transfer, host=address, port=kv_port, secret=kv_secret)
+    node = NodeSettings(
+        id=memory["id"],
+        token=memory["token"],
+        life=memory["life"],
+        address=address,
+        link_port=link_port,
+        proxy_url=f"tcp://{host_port(address, proxy_port)}",
+        state_dir=os.path.dirname(node_file),
+    )
+    return replace_loaded(loaded, settings=replace(settings, kv_transfer=kv_transfer)), node
+
+
+def _derived(cluster: ClusterSettings) -> str:
+    return hashlib.scrypt((cluster.secret or "").encode(), salt=b"fleet kv transfer", n=2**14, r=8, p=1).hex()
+
+
+def _pick_ports(settings: Settings, ports: dict[str, int]) -> tuple[int, int]:
+    taken = {settings.port, settings.coordinator_port, *ports.values()}
+    free = free_ports(taken.union(*map(fixed_ports, settings.engines)))
+    for name in ("/link", "/proxy"):
+        ports[name] = ports.get(name) or next(free)
+    return ports["/link"], ports["/proxy"]
+
+
+def _address(cluster: ClusterSettings, place: Node) -> str:
+    if cluster.advertise:
+        try:
+            family, address = _resolve(cluster.advertise, 0)
+            with socket.socket(family) as probe:
+                probe.bind(address)
+        except (OSError, UnicodeError):
+            raise place.find("advertise").error(f"{cluster.advertise} is not an address of this machine") from None
+        return str(address[0])
+    remote = [contact for contact in contacts(cluster) if not is_loopback(contact.host)]
+    for contact in remote:
+        # Connecting a datagram socket sends nothing; it only asks the kernel for the route.
+        with contextlib.suppress(OSError):
+            family, address = _resolve(contact.host, contact.port)
+            with socket.socket(family, socket.SOCK_DGRAM) as probe:
+                probe.connect(address)
+                return str(probe.getsockname()[0])
+    if remote:
+        raise place.error(f"{remote[0].host} does not resolve or has no route; check it, or set --advertise")
+    return "127.0.0.1"
+
+
+def _resolve(host: str, port: int) -> tuple[socket.AddressFamily, Any]:
+    family, _, _, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM), key=lambda found: found[0])
+    return family, address
