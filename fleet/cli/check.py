@@ -29,6 +29,6 @@ def check(sources: Sources) -> None:
         if name not in cached
     ]
     # A config is often checked on another machine than the one with the engines.
-    for warning in (*loaded.warnings, *missing_programs(loaded), *downloads):
+    for warning in (*loaded.warnings, *map(str, missing_programs(loaded)), *downloads):
         click.echo(f"Warning: {printable(warning)}", err=True)
     click.echo(f"# The settings are valid.\n{show(settings)}", nl=False)

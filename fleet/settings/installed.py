@@ -13,7 +13,7 @@ from fleet.generator.fetch import fetch_model, find_model
 from fleet.settings.fields import fields_of
 from fleet.settings.load import Loaded, model_source
 from fleet.settings.schema import Settings
-from fleet.settings.tree import Node
+from fleet.settings.tree import Node, SettingsError
 from ipc.settings.generation import LocalModel
 
 
@@ -40,15 +40,17 @@ def check_installed(loaded: Loaded) -> None:
             raise tree.find(name).error(problem)
 
 
-def missing_programs(loaded: Loaded) -> Iterator[str]:
-    for entry in loaded.settings.engines:
-        program, folder = entry.command[0], entry.working_dir or "."
+def missing_programs(loaded: Loaded) -> Iterator[SettingsError]:
+    for index, entry in enumerate(loaded.settings.engines):
+        program, folder, node = entry.command[0], entry.working_dir or ".", loaded.tree.find("engines", index)
+        if not entry.replicas or "{" in program:
+            continue
         if not os.path.isdir(folder):
-            yield f"{entry.name}: its working_dir, {folder}, is not a directory"
+            yield node.find("working_dir").error(f"{entry.name} cannot run in {folder}, which is not a directory")
         elif "/" in program and not shutil.which(os.path.join(folder, program)):
-            yield f"{entry.name}: {program} is not an executable file"
+            yield node.find("command").error(f"{entry.name} needs {program}, which is not an executable file")
         elif "/" not in program and not shutil.which(program, path=entry.env.get("PATH")):
-            yield f"{entry.name}: {program} is not on PATH"
+            yield node.find("command").error(f"{entry.name} needs {program}, which is not on PATH")
 
 
 def local_models(loaded: Loaded, progress: Callable[[str], None] | None) -> tuple[LocalModel, ...]:

@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from fleet.settings.installed import check_installed, local_models
+from fleet.settings.installed import check_installed, local_models, missing_programs
 from fleet.settings.load import Loaded, load
 from fleet.settings.tree import SettingsError
 from fleet.supervisor.calls import Note, Outcome
@@ -62,6 +62,8 @@ def answer(order: Order, progress: Callable[[str], None]) -> Plan:
     held = {name: value for name, value in asdict(order.held).items() if name in _FIXED}
     loaded = replace_loaded(loaded, settings=replace(loaded.settings, **held))
     check_installed(loaded)
+    for error in missing_programs(loaded):  # A roll would find out only after it had stopped a working engine.
+        raise error
     node = None
     if loaded.settings.cluster.is_node or memory.node:
         from fleet.supervisor.node import settle  # It brings an etcd client with it.

@@ -52,11 +52,11 @@ def test_the_proxy_runs_only_with_generators_and_they_share_the_cores(generated,
 
 
 def test_a_change_touches_only_the_processes_that_it_concerns(generated):
-    text = generated + "engines: [{name: e, command: [x, '{port}'], replicas: 2}]\n"
+    text = generated + "engines: [{name: e, command: [sh, '{port}'], replicas: 2}]\n"
     first, frontends = plan(text), {"frontend-0", "frontend-1"}
     assert changed(first, plan(text + "policy: round_robin\ndrain_timeout: 1", first)) == frontends
     assert changed(first, plan(text.replace("replicas", "max_in_flight: 1, replicas"), first)) == frontends
-    assert changed(first, plan(text.replace("[x", "[y"), first)) == {*frontends, "e-0", "e-1"}
+    assert changed(first, plan(text.replace("[sh", "[env"), first)) == {*frontends, "e-0", "e-1"}
     assert changed(first, plan(text + "max_context: 99", first)) == {*frontends, "generator-0"}
     assert changed(first, plan(text, first, {"generators": 2})) == {"generator-1"}
 
@@ -72,7 +72,7 @@ def test_replicas_get_their_own_ports_devices_and_files():
     text = """
 engines:
   - name: e
-    command: [x, "{port}", "--side={port:side}", '{"port": 1}', "{file:conf}"]
+    command: [sh, "{port}", "--side={port:side}", '{"port": 1}', "{file:conf}"]
     files: {conf: "{name} {replica} {port:side}"}
     replicas: 2
     devices: [4, 5, 6, 7]
@@ -86,6 +86,11 @@ engines:
     assert specs["e-1"].worker.url == f"http://127.0.0.1:{port}"
     assert specs["e-1"].worker.kv_events.endpoint == f"tcp://127.0.0.1:{side}"
     assert len({port, side, specs["e-0"].command.argv[1], specs["e-0"].command.argv[2].removeprefix("--side=")}) == 4
+
+
+def test_a_missing_program_is_refused_before_anything_is_touched():
+    with pytest.raises(SettingsError, match=r"fleet\.yaml:3: e needs no-such-program, which is not on PATH"):
+        plan("engines:\n- name: e\n  command: no-such-program {port}")
 
 
 WHOLE = "drain_timeout: 5\nupstreams:\n- a:8300\napi_keys: [secret]\n"

@@ -152,7 +152,7 @@ def test_a_stalled_download_blocks_neither_status_nor_a_stop(tmp_path):
 @pytest.mark.parametrize(
     ("entry", "cause"),
     [
-        ({"command": ["no-such-program", "{port}"]}, "e-0 cannot start: no-such-program: No such file or directory"),
+        ({"command": ["./{name}", "{port}"]}, "e-0 cannot start: ./e-0: No such file or directory"),
         ({"command": ["sh", "-c", "echo out of memory; exit 7", "{port}"]}, "e-0 exited with code 7\n  out of memory"),
         ({"command": ["sh", "-c", "sleep 600", "{port}"], "start_timeout": 0.3}, "e-0 was not ready within 0.3 s"),
     ],
