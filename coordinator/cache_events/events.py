@@ -91,7 +91,8 @@ def _from_zmq(event: _ZmqEvent) -> Event | None:
     if event.ownership is not None or event.kv_cache_spec_sliding_window:
         return None
     hashes, tier = event.block_hashes, (event.medium or "GPU", event.group_idx or 0)
-    if not all(isinstance(block, int | bytes | str) for block in (*hashes, event.parent_block_hash or 0)):
+    parents = () if event.parent_block_hash is None else (event.parent_block_hash,)
+    if not all(isinstance(block, int | bytes | str) for block in (*hashes, *parents)):
         raise ValueError("a block hash must be a number or bytes")
     if event.type == "BlockRemoved":
         return Removed(hashes, tier)

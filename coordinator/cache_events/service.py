@@ -20,6 +20,8 @@ from ipc.workers import KvEventSource, Worker, WorkerSpec
 
 _FAULT_SECONDS = 60  # how long a fault stays among the warnings
 
+GeneratorFeed = Callable[[WorkerSpec, Apply, Warn], Coroutine[Any, Any, None]]
+
 log = logging.getLogger(__name__)
 
 
@@ -58,8 +60,8 @@ class CacheEvents:
         """`on_change` is called when an event has changed `token_blocks()`."""
         self._router, self._on_change, self._session = router, on_change, session
         # A cluster replaces this, since another node's generators publish only to that node.
-        self.generator_feed: Callable[[WorkerSpec, Apply, Warn], Coroutine[Any, Any, None]] = lambda spec, apply, warn: (
-            follow_generator(run_dir, spec.id.rpartition("/")[2], apply, warn)
+        self.generator_feed: GeneratorFeed = lambda spec, apply, warn: follow_generator(
+            run_dir, spec.id.rpartition("/")[2], apply, warn
         )
         self._feeds: dict[str, _Feed] = {}
         self._untokenized: list[str] = []

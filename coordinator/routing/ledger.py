@@ -56,15 +56,14 @@ class Request(Struct, gc=False, eq=False):
     refusal: Refused | None = None
     expires_at: float = inf
     charge: "Charge | None" = None
-    # Per candidate, in a row: the worker, its matched landmarks, requests in flight, pending tokens and score.
-    notes: list[Any] | None = None
+    notes: list[Any] | None = None  # flat, as that is cheapest to write; see `records.noted`
     reason: str = ""
     depth: int = -1  # the landmarks that its worker holds
     cached_tokens: int = 0
     work: int = 0  # prompt tokens still booked
     due_at: float = 0.0  # when its prefill should end; set only if no first token will show that
     stamp: Stamp | None = None  # while its prefixes are booked and not yet confirmed
-    incarnation: int = 0
+    epoch: int = 0  # its worker's
     lesson: "Lesson | None" = None
 
     @property
@@ -93,7 +92,7 @@ class Candidate:
     """A worker as routing sees it. `id`, `in_flight`, `pending_tokens` and `cached_tokens` are for policies."""
 
     __slots__ = (
-        *("id", "incarnation", "limit", "fed", "pools", "in_flight", "last_turn", "cache", "capacity"),
+        *("id", "incarnation", "epoch", "limit", "fed", "pools", "in_flight", "last_turn", "cache", "capacity"),
         *("booked", "watched", "unwatched", "backlog", "backlog_at", "prefilled_at"),
         *("prefill_rate", "prefill_cost", "decode_cost", "decode_step", "prefill_times", "decode_times"),
         *("decode_load", "load_offset", "usual_load"),
@@ -102,6 +101,7 @@ class Candidate:
     def __init__(self, worker_id: str, openings: Openings) -> None:
         self.id = worker_id
         self.incarnation = -1
+        self.epoch = 0  # Counts restarts. An id that is removed and comes back may repeat an incarnation.
         self.limit = inf
         self.fed = False  # A prefill worker does its prompt work.
         self.pools: list[Pool] = []
@@ -159,7 +159,7 @@ class Candidate:
         if blocks := request.blocks:
             cache, depth = self.cache, request.depth
             request.cached_tokens = cached = cache.cached_tokens(request.key, blocks, depth)
-            request.incarnation = self.incarnation
+            request.epoch = self.epoch
             cache.written += work - cached
             request.stamp = stamp = Stamp(cache.written, len(blocks), work)
             if depth < len(blocks):
@@ -194,7 +194,7 @@ class Candidate:
             request.stamp = None
             if not done:
                 self.cache.take_back(request.blocks[request.depth :], stamp)
-            elif request.depth and request.incarnation == self.incarnation:
+            elif request.depth and request.epoch == self.epoch:
                 self.cache.add(request.blocks, stamp)
         if work := request.work:
             request.work = 0
@@ -218,6 +218,7 @@ class Candidate:
     def restart(self, incarnation: int) -> None:
         """Its cache and speeds are unknown again. Its requests count until their owners finish them."""
         self.incarnation = incarnation
+        self.epoch += 1
         self.cache.clear()
         self.cache.horizon = inf
         self.capacity = Capacity()

@@ -1,6 +1,6 @@
 """What recent requests looked like, worked out on demand from the ledger's own entries."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from math import inf
 from typing import Any
 
@@ -11,7 +11,6 @@ from coordinator.routing.prefixes import tokens_in
 from coordinator.routing.shortlist import SMALL_POOL
 
 RECORDS = 2048
-_NOTE_WIDTH = 5
 
 
 def take_notes(request: Request, workers: Sequence[Candidate], chosen: Candidate, now: float) -> None:
@@ -23,6 +22,12 @@ def take_notes(request: Request, workers: Sequence[Candidate], chosen: Candidate
     for worker in shown if chosen in shown else (chosen, *shown):
         depth = request.depth if worker is chosen else worker.match(request)
         notes += (worker, depth, worker.in_flight, worker.pending_tokens(now), None)
+
+
+def noted(request: Request) -> Iterator[tuple[Candidate, int, int, float, float | None]]:
+    """Each candidate with its matched landmarks, requests in flight, pending tokens and score."""
+    notes = iter(request.notes or ())
+    return zip(notes, notes, notes, notes, notes, strict=True)
 
 
 def slim(request: Request) -> None:
@@ -71,10 +76,9 @@ def _outcome(request: Request) -> str:
 
 
 def _selection(request: Request) -> dict[str, Any]:
-    tokens, notes, finish = request.key.num_tokens, request.notes or [], request.finish
+    tokens, finish = request.key.num_tokens, request.finish
     candidates = []
-    for start in range(0, len(notes), _NOTE_WIDTH):
-        worker, depth, in_flight, pending, score = notes[start : start + _NOTE_WIDTH]
+    for worker, depth, in_flight, pending, score in noted(request):
         cached = request.cached_tokens if depth == request.depth else tokens_in(request.key, depth)
         candidates.append(
             {

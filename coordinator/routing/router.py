@@ -221,7 +221,7 @@ class Router:
             pool.next_lesson_at = max(pool.next_lesson_at, now - _LESSON_BURST * _LESSON_GAP) + _LESSON_GAP
             question = capacity.ask(worker.cache, request.key, request.blocks)
             request.lesson = Lesson(worker.pending_tokens(now), worker.load_seconds(now), question)
-            pool.speeds.observe(request, request.lesson)
+            pool.speeds.observe(worker, request, request.lesson)
         self._turn = worker.last_turn = self._turn + 1
         self._book(session, request, worker, now)
         return Selected(select.req_id, select.role, select.attempt, worker.id, request.cached_tokens)

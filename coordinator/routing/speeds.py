@@ -10,6 +10,7 @@ from statistics import median
 
 from coordinator.routing.estimates import Mean, Ratio
 from coordinator.routing.ledger import Candidate, Lesson, Request
+from coordinator.routing.tradeoff import Tradeoff
 from ipc.link import Finish
 
 # Bounds on the share of a token's time that is due to the other requests. Well-balanced workers differ too
@@ -21,9 +22,6 @@ _FIRST_PROMPT_TOKENS_PER_STEP = 100
 # A worker that has missed this many rounds is measured afresh: it may no longer be slow.
 _STALE_ROUNDS = 32
 _DECODE_WEIGHT = 0.3
-# How much slower tokens may come, for the sake of first tokens, than with load spread evenly.
-_TOLERATED_IMBALANCE = 0.02
-_MOST_CAUTION = 16.0
 
 
 class Speeds:
@@ -38,11 +36,10 @@ class Speeds:
         self._prompt, self._work, self._pending = Mean(), Mean(), Mean()
         self._reply_tokens, self._load = Mean(), Mean()
         self._load_variance, self._load_covariance = Mean(512), Mean(512)
-        self._imbalance = Mean(16)
-        self._caution = 1.0
+        self._tradeoff = Tradeoff()
         self._lessons = 0
 
-    def observe(self, request: Request, lesson: Lesson) -> None:
+    def observe(self, worker: Candidate, request: Request, lesson: Lesson) -> None:
         """Notes the traffic's shape, which is known before any reply."""
         self._prompt.add(request.key.num_tokens)
         self._pending.add(lesson.pending_tokens)
@@ -50,13 +47,14 @@ class Speeds:
         if not self._decodes:
             self.decode_weight = 1.0
             return
+        self._tradeoff.observe(request, worker)
         decode = 0.0
         if self.prompt_token_seconds:
             decode = self._reply_tokens.value * self.step_seconds / self.prompt_token_seconds
         # Halfway between weighing seconds alike, which would ignore the first token of a long reply, and
         # weighing each phase against its own length.
         weight = _DECODE_WEIGHT * sqrt(prefill * max(prefill, decode))
-        self.decode_weight = self._caution * weight / (1 + self.slowdown * self._load.value)
+        self.decode_weight = self._tradeoff.factor * weight / (1 + self.slowdown * self._load.value)
 
     def learn(self, worker: Candidate, request: Request, lesson: Lesson, finish: Finish, now: float) -> None:
         tokens = request.key.num_tokens
@@ -68,7 +66,7 @@ class Speeds:
             if finish.cached_tokens >= 0 and not worker.fed:
                 share = min(1.0, finish.cached_tokens / finish.prompt_tokens)
                 work = tokens * (1 - share)
-                if request.incarnation == worker.incarnation:
+                if request.epoch == worker.epoch:
                     worker.cache.written += max(0.0, request.cached_tokens - tokens * share)
                     if lesson.question:
                         worker.capacity.learn(worker.cache, lesson.question.age, share >= lesson.question.share)
@@ -137,7 +135,7 @@ class Speeds:
             if worker.last_turn < stale and not worker.in_flight:
                 worker.prefill_times, worker.decode_times = Ratio(), Ratio()
             if self.prompt_token_seconds:
-                worker.prefill_cost = worker.prefill_times.relative_to(self.prompt_token_seconds)
+                worker.prefill_cost = 1.0 if worker.fed else worker.prefill_times.relative_to(self.prompt_token_seconds)
                 worker.prefill_rate = 1 / (self.prompt_token_seconds * worker.prefill_cost)
             if self.step_seconds:
                 typical = self.step_seconds * (1 + self.slowdown * worker.usual_load)
@@ -145,21 +143,4 @@ class Speeds:
             # One more request is slowed by each of the others, and slows each of them as much.
             worker.decode_step = 2 * self.slowdown * worker.decode_cost
             worker.change_load(0, 0.0)
-        self._guard_pace(members)
-
-    def _guard_pace(self, members: Sequence[Candidate]) -> None:
-        """Gives decode load more weight for as long as tokens come slower than an even spread would give."""
-        total = sum(worker.in_flight for worker in members)
-        if not total:
-            return
-        each, extra = divmod(total, len(members))
-        share = extra / len(members)
-        even = (1 - share) * self._pace(each) + share * self._pace(each + 1)
-        possible = sum(even / worker.decode_cost for worker in members)
-        self._imbalance.add(possible / sum(self._pace(worker.in_flight) / worker.decode_cost for worker in members) - 1)
-        step = min(max((self._imbalance.value - _TOLERATED_IMBALANCE) * 2, -0.1), 0.1)
-        self._caution = min(max(self._caution * (1 + step), 1.0), _MOST_CAUTION)
-
-    def _pace(self, load: int) -> float:
-        """The tokens per step of a worker with this many requests."""
-        return load / (1 + self.slowdown * load)
+        self._tradeoff.adjust(members, self.slowdown)

@@ -41,8 +41,9 @@ class Gateway:
     It is ready once it relays a completion for `MODEL`.
     """
 
-    def __init__(self, template: str, upstreams: Sequence[str]) -> None:
+    def __init__(self, template: str, upstreams: Sequence[str], api_key: str | None = None) -> None:
         self._template, self._upstreams = template, upstreams
+        self._headers = {"authorization": f"Bearer {api_key}"} if api_key else None
         self.port, self.admin_port = _free_ports(2)
         self.url, self.admin_url = f"http://127.0.0.1:{self.port}", f"http://127.0.0.1:{self.admin_port}"
 
@@ -85,7 +86,7 @@ class Gateway:
     async def _wait_until_ready(self) -> None:
         deadline = time.monotonic() + _START_SECONDS
         body = {"model": MODEL, "prompt": "ready?", "max_tokens": 1}
-        async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(5)) as session:
+        async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(5), headers=self._headers) as session:
             while time.monotonic() < deadline and self._process.poll() is None:
                 with contextlib.suppress(aiohttp.ClientError, OSError):
                     async with session.post(f"{self.url}/v1/completions", json=body) as reply:

@@ -126,7 +126,7 @@ def _show(summary: dict[str, Any]) -> None:
         f"{summary['output_tokens_per_second']:,.0f} output tokens/s\n"
         f"Prompts: {summary['prompt_tokens_per_second']:,.0f} tokens/s, {summary['cache_hits']:.0%} cached\n"
     )
-    table = new_table("MILLISECONDS", ">MEAN", ">P50", ">P90", ">P99")
+    table = new_table("MILLISECONDS", ">MEAN", ">P50", ">P90", ">P99", "", wrap=True)
     for name, label in ("ttft", "Time to first token"), ("itl", "Inter-token time"), ("duration", "Whole request"):
         if summary[name]:
             table.add_row(label, *(f"{seconds * 1000:,.1f}" for seconds in summary[name].values()))

@@ -53,7 +53,7 @@ def _selection(selection: dict[str, Any]) -> Iterator[RenderableType]:
     if selection["excluded"]:
         facts.append(f"already tried {', '.join(selection['excluded'])}")
     yield plain("; ".join(facts))
-    table = new_table("WORKER", ">CACHED", ">IN FLIGHT", ">PENDING TOKENS", ">SCORE", "")
+    table = new_table("WORKER", ">CACHED", ">IN FLIGHT", ">PENDING TOKENS", ">SCORE", "", wrap=True)
     for candidate in selection["candidates"]:
         table.add_row(
             plain(candidate["worker"]),

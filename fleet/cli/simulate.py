@@ -57,7 +57,10 @@ def simulate(
     TRACE is in Mooncake's format: JSON lines with timestamp (ms), input_length, output_length and hash_ids.
     """
     policies = list(dict.fromkeys(policies or BUILT_IN))
-    speeds = [POSITIVE.convert(text, None, None) for text in worker_speeds.split(",")]
+    try:
+        speeds = [POSITIVE.convert(text, None, None) for text in worker_speeds.split(",")]
+    except click.BadParameter as error:
+        raise click.BadParameter(error.message, param_hint="--worker-speeds") from None
     if plot and plot.suffix.lower() != ".svg":
         raise click.BadParameter("the plot is SVG, so its name must end in .svg", param_hint="--plot")
     try:
@@ -87,7 +90,7 @@ def simulate(
 
 
 def _show(results: Sequence[Result]) -> None:
-    table = new_table("POLICY", ">HITS", ">TTFT MEAN", ">P50", ">P99", ">ITL MEAN", ">P99", ">BUSIEST")
+    table = new_table("POLICY", ">HITS", ">TTFT MEAN", ">P50", ">P99", ">ITL MEAN", ">P99", ">BUSIEST", "", wrap=True)
     for result in results:
         summary = result.summary()
         table.add_row(

@@ -20,7 +20,7 @@ from coordinator.routing.shortlist import SMALL_POOL, Shortlist
 from coordinator.routing.slow_start import SlowStart
 
 _UNCACHED_WEIGHT = 4.0
-# For a worker that a prefill worker feeds, uncached tokens are only moved, not computed.
+# On a worker that a prefill worker feeds, a cached token saves only its transfer.
 _TRANSFER_WEIGHT = 0.25
 # Even on an idle worker, staying fills one cache while others lie empty. That costs this share of the new
 # tokens, and at least this share of a copy.
@@ -60,7 +60,7 @@ class CacheAware:
             pending = worker.backlog - (now - worker.backlog_at) * worker.prefill_rate
             if pending < 0.0:
                 pending = -pending if worker.watched else 0.0
-            token_cost = _TRANSFER_WEIGHT if worker.fed else _UNCACHED_WEIGHT * worker.prefill_cost
+            token_cost = _UNCACHED_WEIGHT * worker.prefill_cost
             score = cold = pending * worker.prefill_cost + tokens * token_cost + decode_weight * worker.decode_load
             depth, cache = 0, worker.cache
             if first is not None and (first in (young := cache.young) or first in cache.old):
@@ -74,7 +74,7 @@ class CacheAware:
                 else:
                     depth = held
                 if depth:
-                    score -= cached * token_cost
+                    score -= cached * (_TRANSFER_WEIGHT if worker.fed else token_cost)
             notes += (worker, depth, worker.in_flight, pending, score)
             if score < best_score:
                 best, best_score, best_cold, best_depth = worker, score, cold, depth
@@ -82,7 +82,8 @@ class CacheAware:
                 idlest, idlest_cold, idlest_depth = worker, cold, depth
 
         if best_depth > idlest_depth:
-            lost = best_cold - idlest_cold
+            # A prefix that already has many holders is likely to stay in demand.
+            lost = (best_cold - idlest_cold) * notes[1::5].count(best_depth)
             if self._worth_a_copy(request, best, best_depth, idlest_depth, lost):
                 best, best_depth = idlest, idlest_depth
                 request.reason = "its prefix is in demand, so one more worker takes a copy"
