@@ -3,23 +3,32 @@
 from collections.abc import Sequence
 from operator import attrgetter
 
+from msgspec import Struct
+
 from coordinator.routing.ledger import Candidate, Request
 from coordinator.routing.recent import RecentMap
 
 SMALL_POOL = 16  # Up to this many are all scored.
 _SAMPLED = 6
 _REMEMBERED = 2
-_HOLDERS = 3
 _HINTS = 2**15
 
 _load = attrgetter("in_flight", "booked")
+
+
+class _Holders(Struct, gc=False):
+    """Worker ids, the latest first. Tuples in their thousands would make garbage collections long."""
+
+    first: str
+    second: str = ""
+    third: str = ""
 
 
 class Shortlist:
     """The latest workers to get the prompt's prefixes, the next of a rotation, and the last list's idlest."""
 
     def __init__(self) -> None:
-        self._holders: RecentMap[tuple[str, ...]] = RecentMap(_HINTS)
+        self._holders: RecentMap[_Holders] = RecentMap(_HINTS)
         self._idlest: list[Candidate] = []
         self._by_id: dict[str, Candidate] = {}
         self._members: list[Candidate] = []
@@ -37,7 +46,7 @@ class Shortlist:
         stages = 0
         for block in _signposts(request.blocks):
             if holders := self._holders.get(block):
-                extra += [self._by_id[name] for name in holders if name in self._by_id]
+                extra += filter(None, map(self._by_id.get, (holders.first, holders.second, holders.third)))
                 if (stages := stages + 1) == 2:
                     break
         for worker in extra:
@@ -47,13 +56,14 @@ class Shortlist:
 
     def remember(self, request: Request, picked: Sequence[Candidate], chosen: Candidate) -> None:
         self._idlest = sorted(picked, key=_load)[:_REMEMBERED]
-        alone = (chosen.id,)
+        alone = _Holders(chosen.id)
         for block in _signposts(request.blocks):
             holders = self._holders.get(block)
             if holders is None:
-                self._holders.set(block, alone)
-            else:
-                self._holders.set(block, holders if chosen.id in holders else alone + holders[: _HOLDERS - 1])
+                holders = alone
+            elif chosen.id not in (holders.first, holders.second, holders.third):
+                holders = _Holders(chosen.id, holders.first, holders.second)
+            self._holders.set(block, holders)
 
 
 def _signposts(blocks: list[int]) -> list[int]:

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from msgspec import Struct
+
 from coordinator.routing.ledger import Candidate, Request
 from coordinator.routing.policies.cache_aware import CacheAware
 from coordinator.routing.recent import RecentMap
@@ -12,9 +14,14 @@ _FACTOR = 1.5
 _SLACK = 8
 
 
+class _Pin(Struct, gc=False):
+    worker: str
+    incarnation: int
+
+
 class Conversation:
     def __init__(self) -> None:
-        self._pins: RecentMap[tuple[str, int]] = RecentMap(_CONVERSATIONS)
+        self._pins: RecentMap[_Pin] = RecentMap(_CONVERSATIONS)
         self._fallback = CacheAware()
 
     def choose(self, request: Request, workers: Sequence[Candidate], now: float) -> Candidate:
@@ -23,7 +30,7 @@ class Conversation:
         # Ids are the clients' own, so two API keys may well use the same.
         name = hash((request.tenant, request.key.conversation_id))
         pin = self._pins.get(name)
-        chosen = pin and next((w for w in workers if w.id == pin[0] and w.incarnation == pin[1]), None)
+        chosen = next((w for w in workers if pin and w.id == pin.worker and w.incarnation == pin.incarnation), None)
         if not chosen:
             chosen = self._fallback.choose(request, workers, now)
         elif _overloaded(chosen, workers):
@@ -31,7 +38,7 @@ class Conversation:
             request.reason = "its conversation's worker was overloaded"
         else:
             request.reason = "its conversation is pinned there"
-        self._pins.set(name, (chosen.id, chosen.incarnation))
+        self._pins.set(name, _Pin(chosen.id, chosen.incarnation))
         return chosen
 
 
