@@ -38,6 +38,9 @@ def wait_until(condition, what="the condition", timeout=30):
 class Fleet:
     """`with Fleet(tmp_path, "--upstream", url, config={...}) as fleet:` starts two frontends and waits for them."""
 
+    program = FLEETCTL
+    prefix = ()  # a command that runs `fleetctl up`, such as `ip netns exec NAME`
+
     def __init__(self, directory, *flags, config=None, env=None, wait=True):
         self.directory = Path(directory)
         self.directory.mkdir(parents=True, exist_ok=True)
@@ -58,7 +61,7 @@ class Fleet:
 
     def __enter__(self):
         with self.log_path.open("ab") as log:
-            command = [FLEETCTL, "up", "-c", str(self.config_path), *self.flags]
+            command = [*self.prefix, self.program, "up", "-c", str(self.config_path), *self.flags]
             self.process = subprocess.Popen(command, stdout=log, stderr=log, env=self.env, start_new_session=True)
         try:
             if self.wait:
@@ -122,7 +125,7 @@ class Fleet:
         )
 
     def ctl(self, *arguments):
-        command = [FLEETCTL, *map(str, arguments), "--run-dir", str(self.run_dir)]
+        command = [self.program, *map(str, arguments), "--run-dir", str(self.run_dir)]
         return subprocess.run(command, capture_output=True, text=True, env=self.env, timeout=90, check=False)
 
     def openai(self, api_key="unused"):

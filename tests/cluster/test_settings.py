@@ -1,0 +1,74 @@
+"""The `cluster` section, as `fleetctl check` and `up` read it."""
+
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from fleet.settings.load import load
+from fleet.settings.show import show
+from fleet.settings.sources import Sources
+from fleet.settings.tree import SettingsError
+
+SECRET = "sixteen characters or more"
+FAR = {"etcd": ["192.0.2.1"], "secret": SECRET}
+
+
+def read(tmp_path, cluster, **others):
+    path = tmp_path / "fleet.yaml"
+    path.write_text(yaml.safe_dump({"cluster": cluster, **others}))
+    return load(Sources.gather({}, str(path)))
+
+
+def test_etcd_urls_as_people_type_them_and_no_default_generator(tmp_path):
+    settings = read(tmp_path, {"etcd": ["localhost", "etcd://[::1]:1,http://127.0.0.1:2/"]}).settings
+    assert settings.cluster.etcd == ("http://localhost:2379", "http://[::1]:1", "http://127.0.0.1:2")
+    assert settings.generator_count == 0
+
+
+def test_secrets_come_from_a_file_and_are_never_shown(tmp_path):
+    (tmp_path / "secret").write_text(f"{SECRET}\n")
+    cluster = {"etcd": ["192.0.2.1"], "secret_file": "secret", "etcd_user": "u", "etcd_password": "hunter2"}
+    settings = read(tmp_path, cluster | {"engine_api_key": "hunter3", "trtllm_auth_key": "hunter4"}).settings
+    assert settings.cluster.secret == SECRET
+    assert SECRET not in show(settings) and "hunter" not in show(settings)
+
+
+@pytest.mark.parametrize(
+    ("cluster", "others", "message"),
+    [
+        ({"etcd": ["192.0.2.1"]}, {}, "needs a secret"),
+        ({"etcd": ["localhost"], "advertise": "192.0.2.2"}, {}, "needs a secret"),
+        ({"coordinator_url": "192.0.2.1:7000"}, {}, "needs a secret"),
+        ({"etcd": ["localhost"], "secret": "short"}, {}, "16 characters"),
+        ({"etcd": ["http://user:hunter2@localhost"]}, {}, "not an etcd URL"),
+        ({"etcd": ["localhost"], "coordinator_url": "localhost:1"}, {}, "not both"),
+        ({"coordinator_url": "localhost"}, {}, "needs a port"),
+        ({"etcd": ["localhost"], "advertise": "0.0.0.0"}, {}, "one address"),
+        ({"etcd": ["localhost"], "allow": ["office"]}, {}, "not a network"),
+        ({"etcd": ["localhost"], "etcd_user": "u"}, {}, "go together"),
+        ({"etcd": ["https://localhost"], "etcd_ca_file": "none.pem"}, {}, "none.pem"),
+        (FAR, {"upstreams": ["localhost:9"]}, "other nodes cannot reach"),
+        (FAR, {"engines": [{"name": "e", "command": ["e", "{port}"]}]}, "other nodes cannot reach e"),
+        ({"trtllm_uri": "http://192.0.2.1:8000"}, {}, "loopback"),
+        ({"trtllm_uri": "http://localhost:8000"}, {"host": "0.0.0.0"}, "loopback"),
+        ({"trtllm_uri": "http://localhost:9000"}, {}, "own port"),
+    ],
+)
+def test_mistakes_are_refused_with_their_place(tmp_path, cluster, others, message):
+    with pytest.raises(SettingsError, match=rf"fleet\.yaml:\d+: .*{message}") as refusal:
+        read(tmp_path, cluster, **others)
+    assert "hunter2" not in str(refusal.value)
+
+
+def test_an_engine_beyond_loopback_with_no_key_gets_a_warning(tmp_path):
+    loaded = read(tmp_path, FAR, engines=[{"name": "e", "command": ["e", "{port}"], "host": "0.0.0.0"}])
+    assert any("no api_key" in warning for warning in loaded.warnings)
+
+
+def test_a_fleet_with_no_cluster_settings_imports_none_of_it():
+    modules = "coordinator.__main__, frontends.process, fleet.cli.up, fleet.supervisor.planner"
+    wanted = "('coordinator.cluster', 'cryptography', 'fleet.supervisor.node', 'frontends.forwarding')"
+    code = f"import sys, {modules}; print([name for name in sys.modules if name.startswith({wanted})])"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "[]\n"
