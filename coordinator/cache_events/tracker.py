@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from coordinator.cache_events.events import BlockHash, Event, Removed, Stored, Tier
-from coordinator.routing.prefixes import ANNOUNCED, PrefixCache, is_landmark
+from coordinator.routing.prefixes import ANNOUNCED, OPENING_BLOCKS, PrefixCache, is_landmark
 from ipc.routing_key import namespace, token_hashes
 
 # Smaller blocks (SGLang's may be one token) are grouped, or a long prompt's key would be as long as itself.
@@ -100,8 +100,8 @@ class Tracker:
                     announced.append(chain)
             tiers = known.tiers | bit if known else bit
             shard[block] = _Entry(chain, start + whole, tuple(tokens[end - spare : end]), tiers)
-        if announced and not start:
-            self._cache.openings.mark(announced[0])
+        if start < OPENING_BLOCKS:
+            self._cache.openings.mark(announced)
         if announced and not self._own_hashes:
             self._compare(announced[0], is_prompt=event.parent is None or len(ours) > 1)
         self._cache.add(announced, ANNOUNCED)

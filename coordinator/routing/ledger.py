@@ -47,7 +47,7 @@ class Request(Struct, gc=False, eq=False):
     blocks: list[int]  # the key's landmarks
     pool: "Pool"
     arrived_at: float
-    familiar: bool = False  # False: no worker holds any of it
+    familiar: int = 0  # no worker holds more of its landmarks
     worker: "Candidate | None" = None  # None while it waits
     selected_at: float = 0.0
     first_token_at: float | None = None

@@ -6,6 +6,7 @@ is stamped with the number of tokens written so far, and counts as evicted once 
 the young one is full it replaces the old one. Both are small, so no resize holds up a selection.
 """
 
+import mmap
 from collections.abc import Iterable
 from math import inf
 
@@ -28,7 +29,9 @@ ANNOUNCED = Stamp(inf, 0, 0)
 FLEET_ENTRIES = 2**20
 WORKER_ENTRIES = 2**16
 DENSE_BLOCKS = 64
-_OPENING_SLOTS = 2**21
+OPENING_BLOCKS = 8
+_OPENING_MASK = 2**22 - 1
+_OPENING_MARKS = 2**19
 _TEXT_TOKENS = (0, *(end // BYTES_PER_TOKEN for end in TEXT_BLOCK_ENDS))
 
 
@@ -60,27 +63,35 @@ def tokens_in(key: RoutingKey, depth: int) -> int:
 
 
 class Openings:
-    """A filter of the first blocks of the fleet's last 250,000 or more distinct prompts.
+    """A filter of the first few blocks of the fleet's prompts, which keeps the last half million or more.
 
-    Most prompts that match nothing are known as such from it, with no search of every worker's entries.
+    It shows where a prompt leaves all earlier ones, with no search of every worker's entries.
     """
 
     __slots__ = ("_young", "_old", "_marks")
 
     def __init__(self) -> None:
-        self._young, self._old, self._marks = bytearray(_OPENING_SLOTS), bytearray(_OPENING_SLOTS), 0
+        self._young, self._old, self._marks = _zeroes(), _zeroes(), 0
 
-    def mark(self, block: int) -> bool:
-        """Returns whether the block may have been marked before."""
-        slot = block % _OPENING_SLOTS
-        if self._young[slot]:
-            return True
-        self._young[slot] = 1
-        seen = self._old[slot] == 1
-        self._marks += 1
-        if self._marks == _OPENING_SLOTS // 8:
-            self._young, self._old, self._marks = bytearray(_OPENING_SLOTS), self._young, 0
-        return seen
+    def mark(self, blocks: list[int]) -> int:
+        """Returns a bound on how many of the leading blocks any worker holds."""
+        young, bound, depth = self._young, len(blocks), 0
+        for block in blocks[:OPENING_BLOCKS]:
+            slot = block & _OPENING_MASK
+            if not young[slot]:
+                young[slot] = 1
+                self._marks += 1
+                if depth < bound and not self._old[slot]:
+                    bound = depth
+            depth += 1  # noqa: SIM113 (`enumerate` is slower)
+        if self._marks > _OPENING_MARKS:
+            self._young, self._old, self._marks = _zeroes(), young, 0
+        return bound
+
+
+def _zeroes() -> mmap.mmap:
+    """Unlike a bytearray, it takes neither time nor memory until it is used."""
+    return mmap.mmap(-1, _OPENING_MASK + 1, mmap.MAP_PRIVATE)
 
 
 class PrefixCache:

@@ -87,7 +87,7 @@ class Router:
         pool = (
             pools.by_name.get((select.model, select.role)) if select.pinned is None else pools.pinned.get(select.pinned)
         )
-        familiar = pools.openings.mark(blocks[0]) if blocks else False
+        familiar = pools.openings.mark(blocks)
         request = session.held[name] = Request(select, key, blocks, pool or pools.nobody, now, familiar)
         self._recent.append(request)
         answer = self._admit(session, request, now)
@@ -200,7 +200,7 @@ class Router:
         workers = pool.open_but(select.exclude) if select.exclude else pool.open
         if workers and (self._in_flight < self._fleet_limit or select.role == "context"):
             return self._place(session, request, workers, now)
-        request.familiar = True  # By its turn, a worker may hold it.
+        request.familiar = len(request.blocks)  # By its turn, a worker may hold it.
         self._queue.push(session, request)
         if len(self._queue.waiters) > self._limits.queue_size:
             # The last in line goes, not the newcomer: a key that fills the queue must not lock others out.

@@ -175,3 +175,24 @@ def test_a_selection_scores_a_bounded_number_of_workers(count):
         answer = rig.select(prompt(SYSTEM, text(n, 300)))
         assert len(rig.router.explain(answer.req_id)["selections"][0]["candidates"]) <= 16
     assert rig.loads() == [2] * count
+
+
+def test_the_filter_of_openings_forgets_only_what_goes_unused(monkeypatch):
+    monkeypatch.setattr(prefixes, "_OPENING_MARKS", 100)
+    openings, used, unused = prefixes.Openings(), list(range(1, 21)), [21, 22]
+    assert [openings.mark(blocks) for blocks in (used, unused, [1, 2, 23, 24], used)] == [0, 0, 2, 20]
+    for block in range(100, 400):
+        assert (openings.mark([block]), openings.mark(used)) == (0, 20)
+    assert openings.mark(unused) == 0
+
+
+def test_the_scoring_loops_matches_equal_a_plain_search():
+    rig, random, seen = Rig(6), Random(0), {f"w{n}": set() for n in range(6)}
+    for _ in range(600):
+        path = [random.randrange(2) for _ in range(random.randint(1, 12))]
+        hashes = [hash(tuple(path[: depth + 1])) % 2**64 for depth in range(len(path))]
+        answer = rig.serve(RoutingKey(16 * len(hashes), hashes, None, 16))
+        for candidate in rig.router.explain(answer.req_id)["selections"][0]["candidates"]:
+            held = sum(block in seen[candidate["worker"]] for block in hashes)
+            assert candidate["cached_share"] == round(held / len(hashes), 3)
+        seen[answer.worker].update(hashes)

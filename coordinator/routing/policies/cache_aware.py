@@ -46,35 +46,41 @@ class CacheAware:
         if slow_start.paced:
             workers = slow_start.ready(workers)
         key, blocks, decode_weight = request.key, request.blocks, request.pool.speeds.decode_weight
-        tokens = float(key.num_tokens)
-        first = blocks[0] if blocks and request.familiar else None
+        uncached = _UNCACHED_WEIGHT * key.num_tokens
         notes: list[Any] = []
         best = idlest = workers[0]
         best_score = best_cold = idlest_cold = inf
-        best_depth = idlest_depth = 0
-        # The last match found, as most holders of a prefix hold as much of it: its final block and the next.
-        held, cached, final, following = 0, 0.0, 0, first
+        depth = best_depth = idlest_depth = 0
+        # Most holders of a prefix hold as much of it. So the last match is tried first: its depth, the tokens
+        # that it covers, its final block and the one after, unless no worker has that.
+        following = None
+        if held := request.familiar:
+            cached, first, final = float(tokens_in(key, held)), blocks[0], blocks[held - 1]
 
         # The coordinator's hottest loop: `Candidate.pending_tokens` and the usual match are written out.
         for worker in workers:
             pending = worker.backlog - (now - worker.backlog_at) * worker.prefill_rate
             if pending < 0.0:
                 pending = -pending if worker.watched else 0.0
-            token_cost = _UNCACHED_WEIGHT * worker.prefill_cost
-            score = cold = pending * worker.prefill_cost + tokens * token_cost + decode_weight * worker.decode_load
-            depth, cache = 0, worker.cache
-            if first is not None and (first in (young := cache.young) or first in cache.old):
-                oldest = cache.written - cache.horizon
-                stamp = young.get(final)
-                if stamp is None or stamp.written < oldest or following in young or following in cache.old:
-                    depth = cache.depth(blocks, oldest, held)
-                    if depth and depth != held:
-                        held, cached = depth, float(tokens_in(key, depth))
-                        final, following = blocks[depth - 1], blocks[depth] if depth < len(blocks) else None
-                else:
+            score = cold = (pending + uncached) * worker.prefill_cost + decode_weight * worker.decode_load
+            if held:
+                cache = worker.cache
+                young = cache.young
+                if (
+                    (stamp := young.get(final)) is not None
+                    and stamp.written >= cache.written - cache.horizon
+                    and (following is None or (following not in young and following not in cache.old))
+                ):
                     depth = held
+                elif first in young or first in cache.old:
+                    depth = cache.depth(blocks, cache.written - cache.horizon, held)
+                    if depth and depth != held:
+                        held, cached, final = depth, float(tokens_in(key, depth)), blocks[depth - 1]
+                        following = blocks[depth] if depth < request.familiar else None
+                else:
+                    depth = 0
                 if depth:
-                    score -= cached * (_TRANSFER_WEIGHT if worker.fed else token_cost)
+                    score -= cached * (_TRANSFER_WEIGHT if worker.fed else _UNCACHED_WEIGHT * worker.prefill_cost)
             notes += (worker, depth, worker.in_flight, pending, score)
             if score < best_score:
                 best, best_score, best_cold, best_depth = worker, score, cold, depth
