@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 
 TICK_SECONDS = 0.25
+SWEEP_TICKS = 2  # for a check that visits every connection or request
 NEVER = float("inf")
 
 log = logging.getLogger(__name__)
@@ -13,12 +14,13 @@ log = logging.getLogger(__name__)
 
 class Clock:
     def __init__(self) -> None:
-        self._listeners: list[Callable[[float], None]] = []
+        self._listeners: list[tuple[int, Callable[[float], None]]] = []
+        self._ticks = 0
         self._skipped = False
 
-    def every_tick(self, listener: Callable[[float], None]) -> None:
+    def every(self, ticks: int, listener: Callable[[float], None]) -> None:
         """`listener` gets `time.monotonic()`."""
-        self._listeners.append(listener)
+        self._listeners.append((ticks, listener))
 
     def start(self) -> None:
         asyncio.get_running_loop().call_later(TICK_SECONDS, self._tick, time.monotonic() + TICK_SECONDS)
@@ -28,9 +30,12 @@ class Clock:
         now = time.monotonic()
         # After a stall of our own, peers only look silent: read what they sent before judging them.
         self._skipped = now - due > TICK_SECONDS and not self._skipped
-        if not self._skipped:
-            for listener in self._listeners:
-                try:
+        if self._skipped:
+            return
+        self._ticks += 1
+        for ticks, listener in self._listeners:
+            try:
+                if self._ticks % ticks == 0:
                     listener(now)
-                except Exception:
-                    log.exception("a deadline check failed")
+            except Exception:
+                log.exception("a deadline check failed")

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from frontends.backend import WorkerBackend
-from frontends.clock import Clock
-from frontends.lifecycle.accounting import MetersByModel
+from frontends.clock import SWEEP_TICKS, Clock
 from frontends.lifecycle.exchange import Exchange
+from frontends.lifecycle.meters import MetersByModel
 from frontends.lifecycle.retention import enforce_budget
 from frontends.lifecycle.retry_budget import RetryBudget
 from frontends.routing.dispatcher import SILENCE_SECONDS, Dispatcher
@@ -47,8 +47,10 @@ class Services:
         )
         self.dispatcher = Dispatcher(self.view, fallback)
         self.dispatcher.on_topology += (self.backend.on_topology, self._wake_exchanges)
-        for listener in (self._tick_exchanges, self.dispatcher.tick, self.backend.tick):
-            self.clock.every_tick(listener)
+        self.clock.every(SWEEP_TICKS, self._tick_exchanges)
+        self.clock.every(1, self.dispatcher.tick)
+        self.clock.every(SWEEP_TICKS, self.backend.tick)
+        self.clock.every(2 * SWEEP_TICKS, lambda _: enforce_budget(self.exchanges, settings.relay.resume_budget_bytes))
 
     async def start(self) -> None:
         """Returns once there is a topology: the coordinator's or, if it is away, the last that it wrote."""
@@ -78,7 +80,6 @@ class Services:
     def _tick_exchanges(self, now: float) -> None:
         for exchange in tuple(self.exchanges):
             exchange.tick(now)
-        enforce_budget(self.exchanges, self.settings.relay.resume_budget_bytes)
 
     def _wake_exchanges(self) -> None:
         for exchange in tuple(self.exchanges):

@@ -89,3 +89,5 @@ class Topology(Struct, frozen=True, kw_only=True, tag=0, array_like=True):
     token_blocks: dict[str, int] = field(default_factory=dict)
     # How many frontends share the limits when each has to enforce its own part.
     frontends: int = 1
+    # For a frontend whose own settings, in the midst of a reload, name a model that is not there.
+    aliases: dict[str, str] = field(default_factory=dict)

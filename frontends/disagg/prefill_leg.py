@@ -6,16 +6,15 @@ from frontends.disagg.replies import DONE, Documents, ReplyTooLarge, error_statu
 from frontends.errors import ApiError
 from frontends.lifecycle.delivery import WholeReply, worker_header
 from frontends.lifecycle.interfaces import JSON_HEADERS, Failure, Fault
-from frontends.lifecycle.reservation import outcome_of
+from frontends.lifecycle.reservation import outcome_of, outcome_of_fault
 from ipc.link import Outcome
 
 Setback = Failure | WholeReply  # the latter is an error reply
-_OUTCOMES = {Fault.UNREACHABLE: Outcome.UNREACHABLE, Fault.PATH_LOST: Outcome.CANCELLED}
 
 
 def outcome_for(setback: Setback) -> Outcome:
     if isinstance(setback, Failure):
-        return _OUTCOMES.get(setback.fault, Outcome.FAILED)
+        return outcome_of_fault(setback.fault)
     return outcome_of(setback.status)
 
 

@@ -1,17 +1,21 @@
-"""Counts each request once, when it ends: in the shared counters, the access log and the trace."""
+"""Counts each request once: in the shared counters, the access log and the trace."""
 
 import logging
-from bisect import bisect_left
+import time
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
+from frontends.headers import value_in
 from frontends.lifecycle.interfaces import Call
+from frontends.lifecycle.meters import Meters
 from frontends.lifecycle.usage import Counts
 from ipc import metrics
-from ipc.counters import Counters
+from ipc.workers import Worker
+
+if TYPE_CHECKING:
+    from frontends.services import Services
 
 CLIENT_LEFT = 499
-BUCKETS = metrics.REQUEST_SECONDS.buckets  # All the histograms have the same.
-SUM = metrics.REQUEST_SECONDS.width - 1
 
 access_log = logging.getLogger("fleet.access")
 
@@ -36,62 +40,51 @@ class Record:
     completion_tokens: int
 
 
-class Meters:
-    """One model's series, found once, so that counting is an addition in shared memory."""
+class Account:
+    __slots__ = ("route", "arrived_at", "meters", "_services", "_call", "_queued", "_first_token", "_span")
+    meters: Meters  # from `placed` on
 
-    def __init__(self, counters: Counters, model: str) -> None:
-        self.values = counters.values
-        self._counters = counters
-        self._model = model
-        self._requests: dict[tuple[str, int], int] = {}
-        if model:
-            self.queue = counters.index(metrics.QUEUE_SECONDS, model)
-            self.first_token = counters.index(metrics.FIRST_TOKEN_SECONDS, model)
-            self.inter_token = counters.index(metrics.INTER_TOKEN_SECONDS, model)
-            self._duration = counters.index(metrics.REQUEST_SECONDS, model)
-            self._prompt = counters.index(metrics.PROMPT_TOKENS, model)
-            self._cached = counters.index(metrics.CACHED_TOKENS, model)
-            self._completion = counters.index(metrics.COMPLETION_TOKENS, model)
+    def __init__(self, services: "Services", call: Call, route: str) -> None:
+        self.route = route
+        self.arrived_at = time.monotonic()
+        self._services = services
+        self._call = call
+        self._queued: float | None = None
+        self._first_token: float | None = None
+        self._span = services.tracer.begin(call) if services.tracer else None
 
-    def observe(self, histogram: int, seconds: float) -> None:
-        values = self.values
-        values[histogram + bisect_left(BUCKETS, seconds)] += 1
-        values[histogram + SUM] += seconds
+    def placed(self) -> None:
+        if self._queued is None:
+            self.meters = meters = self._services.meters[self._call.model]
+            self._queued = waited = time.monotonic() - self.arrived_at
+            meters.observe(meters.queue, waited)
 
-    def count(self, route: str, status: int, seconds: float, counts: Counts) -> None:
-        index = self._requests.get((route, status))
-        if index is None:
-            index = self._counters.index(metrics.REQUESTS, route, self._model, str(status))
-            self._requests[route, status] = index
-        values = self.values
-        values[index] += 1
-        if self._model:
-            self.observe(self._duration, seconds)
-            prompt, cached, completion = counts
-            if prompt > 0:
-                values[self._prompt] += prompt
-            if cached > 0:
-                values[self._cached] += cached
-            if completion > 0:
-                values[self._completion] += completion
+    def first_token(self, now: float) -> None:
+        if self._first_token is None:
+            self._first_token = now - self.arrived_at
+            self.meters.observe(self.meters.first_token, self._first_token)
 
-
-class MetersByModel(dict[str, Meters]):
-    """Keyed by served models only, and by "" for requests that never resolved to one."""
-
-    def __init__(self, counters: Counters) -> None:
-        self._counters = counters
-
-    def __missing__(self, model: str) -> Meters:
-        meters = self[model] = Meters(self._counters, model)
-        return meters
+    def close(self, status: int, cut: bool, counts: Counts, worker: Worker | None, failures: int) -> None:
+        services, call, seconds = self._services, self._call, time.monotonic() - self.arrived_at
+        services.meters[call.model].count(self.route, status, seconds, counts)
+        if cut:
+            services.counters.add(metrics.CUT_STREAMS, call.model)
+        if not (self._span or services.log_access):
+            return
+        names = (call.id, self.route, call.model, call.tenant)
+        times = (self._queued, self._first_token, seconds)
+        record = Record(*names, status, cut, worker.spec.id if worker else None, failures, *times, *counts)
+        if services.tracer and self._span:
+            services.tracer.end(self._span, record)
+        if services.log_access:
+            _log_access(call, record)
 
 
-def log_access(call: Call, record: Record, client_request_id: bytes) -> None:
+def _log_access(call: Call, record: Record) -> None:
     fields = {name: getattr(record, name) for name in record.__slots__}
     fields = {name: round(value, 4) if isinstance(value, float) else value for name, value in fields.items()}
     fields["request_id"] = str(record.request_id)  # It does not fit the double that JSON readers use.
-    if client_request_id != b"%d" % call.id:
+    if (client_request_id := value_in(call.headers, b"x-request-id")) != b"%d" % call.id:
         fields["client_request_id"] = client_request_id[:200].decode(errors="replace")
     shown = {name: value for name, value in fields.items() if value not in (None, "", -1)}
     access_log.info("request", extra={"fields": shown})

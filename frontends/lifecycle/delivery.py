@@ -10,9 +10,9 @@ import msgspec
 
 from frontends.errors import ApiError
 from frontends.headers import value_in
-from frontends.lifecycle.accounting import BUCKETS, SUM, Meters
 from frontends.lifecycle.event_stream import EventStream
 from frontends.lifecycle.interfaces import CHAT, COMPLETIONS, Call, Sink
+from frontends.lifecycle.meters import BUCKETS, SUM, Meters
 from frontends.lifecycle.sse import event_of
 
 # A JSON reply up to this size is sent whole, so that a failure in its middle can still be retried.
@@ -77,9 +77,7 @@ class Delivery:
         assert stream
         passed = stream.feed(data)
         if passed:
-            if not self.started:
-                self.start()
-            self.sink.write(passed)
+            (self.sink if self.started else self).write(passed)
         if not stream.heard:
             return False
         now, before = time.monotonic(), self.heard_at
@@ -102,10 +100,8 @@ class Delivery:
             if self._size <= _WHOLE_REPLY_BYTES or self.started:
                 return
             data, self._parts = b"".join(parts), None
-        if not self.started:
-            self.start()
         self.heard_at = time.monotonic()
-        self.sink.write(data)
+        self.write(data)
 
     def whole_body(self) -> bytes | None:
         """The leg's body, unless the client already has it."""
@@ -114,9 +110,11 @@ class Delivery:
             return None if self.started else b""
         return parts[0] if len(parts) == 1 else b"".join(parts)
 
-    def start(self) -> None:
-        self.started = True
-        self.sink.start(self.status, self.headers, None if self.relaying_events else self.length)
+    def write(self, data: bytes) -> None:
+        if not self.started:
+            self.started = True
+            self.sink.start(self.status, self.headers, None if self.relaying_events else self.length)
+        self.sink.write(data)
 
     def fail(self, call: Call, reply: WholeReply) -> None:
         """Ends with an error in whichever form the client can still see."""

@@ -15,14 +15,14 @@ from typing import TYPE_CHECKING, Any
 
 from frontends.disagg.handoff import Handoff
 from frontends.errors import ApiError
-from frontends.headers import value_in
-from frontends.lifecycle.accounting import CLIENT_LEFT, Record, log_access
+from frontends.lifecycle.accounting import CLIENT_LEFT, Account
 from frontends.lifecycle.continuation import expected_choices
 from frontends.lifecycle.delivery import Delivery, WholeReply, worker_header
 from frontends.lifecycle.intake import read_call
-from frontends.lifecycle.interfaces import CHAT, COMPLETIONS, JSON_HEADERS, TOKENIZE, Call, Failure, Fault, Leg, Sink
+from frontends.lifecycle.interfaces import JSON_HEADERS, Call, Failure, Fault, Leg, Sink
+from frontends.lifecycle.preparation import prepare
 from frontends.lifecycle.recovery import Recovery, Step
-from frontends.lifecycle.reservation import Reservation, outcome_of
+from frontends.lifecycle.reservation import Reservation, outcome_of, outcome_of_fault
 from frontends.lifecycle.usage import UNREPORTED, Counts, counts_in_reply
 from frontends.routing.view import ModelView
 from ipc.link import Outcome, Refusal
@@ -35,7 +35,6 @@ if TYPE_CHECKING:
 _HEAD_HOLD_SECONDS = 0.25
 # How long a leg may stay silent on a worker that the coordinator has found unresponsive.
 _UNRESPONSIVE_SILENCE_SECONDS = 3.0
-_OUTCOMES = {Fault.UNREACHABLE: Outcome.UNREACHABLE, Fault.PATH_LOST: Outcome.CANCELLED}
 
 log = logging.getLogger(__name__)
 
@@ -45,10 +44,8 @@ class Exchange:
         "call",
         "delivery",
         "_services",
-        "_route",
         "_role",
         "_exclude",
-        "_meters",
         "_reservation",
         "_worker",
         "_leg",
@@ -57,11 +54,8 @@ class Exchange:
         "_parked",
         "_paused",
         "_closed",
-        "_arrived_at",
         "_sent_at",
-        "_queue_seconds",
-        "_first_token_seconds",
-        "_span",
+        "_account",
     )
 
     def __init__(self, services: "Services", call: Call, route: str, sink: Sink) -> None:
@@ -69,7 +63,6 @@ class Exchange:
         self.call = call
         self.delivery = Delivery(sink)
         self._services = services
-        self._route = route
         self._role: Role = "any"
         self._exclude: tuple[str, ...] = ()
         self._reservation: Reservation | None = None
@@ -78,10 +71,7 @@ class Exchange:
         self._task: asyncio.Task[None] | None = None
         self._recovery: Recovery | None = None
         self._parked = self._paused = self._closed = False
-        self._arrived_at = time.monotonic()
-        self._queue_seconds: float | None = None
-        self._first_token_seconds: float | None = None
-        self._span = services.tracer.begin(call) if services.tracer else None
+        self._account = Account(services, call, route)
         services.exchanges.add(self)
         services.retry_budget.requests += 1
 
@@ -101,7 +91,7 @@ class Exchange:
             return
         self._role = model.role
         if model.generator_ids or model.token_block:
-            self._spawn(self._tokenize(model))
+            self._spawn(self._prepare(model))
         else:
             self._select()
 
@@ -138,10 +128,7 @@ class Exchange:
 
     def on_selected(self, reservation: Reservation, worker: Worker) -> None:
         self._worker = worker
-        if self._queue_seconds is None:
-            self._meters = meters = self._services.meters[self.call.model]
-            self._queue_seconds = waited = time.monotonic() - self._arrived_at
-            meters.observe(meters.queue, waited)
+        self._account.placed()
         if self._recovery and self._recovery.must_continue:
             self._spawn(self._continue(self._recovery, worker))
         else:
@@ -161,7 +148,7 @@ class Exchange:
         delivery = self.delivery
         if not delivery.relaying_events:
             delivery.body(data)
-        elif not delivery.events(data, self._meters):
+        elif not delivery.events(data, self._account.meters):
             self._attend_to_stream()
 
     def on_end(self) -> None:
@@ -169,9 +156,7 @@ class Exchange:
         if delivery.relaying_events:
             assert delivery.stream
             if not delivery.stream.done and (last := delivery.stream.last_event()):
-                if not delivery.started:
-                    delivery.start()
-                delivery.sink.write(last)
+                delivery.write(last)
             self._end_stream(Failure(Fault.BROKEN, "its stream ended early"), tidy=True)
             return
         status, body = delivery.status, delivery.whole_body()
@@ -210,7 +195,7 @@ class Exchange:
                 self._time_out(f"it was silent for {timeouts.silence:g} s")
                 return
         elif not self.call.stream:
-            if now - self._arrived_at > timeouts.request:
+            if now - self._account.arrived_at > timeouts.request:
                 self._release(leg.expire() if isinstance(leg, Handoff) else Outcome.FAILED)
                 self.give_up(ApiError(504, f"No reply came in {timeouts.request:g} s.", code="timeout"))
                 return
@@ -218,8 +203,7 @@ class Exchange:
             self._time_out(f"it gave no first token in {timeouts.first_token:g} s")
             return
         elif delivery.relaying_events and not delivery.started and silent > _HEAD_HOLD_SECONDS:
-            delivery.start()
-            delivery.sink.write(b"")
+            delivery.write(b"")
         unwell = silent > _UNRESPONSIVE_SILENCE_SECONDS and worker in services.view.unresponsive
         if unwell and self._recover().should_leave_unresponsive(worker):
             self.on_failure(Failure(Fault.TIMEOUT, "it stopped responding"))
@@ -233,28 +217,15 @@ class Exchange:
 
     # The steps.
 
-    async def _tokenize(self, model: ModelView) -> None:
-        call, generators = self.call, self._services.generators
-        generative = call.path in (CHAT, COMPLETIONS)
-        if model.generator_ids and generators and call.path == TOKENIZE:
-            body = await generators.tokenize(call)
-            self._task = None
-            self._close(200, Outcome.OK)
-            self.delivery.sink.reply(200, JSON_HEADERS, body)
-            return
-        if model.generator_ids and generators and generative:
-            await generators.prepare(call)
-        elif model.engine_ids:
-            self._exclude = model.generator_ids
-            if generators and generative and model.token_block:
-                await generators.key_by_tokens(call, model.token_block)
-        elif generative:
-            raise ApiError(503, f"This node has no tokenizer for {model.name!r}; start it with that `--model`.")
-        else:
-            raise ApiError(404, f"{model.name!r} runs on generators, which do not serve {self._route}.", param="model")
-        call.key.conversation_id = call.conversation
+    async def _prepare(self, model: ModelView) -> None:
+        reply = await prepare(self.call, self._account.route, model, self._services.generators)
         self._task = None
-        self._select()
+        if reply is None:
+            self._exclude = () if self.call.generation else model.generator_ids
+            self._select()
+        else:
+            self._close(200, Outcome.OK)
+            self.delivery.sink.reply(200, JSON_HEADERS, reply)
 
     def _select(self) -> None:
         recovery = self._recovery
@@ -287,9 +258,7 @@ class Exchange:
         assert stream
         if delivery.heard_at and self._reservation and self._reservation.prefilling:
             self._reservation.first_token()
-            if self._first_token_seconds is None:
-                self._first_token_seconds = delivery.heard_at - self._arrived_at
-                self._meters.observe(self._meters.first_token, self._first_token_seconds)
+            self._account.first_token(delivery.heard_at)
             if self._recovery:
                 self._recovery.made_progress()
         if stream.error is not None:
@@ -299,9 +268,7 @@ class Exchange:
                 self._follow(Step.SELECT)
                 return
             self._close(status, Outcome.CANCELLED, cut=True)
-            if not delivery.started:
-                delivery.start()
-            delivery.sink.write(error)
+            delivery.write(error)
             delivery.sink.end()
         elif stream.overflowed:
             self.give_up(ApiError(502, "The worker sent an event that is too large to relay.", code="worker_failed"))
@@ -312,7 +279,7 @@ class Exchange:
             self._close(200, Outcome.OK)
             self.delivery.sink.end()
         else:
-            self._release(_OUTCOMES.get(failure.fault, Outcome.FAILED))
+            self._release(outcome_of_fault(failure.fault))
             self._follow(self._recover().after_failure(self._worker, failure))
 
     def _time_out(self, what: str) -> None:
@@ -359,26 +326,11 @@ class Exchange:
         if self._closed:
             return
         self._closed, self._parked = True, False
-        services, call, stream = self._services, self.call, self.delivery.stream
-        services.exchanges.discard(self)
+        stream = self.delivery.stream
+        self._services.exchanges.discard(self)
         if self._task:
             self._task.cancel()
         if stream:
             counts = stream.counts
         self._release(outcome, counts)
-        seconds = time.monotonic() - self._arrived_at
-        services.meters[call.model].count(self._route, status, seconds, counts)
-        if cut:
-            self._recover().count_cut()
-        if self._span or services.log_access:
-            self._report(status, cut, seconds, counts)
-
-    def _report(self, status: int, cut: bool, seconds: float, counts: Counts) -> None:
-        services, call = self._services, self.call
-        worker, failures = self.worker_id, self._recovery.setbacks if self._recovery else 0
-        times = (self._queue_seconds, self._first_token_seconds, seconds)
-        record = Record(call.id, self._route, call.model, call.tenant, status, cut, worker, failures, *times, *counts)
-        if services.tracer and self._span:
-            services.tracer.end(self._span, record)
-        if services.log_access:
-            log_access(call, record, value_in(call.headers, b"x-request-id"))
+        self._account.close(status, cut, counts, self._worker, self._recovery.setbacks if self._recovery else 0)

@@ -110,9 +110,6 @@ class Recovery:
             self._resuming = False
             self._services.counters.add(metrics.RESUMPTIONS, self._call.model)
 
-    def count_cut(self) -> None:
-        self._services.counters.add(metrics.CUT_STREAMS, self._call.model)
-
     async def remainder(self, worker: Worker) -> Call | bytes:
         """The request for the rest of the stream, or its closing events if no token is left to ask for."""
         stream = self._delivery.stream

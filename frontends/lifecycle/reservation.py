@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Protocol
 
 from frontends.errors import ApiError
-from frontends.lifecycle.interfaces import Call
+from frontends.lifecycle.interfaces import Call, Fault
 from frontends.lifecycle.usage import UNREPORTED, Counts
 from ipc.link import Outcome, Refusal
 from ipc.workers import Role, Worker
@@ -90,3 +90,7 @@ def outcome_of(status: int) -> Outcome:
     if status in (429, 503):
         return Outcome.BUSY
     return Outcome.REJECTED if status < 500 or status == 501 else Outcome.FAILED
+
+
+def outcome_of_fault(fault: Fault) -> Outcome:
+    return {Fault.UNREACHABLE: Outcome.UNREACHABLE, Fault.PATH_LOST: Outcome.CANCELLED}.get(fault, Outcome.FAILED)

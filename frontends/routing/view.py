@@ -25,7 +25,7 @@ class ModelView:
 
 class View:
     def __init__(self, aliases: dict[str, str]) -> None:
-        self.aliases = aliases
+        self.aliases = self._own_aliases = aliases
         self.topology = Topology()
         self.workers: dict[str, Worker] = {}
         self.models: dict[str, ModelView] = {}
@@ -48,6 +48,10 @@ class View:
             model.engine_ids = tuple(spec.id for spec in specs if spec.kind == "http")
             model.supervised = any(spec.supervised for spec in specs)
         self.models = models
+        self.aliases = {
+            alias: name if name in models else topology.aliases.get(alias, name)
+            for alias, name in self._own_aliases.items()
+        }
 
     def names(self) -> list[str]:
         return [*self.models, *(alias for alias, name in self.aliases.items() if name in self.models)]

@@ -5,6 +5,7 @@ from email.utils import formatdate
 
 from starlette.types import ASGIApp
 
+from frontends.clock import SWEEP_TICKS
 from frontends.errors import ApiError
 from frontends.headers import CONVERSATION_IDS, CREDENTIALS
 from frontends.lifecycle.exchange import Exchange
@@ -46,7 +47,7 @@ class Gateway:
         self._cors = Cors(settings.http.cors_origins) if settings.http.cors_origins else None
         self._second = 0
         self._tick(time.monotonic())
-        services.clock.every_tick(self._tick)
+        services.clock.every(SWEEP_TICKS, self._tick)
 
     def screen(self, request: Request) -> ApiError | None:
         """Judges a request by its head, before any of its body is kept."""

@@ -128,7 +128,7 @@ def test_an_engines_complaint_about_the_request_is_relayed_as_it_is(pair):
 
 def test_over_the_budget_a_stream_goes_on_but_is_not_resumed(pair):
     for engine in pair.engines:
-        engine.gap = 0.05
+        engine.gap = 0.08
     pair.scripts.append(breaks(30))
     stream = stream_of(pair, COMPLETIONS, completion("x" * 300_000, stream=True, max_tokens=40))
     assert stream.text == expected_text("x" * 300_000, 30)

@@ -45,8 +45,7 @@ class Bench:
         with tempfile.TemporaryDirectory(prefix="fleet-bench-") as scratch:
             command = f"taskset -c {self._core} {template}".replace("{scratch}", scratch)
             gateway = Gateway(command, self._upstreams, API_KEY)
-            servers = "".join(f"server {url.removeprefix('http://')};" for url in self._upstreams)
-            Path(scratch, "nginx.conf").write_text(_NGINX % {"dir": scratch, "servers": servers, "port": gateway.port})
+            _write_nginx_config(scratch, gateway.port, self._upstreams)
             async with gateway:
                 yield gateway
 
@@ -69,6 +68,11 @@ class Bench:
         cpu, done = gateway.cpu_seconds(), count()
         await asyncio.sleep(self._seconds)
         return (gateway.cpu_seconds() - cpu) / max(count() - done, 1) * 1e6
+
+
+def _write_nginx_config(directory: str, port: int, upstreams: list[str]) -> None:
+    servers = "".join(f"server {url.removeprefix('http://')};" for url in upstreams)
+    Path(directory, "nginx.conf").write_text(_NGINX % {"dir": directory, "servers": servers, "port": port})
 
 
 def _memory(gateway: Gateway) -> int:
