@@ -182,7 +182,8 @@ class Router:
         return records.explanation(req_id, self._recent, time.time() - time.monotonic())
 
     def timelines(self, limit: int = 256) -> list[dict[str, Any]]:
-        return records.timelines(self._recent, limit, time.time() - time.monotonic())
+        """The one call that another thread may make: it copies the records in one step, and only reads."""
+        return records.timelines(list(self._recent), limit, time.time() - time.monotonic())
 
     def _admit(self, session: Session, request: Request, now: float) -> Answer | None:
         select, pool = request.select, request.pool
