@@ -112,9 +112,8 @@ async def test_both_sides_of_a_hand_off_get_every_choice(path, endpoint):
         for part, (source, sink) in enumerate(zip(sources, sinks, strict=True)):
             assert source.submit.prompt == sink.submit.prompt == [5 + part]
             assert source.submit.transfer == Transfer(leg="prefill", id=9, part=part, peer="generator-0")
-            assert sink.submit.transfer == Transfer(
-                leg="decode", id=9, part=part, peer="prefill-0", peer_endpoint="there"
-            )
+            # On one node, KV stays off the network.
+            assert sink.submit.transfer == Transfer(leg="decode", id=9, part=part, peer="prefill-0")
             prefiller.say(source, [], End.STOP)
             decoder.say(sink, [70], End.LENGTH)
         await until(lambda: handed.ended and reply.ended)
