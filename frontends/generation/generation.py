@@ -81,7 +81,7 @@ class Choice:
             if len(self.tokens) >= self.sampling.max_tokens:
                 self.finish_reason = "length"
         if logprobs is not None and self._scored is not None:
-            self._scored.append(Scored(token, logprobs, self._offset))
+            self._scored.append(self._format.score(token, logprobs, self._offset))
             self._offset += len(text)
         if self._stops:
             text = self._stops.add(text)

@@ -2,9 +2,10 @@
 
 import time
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
+from msgspec import Raw
 
 from frontends.generation.text.detokenizer import Pieces
 from ipc.generation.messages import Logprobs
@@ -13,10 +14,9 @@ _encode = msgspec.json.Encoder().encode
 _IMPOSSIBLE = -9999.0  # JSON has no infinity, and this is what OpenAI writes.
 
 
-class Scored(NamedTuple):
-    token: int
-    logprobs: Logprobs
-    offset: int  # of its text, in characters
+# A token's log-probabilities, as its format keeps them. The bulk is JSON already, since encoding a long reply's all
+# at once would stall other streams.
+Scored = tuple[Any, ...]
 
 
 class Format(ABC):
@@ -63,6 +63,10 @@ class Format(ABC):
         return {"index": index, **self._content(text, whole), "logprobs": logprobs, "finish_reason": finish_reason}
 
     @abstractmethod
+    def score(self, token: int, logprobs: Logprobs, offset: int) -> Scored:
+        """`offset` is that of the token's text, in characters."""
+
+    @abstractmethod
     def _content(self, text: str, whole: bool) -> dict[str, Any]: ...
 
     @abstractmethod
@@ -77,21 +81,17 @@ class ChatFormat(Format):
         before, after = self.plain_event(index)
         return before + b'"","role":"assistant"' + after
 
+    def score(self, token: int, logprobs: Logprobs, offset: int) -> Scored:
+        others = list(map(self._entry, logprobs.top_tokens, logprobs.top_logprobs))
+        return (Raw(_encode({**self._entry(token, logprobs.logprob), "top_logprobs": others})),)
+
     def _content(self, text: str, whole: bool) -> dict[str, Any]:
         if whole:
             return {"message": {"role": "assistant", "content": text, "refusal": None}}
         return {"delta": {"content": text}}
 
     def _logprobs(self, scored: list[Scored]) -> dict[str, Any]:
-        return {
-            "content": [
-                {
-                    **self._entry(token, logprobs.logprob),
-                    "top_logprobs": list(map(self._entry, logprobs.top_tokens, logprobs.top_logprobs)),
-                }
-                for token, logprobs, _ in scored
-            ]
-        }
+        return {"content": [entry for (entry,) in scored]}
 
     def _entry(self, token: int, logprob: float) -> dict[str, Any]:
         piece = self._pieces[token]
@@ -101,19 +101,16 @@ class ChatFormat(Format):
 class CompletionFormat(Format):
     _ID_PREFIX, _WHOLE, _CHUNK = "cmpl", "text_completion", "text_completion"
     _BEFORE_TEXT, _AFTER_TEXT = b'"text":', b""
+    _COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
+
+    def score(self, token: int, logprobs: Logprobs, offset: int) -> Scored:
+        # The sampled token is always among the alternatives.
+        pairs = [*zip(logprobs.top_tokens, logprobs.top_logprobs, strict=True), (token, logprobs.logprob)]
+        others = {self._pieces[other].label: max(_IMPOSSIBLE, logprob) for other, logprob in pairs}
+        return self._pieces[token].label, max(_IMPOSSIBLE, logprobs.logprob), Raw(_encode(others)), offset
 
     def _content(self, text: str, whole: bool) -> dict[str, Any]:
         return {"text": text}
 
     def _logprobs(self, scored: list[Scored]) -> dict[str, Any]:
-        return {
-            "tokens": [self._pieces[entry.token].label for entry in scored],
-            "token_logprobs": [max(_IMPOSSIBLE, entry.logprobs.logprob) for entry in scored],
-            "top_logprobs": [self._alternatives(entry.token, entry.logprobs) for entry in scored],
-            "text_offset": [entry.offset for entry in scored],
-        }
-
-    def _alternatives(self, token: int, logprobs: Logprobs) -> dict[str, float]:
-        """The sampled token is always among them."""
-        pairs = [*zip(logprobs.top_tokens, logprobs.top_logprobs, strict=True), (token, logprobs.logprob)]
-        return {self._pieces[other].label: max(_IMPOSSIBLE, logprob) for other, logprob in pairs}
+        return {name: [entry[column] for entry in scored] for column, name in enumerate(self._COLUMNS)}

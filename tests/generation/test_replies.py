@@ -1,5 +1,6 @@
 """From tokens to OpenAI's replies, checked with the official client's own types."""
 
+import copy
 import json
 
 import pytest
@@ -107,6 +108,16 @@ def test_completion_logprobs_give_offsets_and_always_the_sampled_token(model):
         "top_logprobs": [{**others, " the": -1.5}, {**others, " fox": -1.5}],
         "text_offset": [0, 4],
     }
+
+
+@pytest.mark.parametrize("body", [{"prompt": "a", "logprobs": 2}, {"messages": HI, "logprobs": True}])
+def test_logprobs_are_rendered_as_they_come_and_not_all_at_the_end(model, body):
+    request = parse_request(json.dumps({"max_tokens": 1, **body}).encode(), model, chat="messages" in body)
+    pieces = copy.copy(model.pieces)
+    generation = Generation(7, "tiny", request, pieces)
+    generation.unfinished()[0].take(Delta(0, [5], 0, [Logprobs(-1.5, [EOS_TOKEN_ID], [-0.5])]))
+    pieces.clear()
+    assert b"<|im_end|>" in generation.ending() and not pieces
 
 
 def test_an_engine_may_end_a_choice_by_a_limit_of_its_own(model):
