@@ -1,5 +1,6 @@
 """A request's JSON body, read one field at a time, so that an error can name its field."""
 
+import re
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, Generic, TypeVar
@@ -12,6 +13,9 @@ from frontends.errors import ApiError
 T = TypeVar("T")
 _NULL = Raw(b"null")
 _FIELD_NAMES: set[str] = set()
+# A list is parsed whole before its length is checked, with the interpreter's lock held, which stalls other streams.
+_MAX_FIELD_BYTES = 2**20
+_WHOLE_NUMBER = re.compile(rb"(-?\d{1,20})\.0+")  # Clients that keep every number as a float write 40.0.
 
 
 def invalid(param: str, message: str, code: str = "invalid_value") -> ApiError:
@@ -21,10 +25,11 @@ def invalid(param: str, message: str, code: str = "invalid_value") -> ApiError:
 class Field(Generic[T]):
     """A parameter with its type and range. Null counts as absent."""
 
-    def __init__(self, name: str, kind: Any, default: T) -> None:
+    def __init__(self, name: str, kind: Any, default: T, max_bytes: float = _MAX_FIELD_BYTES) -> None:
         _FIELD_NAMES.add(name)
         self.name = name
         self.default = default
+        self.max_bytes = max_bytes
         self.decode = msgspec.json.Decoder(kind).decode
 
 
@@ -52,8 +57,11 @@ class Body:
         raw = self.raw.get(field.name)
         if raw is None:
             return field.default
+        if len(raw) > field.max_bytes:
+            raise invalid(field.name, f"`{field.name}` is over the limit of {field.max_bytes} bytes.")
+        whole = _WHOLE_NUMBER.fullmatch(memoryview(raw))
         try:
-            value: T = field.decode(raw)
+            value: T = field.decode(whole[1] if whole else raw)
         except RecursionError:
             raise invalid(field.name, f"`{field.name}` is nested too deeply.") from None
         except (msgspec.DecodeError, UnicodeError) as error:

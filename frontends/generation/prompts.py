@@ -1,6 +1,7 @@
 """From a body's `messages` or `prompt` to token ids. It may run on a worker thread."""
 
 import contextlib
+from math import inf
 from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
@@ -14,6 +15,7 @@ from frontends.generation.text.template import TemplateError
 MAX_SEQUENCES = 128
 # More JSON than this for each token that could fit is refused unread, as parsing it would stall other streams.
 _BYTES_PER_TOKEN, _SPARE_BYTES = 64, 4 * 2**20
+_TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 
 
 class _Part(Struct):
@@ -24,15 +26,16 @@ class _Part(Struct):
 
 class _Message(Struct, omit_defaults=True):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | list[_Part] | None = None
+    content: str | list[_Part | str] | None = None
     name: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[dict[str, Any]] | None = None
     tool_call_id: str | None = None
 
 
-MESSAGES = Field[list[_Message]]("messages", Annotated[list[_Message], Meta(min_length=1)], [])
-PROMPT = Field[str | list[Any]]("prompt", str | list[str | int | list[int]], "")
+# The bound on these two depends on the model.
+MESSAGES = Field[list[_Message]]("messages", Annotated[list[_Message], Meta(min_length=1)], [], max_bytes=inf)
+PROMPT = Field[str | list[Any]]("prompt", str | list[str | int | list[int]], "", max_bytes=inf)
 TOOLS = Field[list[Any]]("tools", list[dict[str, Any]], [])
 CONTINUE_FINAL_MESSAGE = Field("continue_final_message", bool, False)
 _ADD_GENERATION_PROMPT = Field[bool | None]("add_generation_prompt", bool, None)
@@ -53,9 +56,10 @@ def too_long(param: str, limit: int, length: int | None = None) -> ApiError:
 
 def chat_prompt(body: Body, model: TextModel, limit: int, *, with_tools: bool) -> Prompt:
     _require(body, MESSAGES, limit)
-    messages = [_plain(message, index) for index, message in enumerate(body[MESSAGES])]
-    if len(messages) > limit:
+    given = body[MESSAGES]
+    if len(given) > limit:
         raise too_long("messages", limit)
+    messages = [_plain(message, index) for index, message in enumerate(given)]
     if model.template is None:
         raise invalid("messages", f"The model {model.name} has no chat template. Use /v1/completions.")
     continued, start_reply = body[CONTINUE_FINAL_MESSAGE], body[_ADD_GENERATION_PROMPT]
@@ -134,11 +138,13 @@ def _plain(message: _Message, index: int) -> dict[str, Any]:
     return {name: value for name, value in msgspec.structs.asdict(message).items() if value is not None}
 
 
-def _text(part: _Part, index: int) -> str:
-    if part.type not in ("text", "refusal"):
+def _text(part: _Part | str, index: int) -> str:
+    if isinstance(part, str):
+        return part
+    if part.type not in _TEXT_KEYS:
         message = f"`messages[{index}].content` has a part of type {part.type[:40]!r}, and this model takes only text."
         raise invalid("messages", message, "unsupported_value")
-    text = part.text if part.type == "text" else part.refusal
+    text: str | None = getattr(part, _TEXT_KEYS[part.type])
     if text is None:
-        raise invalid("messages", f"`messages[{index}].content` has a part with no `{part.type}`.")
+        raise invalid("messages", f"`messages[{index}].content` has a part with no `{_TEXT_KEYS[part.type]}`.")
     return text

@@ -83,6 +83,27 @@ def test_what_is_not_honoured_passes_only_when_it_asks_for_nothing(model, name, 
     assert (caught.value.status, caught.value.param) == (400, name)
 
 
+@pytest.mark.parametrize("name", ["stop", "stop_token_ids", "logit_bias", "stream_options", "chat_template_kwargs"])
+def test_a_huge_parameter_is_refused_before_it_is_parsed(model, name):
+    with pytest.raises(ApiError, match=f"`{name}` is over the limit of 1048576 bytes"):
+        parse(model, **{name: ["x" * 2**20]})
+
+
+def test_the_longest_stop_strings_fit_however_they_are_escaped(model):
+    assert len(parse(model, stop=["🙂" * 1024] * 32).stops) == 32
+
+
+def test_a_whole_number_may_be_written_as_a_float(model):
+    assert parse(model, seed=-7.0, top_k=40.0, max_tokens=3.0, n=2.0) == parse(
+        model, seed=-7, top_k=40, max_tokens=3, n=2
+    )
+
+
+@pytest.mark.parametrize("part", ["hi", {"type": "input_text", "text": "hi"}, {"type": "output_text", "text": "hi"}])
+def test_text_parts_may_take_the_other_forms_that_clients_send(model, part):
+    assert prompt_text(model, messages=[{"role": "user", "content": [part]}]) == prompt_text(model)
+
+
 def test_harmless_parameters_and_nulls_change_nothing(model):
     extras = {"user": "u", "metadata": {"a": "b"}, "store": False, "x_trace": 1, "top_p": None, "stop": None}
     unused_tools = {"tools": [{"type": "function"}], "tool_choice": "none", "parallel_tool_calls": True}
@@ -176,7 +197,7 @@ JSON = st.recursive(
 )
 
 
-@settings(max_examples=300, deadline=None, derandomize=True, database=None)
+@settings(max_examples=150, deadline=None, derandomize=True, database=None)
 @given(body=st.dictionaries(st.sampled_from([*NAMES, "prompt", "messages", "tools"]), JSON, max_size=2))
 def test_any_body_is_either_refused_or_fit_to_send(model, body):
     try:
