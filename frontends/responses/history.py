@@ -1,11 +1,14 @@
 """Stored responses, as one tenant may read them."""
 
+import asyncio
+from collections import Counter
+
 import msgspec
 
 from frontends.errors import ApiError
 from frontends.handlers import not_found
 from frontends.responses.builder import failed
-from frontends.responses.items import Json, read_input, response_of
+from frontends.responses.items import Json, read_input, response_of, too_large
 from frontends.store.store import Record, Store
 
 _ABANDONED = ApiError(500, "The frontend that was making this response died, or could not store it.")
@@ -36,17 +39,22 @@ class History:
         turns = await self._store.lineage(record) if record else []
         if not turns:
             raise not_found("previous response", response_id, "previous_response_id")
-        return turns[-1].serial, [item for turn in turns for item in _items_of(turn)]
+        return turns[-1].serial, await asyncio.to_thread(lambda: [item for turn in turns for item in _items_of(turn)])
 
-    async def resolve_references(self, items: list[Json]) -> list[Json]:
-        wanted = [item["id"] for item in items if item["type"] == "item_reference"]
-        known: Json = {}
+    async def resolve_references(self, items: list[Json], max_bytes: int) -> list[Json]:
+        """A short request can name a large item many times, so what it brings in has a bound."""
+        wanted = Counter(item["id"] for item in items if item["type"] == "item_reference")
+        known: dict[str, Json] = {}
+        size = 0
         for name in wanted:
             if name not in known and (record := await self.find(response_of(name), with_input=True)):
-                known |= {item["id"]: item for item in _items_of(record)}
+                known |= {item["id"]: read_input([item], "")[0] for item in _items_of(record) if item["id"] in wanted}
             if name not in known:
                 raise not_found("item", name, "input")
-        return [read_input([known[i["id"]]], "")[0] if i["type"] == "item_reference" else i for i in items]
+            size += wanted[name] * len(msgspec.json.encode(known[name]))
+            if size > max_bytes:
+                raise too_large(max_bytes)
+        return [known[item["id"]] if item["type"] == "item_reference" else item for item in items]
 
 
 def _items_of(record: Record) -> list[Json]:

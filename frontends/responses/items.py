@@ -1,5 +1,6 @@
 """Conversation items: checked and brought to one form, then turned into chat messages. No I/O."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,6 +11,7 @@ Json = dict[str, Any]
 _ID_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc", "function_call_output": "fco"}
 _ROLES = ("user", "assistant", "system", "developer")
 _TEXT_FIELDS = {"input_text": "text", "output_text": "text", "refusal": "refusal"}
+_SEPARATORS = {"content": "\n\n", "reasoning_content": ""}
 
 
 def invalid(param: str, expected: str) -> ApiError:
@@ -18,6 +20,10 @@ def invalid(param: str, expected: str) -> ApiError:
 
 def unsupported(param: str, what: str) -> ApiError:
     return ApiError(400, f"`{param}`: {what} is not supported.", code="unsupported_parameter", param=param)
+
+
+def too_large(limit: int) -> ApiError:
+    return ApiError(413, f"The conversation is over the limit of {limit} bytes.", code="too_large")
 
 
 def shown(value: object) -> str:
@@ -105,12 +111,14 @@ def _read_content(content: object, where: str, from_assistant: bool) -> list[Jso
 def chat_messages(instructions: str | None, items: Iterable[Json]) -> list[Json]:
     messages: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
     calls: set[str] = set()
-    reasoning = ""
+    reasoning: list[str] = []
+    # Text for a field of an earlier message. Adding it piece by piece would copy that field each time.
+    additions: defaultdict[tuple[int, str], list[str]] = defaultdict(list)
     for item in items:
         last = messages[-1] if messages else {}
         match item["type"]:
             case "reasoning":
-                reasoning += "".join(part["text"] for part in item["content"])
+                reasoning += (part["text"] for part in item["content"] if part["text"])
             case "function_call":
                 if last.get("role") != "assistant":
                     messages.append(last := {"role": "assistant", "content": None})
@@ -120,7 +128,8 @@ def chat_messages(instructions: str | None, items: Iterable[Json]) -> list[Json]
                 calls.add(item["call_id"])
                 # Reasoning models need the thoughts behind a call again; their templates drop all others.
                 if reasoning:
-                    last["reasoning_content"], reasoning = last.get("reasoning_content", "") + reasoning, ""
+                    additions[len(messages) - 1, "reasoning_content"] += reasoning
+                    reasoning = []
             case "function_call_output":
                 if item["call_id"] not in calls:
                     message = f"No function call with the call_id {shown(item['call_id'])} comes before its output."
@@ -132,20 +141,21 @@ def chat_messages(instructions: str | None, items: Iterable[Json]) -> list[Json]
                 role = "system" if item["role"] == "developer" else item["role"]
                 content = _chat_content(item["content"])
                 if role != "assistant":
-                    reasoning = ""
-                if not _join(last, role, content):
+                    reasoning = []
+                if isinstance(content, str) and _takes_more(last, role):
+                    additions[len(messages) - 1, "content"].append(content)
+                else:
                     messages.append({"role": role, "content": content})
+    for (index, field), texts in additions.items():
+        messages[index][field] = _SEPARATORS[field].join(filter(None, [messages[index].get(field), *texts]))
     return messages
 
 
-def _join(last: Json, role: str, content: str | list[Json]) -> bool:
+def _takes_more(last: Json, role: str) -> bool:
     """Many chat templates take only one system message, and nothing between a call and its result."""
-    if last.get("role") != role or not isinstance(content, str) or isinstance(last["content"], list):
+    if last.get("role") != role or isinstance(last["content"], list):
         return False
-    if role != "system" and "tool_calls" not in last:
-        return False
-    last["content"] = f"{last['content']}\n\n{content}" if last["content"] else content
-    return True
+    return role == "system" or "tool_calls" in last
 
 
 def _chat_content(content: str | list[Json]) -> str | list[Json]:

@@ -1,5 +1,6 @@
 """A request to create a response, and the chat completion request that it becomes. No I/O."""
 
+import re
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -38,6 +39,10 @@ _IGNORED = frozenset(
         "stream_options",
     }
 )
+# Parsing holds the interpreter's lock, for a time that goes by the number of values and not by their bytes.
+_MAX_VALUES = 2**20
+# Far below the interpreter's own limit, so that what was read can also be written and read again, inside a reply.
+_MAX_DEPTH = 128
 _decoder = msgspec.json.Decoder(Json)
 
 
@@ -77,13 +82,18 @@ class CreateRequest(Struct, kw_only=True):
 
 def read_request(body: bytes) -> tuple[CreateRequest, Json]:
     """The request, and all of its chat request but for the messages."""
+    if len(body) > _MAX_VALUES and sum(map(body.count, (b",", b"[", b"{"))) > _MAX_VALUES:
+        raise ApiError(413, f"The request body has more than {_MAX_VALUES} commas and brackets.", code="too_large")
     try:
         fields = {name: value for name, value in json_body.decode(_decoder, body).items() if value is not None}
+        _check_depth(fields)
         request = msgspec.convert(fields, CreateRequest)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise ApiError(400, f"The request body is not valid: {error}") from None
+        field = re.search(r"`\$\.(\w+)", str(error))
+        code, param = ("invalid_value", field[1]) if field else ("invalid_json", None)
+        raise ApiError(400, f"The request body is not valid: {error}", code=code, param=param) from None
     except RecursionError:
-        raise ApiError(400, "The request body is nested too deeply.") from None
+        raise ApiError(400, "The request body is nested too deeply.", code="invalid_json") from None
     for name, what in _UNSUPPORTED.items():
         if fields.get(name) and (name, fields[name]) != ("n", 1):
             raise unsupported(name, what)
@@ -129,6 +139,15 @@ def new_response(request: CreateRequest, response_id: str, model: str, now: floa
         "prompt_cache_key": request.prompt_cache_key,
         "user": request.user,
     }
+
+
+def _check_depth(fields: Json) -> None:
+    level: list[Any] = [fields]
+    for _ in range(_MAX_DEPTH):
+        values = (value for holder in level for value in (holder.values() if isinstance(holder, dict) else holder))
+        if not (level := [value for value in values if isinstance(value, dict | list)]):
+            return
+    raise RecursionError
 
 
 def _chat_options(request: CreateRequest) -> Json:

@@ -1,5 +1,6 @@
 """The routes of the Responses API."""
 
+import asyncio
 import secrets
 import time
 from dataclasses import replace
@@ -19,7 +20,7 @@ from frontends.lifecycle import inprocess
 from frontends.lifecycle.interfaces import CHAT, JSON_HEADERS, SSE_HEADERS, Call
 from frontends.lifecycle.usage import UNREPORTED
 from frontends.responses.history import History
-from frontends.responses.items import chat_messages, read_input, unsupported
+from frontends.responses.items import chat_messages, read_input, too_large, unsupported
 from frontends.responses.request import CreateRequest, new_response, read_request
 from frontends.responses.run import Run
 from frontends.responses.runs import Runs
@@ -116,18 +117,21 @@ class _Responses:
         return await history.require(request.path_params["id"], with_input=with_input)
 
     async def _prepare(self, call: Call) -> tuple[CreateRequest, Run]:
-        asked, chat = read_request(call.body)
+        """The work that grows with the conversation is done on a thread, so that other streams go on."""
+        asked, chat = await asyncio.to_thread(read_request, call.body)
         if asked.background and len(self._runs) >= _MAX_RUNS:
             raise ApiError(429, "Too many background responses are running.", code="overloaded", retry_after=1)
         model = self._services.view.resolve(asked.model).name
         response_id = f"resp_{secrets.token_hex(16)}"
         limit = self._services.settings.http.max_body_bytes
         history = History(self._store, call.tenant)
-        items = await history.resolve_references(read_input([] if asked.input is None else asked.input, response_id))
+        given = await asyncio.to_thread(read_input, [] if asked.input is None else asked.input, response_id)
+        items = await history.resolve_references(given, limit)
         parent, earlier = await history.up_to(asked.previous_response_id) if asked.previous_response_id else (None, [])
-        body = encode(chat | {"model": model, "messages": chat_messages(asked.instructions, [*earlier, *items])})
+        messages = await asyncio.to_thread(chat_messages, asked.instructions, [*earlier, *items])
+        body = encode(chat | {"model": model, "messages": messages})
         if len(body) > limit:
-            raise ApiError(413, f"The conversation is over the limit of {limit} bytes.", code="too_large")
+            raise too_large(limit)
         # Clients such as curl call their JSON a form, and this body is ours.
         headers = b"".join(b"%b: %b\r\n" % pair for pair in pairs(call.headers) if pair[0] != b"content-type")
         chat_call = replace(call, path=CHAT, query=b"", headers=headers + JSON_HEADERS, body=body)

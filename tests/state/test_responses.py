@@ -140,6 +140,13 @@ class TestResponses:
             clients[1].responses.create(model=MODEL, input=[item, {"role": "user", "content": "More"}], store=False)
             assert engine.seen[-1].json["messages"][0] == {"role": "assistant", "content": first.output_text}
 
+    def test_references_cannot_multiply_a_request_beyond_the_body_limit(self, fleet, clients):
+        large = clients[0].responses.create(model=MODEL, input="x" * 2**20)
+        (item,) = clients[0].responses.input_items.list(large.id)
+        body = {"input": [{"type": "item_reference", "id": item.id}] * 20_000}
+        reply = fleet.http.post("/v1/responses", json=body, headers={"authorization": "Bearer key-of-alice"})
+        assert (reply.status_code, reply.json()["error"]["code"]) == (413, "too_large")
+
     def test_input_items_are_listed_in_pages(self, clients):
         texts = [f"turn {number}" for number in range(5)]
         response = clients[0].responses.create(model=MODEL, input=[{"role": "user", "content": t} for t in texts])

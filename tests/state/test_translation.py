@@ -157,6 +157,35 @@ def test_a_malformed_body_gets_a_400(body):
         read_request(body)
 
 
+def test_nesting_ends_well_before_the_depth_at_which_a_reply_could_not_be_written():
+    def nested(depth):
+        return b'{"input": "Hi", "x": %b}' % (b"[" * depth + b"]" * depth)
+
+    assert "x" in read_request(nested(127))[1]
+    with pytest.raises(ApiError, match="nested too deeply"):
+        read_request(nested(128))
+
+
+def test_a_wrong_type_names_its_parameter():
+    with pytest.raises(ApiError) as raised:
+        to_chat(temperature="hot")
+    assert (raised.value.param, raised.value.code) == ("temperature", "invalid_value")
+
+
+def test_a_body_of_very_many_values_is_refused_unparsed_and_a_long_text_is_not():
+    assert len(to_chat(input="a, b" * 2**19)["messages"][0]["content"]) == 2**21
+    with pytest.raises(ApiError, match="commas and brackets") as raised:
+        read_request(b'{"x": [' + b"[]," * 2**19)
+    assert raised.value.status == 413
+
+
+def test_many_system_messages_are_joined_in_one_pass():
+    # Copying the text so far for each of them would move a terabyte.
+    item = read_input([{"role": "system", "content": "x" * 998}], "resp_1")
+    (message,) = chat_messages("y" * 1000, item * 50_000)
+    assert len(message["content"]) == 50_001_000
+
+
 def test_half_an_emoji_is_read_as_a_replacement_character():
     assert to_chat(input="a\ud83d")["messages"][0]["content"] == "a\ufffd"
 
