@@ -13,6 +13,7 @@ from coordinator.routing.router import Router
 from coordinator.server.link import Link
 from coordinator.workers.cards import model_cards
 from coordinator.workers.changes import WorkerChanges
+from coordinator.workers.handover import any_arriving, irreplaceable, live_aliases
 from coordinator.workers.listing import worker_entries
 from coordinator.workers.prober import Prober
 from coordinator.workers.readiness import Readiness, assess
@@ -41,6 +42,9 @@ class Coordinator:
         self._stale = self._retired = self.stopping = False
         self._warnings: list[str] = []
         self._ejections = 0
+        # Upstreams that the settings have dropped, and that serve on until their successors can.
+        self._outgoing: tuple[WorkerSpec, ...] = ()
+        self._outgoing_until = 0.0
         self.topology = load_topology(child.run_dir)
         self.state = FleetState(ready=False)
         self.readiness = Readiness(False, "starting")
@@ -67,7 +71,22 @@ class Coordinator:
         self.router.configure(settings.policy, settings.routing, settings.limits, settings.key_limits, time.monotonic())
         self.settings = settings
         self._prober.tokenized_models = frozenset(settings.tokenized_models)
-        self._declare("settings", settings.upstreams)
+        kept = {name for spec in settings.upstreams for name in (spec.id, spec.url)}
+        removed = [spec for spec in self.registry.declared("settings") if not {spec.id, spec.url} & kept]
+        self._outgoing_until = time.monotonic() + TICK_SECONDS  # The roster that names a successor comes next.
+        self._declare_upstreams(irreplaceable(removed, self.registry.members.values()))
+
+    def _declare_upstreams(self, outgoing: tuple[WorkerSpec, ...]) -> None:
+        self._outgoing = outgoing
+        self._declare("settings", (*self.settings.upstreams, *outgoing))
+
+    def _release_outgoing(self, now: float) -> None:
+        members = self.registry.members.values()
+        if any_arriving(members):  # One that fails gives the supervisor time to go back to the old settings.
+            self._outgoing_until = now + 2 * TICK_SECONDS
+        needed = irreplaceable(self._outgoing, members) if now < self._outgoing_until else ()
+        if needed != self._outgoing:
+            self._declare_upstreams(needed)
 
     def set_roster(self, roster: Roster) -> None:
         self.roster = roster
@@ -142,6 +161,7 @@ class Coordinator:
             model_cards=model_cards(self.registry.members.values(), self.topology.model_cards, int(time.time())),
             token_blocks=self._cache_events.token_blocks(),
             frontends=max(1, self._frontend_count()),
+            aliases=live_aliases(self.settings.aliases, self.topology.aliases, workers),
         )
         self._share(topology)
         # After the push, since it may admit waiting requests to a worker that frontends must know by then.
@@ -252,6 +272,8 @@ class Coordinator:
         self._count_successes(now)
         self.router.tick(now)
         self.registry.tick(now)
+        if self._outgoing:
+            self._release_outgoing(now)
         if 0 < self._grace_ends <= now:
             self._grace_ends = 0
             self._undeclared.clear()

@@ -155,6 +155,23 @@ def test_an_upgrade_rolls_our_own_processes_unless_it_cannot_run(fleet, installe
     assert after["engine"] == before["engine"] and after["coordinator"] != before["coordinator"]
 
 
+def test_a_name_keeps_working_while_reloads_move_it_to_other_workers(tmp_path, engine):
+    def reload(model, **workers):
+        fleet.write_config({"aliases": {"live": model}, **workers})
+        return fleet.ctl("reload")
+
+    def only_worker(name):
+        wait_until(lambda: [worker["id"] for worker in fleet.status()["workers"]] == [name], "the old one to go")
+
+    config = {"aliases": {"live": "words"}, "upstreams": [engine.url]}
+    with Engine("next", gap=0.01) as successor, Fleet(tmp_path, config=config) as fleet, Traffic(fleet, "live"):
+        succeeds(reload("next", upstreams=[successor.url]))
+        only_worker(successor.url.removeprefix("http://"))
+        assert reload("words", engines=[stand_in("--no-such-flag")]).returncode == 1
+        succeeds(reload("words", engines=[stand_in("--gap", "0.01", "--load-seconds", "1")]))
+        only_worker("words-0")
+
+
 def test_a_reload_renews_keys_token_and_certificate_and_no_secret_is_logged(tmp_path, engine):
     def issue(round):
         authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)

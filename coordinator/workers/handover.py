@@ -1,0 +1,33 @@
+"""Keeps a model's name working while a reload moves it to other workers. No I/O."""
+
+from collections.abc import Collection, Iterable, Mapping
+
+from coordinator.workers.registry import Member
+from ipc.workers import Worker, WorkerSpec
+
+
+def any_arriving(members: Iterable[Member]) -> bool:
+    """Some worker's models are not known yet. Its start time-out, or its first probe, bounds the wait."""
+    return any(m.process == "starting" or (m.engine and m.engine.running and not m.engine.probed) for m in members)
+
+
+def irreplaceable(removed: Collection[WorkerSpec], members: Collection[Member]) -> tuple[WorkerSpec, ...]:
+    """Those of `removed` that serve a model which no remaining worker does."""
+    ids = {spec.id for spec in removed}
+    healthy = [member for member in members if member.worker.state == "healthy"]
+    covered = {job for member in healthy if member.declared_id not in ids for job in _jobs(member.worker)}
+    needed = {member.declared_id for member in healthy if not _jobs(member.worker) <= covered}
+    return tuple(spec for spec in removed if spec.id in needed)
+
+
+def live_aliases(wanted: Mapping[str, str], before: Mapping[str, str], workers: Iterable[Worker]) -> dict[str, str]:
+    """An alias stays with its former model until its new one exists."""
+    models = {model for worker in workers for model in worker.models}
+    return {
+        alias: before[alias] if model not in models and before.get(alias) in models else model
+        for alias, model in wanted.items()
+    }
+
+
+def _jobs(worker: Worker) -> set[tuple[str, str]]:
+    return {(model, worker.spec.role) for model in worker.models}
