@@ -1,6 +1,5 @@
 """`fleetctl plan`."""
 
-import re
 import shlex
 from collections.abc import Iterator
 
@@ -8,9 +7,8 @@ import click
 
 from fleet.cli.options import reported, settings_options
 from fleet.settings.engines import EngineInstance, instances
-from fleet.settings.fields import is_secret
 from fleet.settings.load import load
-from fleet.settings.show import HIDDEN, hide_arguments
+from fleet.settings.show import hide, hide_arguments
 from fleet.settings.sources import Sources
 from ipc.logs import printable
 
@@ -35,13 +33,8 @@ def _lines(engine: EngineInstance) -> Iterator[str]:
     yield f"# {engine.name} {work}" + ("" if entry.port else "; its ports are picked anew at each start")
     for path, text in engine.files.items():
         yield f"# {path}:"
-        yield from (f"#   {_hide_in_line(line)}" for line in text.splitlines())
-    words = [f"{name}={HIDDEN if is_secret(name) else shlex.quote(value)}" for name, value in engine.env.items()]
+        yield from (f"#   {hide(line)}" for line in text.splitlines())
+    words = [f"{name}={shlex.quote(hide(value, name))}" for name, value in engine.env.items()]
     words += map(shlex.quote, hide_arguments(engine.argv))
     line = " ".join(words)
     yield f"(cd {shlex.quote(entry.working_dir)} && {line})" if entry.working_dir else line
-
-
-def _hide_in_line(line: str) -> str:
-    pair = re.match(r"""\W*([\w-]+)["']?\s*[:=]\s*""", line)
-    return pair[0] + HIDDEN if pair and is_secret(pair[1]) else line

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from msgspec import NODEFAULT, Struct, inspect
 
 _PATH = re.compile(r".*_(file|dir)|tls_cert|tls_key")
-_SECRET = re.compile(r"(.*[_-])?(key|keys|token|secret|password|headers)", re.IGNORECASE)
+SECRET_WORDS = "key|keys|token|secret|password|headers"
+_SECRET = re.compile(rf"(.*[_-])?({SECRET_WORDS})", re.IGNORECASE)
 
 
 class Field(NamedTuple):

@@ -1,16 +1,23 @@
 """The settings that are in effect, as YAML, with no secret in it."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import yaml
 from msgspec import Struct
 
-from fleet.settings.fields import fields_of, is_secret
+from fleet.settings.fields import SECRET_WORDS, fields_of, is_secret
 from fleet.settings.schema import Settings
 
 HIDDEN = "***"
-_CREDENTIALS = re.compile(r"(?<=://)\S*@(?![0-9]+/?$)|(?<=password=)[^&\s]+", re.IGNORECASE)
+_CREDENTIALS = re.compile(r"(?<=://)\S*@(?![0-9]+/?$)")
+_NAMED_VALUE = re.compile(
+    rf"""((?<![\w-])(?:--(?:[\w-]*[_-])?(?:{SECRET_WORDS})[ ]+(?!--)  # an option in a shell's script
+                    |[\w-]*(?:{SECRET_WORDS})["']?(?:=|[ ]*[:=][ ]+|(?<=["']):)))  # a variable, YAML or JSON
+        (?:"(?:\\.|[^"\\])*"|'[^']*'|\[[^]]*]|{{[^}}]*}}|\S+)""",
+    re.IGNORECASE | re.VERBOSE,
+)
 
 
 def show(settings: Settings) -> str:
@@ -27,18 +34,19 @@ def _shown(value: Any, name: str) -> Any:
     if isinstance(value, dict):
         opaque = is_secret(name) or name == "files"
         return {key: HIDDEN if opaque else _shown(item, str(key)) for key, item in sorted(value.items())}
-    if isinstance(value, str):
-        return HIDDEN if is_secret(name) else _CREDENTIALS.sub(lambda m: HIDDEN + "@" * m[0].endswith("@"), value)
-    return value
+    return hide(value, name) if isinstance(value, str) else value
 
 
-def hide_arguments(argv: tuple[str, ...] | list[str]) -> list[str]:
-    """Hides the values of options such as `--api-key`, also inside a shell's script."""
-    shown = []
-    for before, argument in zip(("", *argv), argv, strict=False):
-        if before.startswith("-") and is_secret(before) and not argument.startswith("--"):
-            shown.append(HIDDEN)
-        else:
-            pattern = r"(?i)((?:--[\w-]*(?:key|token|secret|password)[= ]|\w*(?:key|token|secret|password)=))\S+"
-            shown.append(_shown(re.sub(pattern, rf"\1{HIDDEN}", argument), ""))
-    return shown
+def hide(text: str, name: str = "") -> str:
+    """All of the text if its `name` is a secret's, else the secrets in its URLs, options and `name: value` pairs."""
+    if is_secret(name):
+        return HIDDEN
+    text = _CREDENTIALS.sub(lambda match: HIDDEN + "@" * match[0].endswith("@"), text)
+    return _NAMED_VALUE.sub(lambda match: match[1] + HIDDEN, text)
+
+
+def hide_arguments(argv: Sequence[str]) -> list[str]:
+    return [
+        hide(argument, before if before.startswith("-") and not argument.startswith("--") else "")
+        for before, argument in zip(("", *argv), argv, strict=False)
+    ]
