@@ -138,6 +138,7 @@ class Child(Generic[S]):
     """A child's end of the channel, with all that it was handed."""
 
     def __init__(self, settings_type: type[S]) -> None:
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # `systemctl kill` sends a reload to every process.
         self._socket = socket.socket(fileno=int(sys.argv[1]))
         self._socket.set_inheritable(False)
         self._reader = FrameReader[ToChild | SetLogging](ToChild | SetLogging)

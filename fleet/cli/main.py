@@ -1,11 +1,10 @@
 """The `fleetctl` command. A subcommand is imported only when it is used, so each starts quickly."""
 
 import importlib
-import pkgutil
+import signal
+from typing import Any
 
 import click
-
-import fleet.cli
 
 _COMMANDS = (
     *("up", "status", "down", "check", "reload", "scale", "systemd", "plan"),
@@ -15,11 +14,15 @@ _COMMANDS = (
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        present = {module.name for module in pkgutil.iter_modules(fleet.cli.__path__)}
-        return [name for name in _COMMANDS if name in present]
+        return list(_COMMANDS)
+
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+        if args[0] == "up":  # Its imports take a while. Signals wait until the supervisor's loop can handle them.
+            signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGTERM, signal.SIGINT, signal.SIGHUP))
+        return super().resolve_command(ctx, args)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in self.list_commands(ctx):
+        if cmd_name not in _COMMANDS:
             return None
         command: click.Command = getattr(importlib.import_module(f"fleet.cli.{cmd_name}"), cmd_name)
         return command

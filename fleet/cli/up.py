@@ -2,8 +2,8 @@
 
 import asyncio
 import contextlib
+import os
 import resource
-import signal
 
 import click
 
@@ -12,7 +12,7 @@ from fleet.settings.load import load
 from fleet.settings.sources import Sources
 from fleet.supervisor.output import Log
 from fleet.supervisor.premises import Premises, StartError
-from fleet.supervisor.supervisor import SIGNALS, Supervisor
+from fleet.supervisor.supervisor import Supervisor
 from ipc.logs import configure_logging, style_of
 
 _MAX_OPEN_FILES = 2**20
@@ -26,8 +26,7 @@ def up(sources: Sources) -> None:
     With no worker flags it serves a small model on one embedded generator. Settings come from flags, then FLEET_*
     variables, then the config file. SIGTERM and SIGINT drain and stop it; SIGHUP reloads it.
     """
-    # Until the loop can handle them, signals wait.
-    signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+    _fill_standard_streams()
     with reported():
         settings = load(sources).settings
     _raise_open_file_limit()
@@ -44,6 +43,13 @@ def up(sources: Sources) -> None:
         raise click.ClickException(str(error)) from None
     finally:
         output.flush()
+
+
+def _fill_standard_streams() -> None:
+    """A lock or a listener that took the number of a closed stream would have the log written to it."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(descriptor)
 
 
 def _raise_open_file_limit() -> None:

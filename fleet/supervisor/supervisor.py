@@ -40,7 +40,7 @@ from ipc.child import (
 )
 from ipc.logs import Record, style_of
 
-SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _TICK_SECONDS = 0.25
 _RECENT_RESTARTS = 50
 
@@ -91,7 +91,7 @@ class Supervisor:
         self._loop.add_signal_handler(signal.SIGTERM, self._stop, "SIGTERM")
         self._loop.add_signal_handler(signal.SIGINT, self._interrupt)
         self._loop.add_signal_handler(signal.SIGHUP, self._on_call, calls.Reload(), lambda outcome: None)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
         self._changing = asyncio.create_task(self._changes.run())
         self._changing.add_done_callback(lambda task: None if task.cancelled() else self._fail(task.exception()))
         checked_at = 0.0
@@ -107,7 +107,7 @@ class Supervisor:
                     self._control.note(self._activity())
                 self._step()
         finally:
-            signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+            signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
             self._changing.cancel()
             self._spawner.close()
             self._control.close()

@@ -72,6 +72,7 @@ def test_a_frontend_that_someone_else_stops_is_replaced_while_it_drains(fleet):
     idle = [socket.create_connection(("127.0.0.1", fleet.port)) for _ in range(30)]
     with traffic(fleet) as load:
         load.flows()
+        os.kill(pid, signal.SIGHUP)  # It is meant for the supervisor.
         os.kill(pid, signal.SIGTERM)
         replaced(fleet, "frontend-0", pid)
         assert [row["state"] for row in rows(fleet, "frontend-0")] == ["ready", "draining"]

@@ -21,6 +21,16 @@ from tests.support.tiny_model import write_tiny_model
 STUBBORN = (
     'trap \'\' TERM; sleep 600 & (setsid sh -c \'echo $$ >> "$0"; exec sleep 600\' "$0" &); echo $! >> "$0"; wait'
 )
+SIGNALS_ITSELF = """
+import os, signal, sys
+
+def on_event(event, details):
+    if event == "import" and details[0] == "fleet.cli.options" and "SEND" in os.environ:
+        for name in ("SIGHUP", os.environ.pop("SEND")):
+            os.kill(os.getpid(), signal.Signals[name])
+
+sys.addaudithook(on_event)
+"""
 
 
 def fleetctl(*arguments, **options):
@@ -128,6 +138,14 @@ def test_an_interrupted_start_leaves_no_process(tmp_path, number, children):
         assert "Traceback" not in fleet.log()
 
 
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT"])
+def test_a_signal_in_the_midst_of_its_imports_is_a_clean_stop(tmp_path, name):
+    (tmp_path / "sitecustomize.py").write_text(SIGNALS_ITSELF)
+    with Fleet(tmp_path, "--generators", 0, env={"PYTHONPATH": str(tmp_path), "SEND": name}, wait=False) as fleet:
+        assert fleet.process.wait(30) == 0
+        assert f"stopping ({name}" in fleet.log()
+
+
 def test_a_stalled_download_blocks_neither_status_nor_a_stop(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as hub:
         hub.settimeout(60)
@@ -162,6 +180,14 @@ def test_a_child_that_cannot_boot_ends_up_with_the_cause(tmp_path, entry, cause)
         assert fleet.process.wait(60) == 1
         assert f"Error: {cause}" in fleet.log()
         assert [path.name for path in fleet.run_dir.iterdir()] == ["lock"]
+
+
+def test_a_fleet_whose_standard_streams_are_closed_does_not_reuse_their_numbers(tmp_path):
+    fleet = Fleet(tmp_path, "--generators", 0, wait=False)
+    fleet.prefix = ("sh", "-c", 'exec "$@" <&- >&- 2>&-', "sh")
+    with fleet:
+        wait_until((fleet.run_dir / "supervisor.sock").exists, "the start")
+        assert {os.readlink(f"/proc/{fleet.process.pid}/fd/{number}") for number in range(3)} == {os.devnull}
 
 
 def test_a_shared_directory_is_not_taken_as_the_run_directory(tmp_path):
