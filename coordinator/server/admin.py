@@ -2,10 +2,10 @@
 
 import os
 from collections.abc import Callable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Meta
 from msgspec.structs import asdict, replace
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -16,35 +16,20 @@ from coordinator.core import Coordinator
 from coordinator.server.bodies import read_body
 from coordinator.server.replies import json_reply
 from coordinator.workers.changes import ChangeError
-from coordinator.workers.inspection import MAX_MODEL_NAME, MAX_MODELS
+from coordinator.workers.declaration import ROLE_ALIASES, Declaration
 from ipc.addresses import AddressError, parse_addresses
-from ipc.workers import Dialect, EngineName, KvEventSource, Role, WorkerSpec
+from ipc.workers import WorkerSpec
 
-_ROLES: dict[str, Role] = {"prefill": "context", "decode": "generation"}
-# These end up in headers and request lines.
+# It ends up in a header.
 _Token = Annotated[str, Meta(pattern=r"\A[!-~]+\Z", max_length=8192)]
-_Model = Annotated[str, Meta(min_length=1, max_length=MAX_MODEL_NAME)]
 
 
-class NewWorker(Struct, kw_only=True, forbid_unknown_fields=True):
-    url: Annotated[str, Meta(max_length=2048)]
+class NewWorker(Declaration, kw_only=True, forbid_unknown_fields=True):
     id: Annotated[str, Meta(pattern=r"\A[A-Za-z0-9][A-Za-z0-9._:@-]{0,127}\Z")] | None = None
-    role: Role | Literal["prefill", "decode"] = "any"
-    models: Annotated[tuple[_Model, ...], Meta(max_length=MAX_MODELS)] = ()
     api_key: _Token | None = None
     forward_client_key: bool = False
     ca_file: str | None = None
-    max_in_flight: Annotated[int, Meta(gt=0, lt=2**31)] | None = None
-    engine: EngineName | None = None
-    dialect: Dialect | None = None
-    dp_aware: bool | None = None
-    health_path: Annotated[str, Meta(pattern=r"\A/[!-~]*\Z", max_length=2048)] | None = None
-    continue_chat: bool | None = None
-    kv_connector: Literal["nixl", "mooncake"] = "nixl"
-    bootstrap_port: Annotated[int, Meta(gt=0, lt=2**16)] | None = None
-    schedule_style: Literal["context_first", "generation_first"] = "context_first"
     internal_auth_key: str | None = None
-    kv_events: KvEventSource | None = None
 
 
 class Admin:
@@ -100,7 +85,7 @@ class Admin:
         if new.kv_events and not 0 <= new.kv_events.block_size < 2**31:
             raise ValueError("`kv_events.block_size` is negative or too large")
         fields: dict[str, Any] = asdict(new) | {
-            "role": _ROLES.get(new.role, new.role),
+            "role": ROLE_ALIASES.get(new.role, new.role),
             "dialect": new.dialect or settings.dialect,
             "dp_aware": settings.dp_aware if new.dp_aware is None else new.dp_aware,
         }

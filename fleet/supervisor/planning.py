@@ -57,6 +57,7 @@ def make_plan(
         hang_timeout=settings.hang_timeout,
         log=settings.log,
         node=node.id if node else 0,
+        shared=node is not None,
         url=public_url(settings),
         example=_example(settings),
         warnings=tuple(loaded.warnings),

@@ -28,7 +28,7 @@ class Reconciler:
         self.stopping = False
         # Why the latest change cannot succeed. Nothing new starts until `want` or `stop` answers it.
         self.failure: str | None = None
-        self._trial = False
+        self._trial = self._shared = False
         self._listeners: Sequence[int] = ()
         self._drained: Collection[str] = ()
         self._drain_timeout = self._hang_timeout = 0.0
@@ -40,6 +40,7 @@ class Reconciler:
         """Without `trial`, a process that cannot boot is retried like any crash, and sets no `failure`."""
         self.failure, self._trial, self._listeners = None, trial, listeners
         self._drain_timeout, self._hang_timeout = plan.drain_timeout, plan.hang_timeout
+        self._shared = plan.shared
         before = {name: slot.spec.identity for name, slot in self.slots.items() if slot.wanted}
         for slot in self.slots.values():
             slot.wanted = False
@@ -215,7 +216,9 @@ class Reconciler:
             for slot in self._slots(*roles):
                 slot.wanted = False
             for process in self.processes(*roles):
-                if process.phase is not Phase.STOPPING:
+                if self._shared and process.spec.worker and process.phase in (Phase.READY, Phase.DRAINING):
+                    process.phase, process.deadline = Phase.DRAINING, self._stop_deadline
+                elif process.phase is not Phase.STOPPING:
                     self._stop(process, 0 if "coordinator" in roles else max(0, self._stop_deadline - now), now)
             if self.processes(*roles):
                 return

@@ -54,6 +54,7 @@ class Plan(Struct, frozen=True, kw_only=True, tag=True):
     hang_timeout: float
     log: LogSettings
     node: int = 0
+    shared: bool = False  # Other nodes' frontends send requests to its workers too.
     url: str = ""
     example: str = ""  # a curl line that this fleet answers
     warnings: tuple[str, ...] = ()

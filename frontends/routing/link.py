@@ -24,10 +24,9 @@ class LinkListener(Protocol):
 
 
 class Link:
-    def __init__(self, listener: LinkListener, dial: Dial, token: str | None = None) -> None:
+    def __init__(self, listener: LinkListener, dial: Dial) -> None:
         self._listener = listener
         self._dial = dial
-        self._token = token
         self._loop = asyncio.get_running_loop()
         self._connection: _Connection | None = None
         self._outbox: list[ToCoordinator] = []
@@ -51,7 +50,7 @@ class Link:
 
     async def _stay_connected(self) -> None:
         while True:
-            connection = _Connection(self._listener, upgrade_request(self._token))
+            connection = _Connection(self._listener)
             try:
                 await self._dial(lambda: connection)  # noqa: B023
             except OSError as error:
@@ -68,16 +67,15 @@ class Link:
 class _Connection(asyncio.Protocol):
     transport: asyncio.Transport
 
-    def __init__(self, listener: LinkListener, request: bytes) -> None:
+    def __init__(self, listener: LinkListener) -> None:
         self.closed = asyncio.Event()
         self._listener = listener
-        self._request = request
         self._head: bytes | None = b""
         self._reader = FrameReader[list[ToFrontend]](list[ToFrontend])
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
-        self.transport.write(self._request)
+        self.transport.write(upgrade_request())
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.closed.set()

@@ -5,6 +5,7 @@ import contextlib
 import json
 import shutil
 import signal
+import sys
 
 import pytest
 import trustme
@@ -13,8 +14,16 @@ from coordinator.cluster.etcd.client import Etcd
 from coordinator.cluster.nodes.claims import Claim, EtcdClaims, acquire
 from ipc.settings.cluster import ClusterSettings
 from tests.real.etcd_server import EtcdServer
-from tests.support.cluster import cluster_of, complete, kill_coordinator, steady_load, wait_for_role, wait_for_workers
-from tests.support.engine import Engine
+from tests.support.cluster import (
+    cluster_of,
+    complete,
+    kill_coordinator,
+    steady_load,
+    streamed_text,
+    wait_for_role,
+    wait_for_workers,
+)
+from tests.support.engine import Engine, expected_text
 from tests.support.fleet import Fleet, free_port, wait_until
 from tests.support.standins import Trtllm
 from tests.support.standins.model import MODEL as STAND_IN
@@ -150,6 +159,22 @@ def test_a_second_node_joins_with_the_same_command_and_takes_over_with_the_admin
             wait_for_role(two, "leader", degraded=False)
             wait_for_workers(two, {"first": "draining", generators[1]: "healthy"})
         two.wait_idle()
+
+
+def test_a_node_that_stops_lets_its_engine_finish_another_nodes_request(tmp_path, etcd):
+    command = [sys.executable, "-m", "tests.support.engine", "--port", "{port}", "--gap", "0.05"]
+    config = {"engines": [{"name": "words", "command": command}]}
+    with (
+        Fleet(tmp_path / "front", "--etcd", etcd.url, wait=False) as front,
+        Fleet(tmp_path / "back", "--etcd", etcd.url, config=config) as back,
+    ):
+        front.wait_ready()
+        body = {"prompt": "hi", "max_tokens": 80, "stream": True}
+        with front.http.stream("POST", "/v1/completions", json=body) as reply:
+            back.process.send_signal(signal.SIGTERM)
+            assert streamed_text(reply.iter_lines()) == expected_text("hi", 80)
+        assert back.process.wait(30) == 0
+        wait_for_workers(front, {})
 
 
 def lease_of(etcd, key):

@@ -66,6 +66,14 @@ class Node(Fleet):
         }}\n"""
         run(f"ip netns exec {self.name} nft -f -", rules)
 
+    def lose_etcd(self, etcd):
+        port = etcd.url.rpartition(":")[2]
+        rules = f"""table inet cut {{
+            chain inward {{ type filter hook input priority 0; ip saddr {BRIDGE} tcp sport {port} drop; }}
+            chain outward {{ type filter hook output priority 0; ip daddr {BRIDGE} tcp dport {port} drop; }}
+        }}\n"""
+        run(f"ip netns exec {self.name} nft -f -", rules)
+
     def reconnect(self):
         run(f"ip netns exec {self.name} nft delete table inet cut")
 
@@ -211,20 +219,25 @@ def storm(nodes, etcd, load):
     with phase("It is reconnected", nodes) as until:
         second.reconnect()
         until("it is a standby, and all workers are healthy", lambda: whole(third, nodes))
+    with phase("The leader loses only etcd", nodes) as until:
+        third.lose_etcd(etcd)
+        until("it follows the new leader, and says why", lambda: decided_by(first, nodes) and degraded(third))
+        third.reconnect()
+        until("it has etcd again", lambda: whole(first, nodes))
     with phase("etcd dies", nodes) as until:
         etcd.kill()
         until("every node says so", lambda: all(map(degraded, nodes)))
         load.wait_for_replies(nodes)
-        assert decided_by(third, nodes)
-    with phase("The leader's machine dies too", [first, second]) as until:
-        third.lose_power()
-        until("one coordinator decides again", lambda: decided_by(first, [first, second]))
+        assert decided_by(first, nodes)
+    with phase("The leader's machine dies too", [second, third]) as until:
+        first.lose_power()
+        until("one coordinator decides again", lambda: decided_by(second, [second, third]))
     with phase("It starts again, with etcd still dead", nodes) as until:
-        third.power_on()
+        first.power_on()
         until("one coordinator decides for all", lambda: any(decided_by(node, nodes) for node in nodes))
     with phase("etcd starts again", nodes) as until:
         etcd.start()
-        until("the cluster is whole", lambda: whole(first, nodes))
+        until("the cluster is whole", lambda: whole(second, nodes))
 
 
 def degraded(node):

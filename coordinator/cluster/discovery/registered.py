@@ -2,42 +2,27 @@
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Meta
 from msgspec.structs import asdict, replace
 
 from coordinator.cluster.discovery.found import Found
 from coordinator.cluster.etcd.client import KeyValue
-from coordinator.workers.inspection import MAX_MODEL_NAME, MAX_MODELS
+from coordinator.workers.declaration import ROLE_ALIASES, Declaration
 from ipc.addresses import Address, parse_addresses
 from ipc.child import ProcessState
-from ipc.workers import Dialect, EngineName, KvEventSource, Role, WorkerKind, WorkerSpec
+from ipc.workers import Role, WorkerKind, WorkerSpec
 
-_ROLES: dict[str, Role] = {"prefill": "context", "decode": "generation"}
 _ID = re.compile(r"[!-~]{1,200}")  # It goes into a header.
 _MAX_VALUE_BYTES = 2**16
-_Model = Annotated[str, Meta(min_length=1, max_length=MAX_MODEL_NAME)]
 
 
-class Registration(Struct, kw_only=True, omit_defaults=True):
+class Registration(Declaration, kw_only=True, omit_defaults=True):
     """No key or file name: etcd is no place for the one, and its writers have no say in the other."""
 
-    url: str
-    role: Role | Literal["prefill", "decode"] = "any"
     state: ProcessState = "ready"
-    models: Annotated[tuple[_Model, ...], Meta(max_length=MAX_MODELS)] = ()
-    max_in_flight: Annotated[int, Meta(gt=0, lt=2**31)] | None = None
-    engine: EngineName | None = None
-    dialect: Dialect | None = None
-    dp_aware: bool | None = None
-    health_path: Annotated[str, Meta(pattern=r"\A/[!-~]*\Z", max_length=2048)] | None = None
-    continue_chat: bool | None = None
-    kv_connector: Literal["nixl", "mooncake"] = "nixl"
-    bootstrap_port: Annotated[int, Meta(gt=0, lt=2**16)] | None = None
-    schedule_style: Literal["context_first", "generation_first"] = "context_first"
-    kv_events: KvEventSource | None = None
     # Only nodes write these.
     node: int | None = None
     kind: WorkerKind = "http"
@@ -83,7 +68,7 @@ def _read(name: str, text: bytes, template: WorkerSpec) -> tuple[Registration, l
         plain = {key: item for key, item in plain.items() if key not in ("node", "kind", "generation", "kv_endpoint")}
     value = msgspec.convert(plain, Registration)
     fields = {key: item for key, item in asdict(value).items() if item is not None and key not in ("node", "state")}
-    fields |= {"id": name, "role": _ROLES.get(value.role, value.role), "supervised": value.node is not None}
+    fields |= {"id": name, "role": ROLE_ALIASES.get(value.role, value.role), "supervised": value.node is not None}
     worker = replace(template, **fields)
     if value.kind == "generator":
         return value, [worker]

@@ -23,7 +23,7 @@ from coordinator.cluster.nodes.election import Election
 from coordinator.cluster.nodes.follower import Follower, RemoteLink
 from coordinator.cluster.nodes.leader import Leader
 from coordinator.cluster.nodes.line import Place, better_than
-from coordinator.cluster.nodes.messages import Decided, Drained, Hello, Overview, Report
+from coordinator.cluster.nodes.messages import Decided, Drained, Hello, Outvoted, Overview, Report
 from coordinator.cluster.nodes.naming import Naming, local_name
 from coordinator.cluster.nodes.succession import Succession
 from coordinator.cluster.nodes.table import NodeTable
@@ -144,7 +144,8 @@ class NodeCoordinator(DiscoveringCoordinator):
         self._id_taken |= refused or bool(election.membership and election.membership.id_taken)
         ahead = [] if self._id_taken else election.ahead
         if self.leader and self.leader.place not in ahead:
-            self.leader.channel.close("it has left its place in the line")
+            self.leader.channel.send(Outvoted(election.line))
+            self.leader.channel.close("it has left its place in the line", politely=True)
         self.succession.seek(better_than(self.leader.place if self.leader else None, ahead))
         super().publish()
         if election.membership:

@@ -23,6 +23,7 @@ class Election:
         self.membership: Membership | None = None
         self.feeds: list[Feed] = []
         self._mirror: Mirror | None = None
+        self._hearsay: list[Place] | None = None
         if etcd:
             self._mirror = Mirror(etcd, f"/fleet/{settings.name}/coordinators/", known, self._changed)
             self.membership = Membership(etcd, settings, self.place, self.claim, self._changed)
@@ -46,9 +47,17 @@ class Election:
         """Whether a node that is missing from the line has really left."""
         return self._mirror.current if self._mirror else self.claims is not None
 
+    def hear(self, line: list[Place]) -> None:
+        """Another node's word on the line. It stands until etcd's own comes."""
+        if self._mirror:
+            self._hearsay = line
+            self._changed()
+
     def _changed(self) -> None:
         assert self._mirror
+        if self._mirror.current:
+            self._hearsay = None
+        line = self._hearsay or read_line(self._mirror.entries().values())
         # A place from an earlier run of this fleet is not ours: we will come last.
-        line = read_line(self._mirror.entries().values())
         self.line = [place for place in line if place.node != self.place.node or place == self.place]
         self.on_change()

@@ -94,6 +94,8 @@ class Follower:
                 self._drop(message.link)
             case messages.Report() if message.node == self.node:
                 self._coordinator.node_reported(message)
+            case messages.Outvoted():
+                self._coordinator.election.hear(message.line)
             case messages.Ask():
                 hung_up = asyncio.Event()
                 self._asks[message.serial] = asyncio.create_task(self._answer(message, hung_up)), hung_up

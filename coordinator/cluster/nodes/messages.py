@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from coordinator.cache_events.events import Event
 from coordinator.cluster.nodes.claims import Claim
+from coordinator.cluster.nodes.line import Place
 from coordinator.workers.changes import Changes
 from ipc.child import ProcessState
 from ipc.wire import WIRE_VERSION
@@ -54,6 +55,12 @@ class Turned(_Message):
 
 class Beat(_Message):
     pass
+
+
+class Outvoted(_Message):
+    """A follower's last word to a leader that has left the line, and may be unable to see that in etcd."""
+
+    line: list[Place]
 
 
 class Overview(_Message):
@@ -126,6 +133,6 @@ class Cancel(_Message):
     serial: int
 
 
-Message = (Report | Hello | AskForId | Welcome | Turned | Beat | Overview | Decided | Drained) | (
+Message = (Report | Hello | AskForId | Welcome | Turned | Beat | Outvoted | Overview | Decided | Drained) | (
     Opened | Relayed | Closed | Ask | Answer | Subscribe | CacheNews | Cancel
 )
