@@ -2,8 +2,9 @@
 
 import os
 
-# Sampling needs no BLAS, whose idle threads would take cores from the other generators. It reads this on import.
+# The libraries read these on import. Their idle threads would spin on cores that the other processes need.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 from fleet.generator.process import main
 

@@ -29,6 +29,3 @@ class Mailbox:
             return
         for _ in range(len(self._calls)):
             self._calls.popleft()()
-
-    def close(self) -> None:
-        os.close(self._descriptor)

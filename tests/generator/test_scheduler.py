@@ -184,6 +184,14 @@ def test_a_prompt_and_its_reply_are_reused_but_not_across_salts(model):
     assert [each.stream.cached_tokens for each in (*twins, follow_up, aligned, salted)] == [0, 32, 64, 16, 0]
 
 
+def test_the_one_token_that_a_cache_hit_leaves_is_prefilled_not_decoded(model):
+    loop = Loop(model)
+    for _ in range(2):
+        again = loop.add(prompt_of(33), 1)
+        assert not any(step.decode for step in loop.settle())
+    assert again.stream.cached_tokens == 32
+
+
 def test_a_stream_ends_on_its_stop_token_and_counts_earlier_output(model):
     loop, prompt = Loop(model), prompt_of(5)
     whole = continuation(model, prompt, 10)

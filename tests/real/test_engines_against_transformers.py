@@ -7,12 +7,13 @@ from fleet.generator.engine import EngineConfig, ModelError
 from fleet.generator.engines.catalog import import_engine
 from fleet.generator.fetch import fetch_model
 from ipc import metrics
-from tests.generator.conformance import ComputesAlike, Conformance, prompt_of
+from tests.generator.conformance import ComputesAlike, Conformance, alone, assert_same, prompt_of
 from tests.generator.rig import Rig
 from tests.support.tiny_model import write_tiny_model
 
 pytestmark = [pytest.mark.real, pytest.mark.timeout(600)]
 
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 WINDOWED = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}
 FAMILY = {
@@ -131,11 +132,20 @@ class TestTransformersEngine(Conformance):
             make("transformers", tmp_path)
 
 
+def test_in_int8_a_prompt_predicts_the_same_however_a_cache_hit_cuts_it():
+    engine = import_engine("onnx")(EngineConfig(directory=fetch_model(REAL_MODEL, weights=True), precision="int8"))
+    tokens = prompt_of(49)
+    for cut in (1, 16, 48):
+        engine.open(cut)
+        engine.prefill(cut, tokens[:cut])
+        assert_same(engine.prefill(cut, tokens[cut:]), alone(engine, tokens))
+
+
 def test_the_real_model_alone_batched_and_handed_off(tmp_path):
     import torch
     import transformers
 
-    folder = fetch_model("HuggingFaceTB/SmolLM2-135M-Instruct", weights=True)
+    folder = fetch_model(REAL_MODEL, weights=True)
     tokenizer, model = transformers.AutoTokenizer.from_pretrained(folder), reference(folder)
     questions = ["Why is the sky blue?", "Write a haiku about ships. " * 25, "Comment dit-on « bonjour » en japonais ?"]
     prompts = [

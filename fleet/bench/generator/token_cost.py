@@ -1,6 +1,8 @@
 """The whole fleet's CPU per token, early and late in 512 streams from the sim engine."""
 
 import asyncio
+from contextlib import aclosing
+from statistics import median
 from typing import NamedTuple
 
 import aiohttp
@@ -10,7 +12,8 @@ from fleet.bench.generator.fleets import running_fleet
 
 _STREAMS = 512
 _LATE = 2000
-_WINDOW_TOKENS = 40
+_WINDOWS = 5
+_WINDOW_TOKENS = 24
 # Slow enough for two cores to keep up. A backlog would merge events, and make late tokens look cheap.
 _TOKENS_PER_SECOND = 60
 
@@ -26,21 +29,29 @@ async def early_and_late(model: str) -> tuple[Window, Window]:
         running_fleet(model, engine="sim", engine_options=options) as fleet,
         aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session,
     ):
-        streams = _Streams(fleet, session)
-        try:
-            while not all(streams.tokens):
-                await streams.run_to(streams.position + 1)
-            early = await streams.measure()
-            await streams.run_to(_LATE - _WINDOW_TOKENS / 2)
-            return early, await streams.measure()
-        finally:
-            await streams.close()
+        early: list[Window] = []
+        late: list[Window] = []
+        # Fresh streams come before and after the long ones, so that a drift in the machine's speed cancels out.
+        for number in range(_WINDOWS):
+            async with aclosing(_Streams(fleet, session, number)) as streams:
+                while not all(streams.tokens):
+                    await streams.run_to(streams.position + 1)
+                early.append(await streams.measure())
+                if number == _WINDOWS // 2:
+                    await streams.run_to(_LATE - _WINDOWS * _WINDOW_TOKENS / 2)
+                    late = [await streams.measure() for _ in range(_WINDOWS)]
+    return _median(early), _median(late)
+
+
+def _median(windows: list[Window]) -> Window:
+    return Window(*map(median, zip(*windows, strict=True)))
 
 
 class _Streams:
-    def __init__(self, fleet: Gateway, session: aiohttp.ClientSession) -> None:
+    def __init__(self, fleet: Gateway, session: aiohttp.ClientSession, batch: int) -> None:
         self.tokens = [0] * _STREAMS
         self._fleet = fleet
+        self._batch = batch
         self._tasks = [asyncio.create_task(self._read(session, number)) for number in range(_STREAMS)]
 
     @property
@@ -59,13 +70,13 @@ class _Streams:
         cpu, end = self._fleet.cpu_seconds() - cpu, self.position
         return Window((start + end) / 2, cpu / ((end - start) * _STREAMS))
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
     async def _read(self, session: aiohttp.ClientSession, number: int) -> None:
-        body = {"model": MODEL, "prompt": f"stream {number}", "max_tokens": 2 * _LATE, "stream": True}
+        body = {"model": MODEL, "prompt": f"{self._batch} {number}", "max_tokens": 2 * _LATE, "stream": True}
         async with session.post(f"{self._fleet.url}/v1/completions", json=body, raise_for_status=True) as reply:
             async for data in reply.content.iter_any():
                 # Each of sim's tokens starts with a space, and the only other one follows "data:".

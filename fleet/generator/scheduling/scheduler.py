@@ -6,7 +6,7 @@ one first; it comes back through the prefix cache, or is computed again. One ste
 `add`, `remove` and `deliver` may come during it.
 """
 
-from bisect import insort
+from bisect import bisect_left, insort
 from dataclasses import dataclass
 from operator import attrgetter
 
@@ -17,6 +17,7 @@ from fleet.generator.scheduling.step import Outcome, Prefill, Save, Step
 from ipc.generation.messages import End
 from ipc.settings.generator import BLOCK_TOKENS, BatchingSettings
 
+_LEAST_PREFILL_COST = 8  # in tokens: however few it has, a call reads all the weights
 _rank = attrgetter("rank")
 
 
@@ -65,7 +66,7 @@ class Scheduler:
         for name, ids in (("prompt", tokens), ("logit_bias", sampling.logit_bias)):
             if ids and not 0 <= min(ids) <= max(ids) < bounds.vocab_size:
                 return End.REJECTED, f"The {name} has a token id outside the model's 0 to {bounds.vocab_size - 1}."
-        prompt = len(sequence.stream.submit.prompt)
+        prompt = sequence.prompt_length
         if prompt >= bounds.max_context:
             return End.REJECTED, f"The prompt has {prompt} tokens, and the context length is {bounds.max_context}."
         if prompt >= bounds.running_tokens:
@@ -92,7 +93,7 @@ class Scheduler:
         sequence.gone = True
         if sequence in self._running:
             self._close(sequence)
-        elif sequence in self._waiting:
+        else:
             self._dequeue(sequence)
 
     def deliver(self, sequence: Sequence, page: Page) -> None:
@@ -109,7 +110,8 @@ class Scheduler:
             if sequence.fetching:
                 continue
             remaining = len(sequence.tokens) - sequence.computed
-            if remaining == 1 and sequence.send_page is None:
+            # A prompt's last token is prefilled like the rest, so that a cache hit changes no rounding.
+            if remaining == 1 and sequence.computed >= sequence.prompt_length and sequence.send_page is None:
                 if sequence.stream.writable:
                     step.decode.append(sequence)
                     sequence.computed += 1
@@ -154,8 +156,10 @@ class Scheduler:
         return sequence
 
     def _dequeue(self, sequence: Sequence) -> None:
-        self._waiting.remove(sequence)
-        self._waiting_tokens -= len(sequence.tokens)
+        index = bisect_left(self._waiting, sequence.rank, key=_rank)
+        if self._waiting[index : index + 1] == [sequence]:  # One that a transfer holds back was never added.
+            del self._waiting[index]
+            self._waiting_tokens -= len(sequence.tokens)
 
     def _close(self, sequence: Sequence) -> None:
         del self._running[sequence]
@@ -205,7 +209,7 @@ class Scheduler:
             self._adopt(sequence, page, BLOCK_TOKENS)
             if not sequence.emitted:
                 stream = sequence.stream
-                stream.cached_tokens = min(stream.cached_tokens + BLOCK_TOKENS, len(stream.submit.prompt))
+                stream.cached_tokens = min(stream.cached_tokens + BLOCK_TOKENS, sequence.prompt_length)
 
     def _adopt(self, sequence: Sequence, page: Page, tokens: int) -> None:
         start = sequence.computed
@@ -238,7 +242,7 @@ class Scheduler:
             if start < end:
                 step.prefill.append(Prefill(sequence, sequence.tokens[start:end], whole and not sequence.send_page))
                 sequence.computed = end
-                budget -= end - start
+                budget -= max(end - start, _LEAST_PREFILL_COST)
                 self._plan_saves(sequence, step)
 
     def _plan_saves(self, sequence: Sequence, step: Step) -> None:

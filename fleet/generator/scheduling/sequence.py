@@ -35,6 +35,7 @@ class Sequence:
         self.number = next(_numbers)
         self.rank = (submit.priority, self.number)
         self.tokens = submit.prompt + submit.output
+        self.prompt_length = len(submit.prompt)
         self.sampler = Sampler(submit.sampling, submit.prompt, submit.output)
         self.stop_tokens = frozenset(submit.sampling.stop_token_ids)
         self.max_length = len(submit.prompt) + submit.sampling.max_tokens

@@ -44,7 +44,7 @@ class Checkpoint:
             raise ModelError(f"{name} in {path} is {tensor.dtype}; the onnx engine reads {', '.join(_DTYPES)}")
         values = np.fromfile(path, _DTYPES[tensor.dtype], math.prod(shape), offset=offset).reshape(shape)
         if tensor.dtype == "BF16":  # the upper half of a float32
-            return np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
+            values = np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
         return values.astype(np.float32, copy=False)
 
     def _index(self, path: Path) -> None:

@@ -56,8 +56,12 @@ class OnnxEngine:
         self._kv.close(sequence)
 
     def prefill(self, sequence: int, tokens: Sequence[int]) -> Prediction:
-        length = self._kv.reserve(sequence, len(tokens))
-        self._run(self._kv.rows[sequence], np.array([tokens], np.int64), np.array([length - 1], np.int32))
+        # Attention rounds a lone token differently from several, and int8 magnifies that into other text. With
+        # a filler after it, which the next token overwrites, a prompt goes through one kernel however it is cut.
+        filler = [0] if len(tokens) == 1 else []
+        last = self._kv.reserve(sequence, len(tokens)) + len(filler) - 1
+        row_tokens = np.array([[*tokens, *filler]], np.int64)
+        self._run(self._kv.rows[sequence], row_tokens, np.array([last], np.int32), len(tokens) - 1)
         return self._logits[:1].copy()
 
     def decode(self, sequences: Sequence[int], tokens: Sequence[int]) -> Prediction:
@@ -65,7 +69,7 @@ class OnnxEngine:
         row_tokens, last_positions = np.empty((len(rows), 1), np.int64), np.empty(len(rows), np.int32)
         row_tokens[rows, 0] = tokens
         last_positions[rows] = [self._kv.reserve(sequence, 1) - 1 for sequence in sequences]
-        self._run(0, row_tokens, last_positions)
+        self._run(0, row_tokens, last_positions, 0)
         return self._logits[rows]
 
     def save_kv(self, sequence: int, start: int, end: int) -> Page:
@@ -75,10 +79,15 @@ class OnnxEngine:
         for page in pages:
             self._kv.load(sequence, page)
 
-    def _run(self, first_row: int, tokens: NDArray[np.int64], last_positions: NDArray[np.int32]) -> None:
+    def _run(self, first_row: int, tokens: NDArray[np.int64], last_positions: NDArray[np.int32], column: int) -> None:
         binding = self._binding(first_row, len(tokens))
-        longest = last_positions.max(keepdims=True) + 1
-        for name, values in (("tokens", tokens), ("last_positions", last_positions), ("longest", longest)):
+        inputs: dict[str, NDArray[Any]] = {
+            "tokens": tokens,
+            "last_positions": last_positions,
+            "longest": last_positions.max(keepdims=True) + 1,
+            "column": np.array(column, np.int64),
+        }
+        for name, values in inputs.items():
             binding.bind_input(name, *_in_place(values))
         self._session.run_with_iobinding(binding)
 
@@ -105,6 +114,6 @@ def _session_options(threads: int) -> Any:
     options.inter_op_num_threads = 1
     options.enable_mem_pattern = False  # It would keep a plan for every batch and chunk size.
     options.log_severity_level = 3
-    # Its threads would otherwise spin between steps, on cores that the other processes need.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
+    # The cores are shared with the frontends, and a thread that spins there keeps the one it waits for from running.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     return options

@@ -1,7 +1,7 @@
 """Builds the decoder's ONNX graph. Weights stream to a file beside it, so no model has to fit in memory twice.
 
-Inputs are `tokens` (batch, new), `last_positions`, `longest`, the rotary tables and a KV buffer for each layer's
-keys and values, which attention updates in place. The output is the logits of each row's last position.
+Inputs are `tokens` (batch, new), `last_positions`, `longest`, `column`, the rotary tables and a KV buffer for each
+layer's keys and values, which attention updates in place. The output is the logits after that column of tokens.
 """
 
 from collections.abc import Callable
@@ -37,6 +37,7 @@ def write_graph(
         value("tokens", TensorProto.INT64, ["batch", "new"]),
         value("last_positions", TensorProto.INT32, ["batch"]),
         value("longest", TensorProto.INT32, [1]),
+        value("column", TensorProto.INT64, []),
         *(value(name, TensorProto.FLOAT, ["capacity", model.head_size // 2]) for name in ("cos", "sin")),
         *(value(f"past.{number}", TensorProto.FLOAT, kv_shape) for number in buffers),
     ]
@@ -78,8 +79,8 @@ class _Builder:
             layer = f"model.layers.{number}"
             attended = self._attention(self._norm(state, f"{layer}.input_layernorm"), f"{layer}.self_attn", number)
             state = self._node("Add", state, attended)
-            if number == model.num_hidden_layers - 1:  # From here on, only the last position matters.
-                state = self._node("Gather", state, self._constant(-1), axis=1)
+            if number == model.num_hidden_layers - 1:  # From here on, only one position matters.
+                state = self._node("Gather", state, "column", axis=1)
             mixed = self._mlp(self._norm(state, f"{layer}.post_attention_layernorm"), f"{layer}.mlp")
             state = self._node("Add", state, mixed)
         head = embedding if model.tie_word_embeddings else "lm_head"
@@ -124,10 +125,12 @@ class _Builder:
         if self._precision == "fp32":
             result = self._node("MatMul", state, self._store(weight.T))
         else:
+            blocks, scales = _quantize(weight)
             result = self._node(
                 "MatMulNBits",
                 state,
-                *map(self._store, _quantize(weight)),
+                self._store(blocks),
+                self._store(scales),
                 domain=_CONTRIB,
                 K=columns,
                 N=len(weight),
@@ -154,7 +157,7 @@ class _Builder:
         self.nodes.append(helper.make_node(operator, inputs, [output], **attributes))
         return output
 
-    def _constant(self, value: int | list[int]) -> str:
+    def _constant(self, value: list[int]) -> str:
         self.tensors.append(numpy_helper.from_array(np.array(value, np.int64), f"constant.{len(self.tensors)}"))
         return self.tensors[-1].name
 

@@ -17,7 +17,7 @@ from fleet.generator.fetch import cache_directory, weight_files
 from ipc.settings.generator import Precision
 
 # Raise it with any change to what `graph` writes.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _GRAPH_FILE = "model.onnx"
 _REPORT_SECONDS = 1.0
 

@@ -71,7 +71,8 @@ class AttentionSequences:
         return self._run([sequence], [tokens], None)[0]
 
     def decode(self, sequences: Sequence[int], tokens: Sequence[int]) -> Prediction:
-        token_of, logits_of = dict(zip(sequences, tokens, strict=True)), {}
+        token_of = dict(zip(sequences, tokens, strict=True))
+        logits_of: dict[int, Prediction] = {}
         groups = self._groups(sequences)
         caches = [self._padded.get(self._key(group)) for group in groups]
         self._padded = {}
