@@ -15,7 +15,7 @@ from fleet.generator.engine_thread import EngineThread
 from fleet.generator.loading import load_engine
 from fleet.generator.mailbox import Mailbox
 from fleet.generator.worker import EngineBroken, Worker
-from ipc.child import EXIT_CANNOT_BOOT, HEARTBEAT_SECONDS, CannotBoot, Child, Drain, Progress, Ready
+from ipc.child import EXIT_CANNOT_BOOT, HEARTBEAT_SECONDS, CannotBoot, Child, Drain, Leaving, Progress, Ready
 from ipc.settings.generator import GeneratorSettings
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ class _Process:
         self._thread = EngineThread(self._mailbox)
         self._drain_ends: float | None = None
         for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda *_: self._mailbox.post(self._drain, child.settings.drain_timeout))
+            signal.signal(number, lambda *_: self._mailbox.post(self._leave))
 
     def run(self) -> NoReturn:
         try:
@@ -101,6 +101,10 @@ class _Process:
             if isinstance(message, Drain):
                 self._drain(message.timeout)
         self._mailbox.run()
+
+    def _leave(self) -> None:
+        self._child.send(Leaving())
+        self._drain(self._child.settings.drain_timeout)
 
     def _drain(self, timeout: float) -> None:
         ends = time.monotonic() + timeout

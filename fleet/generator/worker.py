@@ -72,7 +72,7 @@ class Worker:
             elif accepting:
                 self._start(stream)
             else:
-                stream.finish(End.BUSY, "The generator is stopping.")
+                stream.finish(End.STOPPING, "The generator is stopping.")
         for sequence in self._transfers.take_ended(time.monotonic()):
             self._forget(sequence.stream)
         # The next step starts first, so that the engine computes while the last one's tokens are sent.

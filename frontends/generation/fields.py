@@ -1,13 +1,13 @@
 """A request's JSON body, read one field at a time, so that an error can name its field."""
 
 import re
-from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, Generic, TypeVar
 
 import msgspec
 from msgspec import Raw, Struct
 
+from frontends import json_body
 from frontends.errors import ApiError
 
 T = TypeVar("T")
@@ -16,6 +16,7 @@ _FIELD_NAMES: set[str] = set()
 # A list is parsed whole before its length is checked, with the interpreter's lock held, which stalls other streams.
 _MAX_FIELD_BYTES = 2**20
 _WHOLE_NUMBER = re.compile(rb"(-?\d{1,20})\.0+")  # Clients that keep every number as a float write 40.0.
+_NOT_A_NUMBER = re.compile(rb'"(\w{1,64})"\s*+:\s*+(NaN|-?Infinity)')
 
 
 def invalid(param: str, message: str, code: str = "invalid_value") -> ApiError:
@@ -34,16 +35,29 @@ class Field(Generic[T]):
 
 
 @lru_cache(maxsize=1)
-def _splitter(names: int) -> Callable[[bytes], Struct]:
+def _splitter(names: int) -> "msgspec.json.Decoder[Struct]":
     """Takes out the fields that have been defined. It skips others, so that a million of them build nothing."""
     fields = [(name, Raw, _NULL) for name in sorted(_FIELD_NAMES)]
-    return msgspec.json.Decoder(msgspec.defstruct("Body", fields)).decode
+    return msgspec.json.Decoder(msgspec.defstruct("Body", fields))
+
+
+def _split(body: bytes) -> Struct:
+    splitter = _splitter(len(_FIELD_NAMES))
+    try:
+        return splitter.decode(body)
+    except msgspec.DecodeError:
+        fields = json_body.decode(splitter, body)
+    # The lenient reading takes these for null, which would quietly select the default.
+    for match in _NOT_A_NUMBER.finditer(body):
+        if (name := match[1].decode()) in _FIELD_NAMES and getattr(fields, name) == _NULL:
+            raise invalid(name, f"Invalid `{name}`: {match[2].decode()} is not a JSON number.")
+    return fields
 
 
 class Body:
     def __init__(self, body: bytes) -> None:
         try:
-            fields = msgspec.structs.asdict(_splitter(len(_FIELD_NAMES))(body))
+            fields = msgspec.structs.asdict(_split(body))
         except RecursionError:
             raise ApiError(400, "The body's JSON is nested too deeply.", code="invalid_json") from None
         except (msgspec.DecodeError, UnicodeError) as error:

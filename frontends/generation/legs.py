@@ -19,6 +19,11 @@ _FAULTS = {
     Loss.GENERATOR_GONE: Fault.BROKEN,
     Loss.LISTENER_FAILED: Fault.PATH_LOST,
 }
+_END_FAULTS: dict[End | None, Fault] = {
+    End.BUSY: Fault.PATH_LOST,
+    End.PEER_FAILED: Fault.PATH_LOST,
+    End.STOPPING: Fault.UNREACHABLE,
+}
 _GOING_WELL = (None, End.STOP, End.LENGTH)
 
 
@@ -77,7 +82,7 @@ class _Leg(ABC):
         elif delta.end is End.BUSY and not self._head_sent:
             self._reply_error(ApiError(503, cause, code="worker_busy", retry_after=1))
         else:
-            self._fail(Fault.PATH_LOST if delta.end in (End.BUSY, End.PEER_FAILED) else Fault.BROKEN, cause)
+            self._fail(_END_FAULTS.get(delta.end, Fault.BROKEN), cause)
 
     def on_loss(self, loss: Loss) -> None:
         self._drop_streams()

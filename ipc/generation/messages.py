@@ -86,8 +86,9 @@ class End(IntEnum):
     CANCELLED = 3
     FAILED = 4  # The generator's fault.
     REJECTED = 5  # The request's fault: no other generator would take it either.
-    BUSY = 6  # Not taken, as the queue is full or the generator is stopping.
+    BUSY = 6  # Not taken, as the queue is full.
     PEER_FAILED = 7  # The other side of the KV transfer went away or never came.
+    STOPPING = 8  # Not taken, as the generator is on its way out.
 
 
 class Logprobs(_Message):

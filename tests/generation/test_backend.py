@@ -66,6 +66,7 @@ async def test_a_second_leg_goes_on_from_inside_a_character_and_a_stop_string(pa
         (End.BUSY, 503, []),
         (End.FAILED, None, [Fault.BROKEN]),
         (End.PEER_FAILED, None, [Fault.PATH_LOST]),
+        (End.STOPPING, None, [Fault.UNREACHABLE]),
     ],
 )
 async def test_one_choices_error_ends_the_leg_and_stops_the_others(path, end, status, failures):

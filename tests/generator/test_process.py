@@ -9,7 +9,7 @@ import zmq
 
 from fleet.generator.engines.sim import continuation
 from ipc import metrics
-from ipc.child import EXIT_CANNOT_BOOT, CannotBoot, Drain, Heartbeat, Progress, Ready
+from ipc.child import EXIT_CANNOT_BOOT, CannotBoot, Drain, Heartbeat, Leaving, Progress, Ready
 from ipc.generation.messages import End
 from ipc.routing_key import namespace, token_hashes
 from tests.generator.conformance import prompt_of
@@ -121,7 +121,8 @@ def test_a_drain_finishes_what_runs_refuses_what_is_new_and_ends_the_rest_in_tim
     held, endless = rig.submit("generator-4", [5], 10, credit=1), rig.submit("generator-4", [6], ENDLESS)
     rig.until(lambda: held.tokens and endless.tokens)
     process.popen.send_signal(signal.SIGTERM)
-    rig.until(lambda: rig.generate("generator-4", [7], 1).end == End.BUSY)
+    rig.until(lambda: rig.generate("generator-4", [7], 1).end == End.STOPPING)
+    assert process.said(Leaving)
     rig.credit(held, 100)
     assert rig.finish(held).tokens == continuation(model, [5], 10)
     process.send(Drain(0.1))
