@@ -3,6 +3,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 CONDA := .tools/conda
 ARGS ?=
+# Tests start hundreds of processes, and each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: up test test-real check format bench chaos clean
 

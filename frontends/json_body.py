@@ -13,7 +13,8 @@ T = TypeVar("T")
 Fields = dict[str, Raw]
 
 _fields_decoder = msgspec.json.Decoder(Fields)
-_ESCAPE = re.compile(rb"\\(?:u[dD][89a-fA-F][0-9a-fA-F]{2}|.)", re.DOTALL)
+# A surrogate pair, half of one, or any other escape.
+_ESCAPE = re.compile(rb"\\(?:ud[89ab]\w\w\\ud[c-f]\w\w|ud[89a-f][0-9a-f]{2}|.)", re.DOTALL | re.IGNORECASE)
 _STRING_OR_NON_NUMBER = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|-?Infinity|NaN', re.DOTALL)
 _LENIENT_BYTES = 4 * 2**20  # The second reading is slow, and runs on the event loop.
 

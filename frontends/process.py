@@ -28,6 +28,7 @@ _POLL_SECONDS = 0.05
 # When nobody takes over, an idle connection gets only long enough for a request that is already on its way.
 _LAST_CALL_SECONDS = 0.2
 _FLUSH_SECONDS = 1.0
+_HEAP_BLOCK_BYTES = 8 * 2**20
 
 log = logging.getLogger(__name__)
 
@@ -70,6 +71,8 @@ class Frontend(uvicorn.Server):
         # What start-up made lives for ever, and requests make few cycles, so collect rarely and little.
         gc.freeze()
         gc.set_threshold(50_000, 20, 100)
+        # Freeing one large block raises glibc's thresholds. Else each large body's pages are unmapped and fault again.
+        bytes(_HEAP_BLOCK_BYTES)
         self._child.send(Ready())
         await self._drain_asked.wait()
 

@@ -49,6 +49,7 @@ class Services:
         self.dispatcher.on_topology += (self.backend.on_topology, self._wake_exchanges)
         self.clock.every(SWEEP_TICKS, self._tick_exchanges)
         self.clock.every(1, self.dispatcher.tick)
+        self.clock.every(1, lambda _: self.meters.flush())
         self.clock.every(SWEEP_TICKS, self.backend.tick)
         self.clock.every(2 * SWEEP_TICKS, lambda _: enforce_budget(self.exchanges, settings.relay.resume_budget_bytes))
 
@@ -71,6 +72,7 @@ class Services:
                 self.dispatcher.learn(msgspec.msgpack.decode(saved.read_bytes(), type=Topology))
 
     def close(self) -> None:
+        self.meters.flush()
         self._link.close()
         if self.generators:
             self.generators.close()

@@ -1,6 +1,7 @@
 """What routing knows of a prompt: its size and a chain of hashes, each naming one of its prefixes."""
 
 from array import array
+from bisect import bisect_right
 from collections.abc import Sequence
 
 from msgspec import Struct
@@ -19,6 +20,7 @@ def _ladder() -> tuple[int, ...]:
 # Where the blocks of a text end. They widen with depth, eight to each doubling, so that a match is known
 # to within an eighth of its length while a 128 KB prompt takes 56 hashes rather than 512.
 TEXT_BLOCK_ENDS = _ladder()
+_TEXT_BLOCKS = tuple(map(slice, (0, *TEXT_BLOCK_ENDS), TEXT_BLOCK_ENDS))
 
 
 class RoutingKey(Struct, array_like=True, gc=False):
@@ -45,13 +47,10 @@ def namespace(model: str, lora: str = "", cache_salt: str = "") -> int:
 
 
 def text_key(seed: int, text: memoryview) -> RoutingKey:
-    hashes, start, size = [], 0, len(text)
-    for end in TEXT_BLOCK_ENDS:
-        if end > size:
-            break
-        seed = xxh3_64_intdigest(text[start:end], seed)
+    hashes, size = [], len(text)
+    for block in _TEXT_BLOCKS[: bisect_right(TEXT_BLOCK_ENDS, size)]:
+        seed = xxh3_64_intdigest(text[block], seed)
         hashes.append(seed)
-        start = end
     return RoutingKey(size // BYTES_PER_TOKEN + 1, hashes, None, 0, True)
 
 

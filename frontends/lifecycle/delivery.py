@@ -1,8 +1,7 @@
 """Carries a leg's reply to the sink, and keeps from the client whatever another attempt could still replace."""
 
-import time
-from bisect import bisect_left
 from functools import lru_cache
+from time import monotonic
 from typing import NamedTuple
 from urllib.parse import quote
 
@@ -12,7 +11,7 @@ from frontends.errors import ApiError
 from frontends.headers import value_in
 from frontends.lifecycle.event_stream import EventStream
 from frontends.lifecycle.interfaces import CHAT, COMPLETIONS, Call, Sink
-from frontends.lifecycle.meters import BUCKETS, SUM, Meters
+from frontends.lifecycle.meters import Meters
 from frontends.lifecycle.sse import event_of
 
 # A JSON reply up to this size is sent whole, so that a failure in its middle can still be retried.
@@ -73,22 +72,21 @@ class Delivery:
 
     def events(self, data: bytes, meters: Meters) -> bool:
         """Relays a part of an event stream. False when the leg's first event, or trouble, needs attention."""
-        stream = self.stream
-        assert stream
-        passed = stream.feed(data)
-        if passed:
-            (self.sink if self.started else self).write(passed)
+        stream, before = self.stream, self.heard_at
+        assert stream is not None
+        if stream.take_ordinary(data):
+            self.sink.write(data)
+            self.heard_at = now = monotonic()
+            meters.gaps.append(now - before)
+            return True
+        if passed := stream.feed(data):
+            self.write(passed)
         if not stream.heard:
             return False
-        now, before = time.monotonic(), self.heard_at
-        self.heard_at = now
-        if not before:
-            return False
-        if not stream.done:
-            values, histogram = meters.values, meters.inter_token
-            values[histogram + bisect_left(BUCKETS, now - before)] += 1
-            values[histogram + SUM] += now - before
-        return stream.error is None
+        self.heard_at = monotonic()
+        if before and not stream.done:
+            meters.gaps.append(self.heard_at - before)
+        return bool(before) and stream.error is None
 
     def body(self, data: bytes) -> None:
         """Takes a part of any other body."""
@@ -100,7 +98,7 @@ class Delivery:
             if self._size <= _WHOLE_REPLY_BYTES or self.started:
                 return
             data, self._parts = b"".join(parts), None
-        self.heard_at = time.monotonic()
+        self.heard_at = monotonic()
         self.write(data)
 
     def whole_body(self) -> bytes | None:
@@ -108,7 +106,7 @@ class Delivery:
         parts = self._parts
         if parts is None:
             return None if self.started else b""
-        return parts[0] if len(parts) == 1 else b"".join(parts)
+        return b"".join(parts)
 
     def write(self, data: bytes) -> None:
         if not self.started:

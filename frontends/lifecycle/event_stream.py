@@ -16,7 +16,6 @@ from frontends.lifecycle.transcript import Transcript, is_preamble
 from frontends.lifecycle.usage import UNREPORTED, Counts, Usage
 
 MAX_EVENT_BYTES = 64 * 2**20
-_RAW_BYTES = 32 * 2**10
 _EVENT_ENDS = (b"\n\n", b"\r\n\r\n")
 _DATA = ord("d")
 
@@ -49,7 +48,7 @@ class EventStream:
         "_cutter",
         "_rewrite",
         "_flowing",
-        "_careful",
+        "_flowing_plainly",
     )
 
     def __init__(self, hide_usage: bool) -> None:
@@ -64,28 +63,28 @@ class EventStream:
         self._cutter = EventCutter()
         self._rewrite = rewrite
         self._flowing = False  # this leg has given its first token
-        self._careful = True
+        self._flowing_plainly = False  # and its next bytes begin an event that needs no rewriting
         self.heard = False  # the last `feed` held output
         self.error: bytes | None = None  # the engine's error event and what followed it, not yet passed on
         self.error_status = 0
 
+    def take_ordinary(self, data: bytes) -> bool:
+        """Takes whole events of a flowing stream that hold only output, and so can go on as they are. Else `feed`."""
+        if (
+            self._flowing_plainly
+            and data.endswith(_EVENT_ENDS)
+            and data[0] == _DATA
+            # `in` would first try each needle as an integer, and raise and drop an exception.
+            and data.find(b'_tokens"') == data.find(b'"error"') == data.find(b"[DONE]") == -1
+        ):
+            self.transcript.add(data)
+            return True
+        return False
+
     def feed(self, data: bytes) -> bytes:
         """Returns what the client gets now."""
-        if (
-            self._careful
-            or not data.endswith(_EVENT_ENDS)
-            or data[0] != _DATA
-            or b'_tokens"' in data
-            or b'"error"' in data
-            or b"[DONE]" in data
-        ):
-            data = self._inspect(data)
-        else:
-            self.heard = True
-        raw = self.transcript.raw
-        raw += data
-        if len(raw) > _RAW_BYTES:
-            self.transcript.digest()
+        data = self._inspect(data)
+        self.transcript.add(data)
         return data
 
     @property
@@ -122,7 +121,7 @@ class EventStream:
                 self.done = self.done or payload.strip() == b"[DONE]"
                 self.heard = self._flowing = self._flowing or not is_preamble(payload)
             passed.append(event)
-        self._careful = bool(self._rewrite or cutter.pending or cutter.after_cr or not self._flowing)
+        self._flowing_plainly = self._flowing and not (self.done or self._rewrite or cutter.pending or cutter.after_cr)
         return b"".join(passed)
 
     def _is_only_usage(self, payload: bytes) -> bool:

@@ -1,12 +1,13 @@
 """Reads from a request the few fields that routing needs, and makes the two edits that the relay may make."""
 
 import re
+from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
 import msgspec
 from msgspec import Raw, Struct
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from frontends import json_body, multipart
 from frontends.disagg.client_fields import TRANSFER_FIELDS
@@ -18,15 +19,23 @@ from ipc.routing_key import RoutingKey, namespace, text_key
 
 _ABSENT = Raw()
 _ASK_FOR_USAGE = b',"stream_options":{"include_usage":true}}'
+_STEERING_HEADER = re.compile(rb"x-(?:override|trtllm)-")
 _MAX_ID_CHARS = 256
+_MAX_PARSED_BYTES = 2**16
 # Routes whose prompt is a prefix that an engine may have cached. On the others, only the size counts.
 _CACHEABLE = frozenset((CHAT, COMPLETIONS, b"/v1/messages", b"/generate"))
 
 
+class _StreamOptions(Struct, gc=False):
+    include_usage: Raw = _ABSENT
+
+
 class _Fields(Struct, gc=False):
+    """Whatever could be a tree stays raw: building a huge one would stall every stream of the frontend."""
+
     model: str | None = None
     stream: bool | None = None
-    stream_options: dict[str, Any] | None = None
+    stream_options: _StreamOptions | None = None
     messages: Raw = _ABSENT
     prompt: Raw = _ABSENT
     text: Raw = _ABSENT
@@ -34,16 +43,17 @@ class _Fields(Struct, gc=False):
     inputs: Raw = _ABSENT
     system: Raw = _ABSENT
     tools: Raw = _ABSENT
-    cache_salt: Any = None
-    lora_path: Any = None
-    priority: Any = None
-    prompt_cache_key: Any = None
-    conversation_params: Any = None
+    cache_salt: Raw = _ABSENT
+    lora_path: Raw = _ABSENT
+    priority: Raw = _ABSENT
+    prompt_cache_key: Raw = _ABSENT
+    conversation_params: Raw = _ABSENT
 
 
 # Looking for the transfer fields in the same pass spares a second one over the body.
 _WithTransfer = msgspec.defstruct("_WithTransfer", [(name, Raw, _ABSENT) for name in TRANSFER_FIELDS], bases=(_Fields,))
 _decoder: "msgspec.json.Decoder[_Fields]" = msgspec.json.Decoder(_WithTransfer, strict=False)
+_any_decoder = msgspec.json.Decoder()
 _transfer_fields = attrgetter(*TRANSFER_FIELDS)
 
 
@@ -60,20 +70,19 @@ def read_call(call: Call, view: View, ask_for_usage: bool) -> ModelView:
     if model is None or fields.model in view.aliases:
         model = view.resolve(fields.model)
         if fields.model:
-            _edit(call, {"model": model.name})
+            _edit(call, json_body.edit, {"model": model.name})
     call.model = model.name
     call.key = _routing_key(call, fields, model)
-    headers = call.headers
-    call.may_steer = any(_transfer_fields(fields)) or b"x-override-" in headers or b"x-trtllm-" in headers
-    if type(fields.priority) is int:
-        call.priority = max(-(2**31), min(fields.priority, 2**31 - 1))
+    call.may_steer = any(_transfer_fields(fields)) or _STEERING_HEADER.search(call.headers) is not None
+    if fields.priority and type(priority := _small(fields.priority)) is int:
+        call.priority = max(-(2**31), min(priority, 2**31 - 1))
     if fields.stream:
         call.stream = True
         options = fields.stream_options
-        if call.path in (CHAT, COMPLETIONS) and not (options and options.get("include_usage")):
+        if call.path in (CHAT, COMPLETIONS) and not (options and _small(options.include_usage)):
             call.hide_usage = ask_for_usage or bool(model.generator_ids)
             if ask_for_usage and model.engine_ids:
-                _ask_for_usage(call, options)
+                _edit(call, _with_usage, options is not None)
     return model
 
 
@@ -82,7 +91,7 @@ def _routing_key(call: Call, fields: _Fields, model: ModelView) -> RoutingKey:
     if call.path in _CACHEABLE:
         seed = model.seed
         if fields.cache_salt or fields.lora_path:
-            seed = namespace(model.name, str(fields.lora_path or ""), str(fields.cache_salt or ""))
+            seed = namespace(model.name, str(_small(fields.lora_path) or ""), str(_small(fields.cache_salt) or ""))
         # Templates put these ahead of the messages, so prompts that differ in them share nothing.
         if fields.tools:
             seed = xxh3_64_intdigest(memoryview(fields.tools), seed)
@@ -99,25 +108,35 @@ def _routing_key(call: Call, fields: _Fields, model: ModelView) -> RoutingKey:
 
 
 def _conversation(call: Call, fields: _Fields) -> str | None:
-    params = fields.conversation_params
+    params = _small(fields.conversation_params)
     in_body = params.get("conversation_id") if isinstance(params, dict) else None
-    for name in (in_body, call.conversation, fields.prompt_cache_key):
+    for name in (in_body, call.conversation, _small(fields.prompt_cache_key)):
         if isinstance(name, str) and (name := name.strip()):
-            return name if len(name) <= _MAX_ID_CHARS else f"{xxh3_64_intdigest(name.encode()):x}"
+            return name if len(name) <= _MAX_ID_CHARS else xxh3_64_hexdigest(name.encode())
     return None
 
 
-def _ask_for_usage(call: Call, options: dict[str, Any] | None) -> None:
-    body = call.body
-    if options is None and b'"stream_options"' not in body:
-        call.body = b"".join((memoryview(body)[: body.rindex(b"}")], _ASK_FOR_USAGE))
-    else:
-        _edit(call, {"stream_options": {**(options or {}), "include_usage": True}})
-
-
-def _edit(call: Call, changes: dict[str, object]) -> None:
+def _small(raw: Raw) -> Any:
+    """A field's value. A digest stands for one that is too large to mean anything but its identity."""
+    if len(raw) > _MAX_PARSED_BYTES:
+        return xxh3_64_hexdigest(memoryview(raw))
     try:
-        call.body = json_body.edit(call.body, changes)
+        return json_body.decode(_any_decoder, bytes(raw))
+    except (ValueError, RecursionError):
+        return None
+
+
+def _with_usage(body: bytes, has_options: bool) -> bytes:
+    if not has_options and b'"stream_options"' not in body:
+        return b"".join((memoryview(body)[: body.rindex(b"}")], _ASK_FOR_USAGE))
+    fields = json_body.fields_of(body)
+    options = json_body.edit(bytes(fields["stream_options"]) if has_options else b"{}", {"include_usage": True})
+    return json_body.encode(fields | {"stream_options": Raw(options)})
+
+
+def _edit(call: Call, change: Callable[..., bytes], argument: object) -> None:
+    try:
+        call.body = change(call.body, argument)
     except (ValueError, RecursionError) as error:
         raise _unreadable(error, call.body) from None
 

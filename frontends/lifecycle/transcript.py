@@ -1,5 +1,6 @@
 """What a stream has told its client so far. Events are kept raw, and parsed only when the answer is needed."""
 
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -9,6 +10,7 @@ from frontends import json_body
 from frontends.lifecycle.sse import data_of, split_events
 from frontends.lifecycle.usage import Usage
 
+_RAW_BYTES = 32 * 2**10
 # Typed events (/v1/messages, audio, images) whose streams say when they are over.
 _TYPED_FAMILIES = ("message_", "content_block_", "transcript.", "speech.", "image_", "response.")
 _PREAMBLE_TYPES = ("message_start", "content_block_start", "ping")
@@ -40,12 +42,16 @@ class _Event(Struct, gc=False):
 _event_decoder = msgspec.json.Decoder(_Event)
 
 
+def _read(payload: bytes) -> _Event:
+    try:
+        return json_body.decode(_event_decoder, payload)
+    except (ValueError, RecursionError):
+        return _Event()
+
+
 def is_preamble(payload: bytes) -> bool:
     """True for an event, such as a bare role, that some engines send before they have read the prompt."""
-    try:
-        event = json_body.decode(_event_decoder, payload)
-    except (ValueError, RecursionError):
-        return False
+    event = _read(payload)
     if event.choices is None:
         return event.type in _PREAMBLE_TYPES
     return not any(
@@ -56,21 +62,33 @@ def is_preamble(payload: bytes) -> bool:
     )
 
 
+def _parse(raw: bytes) -> list[_Event]:
+    """An event that cannot be read comes back empty."""
+    lines = b"\n" + raw
+    with suppress(ValueError, RecursionError):  # Most streams are one line of JSON an event, and take one call.
+        events = _event_decoder.decode_lines(lines.replace(b"\ndata:", b"\n"))
+        if len(events) == lines.count(b"\ndata:"):
+            return events
+    return [_read(data) for event in split_events(raw) if (data := data_of(event)) and data.strip() != b"[DONE]"]
+
+
 class Transcript:
     __slots__ = (
-        "raw",
         "events",
         "identity",
         "text",
         "content_events",
         "reported_tokens",
         "plain",
+        "_raw",
+        "_raw_bytes",
         "_open",
         "_finished",
     )
 
     def __init__(self) -> None:
-        self.raw = bytearray()
+        self._raw: list[bytes] = []
+        self._raw_bytes = 0
         self.events = 0
         self.identity: dict[str, Any] = {}  # the first event's id, time and model
         self.text = bytearray()
@@ -82,18 +100,20 @@ class Transcript:
 
     @property
     def size(self) -> int:
-        return len(self.raw) + len(self.text)
+        return self._raw_bytes + len(self.text)
+
+    def add(self, events: bytes) -> None:
+        self._raw.append(events)
+        self._raw_bytes = size = self._raw_bytes + len(events)
+        if size > _RAW_BYTES:
+            self.digest()
 
     def digest(self) -> None:
-        raw, self.raw = bytes(self.raw), bytearray()
-        for event in split_events(raw):
-            data = data_of(event)
-            if data and data.strip() != b"[DONE]":
-                self.events += 1
-                try:
-                    self._note(json_body.decode(_event_decoder, data))
-                except (ValueError, RecursionError):
-                    self.plain = False
+        events = _parse(b"".join(self._raw))
+        self._raw, self._raw_bytes = [], 0
+        self.events += len(events)
+        for event in events:
+            self._note(event)
         if not self.plain:
             self.text.clear()
 
@@ -123,10 +143,12 @@ class Transcript:
             self._open.add(0)
         for choice in event.choices:
             (self._finished if choice.finish_reason else self._open).add(choice.index)
-            delta = choice.delta or {}
-            text = choice.text or delta.get("content")
-            if any(value for name, value in delta.items() if name not in ("role", "content")):
-                self.plain = False
+            text = choice.text
+            if delta := choice.delta:
+                content = delta.pop("content", None)
+                text = text or content
+                if delta and any(value for name, value in delta.items() if name != "role"):
+                    self.plain = False
             if text and isinstance(text, str):
                 self.text += text.encode()
                 self.content_events += 1

@@ -44,9 +44,8 @@ class Reply:
         self._connection.release_body(self.request)
 
     def write(self, data: bytes) -> None:
-        if self._chunked:
-            if data:
-                data = b"%x\r\n%b\r\n" % (len(data), data)
+        if self._chunked and data:
+            data = b"%x\r\n%b\r\n" % (len(data), data)
         elif self._mute:
             data = b""
         if self._head:

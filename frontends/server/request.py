@@ -41,7 +41,7 @@ class Request:
 
     def take_body(self) -> bytes:
         parts, self.parts = self.parts, []
-        return parts[0] if len(parts) == 1 else b"".join(parts)
+        return b"".join(parts)
 
 
 class RequestListener(Protocol):

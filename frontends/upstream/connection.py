@@ -94,7 +94,7 @@ class UpstreamConnection(asyncio.Protocol):
                 problem = "its reply's headers are too large"
         parts = self._parts
         if parts and self._requester is requester:
-            body = parts[0] if len(parts) == 1 else b"".join(parts)
+            body = b"".join(parts)
             parts.clear()
             requester.receiver.on_body(body)
         if self._complete:

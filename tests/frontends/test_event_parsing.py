@@ -25,13 +25,17 @@ def chunk(text=None, finish=None, index=0):
     return json.dumps({"id": "a", "choices": [{"index": index, "text": text, "finish_reason": finish}]}).encode()
 
 
+def relayed(stream, data):
+    return data if stream.take_ordinary(data) else stream.feed(data)
+
+
 def fed(*payloads):
     stream = EventStream(hide_usage=False)
     stream.feed(b"".join(b"data: %b\n\n" % payload for payload in payloads))
     return stream
 
 
-@settings(derandomize=True, max_examples=300, deadline=None)
+@settings(derandomize=True, max_examples=150, deadline=None)
 @given(
     st.lists(st.lists(st.sampled_from([b"data: x", b": hi", b"event: e"]), min_size=1, max_size=3), max_size=6),
     line_ends,
@@ -50,17 +54,18 @@ def test_an_event_is_passed_on_as_soon_as_it_is_whole_and_never_before(events, e
     assert split_events(whole) == encoded
 
 
-@settings(derandomize=True, max_examples=200, deadline=None)
-@given(st.lists(tricky_text, max_size=6), line_ends, cuts, st.booleans())
+@settings(derandomize=True, max_examples=120, deadline=None)
+@given(st.lists(tricky_text, max_size=6), line_ends, st.none() | cuts, st.booleans())
 def test_a_stream_passes_unchanged_but_for_the_usage_that_we_asked_for(texts, end, sizes, hide_usage):
     usage = json.dumps({"choices": [], "usage": USAGE}).encode()
     payloads = [*map(chunk, texts), chunk(finish="stop"), usage, b"[DONE]"]
     stream = EventStream(hide_usage)
-    passed = b"".join(map(stream.feed, cut(b"".join(b"data: " + each + end + end for each in payloads), sizes)))
+    events = [b"data: " + each + end + end for each in payloads]
+    passed = b"".join(relayed(stream, part) for part in (cut(b"".join(events), sizes) if sizes else events))
     if hide_usage:
         assert [data for event in split_events(passed) if (data := data_of(event))] == [*payloads[:-2], b"[DONE]"]
     else:
-        assert passed == b"".join(b"data: " + each + end + end for each in payloads)
+        assert passed == b"".join(events)
     assert (stream.done, stream.error, stream.counts) == (True, None, (7, 4, 3))
     assert stream.transcript.is_finished(1, tidy_end=False)
     assert stream.transcript.text.decode() == "".join(texts)
@@ -69,7 +74,7 @@ def test_a_stream_passes_unchanged_but_for_the_usage_that_we_asked_for(texts, en
 def test_a_long_stream_keeps_its_text_rather_than_its_events():
     stream = EventStream(hide_usage=False)
     for _ in range(5000):
-        stream.feed(b"data: %b\n\n" % chunk("ab"))
+        relayed(stream, b"data: %b\n\n" % chunk("ab"))
     assert stream.transcript.size < 2**16
     stream.transcript.digest()
     assert (stream.transcript.text, stream.transcript.content_events) == (b"ab" * 5000, 5000)

@@ -99,6 +99,13 @@ def test_usage_is_asked_for_and_shown_only_to_a_client_that_wants_it(pair):
     wait_until(lambda: pair.fleet.metric("fleet_completion_tokens_total") == before + 7, "both to be counted")
 
 
+@pytest.mark.parametrize("options", [None, {}, {"include_usage": False, "other": [[1.5]] * 20_000}])
+def test_asking_for_usage_keeps_the_other_options_and_fields_of_any_size(pair, options):
+    body = chat(stream=True, stream_options=options, cache_salt=[[]] * 30_000, priority="high")
+    assert Stream(pair.fleet.http.post(CHAT, json=body).content).usage is None
+    assert pair.seen[0].json == body | {"stream_options": {**(options or {}), "include_usage": True}}
+
+
 def test_each_event_arrives_before_the_engine_sends_the_next(pair):
     turn, events = threading.Semaphore(0), [b"data: {}\r\n\r\n", b": ping\n\n", b"event: a\rdata: {}\r\r", DONE]
 
