@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, NamedTuple
 
 from frontends.disagg.client_fields import TRANSFER_ENGINES, strip_transfer
-from frontends.disagg.ranks import pin_rank
+from frontends.disagg.ranks import engine_of, pin_rank
 from frontends.lifecycle.interfaces import Call, Leg, Receiver
 from frontends.routing.view import View
 from frontends.upstream.leg import HttpLeg
@@ -51,7 +51,7 @@ class WorkerBackend:
             *(call.method, target.prefix, call.path, call.query),
             *(target.headers, credentials, call.headers, len(call.body)),
         )
-        return HttpLeg(target.pool, head, call.body, receiver, self._connect_seconds)
+        return HttpLeg(target.pool, head, call.body, receiver, self._connect_seconds, call.single_use)
 
     def on_topology(self) -> None:
         self._targets.clear()
@@ -72,5 +72,5 @@ class WorkerBackend:
         headers = f"host: {endpoint.authority.rpartition(':')[0] if default_port else endpoint.authority}\r\n"
         if spec.api_key and not spec.forward_client_key:
             headers += f"authorization: Bearer {spec.api_key}\r\n"
-        strips = spec.role == "any" and worker.facts.name in TRANSFER_ENGINES
+        strips = spec.role == "any" and engine_of(worker) in TRANSFER_ENGINES
         return _Target(worker, pool, endpoint.prefix.encode(), headers.encode(), strips)

@@ -55,7 +55,7 @@ class Handoff:
         self._refusal: asyncio.Handle | None = None
         self._excluded: list[str] = []
         self._last_error: WholeReply | None = None
-        self._attempts = 0
+        self._attempts = self._losses = 0
         self._fresh_id = not decode.retry  # no transfer has used the request's own id
         self._paused = False
         try:
@@ -155,10 +155,10 @@ class Handoff:
     def on_transfer_lost(self, failure: Failure) -> None:
         answering = self._answering
         self._abandon(Outcome.CANCELLED)
-        self._attempts += 1
+        self._losses += 1
         if answering:
             self._receiver.on_failure(failure)
-        elif self._attempts < self._services.settings.relay.attempts:
+        elif self._losses < self._services.settings.relay.attempts:
             self._retry(failure.fault.value)
         else:
             self._warn(f"The KV transfer to {self._decode.spec.id} failed: {failure.message}")

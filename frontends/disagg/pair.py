@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from frontends.services import Services
 
 # How long a prefill reply may trail the end of the decode reply. Closing its connection would be an abort.
-_LINGER_SECONDS = 0.5
+_LINGER_SECONDS = 5.0
 _HELD_BYTES = 2**20
 
 
@@ -41,6 +41,7 @@ class Pair:
         self.transferred = True  # False: the prefill worker kept no KV, so decode computes it again
         self.answering = False  # the receiver has the decode worker's head
         self._decode_ended = False
+        self._stream_done = False  # noted only while the prefill leg is open
         self._services, self._owner, self._receiver = services, owner, receiver
         self._head: tuple[int, bytes, bool, int | None] | None = None
         self._held: list[bytes] = []
@@ -67,7 +68,8 @@ class Pair:
     @property
     def trailing(self) -> bool:
         """The decode worker has answered in full, and only the prefill worker's reply is still to come."""
-        return self._prefill_leg is not None and self._decode_ended and self.answering
+        ended = self._prefill_leg is not None and self._decode_ended and self.answering
+        return ended and (self._stream_done or not self._reply.events)
 
     def cancel(self) -> None:
         self._cancelled = True
@@ -101,6 +103,8 @@ class Pair:
             self._answer()
 
     def on_body(self, data: bytes) -> None:
+        if self._prefill_leg:
+            self._stream_done = self._stream_done or DONE in data[-16:]
         if self.answering and not self._amends:
             self._receiver.on_body(data)
         else:

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 
-from frontends.disagg.replies import DONE, Documents, ReplyTooLarge, error_status
+from frontends.disagg.replies import DONE, Documents, ReplyTooLarge, error_status, is_json
 from frontends.errors import ApiError
 from frontends.lifecycle.delivery import WholeReply, worker_header
 from frontends.lifecycle.interfaces import JSON_HEADERS, Failure, Fault
 from frontends.lifecycle.reservation import outcome_of, outcome_of_fault
+from frontends.lifecycle.transcript import is_preamble
 from ipc.link import Outcome
 
 Setback = Failure | WholeReply  # the latter is an error reply
@@ -35,9 +36,10 @@ class PrefillListener:
         self._on_done = on_done
         self._on_setback = on_setback
         self._documents: list[bytes] = []
+        self._whole = False  # its stream has shown that the prompt was read
 
     def on_head(self, status: int, headers: bytes, events: bool, length: int | None) -> None:
-        self.status, self._headers = status, headers
+        self.status, self._headers, self._length = status, headers, length
         self._reply = Documents(events and status == 200)
 
     def on_body(self, data: bytes) -> None:
@@ -52,11 +54,14 @@ class PrefillListener:
             self._on_setback(WholeReply(self.status, self._headers, documents[0]))
         elif self.status != 200:
             self._on_setback(Failure(Fault.BROKEN, f"it answered {self.status}"))
-        elif self._take(documents):
-            if self._documents:
-                self._on_done(self._documents)
-            else:
-                self._on_setback(Failure(Fault.BROKEN, "its stream ended early"))
+        elif not self._take(documents):
+            return
+        elif self._reply.events and not self._whole:
+            self._on_setback(Failure(Fault.BROKEN, "its stream ended early"))
+        elif self._reply.events or self._length == 0 or is_json(documents[0]):
+            self._on_done(self._documents)
+        else:  # Taken for a success, it would leave a decode worker waiting for KV, and blamed.
+            self._on_setback(Failure(Fault.BROKEN, "its reply is not JSON"))
 
     def on_failure(self, failure: Failure) -> None:
         self._on_setback(failure)
@@ -66,6 +71,7 @@ class PrefillListener:
             if status := error_status(document):
                 self._on_setback(WholeReply(status, JSON_HEADERS, document))
                 return False
+            self._whole = self._whole or (self._reply.events and not is_preamble(document))
             if document != DONE:
                 self._documents.append(document)
         return True

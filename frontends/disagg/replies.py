@@ -3,12 +3,15 @@
 import json
 from typing import Any
 
+import msgspec
+
 from frontends.lifecycle.sse import EventCutter, data_of, split_events
 
 DONE = b"[DONE]"
 MAX_BYTES = 256 * 2**20
 # What reading a document of another shape than the expected one raises.
 MISSHAPEN = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
+_skimmer = msgspec.json.Decoder(msgspec.Raw)
 
 
 class ReplyTooLarge(ValueError):
@@ -34,7 +37,15 @@ class Documents:
         """A last event may lack its blank line. Half an event is dropped."""
         if not self.events:
             return [bytes(self._body)]
-        return [document for document in self.feed(b"\n\n") if document == DONE or _parsed(document) is not None]
+        return [document for document in self.feed(b"\n\n") if document == DONE or is_json(document)]
+
+
+def is_json(document: bytes) -> bool:
+    try:
+        _skimmer.decode(document)
+    except (ValueError, RecursionError):
+        return _parsed(document) is not None  # Python's engines also write NaN and Infinity.
+    return True
 
 
 def error_status(document: bytes) -> int:

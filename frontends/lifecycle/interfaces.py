@@ -42,6 +42,7 @@ class Call:
     priority: int = 0
     hide_usage: bool = False  # the usage event is ours, not the client's
     may_steer: bool = True  # it may hold a client's KV transfer fields; False once it is known not to
+    single_use: bool = False  # it names a KV transfer, so its bytes must never be sent twice
     pinned: str | None = None  # the only worker that may serve it; never retried elsewhere
     # For a model on generators: the parsed, tokenized request and its progress, which outlive a leg.
     generation: "Generation | None" = None
@@ -51,7 +52,7 @@ class Fault(Enum):
     UNREACHABLE = "unreachable"  # The worker never got the request.
     BROKEN = "broken"  # It may have got it, and then failed or went away.
     TIMEOUT = "timeout"
-    PATH_LOST = "path_lost"  # The way to it (the proxy) broke, through no fault of worker or request.
+    PATH_LOST = "path_lost"  # The proxy or a kept connection broke, through no fault of worker or request.
 
 
 @dataclass(slots=True, frozen=True)

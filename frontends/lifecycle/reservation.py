@@ -89,6 +89,8 @@ def outcome_of(status: int) -> Outcome:
         return Outcome.OK
     if status in (429, 503):
         return Outcome.BUSY
+    if status == 417:  # LightLLM's internal error. It is never the client's, as `Expect` does not travel.
+        return Outcome.FAILED
     return Outcome.REJECTED if status < 500 or status == 501 else Outcome.FAILED
 
 

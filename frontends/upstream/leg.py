@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import math
 import os
 import ssl
 import time
@@ -22,18 +23,22 @@ class HttpLeg:
         "_head",
         "_body",
         "_connect_seconds",
+        "_single_use",
         "_connection",
         "_connecting",
         "_pooled_at",
         "_paused",
     )
 
-    def __init__(self, pool: Pool, head: bytes, body: bytes, receiver: Receiver, connect_seconds: float) -> None:
+    def __init__(
+        self, pool: Pool, head: bytes, body: bytes, receiver: Receiver, connect_seconds: float, single_use: bool = False
+    ) -> None:
         self.receiver = receiver
         self._pool = pool
         self._head = head
         self._body = body
         self._connect_seconds = connect_seconds
+        self._single_use = single_use
         self._connecting: asyncio.Task[None] | None = None
         self._paused = False
         self._connection: UpstreamConnection | None = pool.take()
@@ -93,6 +98,12 @@ class HttpLeg:
         self._connecting = None
         if connection.transport.is_closing():
             self.receiver.on_failure(Failure(fault, "it closed the connection at once"))
+            return
+        if self._single_use and fault is Fault.BROKEN:
+            # The engine lives, and may have read the request. The next attempt gets no other kept connection.
+            connection.abandon()
+            self._pool.expire(math.inf)
+            self.receiver.on_failure(Failure(Fault.PATH_LOST, "a kept connection was closed"))
             return
         self._connection = connection
         connection.request(self, self._head, self._body)

@@ -38,7 +38,8 @@ def events_of(text):
 def transfer_id(seen):
     body = seen.body
     params = body.get("kv_transfer_params") or body.get("disaggregated_params") or {}
-    return body.get("bootstrap_room") or params.get("transfer_id") or params["disagg_request_id"]
+    named = body.get("bootstrap_room") or params.get("transfer_id") or params.get("disagg_request_id")
+    return named or seen.headers["x-request-id"]
 
 
 def fail_next(servers, *faults):

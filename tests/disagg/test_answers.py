@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from tests.disagg.deployment import DIALECTS, events_of, transfer_id
+from tests.disagg.deployment import DIALECTS, events_of, outcomes, transfer_id
+from tests.support.fleet import wait_until
 from tests.support.standins import STOPS_AT_ONCE, LightllmMaster, Sglang, Trtllm, Vllm, expected_text
 
 every_dialect = pytest.mark.parametrize("dialect", DIALECTS)
@@ -77,8 +78,9 @@ def test_a_clients_transfer_fields_are_stripped_and_the_rest_survives(deployment
         assert seen.headers.keys() & headers.keys() == {"traceparent"}
 
 
-def test_transfer_fields_do_not_reach_a_plain_engine_that_would_obey_them(deployment):
-    engine = deployment.add(Vllm())
+@pytest.mark.parametrize("options", [{}, {"engine": "other", "dialect": "vllm"}])
+def test_transfer_fields_do_not_reach_a_plain_engine_that_would_obey_them(deployment, options):
+    engine = deployment.add(Vllm(), **options)
     reply = deployment.ready().post(prompt="a", kv_transfer_params={"do_remote_prefill": True}, other=None)
     assert reply.status_code == 200
     assert engine.requests[0].body == {"model": deployment.model, "prompt": "a", "other": None}
@@ -183,9 +185,9 @@ def test_sglang_native_samples_are_split_and_merged(deployment):
 
 def test_sglang_keeps_a_prefill_reply_open_that_trails_the_decode_reply(deployment):
     prefill = deployment.start("sglang").prefills[0]
-    prefill.token_seconds, deployment.decodes[0].token_seconds = 0.05, 0.05
+    prefill.token_seconds = 0.3
     assert deployment.complete(stream=True, prompt="a", max_tokens=6)[0] == [expected_text("a", 6)]
-    assert prefill.requests[0].outcome == "answered"
+    assert wait_until(lambda: prefill.requests[0].outcome, "the prefill leg to end") == "answered"
 
 
 def test_what_sglang_cannot_pair_is_refused_with_the_cause(deployment):
@@ -201,3 +203,5 @@ def test_a_lightllm_master_is_an_ordinary_upstream(deployment):
     master = deployment.add(LightllmMaster(), role="any")
     assert deployment.ready().complete(stream=True, prompt="a", max_tokens=3)[0] == [expected_text("a", 3)]
     assert deployment.worker(master)["engine"] == "lightllm"
+    master.faults.append(417)  # its internal error
+    assert outcomes(deployment, deployment.post(prompt="a")) == [("any", "failed")]

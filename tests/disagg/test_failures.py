@@ -1,5 +1,6 @@
 """What happens when either leg fails, or the client leaves."""
 
+import itertools
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -23,19 +24,32 @@ def wait_ended(seen_list):
     wait_until(lambda: all(seen.outcome for seen in seen_list), "every leg to end", timeout=10)
 
 
-@every_dialect
-@pytest.mark.parametrize("fault", [500, "drop", "error event"])
+@pytest.mark.parametrize(
+    ("dialect", "fault"),
+    [*itertools.product(DIALECTS, [500, "error event"]), *itertools.product(["nixl", "sglang"], ["drop", "page"])],
+)
 def test_a_failed_prefill_is_repeated_elsewhere_with_a_new_id(deployment, dialect, fault):
     deployment.start(dialect, prefills=2)
     fail_next(deployment.prefills, fault)
     reply = deployment.post(prompt="a", max_tokens=1, stream=True)
     assert expected_text("a", 1) in reply.text
     assert [len(server.requests) for server in deployment.prefills] == [1, 1]
-    if dialect != "nixl":  # There, the engine names the transfer.
-        assert len({transfer_id(seen) for seen in requests_of(deployment.prefills)}) == 2
+    assert len({transfer_id(seen) for seen in requests_of(deployment.prefills)}) == 2
     wait_ended(deployment.decodes[0].requests)
     assert [seen.transferred for seen in deployment.decodes[0].requests if seen.outcome != "aborted"] == [True]
     assert outcomes(deployment, reply) == [("generation", "ok"), ("context", "failed"), ("context", "ok")]
+
+
+@pytest.mark.parametrize("dialect", ["nixl", "sglang"])
+def test_a_leg_is_not_sent_again_when_a_kept_connection_closes(deployment, dialect):
+    prefill, decode = deployment.start(dialect).prefills[0], deployment.decodes[0]
+    for server in (prefill, decode):
+        deployment.complete(prompt="This leaves a connection to each.", max_tokens=1)
+        server.faults.append("no reply")
+        reply = deployment.post(prompt="a", max_tokens=1)
+        assert reply.json()["choices"][0]["text"] == expected_text("a", 1)
+        assert transfer_id(server.requests[-2]) != transfer_id(server.requests[-1])
+        assert "failed" not in [outcome for _, outcome in outcomes(deployment, reply)]
 
 
 def test_a_role_event_from_decode_is_not_taken_for_a_finished_transfer(deployment):

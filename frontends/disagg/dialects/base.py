@@ -73,7 +73,7 @@ class Dialect(ABC):
         fields = {**self.fields, **{name: json_body.raw(value) for name, value in changes.items()}}
         for name in remove:
             fields.pop(name, None)
-        return replace(self.call, body=json_body.encode(fields))
+        return replace(self.call, body=json_body.encode(fields), single_use=True)
 
     def unstreamed(self, changes: Mapping[str, object], remove: Iterable[str] = ()) -> Call:
         return replace(self.shaped({**changes, "stream": False}, (*remove, "stream_options")), stream=False)

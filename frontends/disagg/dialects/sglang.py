@@ -13,6 +13,8 @@ from frontends.lifecycle.interfaces import CHAT, COMPLETIONS, Call
 from ipc.addresses import Endpoint
 
 _PROMPT_LOGPROBS = ("input_token_logprobs", "input_top_logprobs", "input_token_ids_logprobs")
+# For an engine that has not told its number of ranks: every usual number divides this.
+_ANY_RANKS = 3 * 5 * 7 * 128
 
 
 class Sglang(Dialect):
@@ -49,7 +51,8 @@ class Sglang(Dialect):
         rank = self.prefill.spec.dp_rank
         if rank is None:
             return room
-        return room - room % max(self.prefill.facts.dp_size, rank + 1) + rank
+        ranks = self.prefill.facts.dp_size
+        return room - room % (ranks if ranks > rank else _ANY_RANKS) + rank
 
     @property
     def output_proves_transfer(self) -> bool:

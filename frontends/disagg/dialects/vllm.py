@@ -1,5 +1,9 @@
 """vLLM: prefill first, for one token, which is discarded. Decode then gets the client's own request."""
 
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from frontends.disagg.client_fields import without_headers
 from frontends.disagg.dialects.base import MESSAGES, BadHandoff, Dialect
 from frontends.json_body import Fields, value_of
 from frontends.lifecycle.interfaces import CHAT, COMPLETIONS, Call
@@ -7,6 +11,14 @@ from ipc.addresses import Endpoint, host_port
 
 
 class _Vllm(Dialect):
+    def shaped(self, changes: Mapping[str, object], remove: Iterable[str] = ()) -> Call:
+        call = super().shaped(changes, remove)
+        if self.transfer_id == call.id:
+            return call
+        # Older releases name the KV by this header alone, so a further part or attempt needs one of its own.
+        others = without_headers(call.headers, (b"x-request-id:",))
+        return replace(call, headers=b"%bx-request-id: %d\r\n" % (others, self.transfer_id))
+
     @classmethod
     def can_transfer(cls, fields: Fields) -> bool:
         # A decode worker has logprobs only for the tokens that it computes itself.

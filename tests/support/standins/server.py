@@ -59,8 +59,8 @@ class Seen:
 class StandIn:
     """`faults` holds what happens to the next requests, one each:
 
-    a status, "drop" (close the connection), "hang", "error event" (200, then an error, as in a stream),
-    or "cut" (close a stream after three events).
+    a status, "drop" (close the connection after the head), "no reply" (before it), "page" (200 and HTML), "hang",
+    "error event" (200, then an error, as in a stream), or "cut" (close a stream after three events).
     """
 
     inference_routes = OPENAI_ROUTES
@@ -148,6 +148,11 @@ class StandIn:
     async def _answer(self, seen):
         if seen.fault == "hang" or self.frozen:
             await asyncio.Event().wait()
+        if seen.fault == "page":
+            return web.Response(text="<html>")
+        if seen.fault == "no reply":
+            seen.request.transport.abort()
+            return web.Response()
         if seen.fault == "drop":
             await self.open_stream(seen)
             seen.request.transport.abort()
