@@ -1,6 +1,7 @@
 """`fleetctl check`."""
 
 import click
+from msgspec.structs import replace
 
 from fleet.cli.options import reported, settings_options
 from fleet.settings.installed import check_installed, local_models, missing_programs
@@ -31,4 +32,6 @@ def check(sources: Sources) -> None:
     # A config is often checked on another machine than the one with the engines.
     for warning in (*loaded.warnings, *map(str, missing_programs(loaded)), *downloads):
         click.echo(f"Warning: {printable(warning)}", err=True)
+    if not (settings.generator_count or loaded.tree.has("model")):
+        settings = replace(settings, model=None)  # Nothing would serve the default one.
     click.echo(f"# The settings are valid.\n{show(settings)}", nl=False)

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import click
-from rich.console import Console, RenderableType
+from rich.console import RenderableType
 
 from fleet.cli.connect import coordinator_call, fleet_target
-from fleet.cli.worker_table import new_table, plain
+from fleet.cli.worker_table import new_table, plain, show
 from ipc.rundir import RunDir
 
 _PHASES = ("queue", "prefill", "transfer", "decode", "total")
@@ -30,12 +30,12 @@ def explain(run_dir: RunDir, request_id: str, as_json: bool) -> None:
     if as_json:
         click.echo(json.dumps(explanation, indent=2))
         return
-    console, timeline = Console(), explanation["timeline"]
-    console.print(plain(f"Request {explanation['request_id']} for {timeline['model']}: {timeline['outcome']}", "bold"))
+    timeline = explanation["timeline"]
+    title = plain(f"Request {explanation['request_id']} for {timeline['model']}: {timeline['outcome']}", "bold")
     phases = (f"{phase} {timeline[phase] * 1000:,.1f} ms" for phase in _PHASES if timeline[phase] is not None)
-    console.print(plain(", ".join(phases)))
+    show([title, plain(", ".join(phases))])
     for selection in explanation["selections"]:
-        console.print("", *_selection(selection), sep="\n")
+        show(["", *_selection(selection)])
 
 
 def _selection(selection: dict[str, Any]) -> Iterator[RenderableType]:

@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import click
-from rich.console import Console
 
 from coordinator.routing.policy import BUILT_IN, PolicyError, check_policy
 from fleet.bench.simulate.engine import EngineModel
@@ -14,7 +13,7 @@ from fleet.bench.simulate.plot import svg_plot, terminal_plot
 from fleet.bench.simulate.replay import Replay, Result
 from fleet.bench.trace import BLOCK_TOKENS, TraceError, read_trace
 from fleet.cli.numbers import POSITIVE, Finite
-from fleet.cli.worker_table import new_table, plain
+from fleet.cli.worker_table import new_table, plain, show
 
 _ENGINE = EngineModel()
 
@@ -100,5 +99,5 @@ def _show(results: Sequence[Result]) -> None:
             *(f"{summary[name] * 1000:.1f} ms" for name in ("itl_mean", "itl_p99")),
             f"{summary['busiest_share']:.1%}",
         )
-    Console(width=160).print(table)
+    show([table])
     click.echo("\n".join(("", *terminal_plot(results))))

@@ -3,14 +3,15 @@
 import contextlib
 import json
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import click
+from rich.console import RenderableType
 
 from fleet.cli.connect import coordinator_call, fleet_target, supervisor_call
+from fleet.cli.worker_table import new_table, plain, show, state_text, worker_table
 from fleet.supervisor.calls import Status
-from ipc.logs import printable
 from ipc.rundir import RunDir
 
 _PATIENCE_SECONDS = 3
@@ -25,7 +26,7 @@ def status(run_dir: RunDir, as_json: bool) -> None:
     if as_json:
         click.echo(json.dumps(report, indent=2))
     else:
-        click.echo("\n".join(printable(line).rstrip() for line in _lines(report)))
+        show(_parts(report))
 
 
 def _ask(run_dir: RunDir) -> dict[str, Any]:
@@ -44,40 +45,30 @@ def _ask(run_dir: RunDir) -> dict[str, Any]:
     }
 
 
-def _lines(report: dict[str, Any]) -> Iterable[str]:
-    yield "  ".join(
-        filter(None, ("ready" if report["ready"] else "NOT READY", report.get("url"), report.get("summary")))
-    )
+def _parts(report: dict[str, Any]) -> Iterable[RenderableType]:
+    headline = "ready" if report["ready"] else "NOT READY", report.get("url"), report.get("summary")
+    yield plain("  ".join(filter(None, headline)))
     if report.get("cluster"):
-        yield report["cluster"]["summary"]
-    processes, workers = report["processes"], report["workers"]
-    yield from _table(
-        ("PROCESS", "PID", "STATE", "UP", "RESTARTS", "DETAIL"),
-        [
-            (p["name"], p["pid"], p["state"], _age(p.get("started_at")), p["restarts"], p.get("detail"))
-            for p in processes
-        ],
-    )
-    yield from _table(
-        ("WORKER", "ROLE", "STATE", "IN FLIGHT", "MODELS", "DETAIL"),
-        [
-            (w["id"], w["role"], w["state"], w["in_flight"], ", ".join(w.get("models", ())), w.get("detail"))
-            for w in workers
-        ],
-    )
-    for process in processes:
+        yield plain(report["cluster"]["summary"])
+    table = new_table("PROCESS", ">PID", "STATE", ">UP", ">RESTARTS", "DETAIL", wrap=True)
+    for process in report["processes"]:
+        table.add_row(
+            plain(process["name"]),
+            plain(process["pid"]),
+            state_text(process["state"]),
+            _age(process.get("started_at")),
+            plain(process["restarts"]),
+            plain(process.get("detail") or ""),
+        )
+    yield from ("", table)
+    if report["workers"]:
+        yield from ("", worker_table(report["workers"]))
+    for process in report["processes"]:
         if process["state"] in ("backoff", "starting") and process.get("last_output"):
-            yield from ("", f"Last output of {process['name']}:", *(f"  {line}" for line in process["last_output"]))
+            lines = "", f"Last output of {process['name']}:", *(f"  {line}" for line in process["last_output"])
+            yield from map(plain, lines)
     for warning in report.get("warnings", ()):
-        yield from ("", f"Warning: {warning}")
-
-
-def _table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> Iterable[str]:
-    if rows:
-        cells = [["" if cell is None else str(cell) for cell in row] for row in (header, *rows)]
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        yield ""
-        yield from ("  ".join(map(str.ljust, row, widths)) for row in cells)
+        yield from ("", plain(f"Warning: {warning}", "yellow"))
 
 
 def _age(since: float | None) -> str:

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import click
+from msgspec.structs import asdict
 
 import fleet
 from fleet.cli.options import reported, settings_options
@@ -83,6 +84,7 @@ def _files(loaded: Loaded) -> Iterator[str]:
     settings = loaded.settings
     named = [model_source(loaded), settings.api_keys_file, settings.admin_token_file, *settings.tokenizers.values()]
     named += [settings.http.tls_cert, settings.http.tls_key, *(worker.ca_file for worker in loaded.upstreams)]
+    named += [value for name, value in asdict(settings.cluster).items() if name.endswith("_file")]
     named += [word for entry in settings.engines for word in (*entry.command, entry.working_dir)]
     return (path for path in named if path)
 

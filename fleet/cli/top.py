@@ -95,7 +95,13 @@ def view(history: Sequence[Status], trouble: str = "", height: int = 10_000) -> 
         processes, room - len(workers) - len(hidden_workers), lambda p: (p["state"] == "ready", -p["restarts"])
     )
     lines: list[RenderableType] = [heading, *notes, "", _traffic(history, earlier), ""]
-    lines += [worker_table(workers), *hidden_workers, "", _process_table(processes, earlier, status), *hidden_processes]
+    lines += [
+        worker_table(workers, live=True),
+        *hidden_workers,
+        "",
+        _process_table(processes, earlier, status),
+        *hidden_processes,
+    ]
     lines += ["", *restarts] if restarts else []
     for line in lines:
         if isinstance(line, Text):

@@ -1,8 +1,9 @@
-"""The table of workers that `workers list` and `top` show."""
+"""The look of `fleetctl`'s tables, and the table of workers that `status`, `workers list` and `top` show."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
@@ -15,6 +16,15 @@ _BAR_WIDTH = 12
 def plain(value: object, style: str = "") -> Text:
     """Engines choose names and messages, so none of it may act as markup or as a terminal's control code."""
     return Text("-" if value is None else printable(str(value)), style)
+
+
+def show(parts: Iterable[RenderableType]) -> None:
+    """Prints each on lines of its own. Only a terminal's width cuts a table: a script must get its ids whole."""
+    console = Console(highlight=False)
+    if not console.is_terminal:
+        console.width = 10_000
+    for part in parts:
+        console.print(part, soft_wrap=not isinstance(part, Table))
 
 
 def state_text(state: str) -> Text:
@@ -30,10 +40,10 @@ def new_table(*headings: str, wrap: bool = False) -> Table:
     return table
 
 
-def worker_table(workers: Sequence[dict[str, Any]], addresses: bool = False) -> Table:
-    """With `addresses`, the URL and DP rank take the place of the bar that shows load."""
-    middle = ("URL", ">RANK") if addresses else ("",)
-    table = new_table("WORKER", "ROLE", "STATE", ">IN FLIGHT", *middle, "MODELS", wrap=addresses)
+def worker_table(workers: Sequence[dict[str, Any]], addresses: bool = False, live: bool = False) -> Table:
+    """`addresses` adds the URL and DP rank. A `live` table has a bar for load, and one line to a worker."""
+    middle = ("URL", ">RANK") * addresses + ("",) * live
+    table = new_table("WORKER", "ROLE", "STATE", ">IN FLIGHT", *middle, "MODELS", wrap=not live)
     peak = max([_BAR_WIDTH, *(worker["in_flight"] for worker in workers)])
     for worker in workers:
         bar = Text(("━" * -(-worker["in_flight"] * _BAR_WIDTH // peak)).ljust(_BAR_WIDTH), "cyan")
@@ -43,7 +53,8 @@ def worker_table(workers: Sequence[dict[str, Any]], addresses: bool = False) -> 
             plain(worker["role"]),
             state_text(worker["state"]),
             plain(worker["in_flight"]),
-            *((plain(worker["url"]), plain(worker["dp_rank"])) if addresses else (bar,)),
+            *((plain(worker["url"]), plain(worker["dp_rank"])) if addresses else ()),
+            *((bar,) if live else ()),
             Text(" ").join(
                 part for part in (models, plain(worker["detail"] and f"({worker['detail']})", "red")) if part
             ),

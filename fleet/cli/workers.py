@@ -7,11 +7,10 @@ from typing import Any, get_args
 from urllib.parse import quote
 
 import click
-from rich.console import Console
 
 from fleet.cli.connect import coordinator_call, fleet_target
 from fleet.cli.numbers import Finite
-from fleet.cli.worker_table import worker_table
+from fleet.cli.worker_table import show, worker_table
 from ipc.rundir import RunDir
 from ipc.workers import Dialect, EngineName
 
@@ -30,10 +29,7 @@ def list_workers(run_dir: RunDir, as_json: bool) -> None:
     if as_json:
         click.echo(json.dumps(listing, indent=2))
     else:
-        console = Console()
-        # A script that reads the ids must get them whole.
-        console.width = console.width if console.is_terminal else 10_000
-        console.print(worker_table(listing["workers"], addresses=True))
+        show([worker_table(listing["workers"], addresses=True)])
 
 
 @workers.command()
