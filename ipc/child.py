@@ -130,8 +130,14 @@ class FleetState(Struct, tag=True, kw_only=True):
     drained: tuple[str, ...] = ()
 
 
+class NeedsTokenizers(Struct, tag=True):
+    """From a node's coordinator: other nodes' generators run these models, and our frontends cannot read them."""
+
+    models: tuple[str, ...]
+
+
 ToChild = Boot | Drain | Reconfigure | Roster
-ToSupervisor = Heartbeat | Progress | Ready | CannotBoot | Leaving | FleetState
+ToSupervisor = Heartbeat | Progress | Ready | CannotBoot | Leaving | FleetState | NeedsTokenizers
 
 
 class Child(Generic[S]):

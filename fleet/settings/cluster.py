@@ -31,7 +31,6 @@ def resolve_cluster(settings: Settings, upstreams: tuple[WorkerSpec, ...], tree:
         coordinator_url=cluster.coordinator_url and _coordinator_url(cluster.coordinator_url, node),
         advertise=cluster.advertise and _advertised(cluster.advertise, node.find("advertise")),
         secret=_secret(cluster, node),
-        secret_file=None,
         trtllm_uri=cluster.trtllm_uri and _trtllm_uri(cluster.trtllm_uri, settings, node.find("trtllm_uri")),
     )
     _check_etcd_access(cluster, node)

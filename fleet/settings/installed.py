@@ -10,9 +10,7 @@ from coordinator.routing.policy import PolicyError, check_policy
 from fleet.generator.engines.catalog import check_engine, needs_weights
 from fleet.generator.errors import ModelError
 from fleet.generator.fetch import fetch_model, find_model
-from fleet.settings.fields import fields_of
 from fleet.settings.load import Loaded, model_source
-from fleet.settings.schema import Settings
 from fleet.settings.tree import Node, SettingsError
 from ipc.settings.generation import LocalModel
 
@@ -34,10 +32,6 @@ def check_installed(loaded: Loaded) -> None:
     if settings.generator_count:
         with _blaming(tree.find(next((key for key in ("engine_options", "engine") if tree.has(key)), "precision"))):
             check_engine(settings.engine, settings.engine_options, settings.precision)
-    for name, field in fields_of(Settings).items():
-        # A section may know why it cannot work here.
-        if field.section and (problem := getattr(getattr(settings, name), "problem", lambda: None)()):
-            raise tree.find(name).error(problem)
 
 
 def missing_programs(loaded: Loaded) -> Iterator[SettingsError]:

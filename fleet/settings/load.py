@@ -42,9 +42,8 @@ def load(sources: Sources) -> Loaded:
     tree = expand_presets(sources.over(from_trtllm(sources.file_tree(), warnings), warnings))
     settings = convert(tree, Settings)
     settings = resolve_access(_decide_generators(settings, tree), tree)
-    settings = replace(
-        settings, host=settings.host.strip("[] "), coordinator_host=settings.coordinator_host.strip("[] ")
-    )
+    hosts = {key: _host(getattr(settings, key), key, tree.find(key)) for key in ("host", "coordinator_host")}
+    settings = replace(settings, **hosts)
     upstreams = upstream_workers(settings, tree, warnings)
     settings = resolve_cluster(settings, upstreams, tree, warnings)
     _check_ports(settings, upstreams, tree)
@@ -64,6 +63,13 @@ def load_address(sources: Sources) -> tuple[str | None, int]:
     wanted = {key: tree.find(key) for key in ("run_dir", "port") if tree.has(key)}
     settings = convert(replace_node(tree, value=wanted), Settings)
     return settings.run_dir, settings.port
+
+
+def _host(text: str, key: str, node: Node) -> str:
+    host = text.strip("[] ")
+    if not re.fullmatch(r"[\w.-]+|[0-9a-fA-F]*:[0-9a-fA-F]*:[0-9a-fA-F:.]*(%[\w.-]+)?", host):
+        raise node.error(f"{key} must be a host name or an IP address, with no scheme or port, not {text[:80]!r}")
+    return host
 
 
 def _has_other_workers(settings: Settings) -> bool:
@@ -119,6 +125,7 @@ def _check_engines(settings: Settings, upstreams: tuple[WorkerSpec, ...], tree: 
     for index, entry in enumerate(settings.engines):
         node, used = tree.find("engines", index), placeholders(entry)
         worker_template(entry, settings, node)
+        _host(entry.host, "host", node.find("host"))
         if not entry.numbered and entry.replicas != 1:
             raise node.find("numbered").error(f"{entry.name} needs numbers for its {entry.replicas} replicas")
         for name in replica_names(entry):

@@ -33,6 +33,7 @@ class Note(Struct, tag=True):
 class Outcome(Struct, tag=True):
     error: str | None = None
     status: dict[str, Any] = {}
+    passing: bool = False  # The error is no mistake in the settings, so a later try may succeed.
 
 
 Call = Status | Reload | Scale | Stop

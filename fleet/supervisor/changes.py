@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass, field
 
 from fleet.settings.sources import Sources
@@ -44,6 +44,7 @@ class Changes:
         self.last_error = ""
         self._asked = False
         self._sources, self._held, self._place_order, self._apply = sources, held, place_order, apply
+        self._models: set[str] = set()
         self._queue: list[_Request] = []
         self._wake = asyncio.Event()
         self._planning = False
@@ -65,6 +66,13 @@ class Changes:
 
     def scale(self, counts: dict[str, int], reply: Reply) -> None:
         self._enqueue(_Request(None, counts, [reply]))
+
+    def add_models(self, models: Collection[str]) -> None:
+        """Each is tried once by itself, and again with every later change."""
+        if not self._models.issuperset(models):
+            log.info("other nodes run %s; loading what it takes to tokenize for them", ", ".join(models))
+            self._models.update(models)
+            self._enqueue(_Request(None, {}))
 
     async def run(self) -> None:
         """Raises `SettingsError` or `StartError` when there is no first plan."""
@@ -152,9 +160,8 @@ class Changes:
             base = self._in_force()
             sources = request.sources or (base.sources if base else self._sources)
             memory = base.plan.memory if base else {}
-            plan = await self._place_order(
-                Order(sources=sources, held=self._held, memory=memory, counts=request.counts)
-            )
+            order = Order(sources=sources, held=self._held, memory=memory, counts=request.counts, models=self._models)
+            plan = await self._place_order(order)
             if self._in_force() is base:  # Otherwise what it builds on has failed meanwhile.
                 break
         self._apply(plan, True)

@@ -1,45 +1,35 @@
-"""What a fleet settles before it starts as a node of a cluster: its id, its address and its ports."""
+"""What a fleet settles before it starts as a node of a cluster: its id, address, ports and tokenizers."""
 
 import contextlib
-import fcntl
 import hashlib
-import itertools
 import os
 import secrets
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace as replace_loaded
 from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
+from fleet.generator.errors import ModelError
+from fleet.generator.fetch import fetch_model
 from fleet.settings.cluster import contacts
 from fleet.settings.engines import fixed_ports, free_ports
 from fleet.settings.load import Loaded
 from fleet.settings.schema import Settings
 from fleet.settings.tree import Node
+from fleet.supervisor.premises import StartError
 from ipc.addresses import host_port, is_loopback
 from ipc.settings.cluster import ClusterSettings, NodeSettings
-
-
-def take_seat(state_dir: str, cleanup: contextlib.ExitStack) -> str:
-    """The file that remembers this node's id. Fleets that share a state directory each lock their own."""
-    Path(state_dir).mkdir(0o700, parents=True, exist_ok=True)
-    for seat in itertools.count():
-        path = Path(state_dir, f"node.{seat}.json" if seat else "node.json")
-        lock = cleanup.enter_context(path.with_suffix(".lock").open("ab"))
-        with contextlib.suppress(BlockingIOError):
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            break
-    return str(path)
+from ipc.settings.generation import LocalModel
 
 
 def settle(
     loaded: Loaded, node_file: str, memory: dict[str, Any], ports: dict[str, int], progress: Callable[[str], None]
 ) -> tuple[Loaded, NodeSettings]:
     """Runs in the planner. `memory` and `ports` gain what must stay the same through reloads."""
-    from fleet.supervisor.node_id import claim_id  # The supervisor itself loads neither aiohttp nor cryptography.
+    from fleet.supervisor.node_id import claim_id  # One machine loads neither aiohttp nor cryptography.
 
     settings, place = loaded.settings, loaded.tree.find("cluster")
     cluster = settings.cluster
@@ -69,6 +59,22 @@ def settle(
         state_dir=os.path.dirname(node_file),
     )
     return replace_loaded(loaded, settings=replace(settings, kv_transfer=kv_transfer)), node
+
+
+def with_foreign_models(
+    loaded: Loaded, own: tuple[LocalModel, ...], names: Collection[str], progress: Callable[[str], None]
+) -> tuple[LocalModel, ...]:
+    """Adds what frontends need to reach other nodes' generators. A model that cannot be had is only a warning."""
+    models = {model.name: model for model in own}
+    for name in sorted(names):
+        if model := models.get(name):
+            models[name] = replace(model, generated=True)
+            continue
+        try:
+            models[name] = LocalModel(name=name, directory=str(fetch_model(name, weights=False, progress=progress)))
+        except ModelError as error:
+            loaded.warnings.append(f"this node cannot serve another's model: {error}; name a copy in `tokenizers`")
+    return tuple(models.values())
 
 
 def _derived(cluster: ClusterSettings) -> str:
@@ -101,7 +107,7 @@ def _address(cluster: ClusterSettings, place: Node) -> str:
                 probe.connect(address)
                 return str(probe.getsockname()[0])
     if remote:
-        raise place.error(f"{remote[0].host} does not resolve or has no route; check it, or set --advertise")
+        raise StartError(f"{remote[0].host} does not resolve or has no route; check it, or set --advertise")
     return "127.0.0.1"
 
 

@@ -20,6 +20,7 @@ from coordinator.cluster.nodes.line import read_line
 from coordinator.cluster.nodes.messages import AskForId
 from coordinator.cluster.nodes.tls import contexts
 from fleet.settings.tree import Node
+from fleet.supervisor.premises import StartError
 from ipc.addresses import Endpoint
 from ipc.settings.cluster import ClusterSettings
 
@@ -38,18 +39,17 @@ class _Memo(Struct, frozen=True):
 def claim_id(
     cluster: ClusterSettings, address: str, path: Path, place: Node, progress: Callable[[str], None]
 ) -> tuple[int, str]:
-    """The id and the token that holds it. Raises `SettingsError`."""
+    """The id and the token that holds it. Raises `SettingsError`, or `StartError` while nobody answers."""
     if not (cluster.etcd or cluster.coordinator_url):
         return 0, "host"
     try:
         memo = asyncio.run(_claim(cluster, address, path, progress))
     except (EtcdError, JoinError, ClaimError) as error:
         where = "etcd at" if cluster.etcd else f"{Endpoint.of(str(cluster.coordinator_url)).authority}:"
-        raise place.find("etcd" if cluster.etcd else "coordinator_url").error(
-            f"cannot claim a node id: {error}"
-            if isinstance(error, ClaimError)
-            else f"cannot claim a node id from {where} {error}"
-        ) from None
+        message = f"cannot claim a node id{':' if isinstance(error, ClaimError) else f' from {where}'} {error}"
+        if not _is_lasting(error):
+            raise StartError(message) from None
+        raise place.find("etcd" if cluster.etcd else "coordinator_url").error(message) from None
     except OSError as error:
         raise place.error(f"cannot keep this node's id in {path}: {error.strerror}") from None
     assert memo.node is not None
@@ -71,7 +71,7 @@ async def _claim(cluster: ClusterSettings, address: str, path: Path, progress: C
             node = await _ask(cluster, Claim(memo.token, socket.gethostname()), memo.node)
             return _remember(path, replace(memo, node=node)) if node != memo.node else memo
         except (EtcdError, JoinError) as error:
-            if isinstance(error, DeniedError) or (isinstance(error, JoinError) and error.lasting):
+            if _is_lasting(error):
                 raise
             if memo.node is not None:
                 progress(f"starting as node {memo.node}, as before, though the claim cannot be checked: {error}")
@@ -82,6 +82,10 @@ async def _claim(cluster: ClusterSettings, address: str, path: Path, progress: C
                 progress(f"waiting up to {_FIRST_JOIN_SECONDS} s to claim a node id: {error}")
             waiting = True
         await asyncio.sleep(_RETRY_SECONDS)
+
+
+def _is_lasting(error: Exception) -> bool:
+    return isinstance(error, DeniedError | ClaimError) or (isinstance(error, JoinError) and error.lasting)
 
 
 async def _ask(cluster: ClusterSettings, claim: Claim, wanted: int | None) -> int:

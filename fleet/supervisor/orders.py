@@ -18,6 +18,7 @@ from fleet.supervisor.calls import Note, Outcome
 from fleet.supervisor.channel import Channel
 from fleet.supervisor.children import module_command
 from fleet.supervisor.output import OutputPipe
+from fleet.supervisor.premises import StartError
 from fleet.supervisor.spawner import Spawner, describe_exit
 from fleet.supervisor.specs import Plan
 from ipc.wire import WIRE_VERSION
@@ -40,10 +41,11 @@ class Order(Struct, frozen=True, kw_only=True):
     held: Held
     memory: dict[str, Any] = {}  # of the plan in force
     counts: dict[str, int] | None = None  # to scale to; None for a start or a reload
+    models: set[str] = set()  # those that other nodes' generators run
 
 
 async def place_order(spawner: Spawner, order: Order, on_note: Callable[[str], None]) -> Plan:
-    """Raises `SettingsError`."""
+    """Raises `SettingsError`, or `StartError` for a fault that may pass."""
     inbox: asyncio.Queue[Plan | Note | Outcome | int] = asyncio.Queue()
     ours, theirs = socket.socketpair()
     channel = Channel[Plan | Note | Outcome](ours, Plan | Note | Outcome, inbox.put_nowait)
@@ -75,7 +77,7 @@ async def place_order(spawner: Spawner, order: Order, on_note: Callable[[str], N
                 case Note():
                     on_note(answer.text)
                 case Outcome():
-                    raise SettingsError(answer.error)
+                    raise (StartError if answer.passing else SettingsError)(answer.error)
                 case int():
                     raise SettingsError(": ".join([f"the check of the settings {describe_exit(answer)}", *last_words]))
     except TimeoutError:

@@ -15,8 +15,10 @@ from fleet.settings.installed import check_installed, local_models, missing_prog
 from fleet.settings.load import Loaded, load
 from fleet.settings.tree import SettingsError
 from fleet.supervisor.calls import Note, Outcome
+from fleet.supervisor.node import settle, with_foreign_models
 from fleet.supervisor.orders import Order
 from fleet.supervisor.planning import make_plan
+from fleet.supervisor.premises import StartError
 from fleet.supervisor.specs import Plan
 from ipc.wire import WIRE_VERSION, FrameReader, frame
 
@@ -66,10 +68,9 @@ def answer(order: Order, progress: Callable[[str], None]) -> Plan:
         raise error
     node = None
     if loaded.settings.cluster.is_node or memory.node:
-        from fleet.supervisor.node import settle  # It brings an etcd client with it.
-
         loaded, node = settle(loaded, order.held.node_file, memory.node, memory.ports, progress)
-    plan = make_plan(loaded, local_models(loaded, progress), node, memory.reloads, memory.ports)
+    models = with_foreign_models(loaded, local_models(loaded, progress), order.models, progress)
+    plan = make_plan(loaded, models, node, memory.reloads, memory.ports)
     return replace(plan, memory=asdict(memory))
 
 
@@ -110,8 +111,8 @@ def main(descriptor: int, wire_version: int) -> None:
         for order in reader.feed(data):
             try:
                 send(answer(order, lambda text: send(Note(text))))
-            except SettingsError as error:
-                send(Outcome(str(error)))
+            except (SettingsError, StartError) as error:
+                send(Outcome(str(error), passing=isinstance(error, StartError)))
             return
 
 

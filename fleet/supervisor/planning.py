@@ -39,7 +39,7 @@ def make_plan(
     """`ports` is updated with those picked for engines."""
     settings, cluster, code = loaded.settings, loaded.settings.cluster, code_fingerprint()
     coordinator, frontend = _coordinator_settings(loaded, models, node), _frontend_settings(settings, models)
-    processes = [_own(settings, "coordinator", 0, "coordinator", coordinator, (code, cluster, coordinator.node))]
+    processes = [_own(settings, "coordinator", 0, "coordinator", coordinator, (code, cluster, node))]
     if settings.generator_count:
         proxy = (
             ProxySettings(listen=node.proxy_url, secret=cluster.secret or "", allow=cluster.allow)

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import fcntl
+import itertools
 import os
 import socket
 import stat
@@ -58,10 +59,8 @@ class Premises:
         self.state_dir = settings.state_dir or str(default_state_dir(settings.port))
         self.node_file = ""
         if settings.cluster.is_node:
-            from fleet.supervisor.node import take_seat
-
             try:
-                self.node_file = take_seat(self.state_dir, self._cleanup)
+                self.node_file = _take_seat(self.state_dir, self._cleanup)
             except OSError as error:
                 raise StartError(f"cannot keep this node's id in {self.state_dir}: {error.strerror or error}") from None
 
@@ -148,6 +147,17 @@ class Premises:
             raise StartError(f"cannot make a socket in {self.run_dir.path}: {error.strerror}") from None
         listener.listen(_BACKLOG)
         return listener
+
+
+def _take_seat(state_dir: str, cleanup: contextlib.ExitStack) -> str:
+    """The file that remembers this node's id. Fleets that share a state directory each lock their own."""
+    Path(state_dir).mkdir(0o700, parents=True, exist_ok=True)
+    for seat in itertools.count():
+        path = Path(state_dir, f"node.{seat}.json" if seat else "node.json")
+        lock = cleanup.enter_context(path.with_suffix(".lock").open("ab"))
+        if _try_lock(lock.fileno()):
+            break
+    return str(path)
 
 
 def _tcp_socket(family: int) -> socket.socket:

@@ -31,6 +31,7 @@ from ipc.child import (
     FleetState,
     Heartbeat,
     Leaving,
+    NeedsTokenizers,
     Progress,
     Ready,
     Restart,
@@ -131,6 +132,8 @@ class Supervisor:
                 self._core.cannot_boot(process, message.cause)
             case Leaving() if self._core.leaving(process, now):
                 self._restarting(process, self._core.slots[name].last_cause, "; replacing it")
+            case NeedsTokenizers() if not self._core.stopping:
+                self._changes.add_models(message.models)
             case FleetState():
                 if not (message.ready or self._core.stopping) and (
                     self._fleet.ready or message.summary != self._fleet.summary

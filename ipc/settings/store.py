@@ -24,4 +24,4 @@ class StoreSettings(Struct, frozen=True, kw_only=True):
         if self.url.partition("?")[0].count("@") > 1:  # The rest of the password would be logged as a host name.
             raise ValueError("the URL has more than one @; write an @ in the password as %40")
         if find_spec("psycopg") is None:
-            raise ValueError("the URL needs the PostgreSQL client: pip install 'fleetctl[postgres]'")
+            raise ValueError("the URL needs the PostgreSQL client: in a clone of Fleet, run pip install '.[postgres]'")

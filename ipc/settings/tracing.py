@@ -24,4 +24,4 @@ class TracingSettings(Struct, frozen=True, kw_only=True):
         except ModuleNotFoundError:
             installed = None
         if not installed:
-            raise ValueError("the endpoint needs OpenTelemetry: pip install 'fleetctl[otel]'")
+            raise ValueError("the endpoint needs OpenTelemetry: in a clone of Fleet, run pip install '.[otel]'")

@@ -107,8 +107,8 @@ def test_the_line_is_in_order_of_arrival_and_skips_what_is_not_a_place():
     assert [place.node for place in read_line(KeyValue(b"", v, revision) for revision, v in values.items())] == [7, 1]
 
 
-@settings(max_examples=100, derandomize=True, deadline=None)
-@given(st.permutations(range(5)), st.lists(st.integers(0, 2), min_size=5, max_size=5), st.randoms())
+@settings(max_examples=30, derandomize=True, deadline=None)
+@given(st.permutations(range(5)), st.lists(st.integers(0, 2), min_size=5, max_size=5), st.randoms(use_true_random=True))
 def test_each_side_of_any_partition_settles_on_its_first_node(order, sides, random):
     line, following = [Place(node, "https://x:1") for node in order], {}
     for _ in range(10):

@@ -69,6 +69,6 @@ def test_an_engine_beyond_loopback_with_no_key_gets_a_warning(tmp_path):
 
 def test_a_fleet_with_no_cluster_settings_imports_none_of_it():
     modules = "coordinator.__main__, frontends.process, fleet.cli.up, fleet.supervisor.planner"
-    wanted = "('coordinator.cluster', 'cryptography', 'fleet.supervisor.node', 'frontends.forwarding')"
+    wanted = "('coordinator.cluster', 'cryptography', 'fleet.supervisor.node_id', 'frontends.forwarding')"
     code = f"import sys, {modules}; print([name for name in sys.modules if name.startswith({wanted})])"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "[]\n"

@@ -177,6 +177,27 @@ def test_a_node_that_stops_lets_its_engine_finish_another_nodes_request(tmp_path
         wait_for_workers(front, {})
 
 
+def test_a_node_with_no_model_loads_the_tokenizers_of_other_nodes_generators(tmp_path, etcd):
+    here, elsewhere = write_tiny_model(tmp_path / "here"), write_tiny_model(tmp_path / "back" / "only-there")
+    body = {"model": str(here), "prompt": "hi", "max_tokens": 3}
+    with (
+        Fleet(tmp_path / "front", "--etcd", etcd.url, wait=False) as front,
+        Fleet(tmp_path / "back", "--etcd", etcd.url, config={"model": "./only-there", "engine": "sim"}) as back,
+    ):
+        wait_until(lambda: "name a copy in `tokenizers`" in front.log(), "the advice")
+        assert front.admin.get("/health").status_code == 503 and warns(front, "no tokenizer yet for ./only-there")
+        back.write_config({"model": str(here), "engine": "sim"})
+        assert back.ctl("reload").returncode == 0
+        front.wait_ready()
+        assert front.http.post("/v1/completions", json=body).status_code == 200
+
+        front.write_config({"tokenizers": {"./only-there": str(elsewhere)}})
+        back.write_config({"model": "./only-there", "engine": "sim"})
+        assert front.ctl("reload").returncode == back.ctl("reload").returncode == 0
+        front.wait_ready()
+        assert front.openai().completions.create(**body | {"model": "./only-there"}).usage.completion_tokens == 3
+
+
 def lease_of(etcd, key):
     return json.loads(etcd.ctl("get", key, "-w", "json"))["kvs"][0]["lease"]
 

@@ -114,6 +114,8 @@ ENGINE = "engines:\n- name: e\n  command: [x, '{port}']\n"
         (b"host: a\n# caf\xe9\n", "fleet.yaml:2: this is not UTF-8"),
         ("a: &a [*a]", "nested or repeated too much"),
         ("- " * 1500, "nested too deeply"),
+        ("host: 0.0.0.0:8000", "fleet.yaml:1: host must be a host name or an IP address"),
+        (ENGINE + "  host: http://gpu-1", "fleet.yaml:4: host must be a host name or an IP address"),
         ("port: 8001", "port and coordinator_port are both 8001"),
         ("upstreams: [localhost:8000]", "is this fleet's own address"),
         ("upstreams:\n- a:1\n- ftp://b", "fleet.yaml:3: 'ftp://b' is not an engine address"),

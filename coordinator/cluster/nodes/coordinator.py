@@ -3,7 +3,7 @@
 import logging
 import ssl
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import aiohttp
@@ -27,6 +27,7 @@ from coordinator.cluster.nodes.messages import Decided, Drained, Hello, Outvoted
 from coordinator.cluster.nodes.naming import Naming, local_name
 from coordinator.cluster.nodes.succession import Succession
 from coordinator.cluster.nodes.table import NodeTable
+from coordinator.cluster.nodes.tokenizers import Tokenizers
 from coordinator.core import GRACE_SECONDS
 from coordinator.server.link import Link
 from coordinator.workers.changes import ChangeError
@@ -63,6 +64,7 @@ class NodeCoordinator(DiscoveringCoordinator):
         # Other nodes' frontends, by node and pid, that may hold load which we have yet to hear of.
         self._awaited = {(report.node, pid) for report in self.table.reports.values() for pid in report.frontends}
         self._id_taken = False
+        self._tokenizers = Tokenizers(self.node.generated_models, child.send)
         super().__init__(child, self._naming.roster(roster), session, sources)
         self._cache_events.generator_feed = self._generator_feed
         election.on_change = self.changed
@@ -70,6 +72,11 @@ class NodeCoordinator(DiscoveringCoordinator):
     @property
     def can_lead(self) -> bool:
         return not (self.leader or self._retired or self._id_taken)
+
+    def configure(self, settings: CoordinatorSettings) -> None:
+        assert settings.node
+        self._tokenizers.configure(settings.node.generated_models, self.roster)
+        super().configure(settings)
 
     def set_roster(self, roster: Roster) -> None:
         super().set_roster(self._naming.roster(roster))
@@ -146,6 +153,7 @@ class NodeCoordinator(DiscoveringCoordinator):
         if self.leader and self.leader.place not in ahead:
             self.leader.channel.send(Outvoted(election.line))
             self.leader.channel.close("it has left its place in the line", politely=True)
+        self._tokenizers.update(self.table.models(), self.roster)
         self.succession.seek(better_than(self.leader.place if self.leader else None, ahead))
         super().publish()
         if election.membership:
@@ -242,7 +250,8 @@ class NodeCoordinator(DiscoveringCoordinator):
         return super()._frontend_count() + sum(len(self.table.reports[node].frontends) for node in self.table.linked)
 
     def _cluster_warnings(self) -> list[str]:
-        return [*standing.warnings(self), *super()._cluster_warnings()]
+        missing = (f"this node has no tokenizer yet for {model}" for model in self._tokenizers.missing)
+        return [*standing.warnings(self), *missing, *super()._cluster_warnings()]
 
     def _outages(self) -> dict[str, str]:
         return ({"etcd": self.election.problem} if self.election.problem else {}) | super()._outages()
@@ -252,9 +261,14 @@ class NodeCoordinator(DiscoveringCoordinator):
             return f"another node has id {self.node.id} now; restart this fleet to take a new one"
         if obstacle := super()._obstacle(now):
             return obstacle
-        workers = self.leader.topology.workers if self.leader and self.leader.topology else ()
-        if self.leader and not any(worker.state == "healthy" and worker.spec.role != "context" for worker in workers):
+        workers: Iterable[Worker] = (member.worker for member in self.registry.members.values())
+        if self.leader:
+            workers = self.leader.topology.workers if self.leader.topology else ()
+        usable = [worker.spec for worker in workers if worker.state == "healthy" and worker.spec.role != "context"]
+        if self.leader and not usable:
             return f"{node_name(self.leader.place.node)}, which decides, has no healthy worker"
+        if usable and all(spec.kind == "generator" and spec.models[0] in self._tokenizers.missing for spec in usable):
+            return f"this node has no tokenizer yet for {usable[0].models[0]}"
         return ""
 
     def _drained(self) -> tuple[str, ...]:

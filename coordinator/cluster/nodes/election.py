@@ -25,7 +25,7 @@ class Election:
         self._mirror: Mirror | None = None
         self._hearsay: list[Place] | None = None
         if etcd:
-            self._mirror = Mirror(etcd, f"/fleet/{settings.name}/coordinators/", known, self._changed)
+            self._mirror = Mirror(etcd, f"/fleet/{settings.name}/coordinators/", known, self._mirrored)
             self.membership = Membership(etcd, settings, self.place, self.claim, self._changed)
             self.claims, self.feeds = EtcdClaims(etcd, settings.name), [self._mirror, self.membership]
             self._changed()
@@ -48,16 +48,19 @@ class Election:
         return self._mirror.current if self._mirror else self.claims is not None
 
     def hear(self, line: list[Place]) -> None:
-        """Another node's word on the line. It stands until etcd's own comes."""
+        """Another node's word on the line. It counts while etcd is out of reach, which we may have yet to notice."""
         if self._mirror:
             self._hearsay = line
             self._changed()
 
+    def _mirrored(self) -> None:
+        if self.current:
+            self._hearsay = None
+        self._changed()
+
     def _changed(self) -> None:
         assert self._mirror
-        if self._mirror.current:
-            self._hearsay = None
-        line = self._hearsay or read_line(self._mirror.entries().values())
+        line = (not self.current and self._hearsay) or read_line(self._mirror.entries().values())
         # A place from an earlier run of this fleet is not ours: we will come last.
         self.line = [place for place in line if place.node != self.place.node or place == self.place]
         self.on_change()

@@ -47,8 +47,4 @@ def warnings(coordinator: "NodeCoordinator") -> list[str]:
         where = f"{node_name(ahead[0].node)} at {Endpoint.of(ahead[0].url).authority}"
         deciding = node_name(leader.place.node) if leader else "this node"
         found.append(f"the leader, {where}, cannot be reached ({failure}); {deciding} decides meanwhile")
-    specs = (worker.spec for worker in coordinator.topology.workers)
-    generated = {model for spec in specs if spec.kind == "generator" for model in spec.models}
-    for model in sorted(generated.difference(coordinator.node.generated_models)):
-        found.append(f"this node cannot tokenize for the generators of {model}; start it with that --model")
     return found

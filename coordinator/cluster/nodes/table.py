@@ -39,6 +39,11 @@ class NodeTable:
             del self.reports[node], self._absent_since[node]
         return bool(gone)
 
+    def models(self) -> set[str]:
+        """Those that the other nodes' generators run."""
+        workers = (worker for report in self.reports.values() for worker in report.workers)
+        return {model for worker in workers if worker.kind == "generator" for model in worker.models}
+
     def workers(self, registered: Mapping[int, Found], own_upstreams: Iterable[WorkerSpec]) -> Found:
         """A node's own report is fuller and fresher than what it `registered` in etcd."""
         found = Found()
