@@ -32,6 +32,7 @@ _INLINE_BYTES = 2048
 # People call /tokenize to learn whether a text fits, so it goes on past the context length.
 _MAX_TOKENIZE_TOKENS = 2**18
 _RETURN_TOKEN_STRS = Field("return_token_strs", bool, False)
+_LORA_PATH = Field("lora_path", str, "")
 
 
 class GeneratorBackend:
@@ -65,7 +66,7 @@ class GeneratorBackend:
 
         def work() -> tuple[Generation, RoutingKey]:
             request = parse_request(call.body, model, chat=chat)
-            key = _key(call, request.prompts, request.cache_salt, BLOCK_TOKENS)
+            key = _key(namespace(call.model, "", request.cache_salt), request.prompts, BLOCK_TOKENS)
             return Generation(call.id, model.name, request, model.pieces), key
 
         call.generation, call.key = await self._run(call, work)
@@ -78,7 +79,8 @@ class GeneratorBackend:
 
         def work() -> RoutingKey:
             body = Body(call.body)
-            return _key(call, _prompts(body, model, model.max_context), body[CACHE_SALT], block_tokens)
+            seed = namespace(call.model, body[_LORA_PATH], body[CACHE_SALT])
+            return _key(seed, _prompts(body, model, model.max_context), block_tokens)
 
         with contextlib.suppress(ApiError):
             call.key = await self._run(call, work)
@@ -130,8 +132,8 @@ def _prompts(body: Body, model: TextModel, limit: int) -> list[Prompt]:
     return completion_prompts(body, model, limit)
 
 
-def _key(call: Call, prompts: list[Prompt], cache_salt: str, block_tokens: int) -> RoutingKey:
+def _key(seed: int, prompts: list[Prompt], block_tokens: int) -> RoutingKey:
     """A batch goes where its first prompt is cached, and weighs as much as all of them."""
-    key = token_key(namespace(call.model, "", cache_salt), prompts[0].tokens, block_tokens)
+    key = token_key(seed, prompts[0].tokens, block_tokens)
     key.num_tokens = sum(len(prompt.tokens) for prompt in prompts)
     return key

@@ -133,11 +133,12 @@ async def test_keys_and_tokenize_use_the_tokens_that_the_generator_gets(path):
         counted = json.loads(await backend.tokenize(call("/tokenize", **chat)))
         assert (counted["tokens"], counted["count"], counted["max_model_len"]) == (tokens, len(tokens), 131072)
 
-        relayed, unreadable = call("/v1/chat/completions", **chat), call("/v1/chat/completions", messages=5)
+        relayed = call("/v1/chat/completions", **chat, lora_path="a")
+        unreadable = call("/v1/chat/completions", messages=5)
         before = unreadable.key
         for request in (relayed, unreadable):
             await backend.key_by_tokens(request, 64)
-        assert relayed.key == token_key(namespace("tiny", "", "s"), tokens, 64) and unreadable.key is before
+        assert relayed.key == token_key(namespace("tiny", "a", "s"), tokens, 64) and unreadable.key is before
 
         with pytest.raises(ApiError, match="no tokenizer"):
             await backend.tokenize(call("/tokenize", model="other", prompt="a"))

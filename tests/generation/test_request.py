@@ -104,6 +104,19 @@ def test_text_parts_may_take_the_other_forms_that_clients_send(model, part):
     assert prompt_text(model, messages=[{"role": "user", "content": [part]}]) == prompt_text(model)
 
 
+@pytest.mark.parametrize(
+    ("raw", "text"),
+    [
+        (b'\xef\xbb\xbf{"prompt": "a"}', "a"),
+        (b'{"prompt": "a\\ud83d"}', "a\ufffd"),
+        (b'{"prompt": "\\ude42a\\ud83d\\ude42"}', "\ufffda🙂"),
+        (b'{"prompt": "a", "metadata": {"score": NaN}}', "a"),
+    ],
+)
+def test_a_byte_order_mark_and_half_an_emoji_are_taken(model, raw, text):
+    assert parse_request(raw, model, chat=False).prompts[0].text == text
+
+
 def test_harmless_parameters_and_nulls_change_nothing(model):
     extras = {"user": "u", "metadata": {"a": "b"}, "store": False, "x_trace": 1, "top_p": None, "stop": None}
     unused_tools = {"tools": [{"type": "function"}], "tool_choice": "none", "parallel_tool_calls": True}
@@ -116,7 +129,6 @@ def test_harmless_parameters_and_nulls_change_nothing(model):
         b"",
         b"[]",
         b'{"prompt": "a"',
-        b'{"prompt": "\\ud800"}',
         b'{"prompt": "\xff"}',
         b'{"\xff": 1}',
         b'{"prompt": "a", "temperature": NaN}',

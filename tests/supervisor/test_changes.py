@@ -155,16 +155,17 @@ def test_an_upgrade_rolls_our_own_processes_unless_it_cannot_run(fleet, installe
     assert after["engine"] == before["engine"] and after["coordinator"] != before["coordinator"]
 
 
-def test_a_name_keeps_working_while_reloads_move_it_to_other_workers(tmp_path, engine):
+def test_a_name_keeps_working_while_reloads_move_it_to_other_workers(tmp_path, engine, installed):
     def reload(model, **workers):
-        fleet.write_config({"aliases": {"live": model}, **workers})
+        fleet.write_config({"http_workers": 1, "aliases": {"live": model}, **workers})
         return fleet.ctl("reload")
 
     def only_worker(name):
         wait_until(lambda: [worker["id"] for worker in fleet.status()["workers"]] == [name], "the old one to go")
 
-    config = {"aliases": {"live": "words"}, "upstreams": [engine.url]}
-    with Engine("next", gap=0.01) as successor, Fleet(tmp_path, config=config) as fleet, Traffic(fleet, "live"):
+    config = {"http_workers": 1, "aliases": {"live": "words"}, "upstreams": [engine.url]}
+    fleet = Fleet(tmp_path, config=config, env={"PYTHONPATH": str(installed)})
+    with Engine("next", gap=0.01) as successor, fleet, Traffic(fleet, "live"):
         succeeds(reload("next", upstreams=[successor.url]))
         only_worker(successor.url.removeprefix("http://"))
         assert reload("words", engines=[stand_in("--no-such-flag")]).returncode == 1
@@ -194,7 +195,7 @@ def test_a_reload_renews_keys_token_and_certificate_and_no_secret_is_logged(tmp_
 
     first = issue(1)
     config = {"api_keys_file": "keys", "admin_token_file": "token", "http": {"tls_cert": "tls.pem"}}
-    config["log"] = {"format": "json", "level": "debug", "access": True}
+    config |= {"http_workers": 1, "log": {"format": "json", "level": "debug", "access": True}}
     with Fleet(tmp_path, "--upstream", engine.url, config=config) as fleet:
         assert answers(first, 1) == (200, 404)
         (tmp_path / "tls.pem").write_text("half a cert")

@@ -50,8 +50,8 @@ class Fleet:
         self.port, self.admin_port = free_port(), free_port()
         self.url, self.admin_url = f"http://127.0.0.1:{self.port}", f"http://127.0.0.1:{self.admin_port}"
         self.flags, self.env, self.wait = [str(flag) for flag in flags], {**os.environ, **(env or {})}, wait
-        self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
-        self.admin = httpx.Client(base_url=self.admin_url, timeout=10, trust_env=False)
+        self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False, verify=False)
+        self.admin = httpx.Client(base_url=self.admin_url, timeout=10, trust_env=False, verify=False)
         self.write_config(config or {})
 
     def write_config(self, config):
