@@ -78,8 +78,7 @@ def test_an_installed_fleet_serves(source, repository, wheel, environment, tmp_p
             reply = client.chat.completions.create(model=DEFAULT_MODEL, messages=messages, temperature=0, max_tokens=16)
         assert "Paris" in reply.choices[0].message.content
 
-        assets = re.findall(r'(?:src|href)="([^":#]+\.(?:js|css))"', fleet.admin.get("/").text)
-        assert assets and all(fleet.admin.get(asset).status_code == 200 for asset in assets)
+        assert (ROOT / "coordinator/monitoring/page/charts.js").read_text() in fleet.admin.get("/").text
         succeeds(fleet.ctl("reload"))
         succeeds(fleet.ctl("down"))
         assert fleet.process.wait(30) == 0
