@@ -110,6 +110,10 @@ class Generation:
         self._format = (ChatFormat if request.chat else CompletionFormat)(request_id, model, pieces)
         self._choices = [Choice(index, request, pieces, self._format) for index in range(len(request.samplings))]
 
+    @property
+    def output_tokens(self) -> int:
+        return sum(len(choice.tokens) for choice in self._choices)
+
     def unfinished(self) -> list[Choice]:
         return [choice for choice in self._choices if choice.finish_reason is None]
 
@@ -128,7 +132,7 @@ class Generation:
         """Once every choice has finished: a stream's last events, or else the whole reply."""
         once_per_prompt = self._choices[:: self._n]
         prompt_tokens = sum(len(choice.prompt) for choice in once_per_prompt)
-        completion_tokens = sum(len(choice.tokens) for choice in self._choices)
+        completion_tokens = self.output_tokens
         usage = {
             "prompt_tokens": prompt_tokens,
             "completion_tokens": completion_tokens,

@@ -19,6 +19,9 @@ if TYPE_CHECKING:
 
 # A stream that has run this long since its last failure is not what killed that worker.
 _INNOCENT_SECONDS = 60.0
+# A generator resumes with the same tokens, so a request that kills it gets no further the next time. One that
+# does get further was probably only in the same batch, and its failure counts as this much of an attempt.
+_BYSTANDER_STRIKE = 0.25
 
 log = logging.getLogger(__name__)
 
@@ -39,8 +42,9 @@ class Recovery:
         self._delivery = delivery
         self._failed: list[str] = []
         self._unfit: tuple[str, ...] = ()  # workers that cannot continue this stream
-        self._strikes = 0
+        self._strikes = 0.0
         self._struck_at = 0.0
+        self._struck_at_token = 0
         self._waiting_since: float | None = None
         self._last_error: WholeReply | None = None
         self._resuming = False
@@ -61,7 +65,7 @@ class Recovery:
         if failure.fault is not Fault.UNREACHABLE or not self._last_error:
             self._last_error = _error(status, f"{problem}.", worker)
         if failure.fault in (Fault.BROKEN, Fault.TIMEOUT) and not self._strike():
-            return _error(status, f"{problem}. The request failed on {self._strikes} attempts and is given up.", worker)
+            return _error(status, f"{problem}. The request has failed too often and is given up.", worker)
         if self._call.pinned:
             return self._last_error
         self._count(failure.fault.value)
@@ -169,8 +173,9 @@ class Recovery:
         now = time.monotonic()
         if self._delivery.heard_at - self._struck_at > _INNOCENT_SECONDS:
             self._strikes = 0
-        self._strikes += 1
-        self._struck_at = now
+        tokens = self._call.generation.output_tokens if self._call.generation else 0
+        self._strikes += _BYSTANDER_STRIKE if self._strikes and tokens > self._struck_at_token else 1
+        self._struck_at, self._struck_at_token = now, tokens
         return self._strikes < self._services.settings.relay.attempts
 
     def _another_is_healthy(self, worker_id: str) -> bool:

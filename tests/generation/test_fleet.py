@@ -12,6 +12,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from fleet.generator.engines.sim import continuation
+from tests.supervisor.helpers import ROOT
 from tests.support.fleet import Fleet, wait_until
 from tests.support.tiny_model import write_tiny_model
 
@@ -167,6 +168,21 @@ def test_a_whole_reply_survives_its_generator(fleet, expected):
         assert [choice["text"] for choice in reply.result().json()["choices"]] == [expected("c", 900)] * 2
     assert reply.result().headers["x-fleet-worker"] != busy
     fleet.wait_ready()
+
+
+def test_a_request_that_gets_further_outlives_more_crashes_than_one_that_causes_them(tmp_path, model_dir):
+    def ask(first_token):
+        body = {"prompt": [first_token], "max_tokens": 150, "temperature": 0, "ignore_eos": True}
+        return fleet.http.post("/v1/completions", json=body)
+
+    for token in (50, 100):
+        (tmp_path / str(token)).touch()
+    config = {"relay": {"attempts": 2}, "engine_options": {"always": 250, "once": str(tmp_path)}}
+    flags = ["--model", model_dir, "--engine", "tests.generator.custom_engines:Crashing"]
+    with Fleet(tmp_path, *flags, config=config, env={"PYTHONPATH": str(ROOT)}) as fleet:
+        assert ask(10).json()["usage"]["completion_tokens"] == 150
+        assert "given up" in ask(249).json()["error"]["message"]
+        assert fleet.log().count("generator-0 exited") == 4
 
 
 def test_a_disaggregated_batch_resumes_through_a_new_hand_off(tmp_path, model_dir, expected):

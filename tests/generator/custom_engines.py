@@ -1,5 +1,6 @@
 """Engines from outside Fleet, as `--engine tests.generator.custom_engines:Class` loads them."""
 
+import os
 import threading
 import time
 from pathlib import Path
@@ -44,6 +45,24 @@ class Counting:
     def _wait_for(self, path):
         while not path.exists():
             time.sleep(0.01)
+
+
+class Crashing(Counting):
+    """Its process dies at the token `always`, and once at each token that names a file in the directory `once`."""
+
+    def __init__(self, config):
+        super().__init__(config)
+        self._always, self._once = config.options["always"], Path(config.options["once"])
+
+    def decode(self, sequences, tokens):
+        for token in tokens:
+            if token == self._always:
+                os._exit(1)
+            if (mark := self._once / str(token)).exists():
+                mark.unlink()
+                os._exit(1)
+        time.sleep(0.002)
+        return super().decode(sequences, tokens)
 
 
 class LateWriter(SimEngine):

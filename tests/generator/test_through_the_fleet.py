@@ -7,8 +7,6 @@ import pytest
 from tests.support.fleet import Fleet, wait_until
 from tests.support.tiny_model import WORDS
 
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's view of /v1/completions
-
 PROMPTS = [" ".join(WORDS[start:] * repeats) for start, repeats in [(30, 1), (0, 1), (5, 40)]]
 
 
