@@ -2,7 +2,7 @@
 
 import asyncio
 from contextlib import aclosing
-from statistics import median
+from statistics import fmean
 from typing import NamedTuple
 
 import aiohttp
@@ -40,11 +40,12 @@ async def early_and_late(model: str) -> tuple[Window, Window]:
                 if number == _WINDOWS // 2:
                     await streams.run_to(_LATE - _WINDOWS * _WINDOW_TOKENS / 2)
                     late = [await streams.measure() for _ in range(_WINDOWS)]
-    return _median(early), _median(late)
+    return _mean(early), _mean(late)
 
 
-def _median(windows: list[Window]) -> Window:
-    return Window(*map(median, zip(*windows, strict=True)))
+def _mean(windows: list[Window]) -> Window:
+    """A median would hide the work that a stream does only every so many tokens."""
+    return Window(*map(fmean, zip(*windows, strict=True)))
 
 
 class _Streams:
