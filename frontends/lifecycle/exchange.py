@@ -259,6 +259,8 @@ class Exchange:
         if delivery.heard_at and self._reservation and self._reservation.prefilling:
             self._reservation.first_token()
             self._account.first_token(delivery.heard_at)
+            if self._worker and self._worker.spec.kind == "generator":
+                stream.transcript.stop_recording()
             if self._recovery:
                 self._recovery.made_progress()
         if stream.error is not None:

@@ -80,6 +80,7 @@ class Transcript:
         "content_events",
         "reported_tokens",
         "plain",
+        "_recording",
         "_raw",
         "_raw_bytes",
         "_open",
@@ -87,6 +88,7 @@ class Transcript:
     )
 
     def __init__(self) -> None:
+        self._recording = True
         self._raw: list[bytes] = []
         self._raw_bytes = 0
         self.events = 0
@@ -103,10 +105,16 @@ class Transcript:
         return self._raw_bytes + len(self.text)
 
     def add(self, events: bytes) -> None:
-        self._raw.append(events)
-        self._raw_bytes = size = self._raw_bytes + len(events)
-        if size > _RAW_BYTES:
-            self.digest()
+        if self._recording:
+            self._raw.append(events)
+            self._raw_bytes = size = self._raw_bytes + len(events)
+            if size > _RAW_BYTES:
+                self.digest()
+
+    def stop_recording(self) -> None:
+        """For a generator's stream, which resumes from its own tokens and always ends in `[DONE]`."""
+        self.forget_text()
+        self._recording = False
 
     def digest(self) -> None:
         events = _parse(b"".join(self._raw))
@@ -123,6 +131,8 @@ class Transcript:
 
     def is_finished(self, choices: int, tidy_end: bool) -> bool:
         """Whether every choice has ended. A stream of an unknown kind is judged by its HTTP end."""
+        if not self._recording:
+            return False
         self.digest()
         if self._open or self._finished:
             return self._open <= self._finished and len(self._finished) >= choices
