@@ -11,9 +11,8 @@ unexport PYTHONDONTWRITEBYTECODE
 up: .venv/.run
 	$(BIN)/fleetctl up $(ARGS)
 
-# These tests reach no public host, so their processes are spared loading the system's certificates.
 test: .venv/.dev
-	SSL_CERT_FILE=/dev/null $(BIN)/pytest -m "not real" -n 3 --dist loadfile $(ARGS)
+	$(BIN)/pytest --ignore tests/real -n 4 --dist loadfile $(ARGS)
 
 # Also needs the Debian packages that docs/development.md lists, and root for network namespaces.
 test-real: .venv/.test-real $(CONDA)/.installed
