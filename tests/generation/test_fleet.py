@@ -182,7 +182,7 @@ def test_a_request_that_gets_further_outlives_more_crashes_than_one_that_causes_
     with Fleet(tmp_path, *flags, config=config, env={"PYTHONPATH": str(ROOT)}) as fleet:
         assert ask(10).json()["usage"]["completion_tokens"] == 150
         assert "given up" in ask(249).json()["error"]["message"]
-        assert fleet.log().count("generator-0 exited") == 4
+        wait_until(lambda: fleet.log().count("generator-0 exited") == 4, "two crashes for each")
 
 
 def test_a_disaggregated_batch_resumes_through_a_new_hand_off(tmp_path, model_dir, expected):
