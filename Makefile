@@ -12,7 +12,7 @@ up: .venv/.run
 	$(BIN)/fleetctl up $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/pytest --ignore tests/real -n 4 --dist loadfile $(ARGS)
+	$(BIN)/pytest --ignore tests/real -n 3 --dist loadfile $(ARGS)
 
 # Also needs the Debian packages that docs/development.md lists, and root for network namespaces.
 test-real: .venv/.test-real $(CONDA)/.installed
