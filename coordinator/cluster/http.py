@@ -8,6 +8,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 
 import aiohttp
 
+from coordinator.keepalive import keep_alive
+
 MAX_REPLY_BYTES = 64 * 2**20
 # What a request can raise. aiohttp's time-outs are `OSError`s.
 FAILURES = (aiohttp.ClientError, OSError, ValueError)
@@ -21,9 +23,7 @@ def open_session(tls: ssl.SSLContext | bool = True) -> aiohttp.ClientSession:
 def _watchful_socket(address: aiohttp.AddrInfoType) -> socket.socket:
     """A watch is silent for hours, and a machine that vanishes closes nothing."""
     created = socket.socket(*address[:3])
-    created.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for option, value in (socket.TCP_KEEPIDLE, 5), (socket.TCP_KEEPINTVL, 2), (socket.TCP_USER_TIMEOUT, 10_000):
-        created.setsockopt(socket.IPPROTO_TCP, option, value)
+    keep_alive(created, idle=5, interval=2, timeout=10)
     return created
 
 

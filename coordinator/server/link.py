@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, cast
 
+from coordinator.keepalive import keep_alive
 from ipc.link import Declare, Finish, FirstToken, Outcome, Ping, Pong, Refused, Select, Selected, ToCoordinator
 from ipc.wire import FrameReader, WireError, frame
 from ipc.workers import Role
@@ -41,9 +42,7 @@ class Link(asyncio.Protocol):
             self.pid = struct.unpack("3i", peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
         else:
             # A machine that vanishes closes nothing, and its load must not stay on the books.
-            peer.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            for option, value in (socket.TCP_KEEPIDLE, 2), (socket.TCP_KEEPINTVL, 1), (socket.TCP_USER_TIMEOUT, 5000):
-                peer.setsockopt(socket.IPPROTO_TCP, option, value)
+            keep_alive(peer, idle=2, interval=1, timeout=5)
         self._coordinator.link_opened(self)
 
     def connection_lost(self, exc: Exception | None) -> None:

@@ -15,7 +15,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from fleet.bench.load import LoadError, Measurements, Prompts, Target, run_load
 from fleet.bench.trace import BLOCK_TOKENS, TraceError, read_trace, synthetic_trace
 from fleet.cli.numbers import POSITIVE
-from fleet.cli.worker_table import new_table, plain
+from fleet.cli.tables import new_table, plain
 from ipc.addresses import AddressError, parse_addresses
 
 _REQUESTS = 100

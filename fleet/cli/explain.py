@@ -8,7 +8,7 @@ import click
 from rich.console import RenderableType
 
 from fleet.cli.connect import coordinator_call, fleet_target
-from fleet.cli.worker_table import new_table, plain, show
+from fleet.cli.tables import new_table, plain, show
 from ipc.rundir import RunDir
 
 _PHASES = ("queue", "prefill", "transfer", "decode", "total")

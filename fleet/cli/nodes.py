@@ -3,10 +3,9 @@
 import json
 
 import click
-from rich.console import Console
 
 from fleet.cli.connect import coordinator_call, fleet_target
-from fleet.cli.worker_table import new_table, plain
+from fleet.cli.tables import new_table, plain, show
 from ipc.rundir import RunDir
 
 
@@ -27,7 +26,7 @@ def list_nodes(run_dir: RunDir, as_json: bool) -> None:
     table = new_table(">ID", "STATE", "HOST", wrap=True)
     for node in listing["nodes"]:
         table.add_row(plain(node["id"]), plain(node["state"]), plain(node["host"]))
-    Console().print(table)
+    show([table])
 
 
 @nodes.command()

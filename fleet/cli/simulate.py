@@ -13,7 +13,7 @@ from fleet.bench.simulate.plot import svg_plot, terminal_plot
 from fleet.bench.simulate.replay import Replay, Result
 from fleet.bench.trace import BLOCK_TOKENS, TraceError, read_trace
 from fleet.cli.numbers import POSITIVE, Finite
-from fleet.cli.worker_table import new_table, plain, show
+from fleet.cli.tables import new_table, plain, show
 
 _ENGINE = EngineModel()
 

@@ -10,7 +10,8 @@ import click
 from rich.console import RenderableType
 
 from fleet.cli.connect import coordinator_call, fleet_target, supervisor_call
-from fleet.cli.worker_table import new_table, plain, show, state_text, worker_table
+from fleet.cli.tables import new_table, plain, show, state_text
+from fleet.cli.worker_table import worker_table
 from fleet.supervisor.calls import Status
 from ipc.rundir import RunDir
 

@@ -20,7 +20,8 @@ from rich.text import Text
 
 from fleet.cli.connect import coordinator_call, fleet_target
 from fleet.cli.numbers import Finite
-from fleet.cli.worker_table import new_table, plain, state_text, worker_table
+from fleet.cli.tables import new_table, plain, state_text
+from fleet.cli.worker_table import worker_table
 from ipc.rundir import RunDir
 
 Status = dict[str, Any]

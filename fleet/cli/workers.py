@@ -10,7 +10,8 @@ import click
 
 from fleet.cli.connect import coordinator_call, fleet_target
 from fleet.cli.numbers import Finite
-from fleet.cli.worker_table import show, worker_table
+from fleet.cli.tables import show
+from fleet.cli.worker_table import worker_table
 from ipc.rundir import RunDir
 from ipc.workers import Dialect, EngineName
 

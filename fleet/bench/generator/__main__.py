@@ -1,7 +1,6 @@
 """`python -m fleet.bench.generator`: each benchmark prints a line of JSON."""
 
 import asyncio
-import json
 import time
 from statistics import median
 
@@ -11,6 +10,7 @@ import uvloop
 from fleet.bench.gateway import GatewayError
 from fleet.bench.generator import interference, throughput, token_cost, transports
 from fleet.bench.generator.fleets import running_fleet
+from fleet.bench.report import report
 from fleet.generator.errors import ModelError
 from fleet.generator.fetch import fetch_model
 from fleet.generator.loading import load_engine
@@ -18,10 +18,6 @@ from fleet.settings.schema import DEFAULT_MODEL
 from ipc.settings.generator import GeneratorSettings
 
 _IDLE_SECONDS = 5
-
-
-def _report(benchmark: str, **figures: float) -> None:
-    click.echo(json.dumps({"benchmark": benchmark, **{name: round(value, 3) for name, value in figures.items()}}))
 
 
 @click.group(invoke_without_command=True, context_settings={"show_default": True})
@@ -47,7 +43,7 @@ def start(model: str) -> None:
             ready, cpu = time.monotonic(), fleet.cpu_seconds()
             await asyncio.sleep(_IDLE_SECONDS)
             idle = (fleet.cpu_seconds() - cpu) / (time.monotonic() - ready)
-            _report("start", ready_seconds=ready - began, cpu_seconds=cpu, idle_percent_of_a_core=100 * idle)
+            report("start", ready_seconds=ready - began, cpu_seconds=cpu, idle_percent_of_a_core=100 * idle)
 
     uvloop.run(measure())
 
@@ -58,7 +54,7 @@ def start(model: str) -> None:
 def streams(model: str, rounds: int) -> None:
     """Tokens per second of 8 streams, against a bare engine loop and against 1 stream."""
     results = uvloop.run(throughput.tokens_per_second(model, fetch_model(model, weights=True), rounds))
-    _report(
+    report(
         "streams",
         **dict(zip(throughput.Round._fields, map(median, zip(*results, strict=True)), strict=True)),
         fleet_over_bare=median(result.fleet_8 / result.bare_8 for result in results),
@@ -71,7 +67,7 @@ def streams(model: str, rounds: int) -> None:
 def tokens(model: str) -> None:
     """CPU per token at token 2,000 against the first tokens, with 512 streams from the sim engine."""
     early, late = uvloop.run(token_cost.early_and_late(model))
-    _report(
+    report(
         "tokens",
         early_token=round(early.middle_token),
         early_microseconds=early.cpu_seconds_per_token * 1e6,
@@ -87,7 +83,7 @@ def disaggregation(model: str) -> None:
     """The p99 inter-token time while long prompts arrive. The ratio is to the better aggregated layout."""
     results = {layout: uvloop.run(interference.latencies(model, layout)) for layout in interference.LAYOUTS}
     gaps = {layout: result.p99_inter_token for layout, result in results.items()}
-    _report(
+    report(
         "disaggregation",
         **{f"{layout}_p99_ms": gap * 1000 for layout, gap in gaps.items()},
         **{f"{layout}_first_token_seconds": result.long_prompt_first_token for layout, result in results.items()},
@@ -99,7 +95,7 @@ def disaggregation(model: str) -> None:
 def transfer() -> None:
     """Each KV transport's throughput against a plain copy."""
     rounds = transports.bytes_per_second(7)
-    _report(
+    report(
         "transfer",
         **{f"{way}_gb_per_second": median(rates[way] for rates in rounds) / 1e9 for way in rounds[0]},
         **{f"{way}_over_copy": median(rates[way] / rates["copy"] for rates in rounds) for way in ("shm", "tcp")},

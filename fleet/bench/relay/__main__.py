@@ -1,7 +1,6 @@
 """`python -m fleet.bench.relay`: prints lines of JSON. The gateway has one core; load and upstreams have another."""
 
 import asyncio
-import json
 import os
 import resource
 import shlex
@@ -18,6 +17,7 @@ import uvloop
 from fleet.bench.gateway import Gateway, GatewayError, fleet_template
 from fleet.bench.relay.callers import API_KEY, Callers, chat_bodies
 from fleet.bench.relay.canned import REPLY_WORDS, CannedUpstream, Pace
+from fleet.bench.report import report
 
 _UPSTREAMS = 4
 _KB = 1024
@@ -79,10 +79,6 @@ def _memory(gateway: Gateway) -> int:
     return sum(process.memory_full_info().pss for process in gateway.processes())
 
 
-def _report(**figures: object) -> None:
-    click.echo(json.dumps({name: round(v, 2) if isinstance(v, float) else v for name, v in figures.items()}))
-
-
 async def _compare(bench: Bench, templates: dict[str, str], runs: int) -> None:
     costs: dict[str, list[dict[str, float]]] = {name: [] for name in templates}
     for _ in range(runs):
@@ -98,17 +94,17 @@ async def _compare(bench: Bench, templates: dict[str, str], runs: int) -> None:
         micros = {f"{kind}_us": median(run[kind] for run in own) for kind in own[0]}
         pairs = list(zip(costs["fleet"], own, strict=True))
         ratios = {f"fleet_ratio_{kind}": median(ours[kind] / run[kind] for ours, run in pairs) for kind in own[0]}
-        _report(benchmark="relay", gateway=name, **micros, **(ratios if name != "fleet" else {}))
+        report("relay", gateway=name, **micros, **(ratios if name != "fleet" else {}))
 
 
 async def _scale(bench: Bench, template: str) -> None:
     for streams in (500, 5000):
         async with bench.gateway(template) as gateway:
             cost, memory = await bench.event_cost(gateway, streams, 1000, 0.25)
-        _report(benchmark="streams", streams=streams, event_us=cost, kb_per_stream=memory)
+        report("streams", streams=streams, event_us=cost, kb_per_stream=memory)
     async with bench.gateway(template) as gateway:
         costs = [await bench.request_cost(gateway, size * _KB, 16) for size in (128, 1280)]
-    _report(benchmark="bodies", request_128k_us=costs[0], request_1280k_us=costs[1], ratio=costs[1] / costs[0])
+    report("bodies", request_128k_us=costs[0], request_1280k_us=costs[1], ratio=costs[1] / costs[0])
 
 
 async def _run(templates: dict[str, str], runs: int, seconds: float) -> None:

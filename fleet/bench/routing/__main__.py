@@ -1,6 +1,5 @@
 """`python -m fleet.bench.routing`: each benchmark prints lines of JSON."""
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import median
@@ -10,6 +9,7 @@ import uvloop
 
 from fleet.bench.gateway import MODEL, Gateway, GatewayError, fleet_template
 from fleet.bench.load import Measurements, Prompts, Target, run_load
+from fleet.bench.report import report
 from fleet.bench.routing.live_engine import live_engines
 from fleet.bench.routing.selection import link_seconds, router_seconds
 from fleet.bench.simulate.engine import EngineModel
@@ -17,11 +17,6 @@ from fleet.bench.trace import Row, TraceError, read_trace, synthetic_trace
 from fleet.cli.numbers import POSITIVE
 
 _ROUNDS = 5
-
-
-def _report(benchmark: str, **figures: float | str) -> None:
-    rounded = {name: round(value, 3) if isinstance(value, float) else value for name, value in figures.items()}
-    click.echo(json.dumps({"benchmark": benchmark, **rounded}))
 
 
 @click.group(invoke_without_command=True, context_settings={"show_default": True})
@@ -37,7 +32,7 @@ def main(context: click.Context) -> None:
 def link() -> None:
     """Select/finish pairs per CPU second of a real coordinator with 8 workers."""
     seconds = median(uvloop.run(link_seconds(8, _ROUNDS)))
-    _report("link", pairs_per_second=round(1 / seconds), microseconds=seconds * 1e6)
+    report("link", pairs_per_second=round(1 / seconds), microseconds=seconds * 1e6)
 
 
 @main.command()
@@ -45,7 +40,7 @@ def scale() -> None:
     """A selection among 512 workers against one among 8."""
     rounds = list(zip(router_seconds(8, _ROUNDS), router_seconds(512, _ROUNDS), strict=True))
     few, many = (median(seconds) * 1e6 for seconds in zip(*rounds, strict=True))
-    _report("scale", microseconds_8=few, microseconds_512=many, ratio=median(many / few for few, many in rounds))
+    report("scale", microseconds_8=few, microseconds_512=many, ratio=median(many / few for few, many in rounds))
 
 
 @main.command()
@@ -72,7 +67,7 @@ def replay(peers: Sequence[str], trace: Path | None, requests: int, engines: int
     for name, template in templates.items():
         summary = uvloop.run(_replay(rows, template, engines, speed)).summary()
         first_token = {f"ttft_{rank}": seconds * speed for rank, seconds in (summary["ttft"] or {}).items()}
-        _report("replay", gateway=name, failed=summary["failed"], cache_hits=summary["cache_hits"], **first_token)
+        report("replay", gateway=name, failed=summary["failed"], cache_hits=summary["cache_hits"], **first_token)
 
 
 async def _replay(rows: Sequence[Row], template: str, engines: int, speed: float) -> Measurements:
