@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import os
 import shutil
 import signal
 import sys
@@ -175,6 +176,23 @@ def test_a_node_that_stops_lets_its_engine_finish_another_nodes_request(tmp_path
             assert streamed_text(reply.iter_lines()) == expected_text("hi", 80)
         assert back.process.wait(30) == 0
         wait_for_workers(front, {})
+
+
+def test_a_leader_does_not_take_a_followers_lost_link_for_the_end_of_its_requests(tmp_path, etcd):
+    command = [sys.executable, "-m", "tests.support.engine", "--port", "{port}", "--gap", "0.05"]
+    with Fleet(
+        tmp_path / "back", "--etcd", etcd.url, config={"engines": [{"name": "words", "command": command}]}
+    ) as back:
+        wait_for_role(back, "leader")
+        with Fleet(tmp_path / "front", "--etcd", etcd.url) as front:
+            wait_for_role(front, "standby")
+            (coordinator,) = front.pids("coordinator")
+            body = {"prompt": "hi", "max_tokens": 25, "stream": True}
+            with front.http.stream("POST", "/v1/completions", json=body) as reply:
+                os.kill(coordinator, signal.SIGKILL)
+                back.process.send_signal(signal.SIGTERM)
+                assert streamed_text(reply.iter_lines()) == expected_text("hi", 25)
+            assert back.process.wait(30) == 0
 
 
 def test_a_node_with_no_model_loads_the_tokenizers_of_other_nodes_generators(tmp_path, etcd):

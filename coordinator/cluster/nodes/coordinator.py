@@ -3,7 +3,7 @@
 import logging
 import ssl
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import aiohttp
@@ -31,7 +31,7 @@ from coordinator.cluster.nodes.tokenizers import Tokenizers
 from coordinator.core import GRACE_SECONDS
 from coordinator.server.link import Link
 from coordinator.workers.changes import ChangeError
-from ipc.child import Child, FleetState, Roster
+from ipc.child import Child, FleetState, ProcessState, Roster
 from ipc.settings.coordinator import CoordinatorSettings
 from ipc.workers import Topology, Worker, WorkerSpec
 
@@ -63,6 +63,7 @@ class NodeCoordinator(DiscoveringCoordinator):
         self.table = NodeTable(self.node.id, self._saved.get("reports", list[Report]) or ())
         # Other nodes' frontends, by node and pid, that may hold load which we have yet to hear of.
         self._awaited = {(report.node, pid) for report in self.table.reports.values() for pid in report.frontends}
+        self._load_unsure_until = 0.0
         self._id_taken = False
         self._tokenizers = Tokenizers(self.node.generated_models, child.send)
         super().__init__(child, self._naming.roster(roster), session, sources)
@@ -116,6 +117,8 @@ class NodeCoordinator(DiscoveringCoordinator):
         log.info("no longer deciding for %s: %s", node_name(follower.node), follower.channel.closed)
         del self.followers[follower.node]
         self.table.left(follower.node)
+        # Its requests leave our books but may still run. It soon declares them again, to us or to our successor.
+        self._load_unsure_until = time.monotonic() + GRACE_SECONDS
         self.rediscover()
         if not self.leader:
             self.publish()
@@ -275,6 +278,9 @@ class NodeCoordinator(DiscoveringCoordinator):
         if self.leader:
             return tuple(name for name in self.leader.drained if self.roster.worker_states.get(name) == "draining")
         return super()._drained()
+
+    def _idle(self, states: Mapping[str, ProcessState]) -> tuple[str, ...]:
+        return () if time.monotonic() < self._load_unsure_until else super()._idle(states)
 
     def _tell_supervisor(self, state: FleetState) -> None:
         super()._tell_supervisor(replace(state, drained=tuple(map(local_name, state.drained))))
