@@ -6,17 +6,20 @@ ARGS ?=
 # Tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: up test test-real check format bench chaos clean
+.PHONY: up test test-unit test-real check format bench chaos clean
 
 up: .venv/.run
 	$(BIN)/fleetctl up $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/pytest --ignore tests/real -n 3 --dist loadfile $(ARGS)
+	$(BIN)/pytest tests/unit tests/integration -n 3 --dist loadfile $(ARGS)
+
+test-unit: .venv/.dev
+	$(BIN)/pytest tests/unit -n 2 $(ARGS)
 
 # Also needs the Debian packages that docs/development.md lists, and root for network namespaces.
 test-real: .venv/.test-real $(CONDA)/.installed
-	PATH="$$PATH:$(abspath $(CONDA))/bin" $(BIN)/pytest -m real $(ARGS)
+	PATH="$$PATH:$(abspath $(CONDA))/bin" $(BIN)/pytest tests/real $(ARGS)
 
 check: .venv/.dev
 	$(BIN)/ruff check .

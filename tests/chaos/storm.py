@@ -10,9 +10,9 @@ from tokenizers import Tokenizer
 from fleet.generator.engines.sim import continuation
 from tests.chaos.clients import Clients
 from tests.chaos.events import Events
-from tests.supervisor.helpers import is_running, stand_in
 from tests.support.engine import MODEL, expected_text
 from tests.support.fleet import Fleet, wait_until
+from tests.support.supervised_fleet import is_running, stand_in
 from tests.support.tiny_model import write_tiny_model
 
 ROLES = ("frontend", "coordinator", "proxy", "generator", "engine")

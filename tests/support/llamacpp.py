@@ -5,12 +5,12 @@ import json
 import os
 import shutil
 import subprocess
-from pathlib import Path
 
 import httpx
 
 from fleet.generator.fetch import fetch_model
 from tests.support.fleet import free_port, wait_until
+from tests.support.paths import ROOT
 
 SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODEL = "smollm"
@@ -23,7 +23,7 @@ def llama_server():
 
 
 def gguf_path():
-    path = Path(__file__).parents[2] / ".tools" / "smollm2-135m-f16.gguf"
+    path = ROOT / ".tools" / "smollm2-135m-f16.gguf"
     if not path.exists():
         path.parent.mkdir(exist_ok=True)
         partial = path.with_suffix(f".{os.getpid()}")

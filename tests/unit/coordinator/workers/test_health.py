@@ -1,0 +1,192 @@
+"""Health, the registry and readiness, on a fake clock."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from coordinator.workers.engine import Description
+from coordinator.workers.health import FAILURES_TO_TRIP, MAX_BENCH_SECONDS, QUIET_SECONDS, Breaker, Liveness
+from coordinator.workers.readiness import assess
+from coordinator.workers.registry import Registry
+from ipc.link import Outcome
+from ipc.workers import EngineFacts, KvEventSource
+from tests.support.coordinator_process import MODEL, generator, upstream
+
+
+def test_a_dead_engine_needs_both_missed_probes_and_silence():
+    liveness = Liveness("healthy", 0)
+    liveness.probe_missed("slow", 1)
+    liveness.probe_missed("slow", QUIET_SECONDS - 0.1)
+    assert liveness.state == "healthy"
+    liveness.probe_missed("slow", QUIET_SECONDS)
+    assert (liveness.state, liveness.cause) == ("unhealthy", "slow")
+
+    after_our_own_freeze = Liveness("healthy", 0)
+    after_our_own_freeze.probe_missed("slow", 100)
+    assert after_our_own_freeze.state == "healthy"
+
+
+@settings(derandomize=True, max_examples=50, deadline=None)
+@given(st.lists(st.tuples(st.floats(0, QUIET_SECONDS - 0.1), st.integers(0, 5)), max_size=30))
+def test_an_engine_that_keeps_producing_is_never_ejected_by_probes(gaps):
+    liveness, now = Liveness("healthy", 0), 0
+    for gap, misses in gaps:
+        now += gap
+        for _ in range(misses):
+            liveness.probe_missed("503", now)
+        assert liveness.state == "healthy"
+        liveness.produced(now)
+
+
+def test_output_undoes_silence_but_not_a_refusal():
+    liveness = Liveness("unhealthy", 0)
+    liveness.produced(1)
+    assert liveness.state == "healthy"
+    liveness.refused("closed")
+    liveness.produced(2)
+    assert liveness.state == "unhealthy"
+    liveness.probe_passed(0.001, 3)
+    assert liveness.state == "healthy"
+
+
+def test_a_slow_health_route_gets_the_time_that_it_takes():
+    liveness = Liveness("starting", 0)
+    assert liveness.probe_timeout > 20
+    liveness.probe_passed(3, 3)
+    assert liveness.probe_timeout == 9
+    liveness.probe_passed(0.001, 4)
+    assert liveness.probe_timeout == 2
+
+
+def test_the_bench_doubles_until_a_request_succeeds():
+    breaker, now, terms = Breaker(), 0, []
+    assert not any(breaker.failed(now) for _ in range(FAILURES_TO_TRIP - 1))
+    for _ in range(6):
+        assert breaker.failed(now) and not breaker.failed(now) and not breaker.release(now + 1)
+        terms.append(breaker.benched_until - now)
+        now = breaker.benched_until
+        assert breaker.release(now)
+    assert terms == [5, 10, 20, 40, MAX_BENCH_SECONDS, MAX_BENCH_SECONDS]
+    breaker.succeeded()
+    assert not breaker.failed(now)
+
+
+def registry_of(*specs, facts=None, down=(), on_change=lambda: None):
+    registry = Registry(on_change)
+    registry.replace("settings", specs)
+    registry.refresh(0)
+    for url, engine in registry.engines.items():
+        engine.cards, engine.probed = {MODEL: b"{}"}, True
+        engine.description = Description(facts=facts or EngineFacts())
+        if url not in down:
+            engine.liveness.probe_passed(0, 0)
+    registry.refresh(0)
+    return registry
+
+
+def states(registry, now=0):
+    registry.tick(now)
+    return {worker.spec.id: worker.state for worker in registry.refresh(now)}
+
+
+def fail(registry, worker_id):
+    for _ in range(FAILURES_TO_TRIP):
+        registry.failed(worker_id, Outcome.FAILED, 0)
+
+
+def test_a_failing_worker_sits_out_and_keeps_its_incarnation():
+    registry = registry_of(generator("a"), generator("b"))
+    before = registry.refresh(0)
+    fail(registry, "a")
+    assert states(registry, 4) == {"a": "unhealthy", "b": "healthy"}
+    registry.tick(5)
+    assert registry.refresh(5) == before and registry.ejections == 1
+
+
+@pytest.mark.parametrize(
+    "others",
+    [(), (generator("b", models=("other",)),), (generator("b", role="context"),)],
+    ids=["alone", "another model", "another role"],
+)
+def test_the_last_worker_of_a_model_is_not_ejected_for_error_replies(others):
+    registry = registry_of(generator("a"), *others)
+    fail(registry, "a")
+    assert states(registry)["a"] == "healthy"
+
+
+def test_a_restart_clears_the_record_of_failures():
+    registry = registry_of(generator("a"), generator("b"))
+    fail(registry, "a")
+    registry.replace("settings", [generator("a", generation=1), generator("b")])
+    assert states(registry)["a"] == "healthy"
+
+
+def test_a_supervised_engine_is_probed_only_while_its_process_runs():
+    registry = registry_of(upstream("a:1", generation=1))
+    first = registry.refresh(0)[0]
+    for process, expected in ("backoff", "unhealthy"), ("starting", "starting"), ("ready", "starting"):
+        registry.replace("settings", [upstream("a:1", generation=2)], {"a:1": process})
+        (worker,) = registry.refresh(0)
+        assert (worker.state, worker.models) == (expected, (MODEL,))
+        assert registry.engines["http://a:1"].running == (process == "ready")
+    assert worker.incarnation > first.incarnation
+
+
+def test_a_probe_that_was_on_its_way_during_an_ejection_still_brings_the_worker_back():
+    changes = []
+    registry = registry_of(upstream("a:1"), on_change=lambda: changes.append(1))
+    engine = registry.failed("a:1", Outcome.UNREACHABLE, 0)
+    assert states(registry) == {"a:1": "unhealthy"}
+    for expected in [1], []:
+        changes.clear()
+        engine.liveness.probe_passed(0, 1)
+        registry.probed(engine)
+        assert changes == expected and states(registry) == {"a:1": "healthy"}
+
+
+def test_a_worker_that_is_added_again_is_a_new_incarnation():
+    registry = registry_of(generator("a"))
+    first = registry.refresh(0)[0]
+    registry.replace("settings", [])
+    registry.refresh(0)
+    registry.replace("settings", [generator("a")])
+    assert registry.refresh(0)[0].incarnation > first.incarnation
+
+
+def test_the_first_source_wins_an_id_or_an_address():
+    registry = registry_of(upstream("127.0.0.1:1"))
+    registry.replace("etcd", [upstream("localhost:1"), upstream("b:1", id="127.0.0.1:1"), upstream("c:1")])
+    assert list(states(registry)) == ["127.0.0.1:1", "c:1"]
+    assert len(registry.conflicts) == 2 and "localhost:1 (etcd)" in registry.conflicts[0]
+    assert list(registry.engines) == ["http://127.0.0.1:1", "http://c:1"]
+
+
+def test_ranks_get_their_own_event_ports_and_a_missing_rank_is_named():
+    events = KvEventSource(endpoint="tcp://[::1]:5557")
+    specs = upstream("a:1", dp_aware=True, kv_events=events), upstream("b:1@2")
+    registry = registry_of(*specs, facts=EngineFacts(name="sglang", dp_size=2))
+    assert states(registry) == {"a:1@0": "healthy", "a:1@1": "healthy", "b:1@2": "unhealthy"}
+    assert registry.members["a:1@1"].worker.spec.kv_events == KvEventSource(endpoint="tcp://[::1]:5558")
+    assert "no DP rank 2" in registry.members["b:1@2"].detail
+
+
+@pytest.mark.parametrize(
+    ("engine", "down", "ready", "summary"),
+    [
+        ("sglang", [], True, "2 of 2"),
+        ("sglang", ["http://p:1"], False, "no healthy prefill worker"),
+        ("vllm", ["http://p:1"], True, "1 of 2"),
+        ("trtllm", ["http://p:1"], True, "1 of 2"),
+        ("vllm", ["http://d:1"], False, "no worker can serve"),
+        ("llamacpp", [], False, "set --dialect"),
+    ],
+)
+def test_readiness_follows_whether_decode_can_prefill(engine, down, ready, summary):
+    specs = upstream("p:1", role="context"), upstream("d:1", role="generation")
+    readiness = assess(registry_of(*specs, facts=EngineFacts(name=engine), down=down).members.values())
+    assert readiness.ready == ready and summary in readiness.summary
+
+
+def test_a_decode_generator_alone_is_ready_and_a_prefill_one_is_not():
+    assert assess(registry_of(generator("d", role="generation")).members.values()).ready
+    assert not assess(registry_of(generator("p", role="context")).members.values()).ready
