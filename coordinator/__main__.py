@@ -13,7 +13,7 @@ from coordinator.core import Coordinator
 from coordinator.server.app import create_app
 from coordinator.server.host import Host
 from coordinator.workers.client import open_session
-from ipc.child import Child, Drain, Ready, Reconfigure, Roster, ToChild
+from ipc.child import Child, Drain, ProcessTable, Ready, Reconfigure, ToChild
 from ipc.settings.coordinator import CoordinatorSettings
 
 _LAST_REPLIES_SECONDS = 1.0
@@ -27,7 +27,7 @@ class Process:
     async def run(self) -> None:
         self._child.attach(self._inbox.put_nowait, _LAST_REPLIES_SECONDS)
         # Until the roster is here, a topology would tell frontends that the supervised workers are gone.
-        while not isinstance(roster := await self._inbox.get(), Roster):
+        while not isinstance(roster := await self._inbox.get(), ProcessTable):
             if isinstance(roster, Drain):
                 return
             if isinstance(roster, Reconfigure):
@@ -45,7 +45,7 @@ class Process:
             await host.finish(_LAST_REPLIES_SECONDS)
             await coordinator.close()
 
-    async def _start(self, roster: Roster, session: aiohttp.ClientSession) -> tuple[Coordinator, ASGIApp]:
+    async def _start(self, roster: ProcessTable, session: aiohttp.ClientSession) -> tuple[Coordinator, ASGIApp]:
         if self._child.settings.cluster.active:
             from coordinator.cluster.start import start  # One machine never loads it.
 
@@ -69,7 +69,7 @@ class Process:
                 self._handle(coordinator, later)
 
     def _handle(self, coordinator: Coordinator, message: ToChild) -> None:
-        if isinstance(message, Roster):
+        if isinstance(message, ProcessTable):
             coordinator.set_roster(message)
         elif isinstance(message, Reconfigure):
             coordinator.configure(self._child.decode_settings(message.settings))

@@ -20,7 +20,7 @@ from coordinator.workers.readiness import Readiness, assess
 from coordinator.workers.registry import Registry
 from coordinator.workers.saved import load_topology, save_topology
 from ipc import metrics
-from ipc.child import Child, FleetState, ProcessState, Roster
+from ipc.child import Child, FleetState, ProcessState, ProcessTable
 from ipc.link import Outcome
 from ipc.settings.coordinator import CoordinatorSettings
 from ipc.settings.routing import KeyLimits
@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 
 
 class Coordinator:
-    def __init__(self, child: Child[CoordinatorSettings], roster: Roster, session: aiohttp.ClientSession) -> None:
+    def __init__(self, child: Child[CoordinatorSettings], roster: ProcessTable, session: aiohttp.ClientSession) -> None:
         self.child, self.roster = child, roster
         self._loop = asyncio.get_running_loop()
         self._grace_ends = time.monotonic() + GRACE_SECONDS
@@ -88,13 +88,13 @@ class Coordinator:
         if needed != self._outgoing:
             self._declare_upstreams(needed)
 
-    def set_roster(self, roster: Roster) -> None:
+    def set_roster(self, roster: ProcessTable) -> None:
         self.roster = roster
         self._undeclared &= _serving_frontends(roster)
         self._declare("supervisor", roster.workers, roster)
         self._update_hold()
 
-    def _declare(self, source: str, specs: tuple[WorkerSpec, ...], roster: Roster | None = None) -> None:
+    def _declare(self, source: str, specs: tuple[WorkerSpec, ...], roster: ProcessTable | None = None) -> None:
         self.changes.forget({spec.id for spec in self.registry.declared(source)} - {spec.id for spec in specs})
         self.registry.replace(source, specs, roster.worker_states if roster else None)
 
@@ -284,5 +284,5 @@ class Coordinator:
             self._report(now)
 
 
-def _serving_frontends(roster: Roster) -> set[int | None]:
+def _serving_frontends(roster: ProcessTable) -> set[int | None]:
     return {p.pid for p in roster.processes if p.role == "frontend" and p.state in ("ready", "draining")}

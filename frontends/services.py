@@ -19,7 +19,7 @@ from ipc import metrics
 from ipc.child import Child
 from ipc.rundir import COORDINATOR_SOCKET, TOPOLOGY_FILE
 from ipc.settings.frontend import FrontendSettings
-from ipc.snowflake import IdMinter
+from ipc.snowflake import IdGenerator
 from ipc.workers import Topology
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ class Services:
         self.child = child
         self.settings = settings = child.settings
         self.counters = counters = child.counters
-        self.ids = IdMinter(child.boot.node, child.boot.lane, counters.id_high_water)
+        self.ids = IdGenerator(child.boot.node, child.boot.shard, counters.id_high_water)
         self.log_access = child.boot.log.access
         self.meters = MetersByModel(counters)
         self.retry_budget = RetryBudget()

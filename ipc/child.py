@@ -16,7 +16,7 @@ from collections.abc import Callable
 from typing import Generic, Literal, NoReturn, TypeVar
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 
 from ipc import metrics
 from ipc.counters import Counters
@@ -39,8 +39,9 @@ class Boot(Struct, tag=True, kw_only=True):
     role: ProcessRole
     slot: int
     name: str  # such as "frontend-3"; a generator's worker id
-    generation: int  # rises with every process that the supervisor starts
-    lane: int  # in the shared counters; for frontends and the coordinator also the process field of ids
+    spawn_serial: int = field(name="generation")  # rises with every process that the supervisor starts
+    # The child's part of the shared counters. For frontends and the coordinator, also the process field of ids.
+    shard: int = field(name="lane")
     node: int
     run_dir: str
     counters_fd: int
@@ -77,7 +78,7 @@ class ProcessInfo(Struct, kw_only=True):
     pid: int | None
     state: ProcessState
     restarts: int
-    lane: int | None = None
+    shard: int | None = field(default=None, name="lane")
     started_at: float | None = None
     detail: str = ""  # progress while it starts; else why the slot's last process ended
     last_output: tuple[str, ...] = ()
@@ -89,7 +90,7 @@ class Restart(Struct, kw_only=True):
     cause: str
 
 
-class Roster(Struct, tag=True, kw_only=True):
+class ProcessTable(Struct, tag="Roster", kw_only=True):
     """What the supervisor runs. The coordinator gets one after `Boot` and whenever it changes."""
 
     processes: tuple[ProcessInfo, ...] = ()
@@ -136,7 +137,7 @@ class NeedsTokenizers(Struct, tag=True):
     models: tuple[str, ...]
 
 
-ToChild = Boot | Drain | Reconfigure | Roster
+ToChild = Boot | Drain | Reconfigure | ProcessTable
 ToSupervisor = Heartbeat | Progress | Ready | CannotBoot | Leaving | FleetState | NeedsTokenizers
 
 
@@ -159,7 +160,7 @@ class Child(Generic[S]):
             self.cannot_boot("the installed release cannot run beside the one that is running; restart the fleet")
         self.settings = self.decode_settings(boot.settings)
         self.run_dir = RunDir(boot.run_dir)
-        self.counters = Counters(boot.counters_fd, boot.lane)
+        self.counters = Counters(boot.counters_fd, boot.shard)
         self._beat_due = 0.0
         configure_logging(boot.log)
         with open("/proc/self/comm", "w") as name:

@@ -1,8 +1,8 @@
 """Counters in shared memory, which the supervisor owns, so that they outlast their writers.
 
-The memory is cut into lanes. A lane has one writer at a time, so an update needs no lock, and its next
+The memory is cut into shards. A shard has one writer at a time, so an update needs no lock, and its next
 writer counts on from the same values, so sums never fall. Lanes below `PROCESS_IDS` double as the
-process field of request ids. A lane holds a header, the values, and an append-only directory that names
+process field of request ids. A shard holds a header, the values, and an append-only directory that names
 them; the directory's length is written last, so readers never see half an entry.
 """
 
@@ -15,11 +15,11 @@ from collections.abc import Collection
 from ipc.metrics import CATALOG, Metric
 from ipc.wire import FrameReader, frame
 
-LANES = 512
+SHARDS = 512
 _HEADER_BYTES = 64
 _VALUE_COUNT = 2**16
 _DIRECTORY_START = _HEADER_BYTES + _VALUE_COUNT * 8
-_LANE_BYTES = 2**20
+_SHARD_BYTES = 2**20
 # The first values belong to no series: they absorb the updates that no longer fit.
 _SPARE_VALUES = 64
 
@@ -32,11 +32,11 @@ log = logging.getLogger(__name__)
 def create_memory() -> int:
     """Returns the descriptor to pass to children. Pages take memory only once they are used."""
     descriptor = os.memfd_create("fleet-counters")
-    os.ftruncate(descriptor, LANES * _LANE_BYTES)
+    os.ftruncate(descriptor, SHARDS * _SHARD_BYTES)
     return descriptor
 
 
-class _Lane:
+class _Shard:
     def __init__(self, memory: memoryview) -> None:
         self.header = memory[:_HEADER_BYTES].cast("Q")
         self.values = memory[_HEADER_BYTES:_DIRECTORY_START].cast("d")
@@ -55,21 +55,21 @@ class _Lane:
 
 
 class Counters:
-    """One lane, for its writer. Hot paths keep `index(...)` and update `values` directly."""
+    """One shard, for its writer. Hot paths keep `index(...)` and update `values` directly."""
 
-    def __init__(self, descriptor: int, lane: int) -> None:
-        self._lane = _Lane(memoryview(mmap.mmap(descriptor, _LANE_BYTES, offset=lane * _LANE_BYTES)))
-        self._lane.read_directory()
-        self.values = self._lane.values
-        self.id_high_water = self._lane.header[1:2]
-        self._free = max((index + width for index, width in self._lane.series.values()), default=_SPARE_VALUES)
+    def __init__(self, descriptor: int, shard: int) -> None:
+        self._shard = _Shard(memoryview(mmap.mmap(descriptor, _SHARD_BYTES, offset=shard * _SHARD_BYTES)))
+        self._shard.read_directory()
+        self.values = self._shard.values
+        self.id_high_water = self._shard.header[1:2]
+        self._free = max((index + width for index, width in self._shard.series.values()), default=_SPARE_VALUES)
         self._full = False
-        for (name, _), (index, _) in self._lane.series.items():
+        for (name, _), (index, _) in self._shard.series.items():
             if name in CATALOG and CATALOG[name].kind == "gauge":
                 self.values[index] = float("nan")  # The previous writer's reading is not ours.
 
     def index(self, metric: Metric, *labels: str) -> int:
-        known = self._lane.series.get((metric.name, labels))
+        known = self._shard.series.get((metric.name, labels))
         return known[0] if known else self._append(metric, labels)
 
     def add(self, metric: Metric, *labels: str, amount: float = 1) -> None:
@@ -86,40 +86,40 @@ class Counters:
     def _append(self, metric: Metric, labels: tuple[str, ...]) -> int:
         if len(labels) != len(metric.labels):
             raise ValueError(f"{metric.name} takes the labels {metric.labels}, not {labels}")
-        lane, index = self._lane, self._free
+        shard, index = self._shard, self._free
         entry = frame((metric.name, labels, index, metric.width))
-        used = lane.header[0]
-        if index + metric.width > _VALUE_COUNT or used + len(entry) > len(lane.directory):
+        used = shard.header[0]
+        if index + metric.width > _VALUE_COUNT or used + len(entry) > len(shard.directory):
             if not self._full:
                 log.warning("no room for more metric series; %s and later ones are not counted", metric.name)
             self._full = True
             return 0
-        lane.directory[used : used + len(entry)] = entry
-        lane.header[0] = used + len(entry)
-        lane.read_directory()
+        shard.directory[used : used + len(entry)] = entry
+        shard.header[0] = used + len(entry)
+        shard.read_directory()
         self._free += metric.width
         return index
 
 
 class CounterReader:
-    """Sums every lane."""
+    """Sums every shard."""
 
     def __init__(self, descriptor: int) -> None:
-        memory = memoryview(mmap.mmap(descriptor, LANES * _LANE_BYTES, prot=mmap.PROT_READ))
-        self._lanes = [_Lane(memory[start : start + _LANE_BYTES]) for start in range(0, len(memory), _LANE_BYTES)]
+        memory = memoryview(mmap.mmap(descriptor, SHARDS * _SHARD_BYTES, prot=mmap.PROT_READ))
+        self._shards = [_Shard(memory[start : start + _SHARD_BYTES]) for start in range(0, len(memory), _SHARD_BYTES)]
 
-    def read(self, live_lanes: Collection[int]) -> dict[Series, list[float]]:
-        """Each series' values, laid out as `Metric.width` says. Gauges count only from live lanes."""
+    def read(self, live_shards: Collection[int]) -> dict[Series, list[float]]:
+        """Each series' values, laid out as `Metric.width` says. Gauges count only from live shards."""
         totals: dict[Series, list[float]] = {}
-        for number, lane in enumerate(self._lanes):
-            lane.read_directory()
-            for series, (index, width) in lane.series.items():
+        for number, shard in enumerate(self._shards):
+            shard.read_directory()
+            for series, (index, width) in shard.series.items():
                 metric = CATALOG.get(series[0])
                 if metric is None:  # Written by a newer release during a rolling upgrade.
                     continue
-                values = list(lane.values[index : index + width])
+                values = list(shard.values[index : index + width])
                 if metric.kind == "gauge":
-                    if number in live_lanes and values[0] == values[0]:
+                    if number in live_shards and values[0] == values[0]:
                         totals[series] = max(values, totals.get(series, values))
                 elif series in totals:
                     totals[series] = [a + b for a, b in zip(totals[series], values, strict=True)]

@@ -78,7 +78,7 @@ class Finish(_Message, tag=3):
     completion_tokens: int = -1
 
 
-class Held(_Message):
+class HeldReservation(_Message):
     req_id: int
     role: Role
     worker: str
@@ -91,7 +91,7 @@ class Held(_Message):
 class Declare(_Message, tag=4):
     """Replaces all that the link holds or waits for. A link's first message, and the first after a silence."""
 
-    held: list[Held]
+    held: list[HeldReservation]
 
 
 class Ping(_Message, tag=5):

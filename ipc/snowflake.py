@@ -1,7 +1,7 @@
 """Request ids: 39 bits of milliseconds since 2026-01-01 UTC, 8 of node, 6 of process, 10 of sequence.
 
 The time field is a logical clock that follows the wall clock but never goes back. A sequence overflow
-borrows the next millisecond, so minting never waits. The last millisecond used is written to shared
+borrows the next millisecond, so making an id never waits. The last millisecond used is written to shared
 memory, where the next holder of the process id finds it.
 """
 
@@ -29,7 +29,7 @@ class Snowflake(NamedTuple):
         return cls((value >> 24) + EPOCH_MS, value >> 16 & 0xFF, value >> 10 & 0x3F, value & _LAST_SEQUENCE)
 
 
-class IdMinter:
+class IdGenerator:
     def __init__(
         self,
         node: int,
@@ -45,7 +45,7 @@ class IdMinter:
         self._ms = max(high_water[0], _FIRST_MS)
         self._sequence = _LAST_SEQUENCE  # The previous holder may have used all of its last millisecond.
 
-    def mint(self) -> int:
+    def next_id(self) -> int:
         now = int(self._clock() * 1000) - EPOCH_MS
         if now > self._ms or self._sequence == _LAST_SEQUENCE:
             following = max(now, self._ms + 1)

@@ -6,6 +6,7 @@ import msgspec
 
 # Processes with equal versions can run side by side. Adding a trailing field with a default keeps the
 # version; any other change to a message, the counters' layout or a child's settings raises it.
+# A renamed class or field keeps its name on the wire, with `tag=` or `field(name=)`.
 WIRE_VERSION = 1
 MAX_FRAME_BYTES = 256 * 2**20
 

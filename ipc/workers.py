@@ -32,7 +32,7 @@ class WorkerSpec(Struct, frozen=True, kw_only=True):
     url: str = ""
     dp_rank: int | None = None
     # Set by a source that knows when the process behind the id was replaced.
-    generation: int = 0
+    spawn_serial: int = field(default=0, name="generation")
     # True when a supervisor will bring it back, so that requests wait for it rather than fail.
     supervised: bool = False
     models: tuple[str, ...] = ()  # empty: ask the engine

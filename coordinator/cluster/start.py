@@ -23,7 +23,7 @@ from coordinator.core import Coordinator
 from coordinator.server.app import create_app
 from coordinator.server.replies import json_reply
 from ipc.addresses import host_port
-from ipc.child import Child, Roster
+from ipc.child import Child, ProcessTable
 from ipc.rundir import RunDir
 from ipc.settings.coordinator import CoordinatorSettings
 
@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 
 
 async def start(
-    child: Child[CoordinatorSettings], roster: Roster, session: aiohttp.ClientSession
+    child: Child[CoordinatorSettings], roster: ProcessTable, session: aiohttp.ClientSession
 ) -> tuple[Coordinator, ASGIApp]:
     settings, node, cleanup = child.settings.cluster, child.settings.node, contextlib.AsyncExitStack()
     # A node keeps it through a restart, as it has to be able to start while etcd is down.
@@ -61,7 +61,7 @@ async def start(
 
 async def _start_node(
     child: Child[CoordinatorSettings],
-    roster: Roster,
+    roster: ProcessTable,
     session: aiohttp.ClientSession,
     sources: Sources,
     etcd: Etcd | None,

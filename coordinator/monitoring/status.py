@@ -10,7 +10,7 @@ import msgspec
 from coordinator.core import Coordinator
 from coordinator.monitoring.processes import Usage
 from ipc import metrics
-from ipc.child import FleetState, Roster
+from ipc.child import FleetState, ProcessTable
 from ipc.counters import Series
 
 Totals = Mapping[Series, Sequence[float]]
@@ -29,7 +29,7 @@ _LATENCIES = {"first_token": metrics.FIRST_TOKEN_SECONDS, "inter_token": metrics
 @dataclass(frozen=True)
 class Snapshot:
     state: FleetState
-    roster: Roster
+    roster: ProcessTable
     workers: list[dict[str, Any]]
     models: list[str]
     queued: int
@@ -57,7 +57,7 @@ def status_document(snapshot: Snapshot, totals: Totals, usages: Sequence[Usage |
     processes = []
     for process, usage in zip(snapshot.roster.processes, usages, strict=True):
         entry = msgspec.structs.asdict(process)
-        del entry["lane"]
+        del entry["shard"]
         lag = totals.get((metrics.LOOP_LAG.name, (process.role, str(process.slot))), [None])[0]
         measured = usage._asdict() if usage else dict.fromkeys(Usage._fields)
         processes.append(entry | measured | {"loop_lag_seconds": lag})

@@ -80,7 +80,7 @@ class Views:
         return await asyncio.wrap_future(self._thread.submit(render, Snapshot.of(self._coordinator)))
 
     def _totals(self, snapshot: Snapshot) -> Totals:
-        return self._counters.read({p.lane for p in snapshot.roster.processes if p.pid and p.lane is not None})
+        return self._counters.read({p.shard for p in snapshot.roster.processes if p.pid and p.shard is not None})
 
     def _render_status(self, snapshot: Snapshot) -> bytes:
         usages = measure_all(snapshot.roster.processes)

@@ -19,7 +19,7 @@ from coordinator.routing.quotas import Quota
 from coordinator.routing.tally import Tally
 from coordinator.routing.waiting import WaitingQueue
 from ipc.counters import Counters
-from ipc.link import Finish, Held, Outcome, Refusal, Refused, Select, Selected
+from ipc.link import Finish, HeldReservation, Outcome, Refusal, Refused, Select, Selected
 from ipc.routing_key import RoutingKey
 from ipc.settings.routing import KeyLimits, Limits, RoutingSettings
 from ipc.workers import Role, Worker
@@ -120,7 +120,7 @@ class Router:
             request.expires_at = now + session.lease
         return request is not None
 
-    def declare(self, session: Session, held: Iterable[Held], now: float) -> None:
+    def declare(self, session: Session, held: Iterable[HeldReservation], now: float) -> None:
         """Makes `held` all that the session holds. It is counted whatever the limits, as it is running."""
         declared = {(item.req_id, item.role): item for item in held}
         for name, request in list(session.held.items()):

@@ -20,7 +20,7 @@ from coordinator.server.bodies import read_body
 from ipc.generation.messages import PROXY_SOCKET
 from ipc.link import Finish, Outcome, Refusal, Refused, Select, Selected
 from ipc.routing_key import RoutingKey
-from ipc.snowflake import IdMinter
+from ipc.snowflake import IdGenerator
 from ipc.workers import Role
 
 LEASE_SECONDS = 180
@@ -65,7 +65,7 @@ class Reservations:
         self._waiting: dict[tuple[int, Role], asyncio.Future[Selected | Refused | None]] = {}
         child = coordinator.child
         self._proxy_url = f"ipc://{child.run_dir.path / PROXY_SOCKET}"
-        self._ids = IdMinter(child.boot.node, child.boot.lane, child.counters.id_high_water)
+        self._ids = IdGenerator(child.boot.node, child.boot.shard, child.counters.id_high_water)
 
     def routes(self) -> list[Route]:
         return [
@@ -79,7 +79,7 @@ class Reservations:
         await self._coordinator.admitting.wait()
         key = call.routing_key or _Key()
         select = Select(
-            self._ids.mint() if call.req_id is None else call.req_id,
+            self._ids.next_id() if call.req_id is None else call.req_id,
             _ROLES[call.role],
             0,
             self._model(call.model),

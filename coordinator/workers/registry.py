@@ -154,13 +154,13 @@ class Registry:
         if spec.url in self.engines:
             return self.engines[spec.url]
         engine = known.get(spec.url)
-        if engine is None or engine.spec.generation != spec.generation:
+        if engine is None or engine.spec.spawn_serial != spec.spawn_serial:
             predecessor, engine = engine, Engine(spec, now)
             if predecessor:
                 engine.cards, engine.description = predecessor.cards, predecessor.description
             elif workers := [worker for worker in self._previous.workers if worker.spec.url == spec.url]:
                 engine.restore(workers, self._previous.model_cards, now)
-                if workers[0].spec.generation != spec.generation:
+                if workers[0].spec.spawn_serial != spec.spawn_serial:
                     engine.liveness = Liveness("starting", now)
         engine.spec, engine.running = spec, process not in _PROCESS_STATES
         if not engine.running:
@@ -179,7 +179,7 @@ class Registry:
             if spec.dp_rank is not None and facts.name == "sglang" and spec.dp_rank >= facts.dp_size:
                 state, member.detail = "unhealthy", f"it has no DP rank {spec.dp_rank}, only {facts.dp_size} ranks"
         up, incarnation = state == "healthy", old.incarnation
-        if (up and not member.up) or (spec.url, spec.generation) != (old.spec.url, old.spec.generation):
+        if (up and not member.up) or (spec.url, spec.spawn_serial) != (old.spec.url, old.spec.spawn_serial):
             incarnation = self._incarnation = self._incarnation + 1
             member.breaker = Breaker()
         member.up = up

@@ -15,8 +15,8 @@ from fleet.generator.scheduling.sequence import Outlet, Sequence
 from fleet.generator.scheduling.step import Outcome
 from ipc import metrics
 from ipc.child import Child
-from ipc.generation.generator_end import GeneratorEnd
 from ipc.generation.messages import PROXY_SOCKET, End
+from ipc.generation.server import GeneratorServer
 from ipc.settings.generator import GeneratorSettings
 
 _PUBLISH_SECONDS = 0.02
@@ -52,7 +52,7 @@ class Worker:
         self._gauges = child.counters.values
         self._batch_size = child.counters.index(metrics.BATCH_SIZE, boot.name)
         self._cache_use = child.counters.index(metrics.CACHE_USE, boot.name)
-        self._end = GeneratorEnd(child.run_dir.zmq_endpoint(PROXY_SOCKET), boot.name, boot.generation)
+        self._end = GeneratorServer(child.run_dir.zmq_endpoint(PROXY_SOCKET), boot.name, boot.spawn_serial)
 
     @property
     def connected(self) -> bool:

@@ -103,13 +103,13 @@ class Children:
             output=output,
             descriptors=(descriptor, self._counters, *sockets),
         )
-        assert process.lane is not None
+        assert process.shard is not None
         boot = Boot(
             role=spec.role,
             slot=spec.slot,
             name=spec.name,
-            generation=process.generation,
-            lane=process.lane,
+            spawn_serial=process.spawn_serial,
+            shard=process.shard,
             node=plan.node,
             run_dir=str(premises.run_dir.path),
             counters_fd=self._counters,

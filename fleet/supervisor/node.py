@@ -52,7 +52,7 @@ def settle(
     node = NodeSettings(
         id=memory["id"],
         token=memory["token"],
-        life=memory["life"],
+        boot_id=memory["life"],
         address=address,
         link_port=link_port,
         proxy_url=f"tcp://{host_port(address, proxy_port)}",

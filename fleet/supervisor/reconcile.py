@@ -12,12 +12,12 @@ from fleet.supervisor.slots import STABLE_SECONDS, Action, Exit, Kill, Phase, Pr
 from fleet.supervisor.specs import Plan, ProcessSpec
 from fleet.supervisor.succession import WORKERS, has_room, retiring, served, share_listeners
 from ipc.child import Drain, ProcessRole, Reconfigure
-from ipc.counters import LANES
+from ipc.counters import SHARDS
 from ipc.snowflake import PROCESS_IDS
 
 _STOP_ORDER: tuple[tuple[ProcessRole, ...], ...] = (("frontend",), WORKERS, ("proxy", "coordinator"))
-_LANES = {"coordinator": range(1), "frontend": range(1, PROCESS_IDS)}
-_OTHER_LANES = range(PROCESS_IDS, LANES)
+_SHARDS = {"coordinator": range(1), "frontend": range(1, PROCESS_IDS)}
+_OTHER_SHARDS = range(PROCESS_IDS, SHARDS)
 _BOOT_ATTEMPTS = 3
 _GENERATOR_WORK_WEIGHT = 1 / 6
 
@@ -33,7 +33,7 @@ class Reconciler:
         self._drained: Collection[str] = ()
         self._drain_timeout = self._hang_timeout = 0.0
         self._stop_deadline = inf
-        self._generation = 0
+        self._spawn_serial = 0
         self._actions: list[Action] = []
 
     def want(self, plan: Plan, listeners: Sequence[int], *, trial: bool = True) -> None:
@@ -247,16 +247,18 @@ class Reconciler:
         ]
         # When process ids are short, a listener with no one on it comes before a reload.
         for slot in sorted(due, key=lambda slot: any(process.active for process in slot.processes)):
-            lane = self._free_lane(slot.spec)
-            if lane is None and slot.spec.command is None:
+            shard = self._free_shard(slot.spec)
+            if shard is None and slot.spec.command is None:
                 continue
-            self._generation = slot.generation = self._generation + 1
-            process = Process(slot.spec, self._generation, lane, Silence(now), deadline=now + slot.spec.start_timeout)
+            self._spawn_serial = slot.spawn_serial = self._spawn_serial + 1
+            process = Process(
+                slot.spec, self._spawn_serial, shard, Silence(now), deadline=now + slot.spec.start_timeout
+            )
             slot.processes.append(process)
             self._actions.append(Spawn(process))
 
-    def _free_lane(self, spec: ProcessSpec) -> int | None:
-        """A lane has one writer, so it is free only once its process has been reaped."""
-        used = {process.lane for process in self.processes()}
-        lanes = () if spec.command else _LANES.get(spec.role, _OTHER_LANES)
-        return next((lane for lane in lanes if lane not in used), None)
+    def _free_shard(self, spec: ProcessSpec) -> int | None:
+        """A shard has one writer, so it is free only once its process has been reaped."""
+        used = {process.shard for process in self.processes()}
+        shards = () if spec.command else _SHARDS.get(spec.role, _OTHER_SHARDS)
+        return next((shard for shard in shards if shard not in used), None)

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from fleet.supervisor.reconcile import Reconciler
 from fleet.supervisor.slots import Phase, Process, Slot
-from ipc.child import ProcessInfo, ProcessState, Restart, Roster
+from ipc.child import ProcessInfo, ProcessState, ProcessTable, Restart
 
 _STATES: dict[Phase, ProcessState] = {
     Phase.STARTING: "starting",
@@ -17,15 +17,15 @@ _STATES: dict[Phase, ProcessState] = {
 _ORDER = ("frontend", "coordinator", "proxy", "generator", "engine")
 
 
-def build_roster(core: Reconciler, restarts: Iterable[Restart]) -> Roster:
+def build_roster(core: Reconciler, restarts: Iterable[Restart]) -> ProcessTable:
     slots = sorted(core.slots.values(), key=lambda slot: (_ORDER.index(slot.spec.role), slot.spec.slot))
     workers, states = [], {}
     for slot in slots:
         process = slot.processes[0] if slot.processes else None
         if worker := (process or slot).spec.worker:
-            workers.append(replace(worker, generation=slot.generation))
+            workers.append(replace(worker, spawn_serial=slot.spawn_serial))
             states[worker.id] = _state(slot, process)
-    return Roster(
+    return ProcessTable(
         processes=tuple(info for slot in slots for info in _describe(slot)),
         workers=tuple(workers),
         worker_states=states,
@@ -49,7 +49,7 @@ def _describe(slot: Slot) -> Iterator[ProcessInfo]:
             pid=process.pid if process else None,
             state=_state(slot, process),
             restarts=slot.restarts,
-            lane=process.lane if process else None,
+            shard=process.shard if process else None,
             started_at=process.started_at if process else None,
             detail=(process.progress if process else "") or slot.last_cause,
             last_output=slot.last_output,

@@ -26,8 +26,8 @@ class Phase(Enum):
 @dataclass(eq=False)
 class Process:
     spec: ProcessSpec
-    generation: int
-    lane: int | None
+    spawn_serial: int
+    shard: int | None
     silence: Silence
     phase: Phase = Phase.STARTING
     pid: int | None = None
@@ -54,7 +54,7 @@ class Slot:
     processes: list[Process] = field(default_factory=list)
     # A change gave it a new spec, and no process of that spec has been ready yet.
     awaited: bool = True
-    generation: int = 0  # of its latest process
+    spawn_serial: int = 0  # of its latest process
     restarts: int = 0
     failures: int = 0  # in a row
     not_before: float = 0

@@ -68,7 +68,7 @@ def _frontend_is_needless(slots: Collection[Slot], slot: Slot, process: Process)
     if process.phase is Phase.STARTING:
         # One that still has a place may finish starting, or a run of reloads would leave the place empty.
         return not slot.wanted or slot.satisfied
-    outdone = any(other.generation > process.generation and other.phase is Phase.READY for other in slot.processes)
+    outdone = any(other.spawn_serial > process.spawn_serial and other.phase is Phase.READY for other in slot.processes)
     others = (other for each in of_role(slots, "frontend") for other in each.processes if other is not process)
     return (not slot.wanted or slot.satisfied or outdone) and set(process.spec.sockets) <= served(others)
 

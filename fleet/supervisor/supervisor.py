@@ -32,10 +32,10 @@ from ipc.child import (
     Heartbeat,
     Leaving,
     NeedsTokenizers,
+    ProcessTable,
     Progress,
     Ready,
     Restart,
-    Roster,
     SetLogging,
     ToSupervisor,
 )
@@ -80,7 +80,7 @@ class Supervisor:
         self._plan: Plan | None = None
         self._fleet = FleetState(ready=False)
         self._restarts: deque[Restart] = deque(maxlen=_RECENT_RESTARTS)
-        self._roster_sent: tuple[Process, Roster] | None = None
+        self._roster_sent: tuple[Process, ProcessTable] | None = None
         self._planner_note = ""
         self._announced = False
         self._stopped_at = 0.0

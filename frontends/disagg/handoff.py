@@ -115,7 +115,7 @@ class Handoff:
         self._merge = Merge(self._parts, self._receiver) if len(self._parts) > 1 else None
         self._sent_at = time.monotonic()
         for index, part in enumerate(self._parts):
-            transfer_id = self._call.id if self._fresh_id else self._services.ids.mint()
+            transfer_id = self._call.id if self._fresh_id else self._services.ids.next_id()
             self._fresh_id = False
             receiver = self._merge.branches[index] if self._merge else self._receiver
             transfer = dialect(self._call, part.fields, transfer_id, worker, self._decode)

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from frontends.errors import ApiError
 from frontends.generation.generation import Choice, Generation
 from frontends.lifecycle.interfaces import JSON_HEADERS, SSE_HEADERS, Call, Failure, Fault, Receiver
-from ipc.generation.frontend_end import Loss, Stream
+from ipc.generation.client import Loss, Stream
 from ipc.generation.messages import Delta, End, Transfer
 from ipc.generation.proxies import Proxies
 from ipc.workers import WorkerSpec

@@ -125,7 +125,7 @@ class Videos:
         await asyncio.gather(*map(refresh, jobs))
 
     def _aside(self, call: Call, method: bytes) -> Call:
-        return replace(call, id=self._services.ids.mint(), method=method, query=b"", body=b"", stream=False)
+        return replace(call, id=self._services.ids.next_id(), method=method, query=b"", body=b"", stream=False)
 
 
 def _read_job(body: bytes) -> dict[str, Any]:

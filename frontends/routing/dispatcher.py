@@ -19,7 +19,7 @@ from ipc.link import (
     Declare,
     Finish,
     FirstToken,
-    Held,
+    HeldReservation,
     Outcome,
     Ping,
     Pong,
@@ -163,6 +163,8 @@ class Dispatcher:
             self._fallback.place(time.monotonic())
 
 
-def _held(reservation: Reservation, worker: str) -> Held:
+def _held(reservation: Reservation, worker: str) -> HeldReservation:
     call = reservation.call
-    return Held(call.id, reservation.role, worker, call.model, call.key.num_tokens, call.tenant, reservation.prefilling)
+    return HeldReservation(
+        call.id, reservation.role, worker, call.model, call.key.num_tokens, call.tenant, reservation.prefilling
+    )

@@ -69,7 +69,7 @@ class Gateway:
 
     def serve(self, reply: Reply) -> None:
         request, services = reply.request, self._services
-        noted, number = request.noted, services.ids.mint()
+        noted, number = request.noted, services.ids.next_id()
         digits = b"%d" % number
         id_line = b"x-request-id: %b\r\n" % (noted.get(b"x-request-id") or digits)
         reply.own_headers = b"%bx-fleet-request-id: %b\r\n" % (id_line, digits)

@@ -22,7 +22,7 @@ class Hello(_Message, tag=1):
 
     version: int
     generator: str | None = None  # its name; None for a frontend
-    generation: int = 0  # Of two generators with one name, the higher gets the new work.
+    spawn_serial: int = 0  # Of two generators with one name, the higher gets the new work.
 
 
 class Welcome(_Message, tag=2):

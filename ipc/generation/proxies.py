@@ -5,8 +5,8 @@ from functools import partial
 
 import zmq
 
+from ipc.generation.client import GeneratorClient, Listener, Stream
 from ipc.generation.connection import Context
-from ipc.generation.frontend_end import FrontendEnd, Listener, Stream
 from ipc.generation.messages import Submit
 from ipc.generation.remote import SILENCE_SECONDS, configure_client
 from ipc.workers import WorkerSpec
@@ -24,19 +24,19 @@ class Proxies:
         """Streams wait `patience` seconds for the local proxy, as a supervisor will bring it back."""
         self._local_endpoint, self._patience, self._secret = local_endpoint, patience, secret
         self._context: Context | None = None
-        self._ends: dict[str, FrontendEnd] = {}
+        self._ends: dict[str, GeneratorClient] = {}
         self._recently_used: set[str] = set()
 
-    def connect(self, url: str = "") -> FrontendEnd:
+    def connect(self, url: str = "") -> GeneratorClient:
         if end := self._ends.get(url):
             return end
         self._context = self._context or zmq.Context()
         if url:
             secure = partial(configure_client, endpoint=url, secret=self._secret)
-            end = FrontendEnd(self._context, url, SILENCE_SECONDS, secure)
+            end = GeneratorClient(self._context, url, SILENCE_SECONDS, secure)
             asyncio.get_running_loop().call_later(_IDLE_SECONDS, self._close_if_idle, url)
         else:
-            end = FrontendEnd(self._context, self._local_endpoint, self._patience)
+            end = GeneratorClient(self._context, self._local_endpoint, self._patience)
         self._ends[url] = end
         return end
 

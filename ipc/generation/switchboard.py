@@ -89,7 +89,7 @@ class Switchboard:
             self._tell(sender, Welcome())
 
     def _directory(self) -> Directory:
-        oldest_first = sorted(self._peers.items(), key=lambda peer: peer[1].generation)
+        oldest_first = sorted(self._peers.items(), key=lambda peer: peer[1].spawn_serial)
         return Directory({hello.generator: address for address, hello in oldest_first if hello.generator is not None})
 
     def _tell_all(self, message: FromProxy, *, generators: bool) -> None:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 Text = Annotated[str, Meta(min_length=1)]
 Floor = Annotated[int, Meta(ge=0)]
@@ -108,7 +108,7 @@ class NodeSettings(Struct, frozen=True, kw_only=True):
 
     id: int  # the node field of request ids
     token: str  # says whose claim on that id it is; not a secret
-    life: str  # differs with every start of the fleet
+    boot_id: str = field(name="life")  # differs with every start of the fleet
     address: str  # the IP address that other nodes reach it at
     link_port: int
     proxy_url: str

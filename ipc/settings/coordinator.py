@@ -8,7 +8,7 @@ from ipc.workers import Dialect, WorkerSpec
 
 
 class CoordinatorSettings(Struct, frozen=True, kw_only=True):
-    upstreams: tuple[WorkerSpec, ...] = ()  # external engines; supervised workers come in the `Roster`
+    upstreams: tuple[WorkerSpec, ...] = ()  # external engines; supervised workers come in the `ProcessTable`
     dialect: Dialect = "auto"  # with `dp_aware`, the defaults for workers that are added at run time
     dp_aware: bool = False
     policy: str = "cache_aware"

@@ -12,7 +12,7 @@ import msgpack
 import msgspec
 
 from ipc.addresses import parse_addresses
-from ipc.child import Boot, FleetState, ProcessInfo, Ready, Reconfigure, Roster, ToSupervisor
+from ipc.child import Boot, FleetState, ProcessInfo, ProcessTable, Ready, Reconfigure, ToSupervisor
 from ipc.counters import create_memory
 from ipc.link import Declare, Finish, Outcome, Ping, Pong, Select, ToFrontend, upgrade_request
 from ipc.routing_key import RoutingKey
@@ -23,7 +23,7 @@ from ipc.workers import Topology, WorkerSpec
 from tests.support.fleet import wait_until
 
 MODEL = "m"
-LANE = 63
+SHARD = 63
 
 
 def upstream(url, **fields):
@@ -37,20 +37,20 @@ def generator(name, **fields):
 
 def frontend(state="ready", slot=0, **fields):
     """This process, as links show its pid."""
-    defaults = {"name": f"frontend-{slot}", "pid": os.getpid(), "restarts": 0, "lane": slot}
+    defaults = {"name": f"frontend-{slot}", "pid": os.getpid(), "restarts": 0, "shard": slot}
     return ProcessInfo(role="frontend", slot=slot, state=state, **{**defaults, **fields})
 
 
 def roster(*workers, processes=None, states=None, **fields):
     states = {worker.id: "ready" for worker in workers} | (states or {})
     processes = (frontend(),) if processes is None else tuple(processes)
-    return Roster(processes=processes, workers=workers, worker_states=states, **fields)
+    return ProcessTable(processes=processes, workers=workers, worker_states=states, **fields)
 
 
 class Supervised:
     def __init__(self, directory, roster=None, host="127.0.0.1", **settings):
         self.run_dir, self.settings = RunDir(directory), CoordinatorSettings(**settings)
-        self.roster = roster or Roster(processes=(frontend(),))
+        self.roster = roster or ProcessTable(processes=(frontend(),))
         self.socket_path = self.run_dir.socket_path(COORDINATOR_SOCKET)
         self._unix = socket.create_server(self.socket_path, family=socket.AF_UNIX)
         self._tcp = socket.create_server((host, 0))
@@ -93,7 +93,7 @@ class Supervised:
             command = [sys.executable, "-P", "-m", "coordinator", str(theirs.fileno())]
             inherited = [theirs.fileno(), self.counters_fd, *sockets]
             self.process = subprocess.Popen(command, pass_fds=inherited, stdout=log, stderr=log)
-        place = {"role": "coordinator", "slot": 0, "name": "coordinator", "generation": 1, "lane": LANE, "node": 0}
+        place = {"role": "coordinator", "slot": 0, "name": "coordinator", "spawn_serial": 1, "shard": SHARD, "node": 0}
         settings, run_dir = msgspec.msgpack.encode(self.settings), str(self.run_dir.path)
         self.send(Boot(**place, run_dir=run_dir, counters_fd=self.counters_fd, sockets=sockets, settings=settings))
         self.send(self.roster)

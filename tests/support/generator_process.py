@@ -145,7 +145,7 @@ class Rig:
                 self._take(message)
 
     def metric(self, metric, *labels):
-        return counters.CounterReader(self._counters).read(range(counters.LANES)).get((metric.name, labels), [0])[0]
+        return counters.CounterReader(self._counters).read(range(counters.SHARDS)).get((metric.name, labels), [0])[0]
 
     def _take(self, message):
         if isinstance(message, Directory):
@@ -167,8 +167,8 @@ class Rig:
             role=role,
             slot=0,
             name=name,
-            generation=number,
-            lane=64 + len(self._started),
+            spawn_serial=number,
+            shard=64 + len(self._started),
             node=0,
             run_dir=str(self.run_dir.path),
             counters_fd=self._counters,

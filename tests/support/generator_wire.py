@@ -11,9 +11,9 @@ import msgspec
 
 from frontends.generation.backend import GeneratorBackend
 from frontends.lifecycle.interfaces import Call
-from ipc.generation.generator_end import GeneratorEnd
 from ipc.generation.messages import Sampling, Submit
 from ipc.generation.proxy import Proxy
+from ipc.generation.server import GeneratorServer
 from ipc.rundir import RunDir
 from ipc.settings.frontend import FrontendSettings
 from ipc.settings.generation import LocalModel, ProxySettings
@@ -48,8 +48,8 @@ async def until(condition, timeout=20):
 class Generator:
     """A generator's end that does nothing until the test looks at it."""
 
-    def __init__(self, endpoint, name="generator-0", generation=0):
-        self.end = GeneratorEnd(endpoint, name, generation)
+    def __init__(self, endpoint, name="generator-0", spawn_serial=0):
+        self.end = GeneratorServer(endpoint, name, spawn_serial)
         self.streams = []
 
     def __enter__(self):

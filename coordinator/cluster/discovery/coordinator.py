@@ -10,7 +10,7 @@ from coordinator.cluster.discovery.found import Found
 from coordinator.cluster.discovery.sources import Sources
 from coordinator.core import Coordinator
 from ipc.addresses import Address
-from ipc.child import Child, Roster
+from ipc.child import Child, ProcessTable
 from ipc.settings.coordinator import CoordinatorSettings
 from ipc.workers import Role
 
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 class DiscoveringCoordinator(Coordinator):
     def __init__(
-        self, child: Child[CoordinatorSettings], roster: Roster, session: aiohttp.ClientSession, sources: Sources
+        self, child: Child[CoordinatorSettings], roster: ProcessTable, session: aiohttp.ClientSession, sources: Sources
     ) -> None:
         self.sources = sources
         self.cleanup = contextlib.AsyncExitStack()
@@ -78,7 +78,7 @@ class DiscoveringCoordinator(Coordinator):
         self._complaints = [text for found in by_source.values() for text in found.complaints][:_MAX_COMPLAINTS]
 
     def _declare_source(self, name: str, found: Found) -> None:
-        self._declare(name, tuple(found.workers), Roster(worker_states=found.states))
+        self._declare(name, tuple(found.workers), ProcessTable(worker_states=found.states))
 
     def _cluster_warnings(self) -> list[str]:
         outages = self._outages().items()

@@ -60,7 +60,7 @@ def read_slices(slices: Iterable[Slice], port_name: str, template: WorkerSpec) -
             url, pod = f"{scheme}://{host_port(endpoint.addresses[0], port.port)}", endpoint.target_ref or Metadata()
             name, state = pod.name or Address(url).name, _state(endpoint.conditions)
             if name not in workers or (state == "draining" and workers[name].url == url):
-                workers[name] = replace(template, id=name, url=url, generation=zlib.crc32(pod.uid.encode()))
+                workers[name] = replace(template, id=name, url=url, spawn_serial=zlib.crc32(pod.uid.encode()))
                 found.states[name] = state
     found.workers = list(workers.values())
     return found

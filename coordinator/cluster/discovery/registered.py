@@ -26,7 +26,7 @@ class Registration(Declaration, kw_only=True, omit_defaults=True):
     # Only nodes write these.
     node: int | None = None
     kind: WorkerKind = "http"
-    generation: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0
+    spawn_serial: Annotated[int, Meta(ge=0, le=2**63 - 1)] = msgspec.field(default=0, name="generation")
     kv_endpoint: str = ""
 
 

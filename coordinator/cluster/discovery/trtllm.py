@@ -51,7 +51,7 @@ class Records:
             internal_auth_key=settings.trtllm_auth_key,
         )
         workers = [
-            replace(template, id=at.name, url=at.url, role=role, generation=zlib.crc32(record.worker_id.encode()))
+            replace(template, id=at.name, url=at.url, role=role, spawn_serial=zlib.crc32(record.worker_id.encode()))
             for at, record in self._records.items()
             if (role := _ROLES.get(record.role))
         ]

@@ -31,7 +31,7 @@ from coordinator.cluster.nodes.tokenizers import Tokenizers
 from coordinator.core import GRACE_SECONDS
 from coordinator.server.link import Link
 from coordinator.workers.changes import ChangeError
-from ipc.child import Child, FleetState, ProcessState, Roster
+from ipc.child import Child, FleetState, ProcessState, ProcessTable
 from ipc.settings.coordinator import CoordinatorSettings
 from ipc.workers import Topology, Worker, WorkerSpec
 
@@ -46,7 +46,7 @@ class NodeCoordinator(DiscoveringCoordinator):
     def __init__(
         self,
         child: Child[CoordinatorSettings],
-        roster: Roster,
+        roster: ProcessTable,
         session: aiohttp.ClientSession,
         sources: Sources,
         election: Election,
@@ -79,7 +79,7 @@ class NodeCoordinator(DiscoveringCoordinator):
         self._tokenizers.configure(settings.node.generated_models, self.roster)
         super().configure(settings)
 
-    def set_roster(self, roster: Roster) -> None:
+    def set_roster(self, roster: ProcessTable) -> None:
         super().set_roster(self._naming.roster(roster))
 
     def retire(self) -> None:

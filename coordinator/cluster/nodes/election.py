@@ -17,7 +17,7 @@ from ipc.settings.cluster import ClusterSettings, NodeSettings
 class Election:
     def __init__(self, settings: ClusterSettings, node: NodeSettings, etcd: Etcd | None, known: LastKnown) -> None:
         self.on_change: Callable[[], None] = lambda: None
-        self.place = Place(node.id, f"https://{host_port(node.address, node.link_port)}", node.life)
+        self.place = Place(node.id, f"https://{host_port(node.address, node.link_port)}", node.boot_id)
         self.claim = Claim(node.token, socket.gethostname())
         self.claims: Claims | None = None
         self.membership: Membership | None = None

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from coordinator.cluster.nodes.claims import node_name
 from ipc.addresses import Endpoint, host_port
-from ipc.child import Roster
+from ipc.child import ProcessTable
 from ipc.rundir import RunDir
 from ipc.settings.cluster import NodeSettings
 from ipc.workers import Topology, WorkerSpec
@@ -28,7 +28,7 @@ class Naming:
         self._node, self._run_dir = node, run_dir
         self._prefix = f"{node_name(node.id)}/"
 
-    def roster(self, roster: Roster) -> Roster:
+    def roster(self, roster: ProcessTable) -> ProcessTable:
         return replace(
             roster,
             workers=tuple(map(self._named, roster.workers)),

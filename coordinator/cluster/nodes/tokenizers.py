@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from ipc.child import NeedsTokenizers, Roster
+from ipc.child import NeedsTokenizers, ProcessTable
 
 
 class Tokenizers:
@@ -12,11 +12,11 @@ class Tokenizers:
         self._ask = ask
         self._outdated: set[int | None] = set()
 
-    def configure(self, models: Iterable[str], roster: Roster) -> None:
+    def configure(self, models: Iterable[str], roster: ProcessTable) -> None:
         """New settings reach us before they reach any frontend, so they count once today's frontends have gone."""
         self._coming, self._outdated = frozenset(models), _accepting(roster)
 
-    def update(self, needed: set[str], roster: Roster) -> None:
+    def update(self, needed: set[str], roster: ProcessTable) -> None:
         if self._outdated.isdisjoint(_accepting(roster)):
             self._loaded = self._coming
         if (missing := tuple(sorted(needed - self._loaded))) != self.missing:
@@ -24,5 +24,5 @@ class Tokenizers:
             self._ask(NeedsTokenizers(missing))
 
 
-def _accepting(roster: Roster) -> set[int | None]:
+def _accepting(roster: ProcessTable) -> set[int | None]:
     return {p.pid for p in roster.processes if p.role == "frontend" and p.pid and p.state != "draining"}

@@ -14,7 +14,7 @@ _numbers = count()
 
 
 class Outlet(Protocol):
-    """Where a sequence's tokens go; `ipc.generation.generator_end.Stream` is one."""
+    """Where a sequence's tokens go; `ipc.generation.server.Stream` is one."""
 
     submit: Submit
     cached_tokens: int

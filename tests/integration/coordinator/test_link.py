@@ -3,7 +3,7 @@ import socket
 import pytest
 
 from ipc.child import Drain
-from ipc.link import Declare, Finish, Held, Refusal, Selected
+from ipc.link import Declare, Finish, HeldReservation, Refusal, Selected
 from ipc.settings.routing import Limits
 from tests.support.coordinator_process import MODEL, Supervised, frontend, generator, roster, selection
 from tests.support.fleet import wait_until
@@ -70,7 +70,7 @@ def test_the_roster_drives_topology_readiness_and_draining(tmp_path):
         link.sync()
         assert len(link.topologies) == pushes
 
-        coordinator.set_roster(roster(generator("a", generation=2), B))
+        coordinator.set_roster(roster(generator("a", spawn_serial=2), B))
         link.topology(lambda topology: topology.workers[0].incarnation > first.incarnation)
 
         link.select(2, pinned="b")
@@ -98,7 +98,7 @@ def test_after_a_restart_admissions_wait_for_the_declared_load(tmp_path):
         assert link.topology() == before
         link.send(selection(2), selection(3), Finish(3, "any"))
         assert link.sync() == []
-        link.send(Declare([Held(1, "any", "a", MODEL, 10, "", False)]), selection(4))
+        link.send(Declare([HeldReservation(1, "any", "a", MODEL, 10, "", False)]), selection(4))
         assert link.sync() == [] and coordinator.status()["queued"] == 1
         link.send(Finish(1, "any"))
         assert link.answer().req_id == 4

@@ -20,7 +20,7 @@ from coordinator.monitoring.status import Snapshot
 from fleet.cli.main import main
 from fleet.cli.top import quantile, view
 from ipc import metrics
-from ipc.child import FleetState, Restart, Roster
+from ipc.child import FleetState, ProcessTable, Restart
 from ipc.counters import Counters
 from ipc.rundir import RunDir
 from tests.support.coordinator_process import MODEL, Supervised, frontend, generator, roster
@@ -34,7 +34,7 @@ DEPLOY = files("fleet.deploy") / "monitoring"
 @pytest.fixture(scope="module")
 def coordinator(tmp_path_factory):
     # Slot 0 is in mid-reload, with its old process and its new one.
-    processes = frontend("draining", restarts=2), frontend(lane=1, restarts=2), frontend("backoff", 2, pid=None)
+    processes = frontend("draining", restarts=2), frontend(shard=1, restarts=2), frontend("backoff", 2, pid=None)
     restarts = (Restart(at=1, name="frontend-2", cause="killed by SIGKILL"),)
     workers = generator("g"), generator("odd", models=(ODD_MODEL,))
     with Supervised(
@@ -65,13 +65,13 @@ def test_the_first_scrape_has_the_counters_at_zero(coordinator):
 
 
 def test_lanes_add_up_and_no_counter_falls_when_processes_are_replaced(coordinator):
-    lanes = [Counters(coordinator.counters_fd, lane) for lane in range(8)]
+    shards = [Counters(coordinator.counters_fd, shard) for shard in range(8)]
     for number in range(1000):
-        lanes[number % 8].add(metrics.REQUESTS, "/v1/completions", MODEL, "200" if number % 100 else "503")
-    for lane, seconds in zip(lanes, (0.001, 0.3, 1000), strict=False):
-        lane.observe(metrics.FIRST_TOKEN_SECONDS, seconds, MODEL)
-    lanes[1].set(metrics.LOOP_LAG, 0.25, "frontend", "0")
-    lanes[7].set(metrics.LOOP_LAG, 9, "frontend", "7")
+        shards[number % 8].add(metrics.REQUESTS, "/v1/completions", MODEL, "200" if number % 100 else "503")
+    for shard, seconds in zip(shards, (0.001, 0.3, 1000), strict=False):
+        shard.observe(metrics.FIRST_TOKEN_SECONDS, seconds, MODEL)
+    shards[1].set(metrics.LOOP_LAG, 0.25, "frontend", "0")
+    shards[7].set(metrics.LOOP_LAG, 9, "frontend", "7")
 
     before = samples(coordinator)
     assert sum(value for series, value in before.items() if series[0] == "fleet_requests_total") == 1000
@@ -150,7 +150,7 @@ def test_the_docs_list_exactly_the_metrics_that_exist(coordinator):
 def cluster_samples(role):
     workers = [{"id": "w", "role": "any", "state": "healthy", "in_flight": 3}]
     cluster = {"role": role, "nodes": [{}, {}], "degraded": "etcd does not answer"}
-    snapshot = Snapshot(FleetState(ready=True), Roster(), workers, [], 0, [], "", "", cluster)
+    snapshot = Snapshot(FleetState(ready=True), ProcessTable(), workers, [], 0, [], "", "", cluster)
     found = text_string_to_metric_families(render(snapshot, {}, [], {}, {}).decode())
     return {sample.name: sample.value for family in found for sample in family.samples}
 

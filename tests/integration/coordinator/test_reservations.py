@@ -8,7 +8,7 @@ import pytest
 
 from ipc.settings.routing import Limits
 from ipc.snowflake import Snowflake
-from tests.support.coordinator_process import LANE, MODEL, Supervised, generator, roster
+from tests.support.coordinator_process import MODEL, SHARD, Supervised, generator, roster
 from tests.support.fleet import wait_until
 
 WORKERS = generator("a"), generator("b")
@@ -35,7 +35,7 @@ def load(coordinator):
 def test_a_reservation_from_select_to_finish(coordinator):
     status, reply = coordinator.call("/select", **SELECT)
     assert status == 200 and reply["server"] in ("a", "b") and reply["info"]["url"].endswith("/proxy.sock")
-    assert Snowflake.parse(reply["req_id"]).process == LANE
+    assert Snowflake.parse(reply["req_id"]).process == SHARD
     name = {"role": "any", "req_id": reply["req_id"]}
     assert coordinator.call("/select", **SELECT, req_id=reply["req_id"])[1]["req_id"] == reply["req_id"]
     assert load(coordinator) == 1, "a repeated selection replaces the first"

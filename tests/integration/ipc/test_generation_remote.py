@@ -8,9 +8,9 @@ import pytest
 import zmq
 
 from ipc.generation import proxies, remote
+from ipc.generation.client import Loss
 from ipc.generation.connection import Connection, readable
 from ipc.generation.control import Hello
-from ipc.generation.frontend_end import Loss
 from ipc.generation.messages import End
 from ipc.generation.proxies import Proxies
 from ipc.generation.proxy import Proxy

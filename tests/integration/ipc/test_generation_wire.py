@@ -9,10 +9,10 @@ import sys
 import pytest
 import zmq
 
-from ipc.generation import frontend_end
+from ipc.generation import client
+from ipc.generation.client import GeneratorClient, Loss
 from ipc.generation.connection import Connection, ConnectionLost
 from ipc.generation.control import Directory, Hello
-from ipc.generation.frontend_end import FrontendEnd, Loss
 from ipc.generation.messages import WINDOW, End
 from ipc.wire import WIRE_VERSION
 from tests.support.generator_wire import Generator, Heard, running_proxy, submit, until
@@ -26,7 +26,7 @@ def context():
 
 
 def frontend(context, endpoint, patience=20):
-    return contextlib.closing(FrontendEnd(context, endpoint, patience))
+    return contextlib.closing(GeneratorClient(context, endpoint, patience))
 
 
 async def test_each_frontend_gets_its_own_tokens_and_one_end(context, endpoint):
@@ -98,11 +98,11 @@ async def test_a_cancel_ends_the_stream_on_the_generator_and_silences_the_listen
 
 FRONTEND_PROCESS = """
 import asyncio, sys, zmq
-from ipc.generation.frontend_end import FrontendEnd
+from ipc.generation.client import GeneratorClient
 from ipc.generation.messages import Sampling, Submit
 
 async def main():
-    end = FrontendEnd(zmq.Context(), sys.argv[1], 60)
+    end = GeneratorClient(zmq.Context(), sys.argv[1], 60)
     end.open("generator-0", Submit(stream=0, prompt=[1], sampling=Sampling(max_tokens=1)), None)
     await asyncio.sleep(60)
 
@@ -189,11 +189,11 @@ async def test_a_proxy_restart_voids_what_ran_and_delivers_what_waited_once(cont
 
 
 async def test_a_replacement_gets_the_new_work_while_the_old_generator_finishes(context, endpoint):
-    with running_proxy(endpoint), Generator(endpoint, generation=1) as old, frontend(context, endpoint) as end:
+    with running_proxy(endpoint), Generator(endpoint, spawn_serial=1) as old, frontend(context, endpoint) as end:
         before = Heard()
         end.open("generator-0", submit(), before)
         (stream,) = await old.take()
-        with Generator(endpoint, generation=2) as new:
+        with Generator(endpoint, spawn_serial=2) as new:
             await new.joined()
             old.say(stream, [1], End.STOP)
             await until(lambda: before.ends)
@@ -202,7 +202,7 @@ async def test_a_replacement_gets_the_new_work_while_the_old_generator_finishes(
 
 
 async def test_streams_that_cannot_be_submitted_are_lost_with_the_reason(context, endpoint, monkeypatch):
-    monkeypatch.setattr(frontend_end, "REJOIN_SECONDS", 0.05)
+    monkeypatch.setattr(client, "REJOIN_SECONDS", 0.05)
     with frontend(context, endpoint, patience=0.05) as end:
         heard = Heard()
         end.open("generator-0", submit(), heard)
@@ -216,7 +216,7 @@ async def test_streams_that_cannot_be_submitted_are_lost_with_the_reason(context
 
 
 async def test_submits_that_together_pass_the_message_limit_all_arrive(context, endpoint, monkeypatch):
-    for module in ("frontend_end", "connection", "proxy"):
+    for module in ("client", "connection", "proxy"):
         monkeypatch.setattr(f"ipc.generation.{module}.MAX_MESSAGE_BYTES", 2**20)
     with running_proxy(endpoint), Generator(endpoint) as generator, frontend(context, endpoint) as end:
         for _ in range(20):

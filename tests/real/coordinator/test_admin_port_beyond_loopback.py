@@ -6,11 +6,12 @@ import sys
 
 import pytest
 
+from tests.support.paths import ROOT
+
 pytestmark = pytest.mark.real
 
 _INSIDE = """
 import json, subprocess, sys
-from tests.support.paths import ROOT
 from tests.support.coordinator_process import Supervised, generator, roster
 
 subprocess.run(["ip", "link", "set", "lo", "up"], check=True)

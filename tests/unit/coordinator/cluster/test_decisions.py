@@ -57,7 +57,7 @@ def test_a_restarted_workers_key_replaces_its_predecessors_at_once():
 
 
 def test_a_nodes_registration_carries_all_but_its_secrets():
-    worker = WorkerSpec(id="node-3/e", url="http://x:1", role="context", supervised=True, generation=7, dp_aware=True)
+    worker = WorkerSpec(id="node-3/e", url="http://x:1", role="context", supervised=True, spawn_serial=7, dp_aware=True)
     value = registered.encode(msgspec.structs.replace(worker, api_key="k1", internal_auth_key="k2"), "draining", 3)
     assert b"k1" not in value and b"k2" not in value
     found = in_etcd({worker.id: value})[3]
@@ -72,7 +72,7 @@ def test_a_restarted_trtllm_worker_keeps_its_id_and_gets_a_new_generation():
 
     (old,), (new,) = workers("first"), workers("first", "second")
     assert (old.id, old.role, old.dialect) == ("gen0:8002", "generation", "trtllm")
-    assert new.id == old.id and new.generation != old.generation
+    assert new.id == old.id and new.spawn_serial != old.spawn_serial
     assert workers("second") == [new]
 
 

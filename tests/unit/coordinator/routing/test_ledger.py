@@ -4,14 +4,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ipc.link import Finish, Held, Outcome, Refusal, Selected
+from ipc.link import Finish, HeldReservation, Outcome, Refusal, Selected
 from ipc.routing_key import RoutingKey
 from ipc.settings.routing import KeyLimits
 from tests.support.router import MODEL, Rig, prompt, text, worker
 
 
 def held(req_id, worker_id, prefilling=False, tenant="", role="any"):
-    return Held(req_id, role, worker_id, MODEL, 500, tenant, prefilling)
+    return HeldReservation(req_id, role, worker_id, MODEL, 500, tenant, prefilling)
 
 
 def test_finish_is_idempotent_and_names_the_worker_once():

@@ -117,15 +117,15 @@ def test_the_last_worker_of_a_model_is_not_ejected_for_error_replies(others):
 def test_a_restart_clears_the_record_of_failures():
     registry = registry_of(generator("a"), generator("b"))
     fail(registry, "a")
-    registry.replace("settings", [generator("a", generation=1), generator("b")])
+    registry.replace("settings", [generator("a", spawn_serial=1), generator("b")])
     assert states(registry)["a"] == "healthy"
 
 
 def test_a_supervised_engine_is_probed_only_while_its_process_runs():
-    registry = registry_of(upstream("a:1", generation=1))
+    registry = registry_of(upstream("a:1", spawn_serial=1))
     first = registry.refresh(0)[0]
     for process, expected in ("backoff", "unhealthy"), ("starting", "starting"), ("ready", "starting"):
-        registry.replace("settings", [upstream("a:1", generation=2)], {"a:1": process})
+        registry.replace("settings", [upstream("a:1", spawn_serial=2)], {"a:1": process})
         (worker,) = registry.refresh(0)
         assert (worker.state, worker.models) == (expected, (MODEL,))
         assert registry.engines["http://a:1"].running == (process == "ready")

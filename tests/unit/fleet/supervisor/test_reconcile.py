@@ -54,7 +54,7 @@ def test_a_reload_drains_each_frontend_only_once_its_successor_is_ready():
     assert [action for action in world.actions if isinstance(action, Send)] == [
         Send(world["coordinator"], Reconfigure(b"new"))
     ]
-    assert world["frontend-0"].lane != old.lane
+    assert world["frontend-0"].shard != old.shard
     assert world.ready("frontend-0") == [Send(old, Drain(DRAIN_TIMEOUT, replaced=True))]
     assert world.core.waiting_for
     world.ready("frontend-1")
@@ -84,7 +84,7 @@ def test_a_further_reload_waits_for_free_process_ids_but_a_crash_does_not():
     assert world.spawned() == ["frontend-0"]
     world.exit("frontend-30", KILLED)
     assert world.spawned() == ["frontend-30"]
-    assert sorted(process.lane for process in world.core.processes()) == list(range(64))
+    assert sorted(process.shard for process in world.core.processes()) == list(range(64))
     world.settle()
 
 
@@ -237,9 +237,9 @@ def test_any_storm_keeps_the_invariants_and_ends_on_the_last_plan(seed):
             core.drained([p.spec.name for p in world.in_phase(Phase.DRAINING) if rng.random() < 0.5])
             world.step(rng.random())
         assert served <= {fd for p in world.in_phase(Phase.READY, "frontend") for fd in p.spec.sockets}
-        lanes = [p.lane for p in core.processes() if p.lane is not None]
-        assert len(lanes) == len(set(lanes))
-        assert all((p.lane < 64) == (p.spec.role in ("frontend", "coordinator")) for p in core.processes() if p.lane)
+        shards = [p.shard for p in core.processes() if p.shard is not None]
+        assert len(shards) == len(set(shards))
+        assert all((p.shard < 64) == (p.spec.role in ("frontend", "coordinator")) for p in core.processes() if p.shard)
         claims = [claim for p in core.processes("engine") for claim in p.spec.claims]
         assert len(claims) == len(set(claims))
         assert all(len(slot.processes) <= 1 for slot in core.slots.values() if slot.spec.role != "frontend")

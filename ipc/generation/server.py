@@ -72,13 +72,13 @@ class _Frontend:
         self.unsent: dict[int, Delta] = {}
 
 
-class GeneratorEnd:
+class GeneratorServer:
     """Make it once the engine can serve, and report `Ready` once it is `connected`. It reconnects by itself."""
 
-    def __init__(self, endpoint: str, name: str, generation: int = 0) -> None:
+    def __init__(self, endpoint: str, name: str, spawn_serial: int = 0) -> None:
         self.connected = False
         self._endpoint = endpoint
-        self._hello = Hello(WIRE_VERSION, name, generation)
+        self._hello = Hello(WIRE_VERSION, name, spawn_serial)
         self._context = zmq.Context()
         self._connection = Connection(self._context, endpoint, self._hello)
         self._frontends: dict[bytes, _Frontend] = {}

@@ -42,7 +42,7 @@ class Listener(Protocol):
 class Stream:
     __slots__ = ("_end", "number", "listener", "address", "owed", "paused")
 
-    def __init__(self, end: "FrontendEnd", number: int, listener: Listener) -> None:
+    def __init__(self, end: "GeneratorClient", number: int, listener: Listener) -> None:
         self._end = end
         self.number = number
         self.listener = listener
@@ -62,7 +62,7 @@ class Stream:
         self._end.cancel(self)
 
 
-class FrontendEnd:
+class GeneratorClient:
     def __init__(
         self, context: Context, endpoint: str, patience: float, secure: Callable[[Socket], None] | None = None
     ) -> None:
