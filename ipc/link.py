@@ -9,6 +9,7 @@ from enum import IntEnum
 
 from msgspec import Struct
 
+from ipc.engines import Capabilities
 from ipc.routing_key import RoutingKey
 from ipc.wire import WIRE_VERSION
 from ipc.workers import Role, Topology
@@ -59,6 +60,8 @@ class Select(_Message, tag=1):
     retry: bool = False
     # Only this worker will do, healthy or draining, whatever the model and role.
     pinned: str | None = None
+    # The capabilities that the worker must have. An older coordinator ignores this field.
+    requires: Capabilities = 0
 
 
 class FirstToken(_Message, tag=2):

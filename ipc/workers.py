@@ -1,10 +1,13 @@
 """What a worker is. A generator and an HTTP engine are both workers; identity is never an address."""
 
-from typing import Any, Literal
+from typing import Any, Final, Literal
 
 from msgspec import Struct, field
 
+# The API and the wire use TensorRT-LLM's words for prefill and decode. The code uses these two names.
 Role = Literal["any", "context", "generation"]
+PREFILL: Final = "context"
+DECODE: Final = "generation"
 WorkerKind = Literal["http", "generator"]
 WorkerState = Literal["starting", "healthy", "unhealthy", "draining"]
 EngineName = Literal["vllm", "sglang", "trtllm", "lightllm", "llamacpp", "other"]

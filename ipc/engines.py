@@ -1,0 +1,124 @@
+"""What each engine can do, and what it needs from a request.
+
+A worker has capabilities, a request has needs, and selection offers a request only the workers that meet them.
+Code elsewhere reads a profile's fields and never compares an engine's name.
+"""
+
+import re
+from dataclasses import dataclass
+from typing import Final
+
+from ipc.workers import EngineName, Worker
+
+# Capabilities are bits of a plain integer, because `IntFlag` is too slow for the selection loop.
+Capabilities = int
+HTTP_API: Final = 1  # It takes the client's request as HTTP, with any route and any parameter.
+TOKEN_API: Final = 2  # It takes token ids from the frontend, and can resume a reply from them.
+CONTINUES_CHAT: Final = 4  # It obeys `continue_final_message`, so it can resume a chat from its text.
+
+Release = tuple[int, int, int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenizeRoute:
+    """How to ask an engine for a text's tokens."""
+
+    path: bytes = b"/tokenize"
+    text_field: str = "prompt"
+    takes_options: bool = False  # It takes `model` and `add_special_tokens`.
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineProfile:
+    name: str
+    title: str  # for messages
+    capabilities: Capabilities = HTTP_API
+    tokenize: TokenizeRoute = TokenizeRoute(takes_options=True)
+    # The limit that it assumes for a completion with no `max_tokens`. None: it has no limit.
+    default_completion_tokens: int | None = None
+    # It can hand a prompt's KV from a prefill worker to a decode worker.
+    disaggregates: bool = False
+    # Its decode worker also serves a request that no prefill worker has seen.
+    local_prefill: bool = True
+    # It obeys KV transfer fields in any request, so a client's must be removed.
+    obeys_transfer_fields: bool = False
+    # The body field that names a DP rank, with the first release that has it, newest first.
+    rank_fields: tuple[tuple[Release, str], ...] = ()
+    # It always reports its number of DP ranks, so a configured rank beyond that number is a mistake.
+    reports_ranks: bool = False
+    # Its `/health` generates a token, and so waits behind any long prefill.
+    health_generates: bool = False
+
+
+GENERATOR: Final = EngineProfile(name="generator", title="generator", capabilities=TOKEN_API, disaggregates=True)
+
+PROFILES: Final[dict[EngineName, EngineProfile]] = {
+    "vllm": EngineProfile(
+        name="vllm",
+        title="vLLM",
+        capabilities=HTTP_API | CONTINUES_CHAT,
+        default_completion_tokens=16,
+        disaggregates=True,
+        obeys_transfer_fields=True,
+    ),
+    "sglang": EngineProfile(
+        name="sglang",
+        title="SGLang",
+        capabilities=HTTP_API | CONTINUES_CHAT,
+        default_completion_tokens=16,
+        disaggregates=True,
+        local_prefill=False,
+        obeys_transfer_fields=True,
+        rank_fields=(((0, 5, 10), "routed_dp_rank"), ((0, 0, 0), "data_parallel_rank")),
+        reports_ranks=True,
+        health_generates=True,
+    ),
+    "trtllm": EngineProfile(
+        name="trtllm",
+        title="TensorRT-LLM",
+        tokenize=TokenizeRoute(path=b"/_internal/tokenize"),
+        default_completion_tokens=16,
+        disaggregates=True,
+        obeys_transfer_fields=True,
+    ),
+    "lightllm": EngineProfile(
+        name="lightllm", title="LightLLM", tokenize=TokenizeRoute(path=b"/tokens", text_field="text")
+    ),
+    "llamacpp": EngineProfile(
+        name="llamacpp",
+        title="llama.cpp",
+        capabilities=HTTP_API | CONTINUES_CHAT,
+        tokenize=TokenizeRoute(text_field="content"),
+    ),
+    "other": EngineProfile(name="other", title="an unknown engine"),
+}
+
+
+def profile_of(worker: Worker) -> EngineProfile:
+    """The rules that a worker follows: those of its configured dialect, or else of its engine."""
+    spec = worker.spec
+    if spec.kind == "generator":
+        return GENERATOR
+    engine = spec.engine or worker.facts.name
+    # `--dialect` applies to the whole fleet, so it does not override the known engine of an ordinary worker.
+    if spec.dialect == "auto" or (spec.role == "any" and engine != "other"):
+        return PROFILES[engine]
+    return PROFILES[spec.dialect]
+
+
+def capabilities_of(worker: Worker) -> Capabilities:
+    """Derived from the worker rather than sent with it, so that a topology from an older coordinator serves too."""
+    spec = worker.spec
+    if spec.kind == "generator":
+        return GENERATOR.capabilities
+    # Only the engine itself counts here, and not a dialect: an engine that cannot continue a chat repeats it.
+    capabilities = PROFILES[spec.engine or worker.facts.name].capabilities
+    if spec.continue_chat is None:
+        return capabilities
+    return capabilities | CONTINUES_CHAT if spec.continue_chat else capabilities & ~CONTINUES_CHAT
+
+
+def is_at_least(worker: Worker, release: Release) -> bool:
+    """Whether the worker's engine is that release or later. An unknown version, or a source build's 0.0.0, is."""
+    numbers = re.match(r"v?(\d+)\.(\d+)\.(\d+)", worker.facts.version)
+    return numbers is None or not (0, 1, 0) <= tuple(map(int, numbers.groups())) < release
