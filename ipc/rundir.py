@@ -3,10 +3,19 @@
 import os
 from pathlib import Path
 
+from ipc.state_file import write_atomically
+
 COORDINATOR_SOCKET = "coordinator.sock"
 SUPERVISOR_SOCKET = "supervisor.sock"
 # The coordinator's last `Topology`, for a process that starts while the coordinator is away.
 TOPOLOGY_FILE = "topology.msgpack"
+# What a coordinator leaves for its successor.
+WORKER_OVERRIDES_FILE = "workers.json"
+CPU_FILE = "cpu.json"
+ENERGY_FILE = "energy.json"
+NODE_STATES_FILE = "nodes.msgpack"
+DISCOVERY_FILE = "discovered.msgpack"
+COORDINATOR_FILES = (TOPOLOGY_FILE, WORKER_OVERRIDES_FILE, CPU_FILE, ENERGY_FILE, NODE_STATES_FILE, DISCOVERY_FILE)
 
 _MAX_SOCKET_PATH = 107
 
@@ -29,8 +38,4 @@ class RunDir:
         return f"ipc://{self.socket_path(name)}"
 
     def write(self, name: str, content: bytes) -> None:
-        """Replaces a private file in one step, so that readers see the old content or the new."""
-        partial = self.path / f".{name}.{os.getpid()}"
-        with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
-            file.write(content)
-        partial.replace(self.path / name)
+        write_atomically(self.path / name, content)
