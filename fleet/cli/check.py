@@ -4,10 +4,10 @@ import click
 from msgspec.structs import replace
 
 from fleet.cli.options import reported, settings_options
-from fleet.settings.installed import check_installed, local_models, missing_programs
 from fleet.settings.load import load
 from fleet.settings.show import show
 from fleet.settings.sources import Sources
+from fleet.supervisor.planner.installed import check_installed, local_models, missing_programs
 from ipc.logs import printable
 
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import click
 
-from fleet.settings import places
-from fleet.supervisor.calls import Answer, Call, Outcome, Stop
+from fleet.settings import directories
+from fleet.supervisor.control.messages import Answer, Call, Outcome, Stop
 from ipc.rundir import COORDINATOR_SOCKET, SUPERVISOR_SOCKET, RunDir
 from ipc.wire import FrameReader, frame
 
@@ -43,7 +43,7 @@ def _locate(run_dir: str | None, port: int | None, config: str | None) -> RunDir
         run_dir, port = load_address(Sources.gather({"port": str(port)} if port else {}, config))
     if run_dir:
         return RunDir(run_dir)
-    found = [path.parent for root in places.run_roots() for path in _supervisor_sockets(root)]
+    found = [path.parent for root in directories.run_roots() for path in _supervisor_sockets(root)]
     # A killed fleet leaves its socket behind, so the newest is the one to ask.
     if matching := [directory for directory in found if directory.name == str(port)]:
         return RunDir(max(matching, key=lambda directory: directory.stat().st_mtime))

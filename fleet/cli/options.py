@@ -7,8 +7,8 @@ from typing import Any
 
 import click
 
+from fleet.schema.tree import SettingsError
 from fleet.settings.sources import CONFIG_VARIABLE, FLAGS, Sources, all_settings, takes_list
-from fleet.settings.tree import SettingsError
 
 
 class BadSettings(click.ClickException):

@@ -3,7 +3,7 @@
 import click
 
 from fleet.cli.connect import fleet_target, supervisor_call
-from fleet.supervisor.calls import Scale
+from fleet.supervisor.control.messages import Scale
 from ipc.rundir import RunDir
 
 

@@ -12,7 +12,7 @@ from rich.console import RenderableType
 from fleet.cli.connect import coordinator_call, fleet_target, supervisor_call
 from fleet.cli.tables import new_table, plain, show, state_text
 from fleet.cli.worker_table import worker_table
-from fleet.supervisor.calls import Status
+from fleet.supervisor.control.messages import Status
 from ipc.rundir import RunDir
 
 _PATIENCE_SECONDS = 3

@@ -10,9 +10,10 @@ import click
 from fleet.cli.options import reported, settings_options
 from fleet.settings.load import load
 from fleet.settings.sources import Sources
-from fleet.supervisor.output import Log
-from fleet.supervisor.premises import Premises, StartError
+from fleet.supervisor.errors import StartError
 from fleet.supervisor.supervisor import Supervisor
+from fleet.supervisor.system.output import Log
+from fleet.supervisor.system.resources import Premises
 from ipc.logs import configure_logging, style_of
 
 _MAX_OPEN_FILES = 2**20

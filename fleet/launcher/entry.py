@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, field
 
-from fleet.settings.workers import Port, WorkerOptions
+from fleet.schema.workers import Port, WorkerOptions
 
 Accelerator = Literal["cuda", "rocm", "gaudi", "xpu"]
 Count = Annotated[int, Meta(ge=1, le=1024)]

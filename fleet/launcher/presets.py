@@ -11,11 +11,11 @@ from fleet.launcher.engines.base import MEETING_PORTS, Instance
 from fleet.launcher.entry import Accelerator, LayoutError, Preset, require
 from fleet.launcher.ports import Block, Ports
 from fleet.launcher.rules import check_entry, check_pair
-from fleet.settings.convert import convert
-from fleet.settings.fields import fields_of
-from fleet.settings.schema import Settings
-from fleet.settings.tree import Node
-from fleet.settings.workers import EngineCommand, WorkerOptions
+from fleet.schema.convert import convert
+from fleet.schema.fields import fields_of
+from fleet.schema.settings import Settings
+from fleet.schema.tree import Node
+from fleet.schema.workers import EngineCommand, WorkerOptions
 from ipc.addresses import AddressError, Endpoint, parse_addresses
 
 # These keys go to the plain entry as they were written, so that a mistake in one keeps its line.

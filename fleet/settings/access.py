@@ -7,9 +7,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from fleet.settings.convert import convert
-from fleet.settings.schema import KeyEntry, Settings
-from fleet.settings.tree import Node, SettingsError
+from fleet.schema.convert import convert
+from fleet.schema.settings import KeyEntry, Settings
+from fleet.schema.tree import Node, SettingsError
 from fleet.settings.yaml_file import parse_yaml, read_text
 
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from fleet.schema.settings import Settings
+from fleet.schema.tree import Node
 from fleet.settings.access import check_ca_file, check_key_pair
-from fleet.settings.schema import Settings
-from fleet.settings.tree import Node
 from fleet.settings.yaml_file import read_text
 from ipc.addresses import AddressError, Endpoint, is_loopback, parse_addresses
 from ipc.settings.cluster import REGISTRATION_PATHS, ClusterSettings, LinkSettings

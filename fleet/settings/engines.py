@@ -11,9 +11,9 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
-from fleet.settings.schema import Settings
-from fleet.settings.tree import SettingsError
-from fleet.settings.workers import EngineCommand
+from fleet.schema.settings import Settings
+from fleet.schema.tree import SettingsError
+from fleet.schema.workers import EngineCommand
 from ipc.workers import KvEventSource
 
 # Other braces, such as JSON's, are the engine's own.

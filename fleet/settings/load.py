@@ -8,13 +8,13 @@ from dataclasses import replace as replace_node
 from msgspec.structs import replace
 
 from fleet.launcher.presets import expand_presets
+from fleet.schema.convert import convert
+from fleet.schema.settings import DEFAULT_MODEL, Settings
+from fleet.schema.tree import Node
 from fleet.settings.access import resolve_access
 from fleet.settings.cluster import resolve_cluster
-from fleet.settings.convert import convert
 from fleet.settings.engines import fixed_ports, placeholders, replica_names
-from fleet.settings.schema import DEFAULT_MODEL, Settings
 from fleet.settings.sources import Sources
-from fleet.settings.tree import Node
 from fleet.settings.trtllm import from_trtllm
 from fleet.settings.upstreams import upstream_workers, worker_template
 from ipc.addresses import Endpoint, is_loopback

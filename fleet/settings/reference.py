@@ -7,10 +7,10 @@ from pathlib import Path
 from msgspec import inspect
 
 from fleet.launcher.entry import Preset
-from fleet.settings.fields import Field, alternatives, fields_of
-from fleet.settings.schema import KeyEntry, Settings
+from fleet.schema.fields import Field, alternatives, fields_of
+from fleet.schema.settings import KeyEntry, Settings
+from fleet.schema.workers import EngineCommand, Upstream, WorkerOptions
 from fleet.settings.sources import FLAGS
-from fleet.settings.workers import EngineCommand, Upstream, WorkerOptions
 
 MARKER = "<!-- Everything below is generated: python -m fleet.settings.reference docs/settings.md -->\n"
 

@@ -7,8 +7,8 @@ from typing import Any
 import yaml
 from msgspec import Struct
 
-from fleet.settings.fields import SECRET_WORDS, fields_of, is_secret
-from fleet.settings.schema import Settings
+from fleet.schema.fields import SECRET_WORDS, fields_of, is_secret
+from fleet.schema.settings import Settings
 
 HIDDEN = "***"
 _CREDENTIALS = re.compile(r"(?<=://)\S*@(?![0-9]+/?$)")

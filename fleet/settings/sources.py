@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from msgspec import Struct, inspect
 
-from fleet.settings.fields import Field, alternatives, fields_of
-from fleet.settings.schema import Settings
-from fleet.settings.tree import Node, nearest, overlay
+from fleet.schema.fields import Field, alternatives, fields_of
+from fleet.schema.settings import Settings
+from fleet.schema.tree import Node, nearest, overlay
 from fleet.settings.yaml_file import parse_yaml, read_text
 
 PREFIX = "FLEET_"

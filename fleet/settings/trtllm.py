@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from fleet.settings.convert import plain
-from fleet.settings.fields import fields_of
-from fleet.settings.schema import MAX_FRONTENDS, Settings
-from fleet.settings.tree import Node, nearest, overlay
+from fleet.schema.convert import plain
+from fleet.schema.fields import fields_of
+from fleet.schema.settings import MAX_FRONTENDS, Settings
+from fleet.schema.tree import Node, nearest, overlay
 
 _SECTIONS = {"context_servers": ("prefill", "context"), "generation_servers": ("decode", "generation")}
 _POLICIES = {

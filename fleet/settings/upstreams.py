@@ -5,11 +5,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from fleet.schema.fields import fields_of
+from fleet.schema.settings import Settings
+from fleet.schema.tree import Node
+from fleet.schema.workers import WorkerOptions
 from fleet.settings.access import check_ca_file, header_safe
-from fleet.settings.fields import fields_of
-from fleet.settings.schema import Settings
-from fleet.settings.tree import Node
-from fleet.settings.workers import WorkerOptions
 from ipc.addresses import Address, AddressError, parse_addresses
 from ipc.workers import Role, WorkerSpec
 

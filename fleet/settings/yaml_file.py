@@ -7,7 +7,7 @@ from pathlib import Path
 
 import yaml
 
-from fleet.settings.tree import Node, SettingsError
+from fleet.schema.tree import Node, SettingsError
 
 _MAX_FILE_BYTES = 4 * 2**20
 _MAX_NODES = 200_000  # Aliases let a small file stand for a huge one.

@@ -11,19 +11,21 @@ from typing import Any
 import msgspec
 
 from fleet.settings.sources import Sources
-from fleet.supervisor import calls
-from fleet.supervisor.changes import Changes
-from fleet.supervisor.children import Children
-from fleet.supervisor.control import Control, Respond
-from fleet.supervisor.notify import Notifier
-from fleet.supervisor.orders import Held, Order, place_order
-from fleet.supervisor.output import Log
-from fleet.supervisor.premises import Premises, StartError
-from fleet.supervisor.reconcile import Reconciler
-from fleet.supervisor.roster import build_roster
-from fleet.supervisor.slots import Exit, Phase, Process, Send
-from fleet.supervisor.spawner import Spawner, read_vitals
-from fleet.supervisor.specs import Plan
+from fleet.supervisor.control import messages
+from fleet.supervisor.control.server import Control, Respond
+from fleet.supervisor.core.process_table import build_roster
+from fleet.supervisor.core.reconcile import Reconciler
+from fleet.supervisor.core.slots import Exit, Phase, Process, Send
+from fleet.supervisor.core.specs import Plan
+from fleet.supervisor.errors import StartError
+from fleet.supervisor.planner.client import place_order
+from fleet.supervisor.planner.messages import Held, Order
+from fleet.supervisor.rollout_queue import Changes
+from fleet.supervisor.system.children import Children
+from fleet.supervisor.system.notify import Notifier
+from fleet.supervisor.system.output import Log
+from fleet.supervisor.system.resources import Premises
+from fleet.supervisor.system.spawner import Spawner, read_vitals
 from ipc.addresses import host_port
 from ipc.child import (
     HEARTBEAT_SECONDS,
@@ -91,7 +93,7 @@ class Supervisor:
         """Returns after a clean stop. Raises what kept the fleet from starting, once it has all been stopped."""
         self._loop.add_signal_handler(signal.SIGTERM, self._stop, "SIGTERM")
         self._loop.add_signal_handler(signal.SIGINT, self._interrupt)
-        self._loop.add_signal_handler(signal.SIGHUP, self._on_call, calls.Reload(), lambda outcome: None)
+        self._loop.add_signal_handler(signal.SIGHUP, self._on_call, messages.Reload(), lambda outcome: None)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
         self._changing = asyncio.create_task(self._changes.run())
         self._changing.add_done_callback(lambda task: None if task.cancelled() else self._fail(task.exception()))
@@ -239,20 +241,20 @@ class Supervisor:
         self._core.want(plan, [listener.fileno() for listener in self._premises.listeners], trial=trial)
         self._wake.set()
 
-    def _on_call(self, call: calls.Call, respond: Respond) -> None:
+    def _on_call(self, call: messages.Call, respond: Respond) -> None:
         match call:
-            case calls.Status():
-                respond(calls.Outcome(status=self._status()))
-            case calls.Stop():
+            case messages.Status():
+                respond(messages.Outcome(status=self._status()))
+            case messages.Stop():
                 self._stop("fleetctl down")
             case _ if self._core.stopping:
-                respond(calls.Outcome("the fleet is stopping"))
-            case calls.Reload():
+                respond(messages.Outcome("the fleet is stopping"))
+            case messages.Reload():
                 log.info("reloading")
-                self._changes.reload(lambda error: respond(calls.Outcome(error)))
-            case calls.Scale():
+                self._changes.reload(lambda error: respond(messages.Outcome(error)))
+            case messages.Scale():
                 log.info("scaling", extra={"fields": call.counts})
-                self._changes.scale(call.counts, lambda error: respond(calls.Outcome(error)))
+                self._changes.scale(call.counts, lambda error: respond(messages.Outcome(error)))
         self._notify()
 
     def _status(self) -> dict[str, Any]:

@@ -1,9 +1,9 @@
 """A reconciler among pretend processes, on a fake clock."""
 
-from fleet.supervisor.reconcile import Reconciler
-from fleet.supervisor.roster import build_roster
-from fleet.supervisor.slots import Exit, Kill, Phase, Send, Spawn, Terminate
-from fleet.supervisor.specs import Command, Plan, Probe, ProcessSpec
+from fleet.supervisor.core.process_table import build_roster
+from fleet.supervisor.core.reconcile import Reconciler
+from fleet.supervisor.core.slots import Exit, Kill, Phase, Send, Spawn, Terminate
+from fleet.supervisor.core.specs import Command, Plan, Probe, ProcessSpec
 from ipc.child import Drain
 from ipc.logs import LogSettings
 from ipc.workers import WorkerSpec

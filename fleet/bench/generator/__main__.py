@@ -14,7 +14,7 @@ from fleet.bench.report import report
 from fleet.generator.errors import ModelError
 from fleet.generator.fetch import fetch_model
 from fleet.generator.loading import load_engine
-from fleet.settings.schema import DEFAULT_MODEL
+from fleet.schema.settings import DEFAULT_MODEL
 from ipc.settings.generator import GeneratorSettings
 
 _IDLE_SECONDS = 5

@@ -10,7 +10,7 @@ from starlette.datastructures import Headers
 from coordinator.server.access import check_access
 from coordinator.server.admin import NewWorker
 from fleet.cli.main import main
-from fleet.settings.workers import Upstream
+from fleet.schema.workers import Upstream
 from ipc.link import Finish
 from tests.support.coordinator_process import Link, Supervised, generator, roster, upstream
 from tests.support.fleet import wait_until

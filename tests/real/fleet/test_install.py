@@ -9,7 +9,7 @@ import zipfile
 
 import pytest
 
-from fleet.settings.schema import DEFAULT_MODEL
+from fleet.schema.settings import DEFAULT_MODEL
 from tests.support.fleet import Fleet
 from tests.support.supervised_fleet import ROOT, succeeds
 

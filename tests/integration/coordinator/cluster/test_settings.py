@@ -6,10 +6,10 @@ import sys
 import pytest
 import yaml
 
+from fleet.schema.tree import SettingsError
 from fleet.settings.load import load
 from fleet.settings.show import show
 from fleet.settings.sources import Sources
-from fleet.settings.tree import SettingsError
 
 SECRET = "sixteen characters or more"
 FAR = {"etcd": ["192.0.2.1"], "secret": SECRET}
@@ -68,7 +68,7 @@ def test_an_engine_beyond_loopback_with_no_key_gets_a_warning(tmp_path):
 
 
 def test_a_fleet_with_no_cluster_settings_imports_none_of_it():
-    modules = "coordinator.__main__, frontends.process, fleet.cli.up, fleet.supervisor.planner"
-    wanted = "('coordinator.cluster', 'cryptography', 'fleet.supervisor.node_id', 'frontends.forwarding')"
+    modules = "coordinator.__main__, frontends.process, fleet.cli.up, fleet.supervisor.planner.__main__"
+    wanted = "('coordinator.cluster', 'cryptography', 'fleet.supervisor.planner.node_id', 'frontends.forwarding')"
     code = f"import sys, {modules}; print([name for name in sys.modules if name.startswith({wanted})])"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "[]\n"

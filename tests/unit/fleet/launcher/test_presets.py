@@ -10,8 +10,8 @@ import pytest
 import yaml
 
 from fleet.launcher.devices import host_inventory
+from fleet.schema.tree import SettingsError
 from fleet.settings.engines import instances
-from fleet.settings.tree import SettingsError
 from tests.support.fleet import FLEETCTL
 from tests.support.launcher_layouts import config, examples, flag, launched, loaded
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from fleet.settings.tree import SettingsError
+from fleet.schema.tree import SettingsError
 from tests.support.launcher_layouts import examples, loaded
 
 SERVERS = """\

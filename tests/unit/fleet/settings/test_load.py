@@ -7,11 +7,11 @@ import trustme
 from click.testing import CliRunner
 
 from fleet.cli.main import main
-from fleet.settings import places, reference
+from fleet.schema.settings import DEFAULT_MODEL
+from fleet.schema.tree import SettingsError
+from fleet.settings import directories, reference
 from fleet.settings.load import load, load_address, model_source
-from fleet.settings.schema import DEFAULT_MODEL
 from fleet.settings.sources import Sources
-from fleet.settings.tree import SettingsError
 from tests.support.paths import ROOT
 
 CLEAN = """\
@@ -201,10 +201,13 @@ def test_a_fleet_is_found_despite_a_mistake_elsewhere_in_its_file():
 
 
 def test_default_directories_differ_per_port_and_follow_systemd(monkeypatch):
-    assert places.default_run_dir(1) != places.default_run_dir(2)
+    assert directories.default_run_dir(1) != directories.default_run_dir(2)
     monkeypatch.setenv("RUNTIME_DIRECTORY", "/run/llm:/run/other")
     monkeypatch.setenv("STATE_DIRECTORY", "/var/lib/llm")
-    assert (places.default_run_dir(1), places.default_state_dir(1)) == (Path("/run/llm/1"), Path("/var/lib/llm"))
+    assert (directories.default_run_dir(1), directories.default_state_dir(1)) == (
+        Path("/run/llm/1"),
+        Path("/var/lib/llm"),
+    )
 
 
 def test_warnings(read):

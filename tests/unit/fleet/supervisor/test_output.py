@@ -2,7 +2,7 @@ import asyncio
 import json
 import os
 
-from fleet.supervisor.output import OutputPipe
+from fleet.supervisor.system.output import OutputPipe
 from ipc.logs import RECORD_MARK, Record, render
 
 HOSTILE = "a\n<0>forged\r\x1b[2J\u2028\udc80"

@@ -2,9 +2,9 @@ import random
 
 import pytest
 
-from fleet.supervisor.hangs import Vitals
-from fleet.supervisor.roster import build_roster
-from fleet.supervisor.slots import Kill, Phase, Send, Terminate
+from fleet.supervisor.core.hangs import Vitals
+from fleet.supervisor.core.process_table import build_roster
+from fleet.supervisor.core.slots import Kill, Phase, Send, Terminate
 from ipc.child import Drain, Reconfigure
 from tests.support.fake_processes import CRASHED, DRAIN_TIMEOUT, FINISHED, HANG_TIMEOUT, KILLED, World, engine
 

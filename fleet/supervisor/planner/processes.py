@@ -12,12 +12,12 @@ import msgspec
 from msgspec.structs import replace
 
 import fleet
+from fleet.schema.settings import Settings
 from fleet.settings.cluster import link_settings
 from fleet.settings.engines import EngineInstance, instances
 from fleet.settings.load import Loaded
-from fleet.settings.schema import Settings
 from fleet.settings.upstreams import worker_template
-from fleet.supervisor.specs import Command, Plan, Probe, ProcessSpec
+from fleet.supervisor.core.specs import Command, Plan, Probe, ProcessSpec
 from ipc.addresses import host_port
 from ipc.child import ProcessRole
 from ipc.settings.cluster import NodeSettings

@@ -1,8 +1,5 @@
-"""The process that answers one `Order` (see `orders`): `python -m fleet.supervisor.planner FD WIRE_VERSION`."""
+"""Checks new settings against the running fleet, fetches what they need, and makes the plan."""
 
-import socket
-import sys
-import threading
 from collections.abc import Callable
 from dataclasses import replace as replace_loaded
 from typing import Any
@@ -11,16 +8,13 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from fleet.settings.installed import check_installed, local_models, missing_programs
+from fleet.schema.tree import SettingsError
 from fleet.settings.load import Loaded, load
-from fleet.settings.tree import SettingsError
-from fleet.supervisor.calls import Note, Outcome
-from fleet.supervisor.node import settle, with_foreign_models
-from fleet.supervisor.orders import Order
-from fleet.supervisor.planning import make_plan
-from fleet.supervisor.premises import StartError
-from fleet.supervisor.specs import Plan
-from ipc.wire import WIRE_VERSION, FrameReader, frame
+from fleet.supervisor.core.specs import Plan
+from fleet.supervisor.planner.installed import check_installed, local_models, missing_programs
+from fleet.supervisor.planner.messages import Order
+from fleet.supervisor.planner.node import settle, with_foreign_models
+from fleet.supervisor.planner.processes import make_plan
 
 _FIXED = ("host", "port", "coordinator_host", "coordinator_port", "run_dir", "state_dir")
 _COUNTS = ("http_workers", "generators", "prefill_generators", "decode_generators")
@@ -93,28 +87,3 @@ def _refuse_fixed_changes(loaded: Loaded, memory: Memory) -> None:
         if before != after:
             change = " to ".join("its default" if value is None else str(value) for value in (before, after))
             raise loaded.tree.find(name).error(f"{name} cannot change in a running fleet (from {change}); restart it")
-
-
-def main(descriptor: int, wire_version: int) -> None:
-    channel, sending = socket.socket(fileno=descriptor), threading.Lock()
-
-    def send(message: Plan | Note | Outcome) -> None:
-        with sending:
-            channel.sendall(frame(message))
-
-    if wire_version != WIRE_VERSION:
-        versions = f"wire version {WIRE_VERSION}, not {wire_version}"
-        send(Outcome(f"the installed release cannot run beside the running one ({versions}); restart the fleet"))
-        return
-    reader = FrameReader[Order](Order)
-    while data := channel.recv(2**16):
-        for order in reader.feed(data):
-            try:
-                send(answer(order, lambda text: send(Note(text))))
-            except (SettingsError, StartError) as error:
-                send(Outcome(str(error), passing=isinstance(error, StartError)))
-            return
-
-
-if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))

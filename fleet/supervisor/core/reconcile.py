@@ -7,10 +7,10 @@ Start, crash, scale, reload and stop all go the same way: an event changes what 
 from collections.abc import Collection, Sequence
 from math import inf
 
-from fleet.supervisor.hangs import Silence, Vitals
-from fleet.supervisor.slots import STABLE_SECONDS, Action, Exit, Kill, Phase, Process, Send, Slot, Spawn, Terminate
-from fleet.supervisor.specs import Plan, ProcessSpec
-from fleet.supervisor.succession import WORKERS, has_room, retiring, served, share_listeners
+from fleet.supervisor.core.hangs import Silence, Vitals
+from fleet.supervisor.core.rollout import WORKERS, has_room, retiring, served, share_listeners
+from fleet.supervisor.core.slots import STABLE_SECONDS, Action, Exit, Kill, Phase, Process, Send, Slot, Spawn, Terminate
+from fleet.supervisor.core.specs import Plan, ProcessSpec
 from ipc.child import Drain, ProcessRole, Reconfigure
 from ipc.counters import SHARDS
 from ipc.snowflake import PROCESS_IDS

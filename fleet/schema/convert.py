@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 from msgspec import Struct, inspect
 
-from fleet.settings.fields import Field, alternatives, expectation, fields_of, is_path, is_secret
-from fleet.settings.tree import Node, SettingsError, nearest
+from fleet.schema.fields import Field, alternatives, expectation, fields_of, is_path, is_secret
+from fleet.schema.tree import Node, SettingsError, nearest
 
 S = TypeVar("S", bound=Struct)
 

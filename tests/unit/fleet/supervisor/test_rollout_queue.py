@@ -4,10 +4,10 @@ import asyncio
 
 from msgspec.structs import replace
 
+from fleet.schema.tree import SettingsError
 from fleet.settings.sources import Sources
-from fleet.settings.tree import SettingsError
-from fleet.supervisor import changes
-from fleet.supervisor.orders import Held
+from fleet.supervisor import rollout_queue
+from fleet.supervisor.planner.messages import Held
 from tests.support.fake_processes import plan
 
 
@@ -15,7 +15,7 @@ class Scene:
     def __init__(self, path):
         self.path, self.applied, self.replies = path, [], {}
         held = Held(port=1, coordinator_port=2, run_dir="", state_dir="")
-        self.changes = changes.Changes(Sources(config=str(path), text="first"), held, self.plan, self.apply)
+        self.changes = rollout_queue.Changes(Sources(config=str(path), text="first"), held, self.plan, self.apply)
         self.task = asyncio.create_task(self.changes.run())
 
     async def plan(self, order):
@@ -73,7 +73,7 @@ def test_a_failure_goes_back_to_the_change_before_even_if_that_is_unfinished(tmp
 
 
 def test_a_long_download_gives_way_to_a_later_reload(tmp_path, monkeypatch):
-    monkeypatch.setattr(changes, "_OVERTAKE_SECONDS", 0.001)
+    monkeypatch.setattr(rollout_queue, "_OVERTAKE_SECONDS", 0.001)
 
     async def script(scene):
         scene.reload("download")

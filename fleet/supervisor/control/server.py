@@ -5,8 +5,8 @@ import contextlib
 import socket
 from collections.abc import Callable
 
-from fleet.supervisor.calls import Call, Note, Outcome
-from fleet.supervisor.channel import Channel
+from fleet.supervisor.control.messages import Call, Note, Outcome
+from fleet.supervisor.system.channel import Channel
 
 _MAX_CALLERS = 256
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from fleet.settings.workers import EngineCommand, Upstream
+from fleet.schema.workers import EngineCommand, Upstream
 from ipc.logs import LogSettings
 from ipc.settings.cluster import ClusterSettings
 from ipc.settings.frontend import HttpSettings, RelaySettings, Timeouts

@@ -4,8 +4,8 @@ import asyncio
 import re
 from collections.abc import Callable
 
-from fleet.supervisor.slots import Process
-from fleet.supervisor.specs import Probe
+from fleet.supervisor.core.slots import Process
+from fleet.supervisor.core.specs import Probe
 from ipc.addresses import host_port
 
 _READY_TIMEOUT = 30

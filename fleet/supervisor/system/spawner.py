@@ -19,8 +19,8 @@ from pathlib import Path
 import psutil
 
 from fleet.settings.sources import variables
-from fleet.supervisor import guardian
-from fleet.supervisor.hangs import Vitals
+from fleet.supervisor.core.hangs import Vitals
+from fleet.supervisor.system import guardian
 
 _PR_SET_CHILD_SUBREAPER = 36
 _SYSTEMD_VARIABLES = re.compile(r"NOTIFY_SOCKET|JOURNAL_STREAM|WATCHDOG_(USEC|PID)|LISTEN_(PID|FDS|FDNAMES)")

@@ -10,8 +10,9 @@ import stat
 import time
 from pathlib import Path
 
-from fleet.settings.places import default_run_dir, default_state_dir
-from fleet.settings.schema import Settings
+from fleet.schema.settings import Settings
+from fleet.settings.directories import default_run_dir, default_state_dir
+from fleet.supervisor.errors import StartError
 from ipc.addresses import host_port
 from ipc.rundir import COORDINATOR_SOCKET, SUPERVISOR_SOCKET, TOPOLOGY_FILE, RunDir
 
@@ -21,10 +22,6 @@ _FILES = (COORDINATOR_SOCKET, SUPERVISOR_SOCKET, TOPOLOGY_FILE, *_COORDINATOR_FI
 _BACKLOG = 65535  # The kernel lowers it to `net.core.somaxconn`.
 # A fleet that was killed a moment ago holds its ports until its guardian has ended its children.
 _LEFTOVER_WAIT, _BUSY_WAIT = 5.0, 0.5
-
-
-class StartError(Exception):
-    """The fleet cannot start. The message says why."""
 
 
 class Premises:

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
 
-from fleet.supervisor.slots import Phase, Process, Slot
+from fleet.supervisor.core.slots import Phase, Process, Slot
 from ipc.child import ProcessRole
 
 WORKERS: tuple[ProcessRole, ...] = ("generator", "engine")

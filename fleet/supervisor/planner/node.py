@@ -14,12 +14,12 @@ from msgspec.structs import replace
 
 from fleet.generator.errors import ModelError
 from fleet.generator.fetch import fetch_model
+from fleet.schema.settings import Settings
+from fleet.schema.tree import Node
 from fleet.settings.cluster import contacts
 from fleet.settings.engines import fixed_ports, free_ports
 from fleet.settings.load import Loaded
-from fleet.settings.schema import Settings
-from fleet.settings.tree import Node
-from fleet.supervisor.premises import StartError
+from fleet.supervisor.errors import StartError
 from ipc.addresses import host_port, is_loopback
 from ipc.settings.cluster import ClusterSettings, NodeSettings
 from ipc.settings.generation import LocalModel
@@ -29,7 +29,7 @@ def settle(
     loaded: Loaded, node_file: str, memory: dict[str, Any], ports: dict[str, int], progress: Callable[[str], None]
 ) -> tuple[Loaded, NodeSettings]:
     """Runs in the planner. `memory` and `ports` gain what must stay the same through reloads."""
-    from fleet.supervisor.node_id import claim_id  # One machine loads neither aiohttp nor cryptography.
+    from fleet.supervisor.planner.node_id import claim_id  # One machine loads neither aiohttp nor cryptography.
 
     settings, place = loaded.settings, loaded.tree.find("cluster")
     cluster = settings.cluster

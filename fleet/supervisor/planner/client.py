@@ -1,47 +1,22 @@
-"""The supervisor's side of the planner: a short-lived process that turns settings into a `Plan`.
-
-Planning imports plug-ins and downloads models, which must not block the supervisor or stay in its memory. It
-also has to run the code that is installed now, which after an upgrade is not the supervisor's own.
-"""
+"""Runs the planner's process for the supervisor, and waits for the plan."""
 
 import asyncio
 import os
 import socket
 from collections.abc import Callable
-from typing import Any
 
-from msgspec import Struct
-
-from fleet.settings.sources import Sources
-from fleet.settings.tree import SettingsError
-from fleet.supervisor.calls import Note, Outcome
-from fleet.supervisor.channel import Channel
-from fleet.supervisor.children import module_command
-from fleet.supervisor.output import OutputPipe
-from fleet.supervisor.premises import StartError
-from fleet.supervisor.spawner import Spawner, describe_exit
-from fleet.supervisor.specs import Plan
+from fleet.schema.tree import SettingsError
+from fleet.supervisor.control.messages import Note, Outcome
+from fleet.supervisor.core.specs import Plan
+from fleet.supervisor.errors import StartError
+from fleet.supervisor.planner.messages import Order
+from fleet.supervisor.system.channel import Channel
+from fleet.supervisor.system.children import module_command
+from fleet.supervisor.system.output import OutputPipe
+from fleet.supervisor.system.spawner import Spawner, describe_exit
 from ipc.wire import WIRE_VERSION
 
 _SILENCE_SECONDS = 300
-
-
-class Held(Struct, frozen=True, kw_only=True):
-    """What the supervisor holds: its choice for each setting that may be 0 or unset, and its seat in a cluster."""
-
-    port: int
-    coordinator_port: int
-    run_dir: str
-    state_dir: str
-    node_file: str = ""
-
-
-class Order(Struct, frozen=True, kw_only=True):
-    sources: Sources
-    held: Held
-    memory: dict[str, Any] = {}  # of the plan in force
-    counts: dict[str, int] | None = None  # to scale to; None for a start or a reload
-    models: set[str] = set()  # those that other nodes' generators run
 
 
 async def place_order(spawner: Spawner, order: Order, on_note: Callable[[str], None]) -> Plan:

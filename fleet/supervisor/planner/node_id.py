@@ -19,8 +19,8 @@ from coordinator.cluster.nodes.claims import Claim, ClaimError, EtcdClaims, acqu
 from coordinator.cluster.nodes.line import read_line
 from coordinator.cluster.nodes.messages import AskForId
 from coordinator.cluster.nodes.tls import contexts
-from fleet.settings.tree import Node
-from fleet.supervisor.premises import StartError
+from fleet.schema.tree import Node
+from fleet.supervisor.errors import StartError
 from ipc.addresses import Endpoint
 from ipc.settings.cluster import ClusterSettings
 

@@ -10,8 +10,8 @@ from coordinator.routing.policy import PolicyError, check_policy
 from fleet.generator.engines.catalog import check_engine, needs_weights
 from fleet.generator.errors import ModelError
 from fleet.generator.fetch import fetch_model, find_model
+from fleet.schema.tree import Node, SettingsError
 from fleet.settings.load import Loaded, model_source
-from fleet.settings.tree import Node, SettingsError
 from ipc.settings.generation import LocalModel
 
 

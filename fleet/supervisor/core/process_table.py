@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
-from fleet.supervisor.reconcile import Reconciler
-from fleet.supervisor.slots import Phase, Process, Slot
+from fleet.supervisor.core.reconcile import Reconciler
+from fleet.supervisor.core.slots import Phase, Process, Slot
 from ipc.child import ProcessInfo, ProcessState, ProcessTable, Restart
 
 _STATES: dict[Phase, ProcessState] = {

@@ -3,11 +3,11 @@
 import msgspec
 import pytest
 
+from fleet.schema.tree import SettingsError
 from fleet.settings.sources import Sources
-from fleet.settings.tree import SettingsError
-from fleet.supervisor import planning
-from fleet.supervisor.orders import Held, Order
-from fleet.supervisor.planner import answer
+from fleet.supervisor.planner import processes
+from fleet.supervisor.planner.messages import Held, Order
+from fleet.supervisor.planner.plan import answer
 from ipc.settings.generator import GeneratorSettings
 from tests.support.tiny_model import write_tiny_model
 
@@ -16,7 +16,7 @@ HELD = Held(port=9000, coordinator_port=9001, run_dir="/run/x", state_dir="/var/
 
 @pytest.fixture(autouse=True)
 def steady_code(monkeypatch):
-    monkeypatch.setattr(planning, "code_fingerprint", lambda: "code")
+    monkeypatch.setattr(processes, "code_fingerprint", lambda: "code")
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +43,7 @@ def changed(before, after):
 
 def test_the_proxy_runs_only_with_generators_and_they_share_the_cores(generated, monkeypatch):
     assert list(named(plan("upstreams: a"))) == ["coordinator", "frontend-0", "frontend-1"]
-    monkeypatch.setattr(planning, "usable_cores", lambda: 13)
+    monkeypatch.setattr(processes, "usable_cores", lambda: 13)
     specs = named(plan(generated + "generators: 1\nprefill_generators: 1\ndecode_generators: 2"))
     own = {n: msgspec.msgpack.decode(s.settings, type=GeneratorSettings) for n, s in specs.items() if s.worker}
     assert "proxy" in specs and {settings.threads for settings in own.values()} == {3}

@@ -5,8 +5,8 @@ from enum import Enum, auto
 from math import inf
 from typing import NamedTuple
 
-from fleet.supervisor.hangs import Silence
-from fleet.supervisor.specs import ProcessSpec
+from fleet.supervisor.core.hangs import Silence
+from fleet.supervisor.core.specs import ProcessSpec
 from ipc.child import ToChild
 
 # A process that stays ready this long ends its slot's run of failures.

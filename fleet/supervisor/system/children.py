@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Protocol
 
 from fleet.settings.engines import port_is_free
-from fleet.supervisor import probes
-from fleet.supervisor.channel import Channel
-from fleet.supervisor.output import Log, OutputPipe
-from fleet.supervisor.premises import Premises
-from fleet.supervisor.slots import Action, Exit, Kill, Process, Send, Spawn, Terminate
-from fleet.supervisor.spawner import Spawner, describe_exit
-from fleet.supervisor.specs import Command, Plan
+from fleet.supervisor.core.slots import Action, Exit, Kill, Process, Send, Spawn, Terminate
+from fleet.supervisor.core.specs import Command, Plan
+from fleet.supervisor.system import probes
+from fleet.supervisor.system.channel import Channel
+from fleet.supervisor.system.output import Log, OutputPipe
+from fleet.supervisor.system.resources import Premises
+from fleet.supervisor.system.spawner import Spawner, describe_exit
 from ipc.child import Boot, CannotBoot, Heartbeat, Ready, SetLogging, ToSupervisor
 from ipc.counters import create_memory
 from ipc.wire import WIRE_VERSION

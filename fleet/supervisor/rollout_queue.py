@@ -5,11 +5,11 @@ import logging
 from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass, field
 
+from fleet.schema.tree import SettingsError
 from fleet.settings.sources import Sources
-from fleet.settings.tree import SettingsError
-from fleet.supervisor.orders import Held, Order
-from fleet.supervisor.premises import StartError
-from fleet.supervisor.specs import Plan
+from fleet.supervisor.core.specs import Plan
+from fleet.supervisor.errors import StartError
+from fleet.supervisor.planner.messages import Held, Order
 
 Reply = Callable[[str | None], None]  # with the error, if any
 _MAX_QUEUED = 64

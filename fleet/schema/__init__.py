@@ -1,0 +1,1 @@
+"""Declares every setting, and converts untyped text to those types."""

@@ -1,0 +1,1 @@
+"""The control socket, on which `fleetctl` calls a running supervisor."""

@@ -1,0 +1,38 @@
+"""`python -m fleet.supervisor.planner FD WIRE_VERSION`. Supervisors of earlier releases run this command too."""
+
+import socket
+import sys
+import threading
+
+from fleet.schema.tree import SettingsError
+from fleet.supervisor.control.messages import Note, Outcome
+from fleet.supervisor.core.specs import Plan
+from fleet.supervisor.errors import StartError
+from fleet.supervisor.planner.messages import Order
+from fleet.supervisor.planner.plan import answer
+from ipc.wire import WIRE_VERSION, FrameReader, frame
+
+
+def main(descriptor: int, wire_version: int) -> None:
+    channel, sending = socket.socket(fileno=descriptor), threading.Lock()
+
+    def send(message: Plan | Note | Outcome) -> None:
+        with sending:
+            channel.sendall(frame(message))
+
+    if wire_version != WIRE_VERSION:
+        versions = f"wire version {WIRE_VERSION}, not {wire_version}"
+        send(Outcome(f"the installed release cannot run beside the running one ({versions}); restart the fleet"))
+        return
+    reader = FrameReader[Order](Order)
+    while data := channel.recv(2**16):
+        for order in reader.feed(data):
+            try:
+                send(answer(order, lambda text: send(Note(text))))
+            except (SettingsError, StartError) as error:
+                send(Outcome(str(error), passing=isinstance(error, StartError)))
+            return
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

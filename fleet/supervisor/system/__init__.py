@@ -1,0 +1,1 @@
+"""The supervisor's I/O: processes, pipes, sockets, locks and systemd."""
