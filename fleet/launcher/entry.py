@@ -6,7 +6,7 @@ from msgspec import Meta, field
 
 from fleet.schema.workers import Port, WorkerOptions
 
-Accelerator = Literal["cuda", "rocm", "gaudi", "xpu"]
+Accelerator = Literal["cuda", "rocm", "gaudi", "xpu", "cpu"]
 Count = Annotated[int, Meta(ge=1, le=1024)]
 Text = Annotated[str, Meta(min_length=1)]
 
@@ -33,7 +33,9 @@ class Preset(WorkerOptions, frozen=True, kw_only=True):
     node_rank: Annotated[int, Meta(ge=0, description="This machine's place among them. Only 0 gets requests.")] = 0
     leader: Annotated[Text | None, Meta(description="Where they meet: the `host` or `host:port` of node 0.")] = None
     master: Annotated[Text | None, Meta(description="LightLLM: the `host:port` of a master on another machine.")] = None
-    accelerator: Annotated[Accelerator | None, Meta(description="The kind of device. Detected by default.")] = None
+    accelerator: Annotated[
+        Accelerator | None, Meta(description="The kind of device, or `cpu` for none. Detected by default.")
+    ] = None
     devices: Annotated[
         tuple[str, ...],
         Meta(description="The devices to use, in order, such as `0-3`. By default, the next free ones."),
@@ -79,6 +81,10 @@ class Preset(WorkerOptions, frozen=True, kw_only=True):
     @property
     def world_size(self) -> int:
         return self.tp * self.dp
+
+    def passes(self, *flags: str) -> bool:
+        """Whether `command` or `args` holds one of these flags."""
+        return any(word.partition("=")[0] in flags for word in (*self.command, *self.args))
 
 
 class LayoutError(Exception):

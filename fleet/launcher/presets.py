@@ -121,7 +121,9 @@ def _claim_ports(layout: _Layout, ports: Ports) -> None:
 def _claim_devices(layout: _Layout, devices: Devices) -> None:
     entry, needed, kinds = layout.entry, layout.devices_needed, ENGINES[layout.entry.preset].accelerators
     unfit = f"{entry.preset} runs on {', '.join(kinds)}, not on {layout.accelerator}"
-    require(not needed or layout.accelerator in kinds, "accelerator", unfit)
+    runs_there = layout.accelerator in kinds
+    require(runs_there or not (needed or entry.accelerator == "cpu"), "accelerator", unfit)
+    require(not (entry.devices and entry.accelerator == "cpu"), "devices", "`accelerator: cpu` takes no `devices`")
     if not entry.devices:
         require(not entry.share_devices, "share_devices", "list the `devices` to share")
         return
@@ -192,7 +194,7 @@ def _entries(layout: _Layout, layouts: list[_Layout]) -> Iterator[Node]:
             "role": entry.worker_role,
             "engine": entry.preset,
             "devices": devices,
-            "device_variable": VARIABLES[layout.accelerator],
+            "device_variable": VARIABLES.get(layout.accelerator),
             **launch.settings,
         }
         made = layout.node.holding(settings).value

@@ -52,7 +52,7 @@ class Launch:
 
 class Engine(ABC):
     program: ClassVar[tuple[str, ...]]
-    accelerators: ClassVar[tuple[Accelerator, ...]] = ("cuda", "rocm", "gaudi", "xpu")
+    accelerators: ClassVar[tuple[Accelerator, ...]] = ("cuda", "rocm", "gaudi", "xpu", "cpu")
     # The keys that only some presets have.
     keys: ClassVar[tuple[str, ...]]
     # Flags that `args` must not hold, as the layout depends on them, each with the key to set instead.
@@ -64,7 +64,7 @@ class Engine(ABC):
 
     def devices_needed(self, entry: Preset) -> int:
         """For one instance, on this machine."""
-        return entry.world_size // entry.nodes
+        return 0 if entry.accelerator == "cpu" else entry.world_size // entry.nodes
 
     @abstractmethod
     def launch(self, instance: Instance) -> Launch: ...

@@ -3,13 +3,17 @@
 import os
 from typing import ClassVar
 
+from fleet.launcher.devices import VARIABLES
 from fleet.launcher.engines.base import Engine, Instance, Launch
 from fleet.launcher.entry import Preset, require
+
+_GPU_FLAGS = ("-dev", "--device", "-ngl", "--gpu-layers", "--n-gpu-layers")
+_GPU_VARIABLES = {*VARIABLES.values(), "LLAMA_ARG_DEVICE", "LLAMA_ARG_N_GPU_LAYERS"}
 
 
 class Llamacpp(Engine):
     program = ("llama-server",)
-    accelerators = ("cuda", "rocm", "xpu")
+    accelerators = ("cuda", "rocm", "xpu", "cpu")
     keys = ()
     reserved_flags: ClassVar = {"--alias": "served_name", "-a": "served_name"}
 
@@ -17,14 +21,25 @@ class Llamacpp(Engine):
         require(entry.part == "any", "role", "llama.cpp cannot hand KV from one server to another")
 
     def devices_needed(self, entry: Preset) -> int:
-        return entry.tp if entry.devices or entry.accelerator or entry.tp > 1 else 0
+        asks_for_devices = entry.devices or entry.accelerator or entry.tp > 1
+        return super().devices_needed(entry) if asks_for_devices else 0
 
     def launch(self, instance: Instance) -> Launch:
         entry, launch = instance.entry, Launch()
         local = os.path.isabs(instance.model) or instance.model.endswith(".gguf")
         launch.add("--model" if local else "--hf-repo", instance.model, "--alias", entry.served)
         launch.add("--host", entry.host, "--port", instance.port)
-        if entry.instances > 1 and not self.devices_needed(entry) and {"-t", "--threads"}.isdisjoint(entry.args):
-            # Each would otherwise spin on every core.
+        if self.devices_needed(entry):
+            return launch
+        if not _places_itself(entry):
+            # A GPU build would otherwise take every GPU, those of other entries too.
+            launch.add("--device", "none")
+        if entry.instances > 1 and not entry.passes("-t", "--threads"):
+            # Divide the cores, or each server would spin on all of them.
             launch.add("--threads", max(1, len(os.sched_getaffinity(0)) // entry.instances))
         return launch
+
+
+def _places_itself(entry: Preset) -> bool:
+    """Whether the entry's own `args` or `env` say which GPUs to use."""
+    return entry.passes(*_GPU_FLAGS) or not _GPU_VARIABLES.isdisjoint(entry.env)

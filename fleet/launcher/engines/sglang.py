@@ -33,6 +33,9 @@ class Sglang(Engine):
         launch.add("--host", entry.host, "--port", instance.port, "--enable-cache-report")
         # By default its /health generates a token, and takes a second or more.
         launch.env["SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION"] = "0"
+        if instance.accelerator == "cpu":
+            launch.add("--device", "cpu")
+            launch.env["SGLANG_USE_CPU_ENGINE"] = "1"
         meeting = instance.leader
         if entry.dp > 1 and not entry.attention_dp:
             launch.add("--tp-size", entry.tp, "--dp-size", entry.dp)  # Each replica picks its own NCCL port.

@@ -53,6 +53,6 @@ class Vllm(Engine):
         launch.env["VLLM_NIXL_SIDE_CHANNEL_HOST"] = entry.host
         # The engine adds its DP rank; older releases add rank x TP.
         launch.env["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(instance.spare_ports.take(entry.world_size))
-        if instance.accelerator == "gaudi":
+        if instance.accelerator in ("gaudi", "cpu"):
             config["kv_buffer_device"] = "cpu"
         return {"kv_connector": "NixlConnector", **config}

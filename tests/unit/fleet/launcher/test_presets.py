@@ -127,6 +127,31 @@ def test_each_accelerator_has_its_variable(accelerator, variable):
     assert [engine.env for engine in engines.values()] == [{variable: "2,3"}, {variable: "6,7"}]
 
 
+def test_an_entry_on_the_cpu_takes_no_device():
+    cpu = {"accelerator": "cpu", "instances": 9}
+    engines = launched(VLLM | cpu, SGLANG | cpu, TRTLLM | {"tp": 8})
+    assert (engines["vllm-8"].devices, engines["vllm-8"].env) == ((), {})
+    assert flag(engines["sglang-8"], "--device") == "cpu"
+    assert len(engines["trtllm-0"].devices) == 8
+
+
+@pytest.mark.parametrize(
+    ("entry", "device"),
+    [
+        ({}, "none"),
+        ({"accelerator": "cpu"}, "none"),
+        ({"accelerator": "cuda"}, None),
+        ({"devices": [1]}, None),
+        ({"args": ["-ngl", 99]}, None),
+        ({"args": ["--device", "Vulkan0"]}, "Vulkan0"),
+        ({"env": {"CUDA_VISIBLE_DEVICES": 1}}, None),
+    ],
+)
+def test_llamacpp_stays_off_the_gpus_unless_its_entry_asks_for_them(entry, device):
+    [engine] = launched({"preset": "llamacpp"} | entry).values()
+    assert flag(engine, "--device") == device
+
+
 def test_devices_go_around_those_that_are_named():
     engines = launched(VLLM | {"tp": 2}, SGLANG | {"devices": [0]}, TRTLLM | {"devices": [0], "share_devices": True})
     assert [engine.devices for engine in engines.values()] == [("1", "2"), ("0",), ("0",)]
@@ -207,6 +232,8 @@ def test_ports_never_collide_and_stay_put_when_the_fleet_grows(seed, monkeypatch
         ([SGLANG | {"dp": 2, "nodes": 2, "leader": "a"}], "only with attention_dp"),
         ([TRTLLM | {"nodes": 2, "tp": 2}], "has no `nodes`"),
         ([TRTLLM | {"accelerator": "rocm"}], "runs on cuda"),
+        ([TRTLLM | {"accelerator": "cpu"}], "runs on cuda, not on cpu"),
+        ([VLLM | {"accelerator": "cpu", "devices": [0]}], "takes no `devices`"),
         ([{"preset": "lightllm"} | PREFILL], "exit on a loopback address"),
         ([LIGHTLLM_NODE | DECODE], "needs one entry with `role: master`"),
         ([{"preset": "llamacpp"} | DECODE], "cannot hand KV"),
