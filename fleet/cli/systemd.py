@@ -4,6 +4,7 @@ import grp
 import os
 import pwd
 import re
+import stat
 import sys
 import sysconfig
 from collections.abc import Iterator
@@ -17,6 +18,8 @@ from fleet.cli.options import reported, settings_options
 from fleet.deploy.systemd import render_unit
 from fleet.settings.load import Loaded, load, model_source
 from fleet.settings.sources import CONFIG_VARIABLE, FLAGS, Sources
+from fleet.supervisor.planner.installed import find_program, missing_programs
+from ipc.logs import printable
 
 _GPU_GROUPS = ("video", "render")
 
@@ -44,9 +47,12 @@ def systemd(sources: Sources, name: str, user: str) -> None:
     # The reload command must find the fleet even when the file is broken.
     run_dir = settings.run_dir or f"/run/{name}/{settings.port}"
     flags = [*_flags(loaded, sources), *([] if settings.run_dir else ["--run-dir", run_dir])]
-    readable = [*program[:1], fleet.__file__, os.path.realpath(sys.executable), *config[1:], *_files(loaded)]
-    for note in _notes(sources, name, user):
-        click.echo(note, err=True)
+    engines = [path for entry in settings.engines if (path := find_program(entry))]
+    # The interpreter of a virtual environment is a link, often to a folder in someone's home.
+    interpreters = [sys.executable, *(os.path.join(os.path.dirname(path), "python3") for path in engines)]
+    programs = [*program, fleet.__file__, *engines, *map(os.path.realpath, (*engines, *interpreters))]
+    for note in _notes(loaded, sources, name, user, programs):
+        click.echo(f"Note: {printable(note)}", err=True)
     unit = render_unit(
         name=name,
         user=user,
@@ -54,7 +60,8 @@ def systemd(sources: Sources, name: str, user: str) -> None:
         start=[*program, "up", *config, *flags],
         reload=[*program, "reload", "--run-dir", run_dir],
         working_dir=sources.directory if _relies_on_directory(loaded, sources) else None,
-        readable=readable,
+        program_dirs=_dirs_on_path(engines),
+        readable=[*programs, *config[1:], *_files(loaded)],
         writable=[path for path in (settings.run_dir, settings.state_dir) if path],
         low_port=any(0 < port < 1024 for port in (settings.port, settings.coordinator_port)),
         drain_timeout=settings.drain_timeout,
@@ -76,8 +83,17 @@ def _flags(loaded: Loaded, sources: Sources) -> Iterator[str]:
 
 
 def _relies_on_directory(loaded: Loaded, sources: Sources) -> bool:
-    """A model's name is the path as it was written, so it cannot be made absolute."""
+    """Whether a relative path must stay as it was written: a model's name, or an engine's program."""
+    programs = [entry.command[0] for entry in loaded.settings.engines if not entry.working_dir]
+    if any("/" in program and not os.path.isabs(program) for program in programs):
+        return True
     return "model" in sources.flags and model_source(loaded) != loaded.settings.model
+
+
+def _dirs_on_path(programs: list[str]) -> list[str]:
+    """The folders of our PATH that hold these programs, in PATH's order, so that each name finds the same file."""
+    needed = set(map(os.path.dirname, programs))
+    return [folder for folder in map(os.path.abspath, os.get_exec_path()) if folder in needed]
 
 
 def _files(loaded: Loaded) -> Iterator[str]:
@@ -89,10 +105,18 @@ def _files(loaded: Loaded) -> Iterator[str]:
     return (path for path in named if path)
 
 
-def _notes(sources: Sources, name: str, user: str) -> Iterator[str]:
+def _notes(loaded: Loaded, sources: Sources, name: str, user: str, programs: list[str]) -> Iterator[str]:
+    """What the operator must do before the unit can start."""
     try:
-        pwd.getpwnam(user)
+        uid = pwd.getpwnam(user).pw_uid
     except KeyError:
-        yield f"Note: create the unit's user with: useradd --system --no-create-home --shell /usr/sbin/nologin {user}"
+        uid = None
+        yield f"create the unit's user with: useradd --system --no-create-home --shell /usr/sbin/nologin {user}"
     if variables := sorted(sources.variables.keys() - {CONFIG_VARIABLE}):
-        yield f"Note: the unit does not inherit {', '.join(variables)}; put them in /etc/{name}/environment"
+        yield f"the unit does not inherit {', '.join(variables)}; put them in /etc/{name}/environment"
+    for error in missing_programs(loaded):
+        yield f"{error}; activate its environment and make the unit again, or give the program's whole path"
+    for folder in sorted({folder for program in programs for folder in Path(program).parents if folder.is_dir()}):
+        info = folder.stat()
+        if info.st_uid != uid and not info.st_mode & stat.S_IXOTH:
+            yield f"the unit runs a program under {folder}, which is closed to other users; let {user} enter it"

@@ -7,6 +7,7 @@ from pathlib import Path
 
 _HOMES = ("/home", "/root", "/run/user")
 _TEMPORARY = ("/tmp", "/var/tmp")
+_DEFAULT_PATH = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
 _WATCHDOG_SECONDS = 60
 _STOP_MARGIN_SECONDS = 60
 
@@ -45,7 +46,7 @@ StateDirectoryMode=0700
 CacheDirectory={name}
 # Models and compiled kernels go to the cache directory.
 Environment=HOME=%S/{name} XDG_CACHE_HOME=%C/{name} HF_HOME=%C/{name}/huggingface
-# For FLEET_* variables and HF_TOKEN.
+{search_path}# For FLEET_* variables and HF_TOKEN.
 EnvironmentFile=-/etc/{name}/environment
 
 # PrivateDevices, DevicePolicy, ProtectClock and ProcSubset would hide GPUs, and MemoryDenyWriteExecute would
@@ -79,12 +80,13 @@ def render_unit(
     start: Sequence[str],
     reload: Sequence[str],
     working_dir: str | None,
+    program_dirs: Sequence[str],
     readable: Sequence[str],
     writable: Sequence[str],
     low_port: bool,
     drain_timeout: float,
 ) -> str:
-    """`readable` and `writable` are the paths that the sandbox must not hide."""
+    """`program_dirs` go first in PATH. `readable` and `writable` are the paths that the sandbox must not hide."""
 
     def needs(roots: Sequence[str]) -> bool:
         return any(Path(path).is_relative_to(root) for path in (*readable, *writable) for root in roots)
@@ -92,11 +94,13 @@ def render_unit(
     shares_tmp = needs(_TEMPORARY)
     writable = [*writable, *(_TEMPORARY if shares_tmp else ())]
     binding = "CAP_NET_BIND_SERVICE" if low_port else ""
+    search_path = "PATH=" + ":".join(dict.fromkeys((*program_dirs, *_DEFAULT_PATH)))
     return _UNIT.format(
         name=name,
         start=" ".join(_quote(word).replace("$", "$$") for word in start),
         reload=" ".join(_quote(word).replace("$", "$$") for word in reload),
         directory=f"WorkingDirectory={working_dir.replace('%', '%%')}\n" if working_dir else "",
+        search_path=f"# Where the engines' programs are.\nEnvironment={_quote(search_path)}\n" if program_dirs else "",
         watchdog=_WATCHDOG_SECONDS,
         stop=math.ceil(drain_timeout) + _STOP_MARGIN_SECONDS,
         identity=f"User={user}" + (f"\nSupplementaryGroups={' '.join(groups)}" if groups else ""),

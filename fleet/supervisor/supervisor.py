@@ -6,6 +6,7 @@ import os
 import signal
 import time
 from collections import deque
+from math import inf
 from typing import Any
 
 import msgspec
@@ -46,6 +47,8 @@ from ipc.logs import Record, style_of
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _TICK_SECONDS = 0.25
 _RECENT_RESTARTS = 50
+# Once every child is up, the time that outside workers get to pass a probe before systemd is told that we have started.
+_FIRST_PROBE_SECONDS = 5
 
 log = logging.getLogger(__name__)
 
@@ -85,6 +88,7 @@ class Supervisor:
         self._roster_sent: tuple[Process, ProcessTable] | None = None
         self._planner_note = ""
         self._announced = False
+        self._children_up_at = inf
         self._stopped_at = 0.0
         self._error: BaseException | None = None
         self._wake = asyncio.Event()
@@ -171,6 +175,8 @@ class Supervisor:
         self._send_roster()
         if not core.waiting_for:
             self._changes.succeeded()
+            if self._plan:
+                self._children_up_at = min(self._children_up_at, self._clock())
         if self._plan and self._ready and not self._announced:
             self._announced = True
             log.info("serving on %s", self._plan.url)
@@ -186,7 +192,7 @@ class Supervisor:
         looping = [slot.spec.name for slot in self._core.slots.values() if slot.failures > 1]
         state = self._activity() or self._fleet.summary or ("serving" if self._ready else "starting")
         self._notifier.update(
-            ready=self._ready,
+            ready=self._ready or self._clock() - self._children_up_at >= _FIRST_PROBE_SECONDS,
             reloading=self._changes.busy,
             stopping=self._core.stopping,
             status=state + (f"; failing: {', '.join(looping)}" if looping else "") + refused,

@@ -11,6 +11,7 @@ from fleet.generator.engines.catalog import check_engine, needs_weights
 from fleet.generator.errors import ModelError
 from fleet.generator.fetch import fetch_model, find_model
 from fleet.schema.tree import Node, SettingsError
+from fleet.schema.workers import EngineCommand
 from fleet.settings.load import Loaded, model_source
 from ipc.settings.generation import LocalModel
 
@@ -34,17 +35,27 @@ def check_installed(loaded: Loaded) -> None:
             check_engine(settings.engine, settings.engine_options, settings.precision)
 
 
+def find_program(entry: EngineCommand) -> str | None:
+    """The absolute path of the program that an entry runs, if it exists."""
+    program = entry.command[0]
+    if "/" in program:
+        program = os.path.join(entry.working_dir or ".", program)
+    found = shutil.which(program, path=entry.env.get("PATH"))
+    return found and os.path.abspath(found)
+
+
 def missing_programs(loaded: Loaded) -> Iterator[SettingsError]:
     for index, entry in enumerate(loaded.settings.engines):
-        program, folder, node = entry.command[0], entry.working_dir or ".", loaded.tree.find("engines", index)
+        program = entry.command[0]
+        folder = entry.working_dir or "."
+        node = loaded.tree.find("engines", index)
         if not entry.replicas or "{" in program:
             continue
         if not os.path.isdir(folder):
             yield node.find("working_dir").error(f"{entry.name} cannot run in {folder}, which is not a directory")
-        elif "/" in program and not shutil.which(os.path.join(folder, program)):
-            yield node.find("command").error(f"{entry.name} needs {program}, which is not an executable file")
-        elif "/" not in program and not shutil.which(program, path=entry.env.get("PATH")):
-            yield node.find("command").error(f"{entry.name} needs {program}, which is not on PATH")
+        elif not find_program(entry):
+            lack = "an executable file" if "/" in program else "on PATH"
+            yield node.find("command").error(f"{entry.name} needs {program}, which is not {lack}")
 
 
 def local_models(loaded: Loaded, progress: Callable[[str], None] | None) -> tuple[LocalModel, ...]:

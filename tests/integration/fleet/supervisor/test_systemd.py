@@ -39,9 +39,12 @@ def test_notifications_follow_a_fleets_life(tmp_path):
             assert "READY=1" not in manager.until("EXTEND_TIMEOUT_USEC=[1-9]")
             wait_until(lambda: len(fleet.pids("frontend")) == 2, "the frontends", 90)
             assert "NOTIFY_SOCKET" not in psutil.Process(fleet.pids("frontend")[0]).environ()
-            assert "READY=1" not in manager.until("STATUS=.*worker")
+            # With every upstream down the start still ends, and the status says what is missing.
+            assert any(re.match("STATUS=.*worker", line) for line in manager.until("READY=1"))
+            assert len(fleet.pids("frontend")) == 2
+            assert fleet.admin.get("/health").status_code == 503
             engine.loading = False
-            manager.until("READY=1")
+            manager.until("STATUS=1 of 1 workers healthy")
             assert fleet.admin.get("/health").status_code == 200
             manager.until("WATCHDOG=1")
 
