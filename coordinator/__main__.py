@@ -11,7 +11,7 @@ from starlette.types import ASGIApp
 
 from coordinator.core import Coordinator
 from coordinator.server.app import create_app
-from coordinator.server.host import Host
+from coordinator.server.http_server import HttpServer
 from coordinator.workers.client import open_session
 from ipc.child import Child, Drain, ProcessTable, Ready, Reconfigure, ToChild
 from ipc.settings.coordinator import CoordinatorSettings
@@ -19,38 +19,38 @@ from ipc.settings.coordinator import CoordinatorSettings
 _LAST_REPLIES_SECONDS = 1.0
 
 
-class Process:
+class CoordinatorProcess:
     def __init__(self, child: Child[CoordinatorSettings]) -> None:
         self._child = child
         self._inbox: asyncio.Queue[ToChild] = asyncio.Queue()
 
     async def run(self) -> None:
         self._child.attach(self._inbox.put_nowait, _LAST_REPLIES_SECONDS)
-        # Until the roster is here, a topology would tell frontends that the supervised workers are gone.
-        while not isinstance(roster := await self._inbox.get(), ProcessTable):
-            if isinstance(roster, Drain):
+        # Until the process table is here, a topology would tell frontends that the supervised workers are gone.
+        while not isinstance(process_table := await self._inbox.get(), ProcessTable):
+            if isinstance(process_table, Drain):
                 return
-            if isinstance(roster, Reconfigure):
-                self._child.settings = self._child.decode_settings(roster.settings)
+            if isinstance(process_table, Reconfigure):
+                self._child.settings = self._child.decode_settings(process_table.settings)
         async with open_session() as session:
-            coordinator, app = await self._start(roster, session)
-            host = Host()
+            coordinator, app = await self._start(process_table, session)
+            server = HttpServer()
             sockets = [socket.socket(fileno=descriptor) for descriptor in self._child.boot.sockets]
-            await host.start(coordinator, app, sockets)
+            await server.start(coordinator, app, sockets)
             gc.freeze()
             self._child.send(Ready())
             await self._serve(coordinator)
-            host.stop_accepting()
-            coordinator.retire()
-            await host.finish(_LAST_REPLIES_SECONDS)
+            server.stop_accepting()
+            coordinator.shutdown()
+            await server.finish(_LAST_REPLIES_SECONDS)
             await coordinator.close()
 
-    async def _start(self, roster: ProcessTable, session: aiohttp.ClientSession) -> tuple[Coordinator, ASGIApp]:
+    async def _start(self, process_table: ProcessTable, session: aiohttp.ClientSession) -> tuple[Coordinator, ASGIApp]:
         if self._child.settings.cluster.active:
             from coordinator.cluster.start import start  # One machine never loads it.
 
-            return await start(self._child, roster, session)
-        coordinator = Coordinator(self._child, roster, session)
+            return await start(self._child, process_table, session)
+        coordinator = Coordinator(self._child, process_table, session)
         return coordinator, create_app(coordinator)
 
     async def _serve(self, coordinator: Coordinator) -> None:
@@ -70,10 +70,10 @@ class Process:
 
     def _handle(self, coordinator: Coordinator, message: ToChild) -> None:
         if isinstance(message, ProcessTable):
-            coordinator.set_roster(message)
+            coordinator.set_process_table(message)
         elif isinstance(message, Reconfigure):
             coordinator.configure(self._child.decode_settings(message.settings))
 
 
 if __name__ == "__main__":
-    uvloop.run(Process(Child(CoordinatorSettings)).run())
+    uvloop.run(CoordinatorProcess(Child(CoordinatorSettings)).run())

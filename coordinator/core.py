@@ -10,11 +10,11 @@ import aiohttp
 
 from coordinator.cache_events.service import CacheEvents
 from coordinator.routing.router import Router
-from coordinator.server.link import Link
+from coordinator.server.link import FrontendLink
 from coordinator.workers.cards import model_cards
-from coordinator.workers.changes import WorkerChanges
 from coordinator.workers.handover import any_arriving, irreplaceable, live_aliases
 from coordinator.workers.listing import worker_entries
+from coordinator.workers.overrides import OverrideStore
 from coordinator.workers.prober import Prober
 from coordinator.workers.readiness import Readiness, assess
 from coordinator.workers.registry import Registry
@@ -35,11 +35,13 @@ log = logging.getLogger(__name__)
 
 
 class Coordinator:
-    def __init__(self, child: Child[CoordinatorSettings], roster: ProcessTable, session: aiohttp.ClientSession) -> None:
-        self.child, self.roster = child, roster
+    def __init__(
+        self, child: Child[CoordinatorSettings], process_table: ProcessTable, session: aiohttp.ClientSession
+    ) -> None:
+        self.child, self.process_table = child, process_table
         self._loop = asyncio.get_running_loop()
         self._grace_ends = time.monotonic() + GRACE_SECONDS
-        self._stale = self._retired = self.stopping = False
+        self._stale = self._shut_down = self.stopping = False
         self._warnings: list[str] = []
         self._ejections = 0
         # Upstreams that the settings have dropped, and that serve on until their successors can.
@@ -48,10 +50,10 @@ class Coordinator:
         self.topology = load_topology(child.run_dir)
         self.state = FleetState(ready=False)
         self.readiness = Readiness(False, "starting")
-        self.links: set[Link] = set()
+        self.links: set[FrontendLink] = set()
         # The frontends, by pid, that may hold load which this coordinator has yet to hear of.
-        self._undeclared = _serving_frontends(roster)
-        self.holding = False  # Selections wait for those frontends, since limits are exact.
+        self._undeclared = _serving_frontends(process_table)
+        self.admission_paused = False  # Selections wait for those frontends, since limits are exact.
         self.admitting = asyncio.Event()
         self.succeeded: set[str] = set()  # workers with a good reply since the last tick
 
@@ -59,9 +61,9 @@ class Coordinator:
         self._cache_events = CacheEvents(self.router, child.run_dir, self.changed, session)
         self.registry = Registry(self.changed, self.topology)
         self._prober = Prober(session, self.registry)
-        self.registry.replace("supervisor", roster.workers, roster.worker_states)
+        self.registry.replace("supervisor", process_table.workers, process_table.worker_states)
         self.registry.replace("settings", child.settings.upstreams)
-        self.changes = WorkerChanges(self.registry, child.run_dir)
+        self.overrides = OverrideStore(self.registry, child.run_dir)
         self.configure(child.settings)
         self._update_hold()
         self.publish()
@@ -73,38 +75,38 @@ class Coordinator:
         self._prober.tokenized_models = frozenset(settings.tokenized_models)
         kept = {name for spec in settings.upstreams for name in (spec.id, spec.url)}
         removed = [spec for spec in self.registry.declared("settings") if not {spec.id, spec.url} & kept]
-        self._outgoing_until = time.monotonic() + TICK_SECONDS  # The roster that names a successor comes next.
-        self._declare_upstreams(irreplaceable(removed, self.registry.members.values()))
+        self._outgoing_until = time.monotonic() + TICK_SECONDS  # The process table that names a successor comes next.
+        self._declare_upstreams(irreplaceable(removed, self.registry.records.values()))
 
     def _declare_upstreams(self, outgoing: tuple[WorkerSpec, ...]) -> None:
         self._outgoing = outgoing
         self._declare("settings", (*self.settings.upstreams, *outgoing))
 
     def _release_outgoing(self, now: float) -> None:
-        members = self.registry.members.values()
-        if any_arriving(members):  # One that fails gives the supervisor time to go back to the old settings.
+        records = self.registry.records.values()
+        if any_arriving(records):  # One that fails gives the supervisor time to go back to the old settings.
             self._outgoing_until = now + 2 * TICK_SECONDS
-        needed = irreplaceable(self._outgoing, members) if now < self._outgoing_until else ()
+        needed = irreplaceable(self._outgoing, records) if now < self._outgoing_until else ()
         if needed != self._outgoing:
             self._declare_upstreams(needed)
 
-    def set_roster(self, roster: ProcessTable) -> None:
-        self.roster = roster
-        self._undeclared &= _serving_frontends(roster)
-        self._declare("supervisor", roster.workers, roster)
+    def set_process_table(self, process_table: ProcessTable) -> None:
+        self.process_table = process_table
+        self._undeclared &= _serving_frontends(process_table)
+        self._declare("supervisor", process_table.workers, process_table)
         self._update_hold()
 
-    def _declare(self, source: str, specs: tuple[WorkerSpec, ...], roster: ProcessTable | None = None) -> None:
-        self.changes.forget({spec.id for spec in self.registry.declared(source)} - {spec.id for spec in specs})
-        self.registry.replace(source, specs, roster.worker_states if roster else None)
+    def _declare(self, source: str, specs: tuple[WorkerSpec, ...], process_table: ProcessTable | None = None) -> None:
+        self.overrides.forget({spec.id for spec in self.registry.declared(source)} - {spec.id for spec in specs})
+        self.registry.replace(source, specs, process_table.worker_states if process_table else None)
 
     def stop(self) -> None:
         self.stopping = True
         self.publish()
 
-    def retire(self) -> None:
+    def shutdown(self) -> None:
         """From here on a successor may be deciding, so this coordinator says and writes nothing."""
-        self._retired = True
+        self._shut_down = True
         self._timer.cancel()
         self._prober.close()
         self._cache_events.close()
@@ -114,26 +116,26 @@ class Coordinator:
     async def close(self) -> None:
         """The last step before the process exits."""
 
-    def new_link(self) -> Link:
-        return Link(self)
+    def new_link(self) -> FrontendLink:
+        return FrontendLink(self)
 
-    def link_opened(self, link: Link) -> None:
+    def link_opened(self, link: FrontendLink) -> None:
         self.links.add(link)
         link.write(frame([self.topology]))
-        if self._retired:
+        if self._shut_down:
             link.close()
 
-    def link_declared(self, link: Link) -> None:
+    def link_declared(self, link: FrontendLink) -> None:
         self._undeclared.discard(link.pid)
         self._update_hold()
 
-    def link_closed(self, link: Link) -> None:
+    def link_closed(self, link: FrontendLink) -> None:
         self.links.discard(link)
 
     def failed(self, worker_id: str, outcome: Outcome, now: float) -> None:
         self._count_successes(now)  # Only failures in a row count, so the order matters.
         if engine := self.registry.failed(worker_id, outcome, now):
-            self._prober.hurry(engine)
+            self._prober.probe_now(engine)
 
     def changed(self) -> None:
         """Publishes once for all the changes of this turn of the loop."""
@@ -147,18 +149,18 @@ class Coordinator:
 
     def publish(self) -> None:
         self._stale = False
-        if self._retired:
+        if self._shut_down:
             return
         now = time.monotonic()
         workers = self.registry.refresh(now)
         self._prober.follow()
         self.child.counters.add(metrics.EJECTIONS, amount=self.registry.ejections - self._ejections)
         self._ejections = self.registry.ejections
-        self.readiness = assess(self.registry.members.values())
+        self.readiness = assess(self.registry.records.values())
         topology = Topology(
-            ready=not self._obstacle(now),
+            ready=not self.not_ready_reason(now),
             workers=workers,
-            model_cards=model_cards(self.registry.members.values(), self.topology.model_cards, int(time.time())),
+            model_cards=model_cards(self.registry.records.values(), self.topology.model_cards, int(time.time())),
             token_blocks=self._cache_events.token_blocks(),
             frontends=max(1, self._frontend_count()),
             aliases=live_aliases(self.settings.aliases, self.topology.aliases, workers),
@@ -181,10 +183,10 @@ class Coordinator:
         self._cache_events.set_workers(workers, self.settings.tokenized_models)
 
     def _frontend_count(self) -> int:
-        return sum(process.role == "frontend" and process.state == "ready" for process in self.roster.processes)
+        return sum(process.role == "frontend" and process.state == "ready" for process in self.process_table.processes)
 
-    def workers_shown(self) -> list[dict[str, Any]]:
-        return worker_entries(self.registry.members.values(), self.router, time.monotonic())
+    def worker_entries(self) -> list[dict[str, Any]]:
+        return worker_entries(self.registry.records.values(), self.router, time.monotonic())
 
     def queued(self) -> int:
         return self.router.queue_length
@@ -200,27 +202,27 @@ class Coordinator:
             *self._cache_events.warnings(),
         ]
 
-    def _obstacle(self, now: float) -> str:
+    def not_ready_reason(self, now: float) -> str:
         """What keeps a frontend from serving; empty when nothing does."""
-        if self.stopping or self.roster.stopping:
+        if self.stopping or self.process_table.stopping:
             return "stopping"
         if not self.readiness.ready:
             return self.readiness.summary
-        members = self.registry.members.values()
+        records = self.registry.records.values()
         # Otherwise the first requests would all go to whichever engine happened to answer first.
-        unheard = any(engine.running and not engine.probed for engine in self.registry.engines.values())
+        unheard = any(engine.running and not engine.probed for engine in self.registry.hosts.values())
         if unheard and not self.topology.ready and now < self._grace_ends:
             return "waiting for the engines' first answers"
-        proxies = [process.state for process in self.roster.processes if process.role == "proxy"]
-        if proxies and "ready" not in proxies and not any(member.engine and member.up for member in members):
+        proxies = [process.state for process in self.process_table.processes if process.role == "proxy"]
+        if proxies and "ready" not in proxies and not any(record.host and record.up for record in records):
             return "the proxy is not ready"
         return ""
 
     def _report(self, now: float) -> None:
-        obstacle = self._obstacle(now)
-        if not obstacle and not any(p.role == "frontend" and p.state == "ready" for p in self.roster.processes):
-            obstacle = "no frontend is ready"
-        state = FleetState(ready=not obstacle, summary=obstacle or self.readiness.summary, drained=self._drained())
+        reason = self.not_ready_reason(now)
+        if not reason and not any(p.role == "frontend" and p.state == "ready" for p in self.process_table.processes):
+            reason = "no frontend is ready"
+        state = FleetState(ready=not reason, summary=reason or self.readiness.summary, drained=self._drained())
         if state != self.state:
             self.state = state
             self._tell_supervisor(state)
@@ -229,18 +231,18 @@ class Coordinator:
         self.child.send(state)
 
     def _drained(self) -> tuple[str, ...]:
-        return self._idle(self.roster.worker_states)
+        return self._idle(self.process_table.worker_states)
 
     def _idle(self, states: Mapping[str, ProcessState]) -> tuple[str, ...]:
         """Of those workers, the draining ones that hold no request."""
         if self._undeclared or "draining" not in states.values():
             return ()
-        busy = {member.declared_id for name, member in self.registry.members.items() if self.router.in_flight(name)}
+        busy = {record.declared_id for name, record in self.registry.records.items() if self.router.in_flight(name)}
         return tuple(name for name, state in states.items() if state == "draining" and name not in busy)
 
     def _update_hold(self) -> None:
-        self.holding = bool(self._undeclared) and self._has_limits()
-        if self.holding:
+        self.admission_paused = bool(self._undeclared) and self._has_limits()
+        if self.admission_paused:
             self.admitting.clear()
         elif not self.admitting.is_set():
             self.admitting.set()
@@ -280,9 +282,9 @@ class Coordinator:
             self._update_hold()
             self.changed()
         # While a change is unpublished, the router may still choose a worker that has begun to drain.
-        if "draining" in self.roster.worker_states.values() and not self._stale:
+        if "draining" in self.process_table.worker_states.values() and not self._stale:
             self._report(now)
 
 
-def _serving_frontends(roster: ProcessTable) -> set[int | None]:
-    return {p.pid for p in roster.processes if p.role == "frontend" and p.state in ("ready", "draining")}
+def _serving_frontends(process_table: ProcessTable) -> set[int | None]:
+    return {p.pid for p in process_table.processes if p.role == "frontend" and p.state in ("ready", "draining")}

@@ -14,9 +14,9 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from coordinator.cluster.discovery.coordinator import DiscoveringCoordinator
-from coordinator.cluster.discovery.found import Feed
 from coordinator.cluster.discovery.kubeconfig import KubeconfigError
-from coordinator.cluster.discovery.sources import Sources
+from coordinator.cluster.discovery.result import Feed
+from coordinator.cluster.discovery.sources import DiscoverySources
 from coordinator.cluster.etcd.client import Etcd
 from coordinator.cluster.last_known import LastKnown
 from coordinator.core import Coordinator
@@ -28,13 +28,13 @@ from ipc.rundir import RunDir
 from ipc.settings.coordinator import CoordinatorSettings
 
 # For first answers. It is short, since frontends route by themselves until we serve.
-_PATIENCE_SECONDS = 0.75
+_FIRST_ANSWER_SECONDS = 0.75
 
 log = logging.getLogger(__name__)
 
 
 async def start(
-    child: Child[CoordinatorSettings], roster: ProcessTable, session: aiohttp.ClientSession
+    child: Child[CoordinatorSettings], process_table: ProcessTable, session: aiohttp.ClientSession
 ) -> tuple[Coordinator, ASGIApp]:
     settings, node, cleanup = child.settings.cluster, child.settings.node, contextlib.AsyncExitStack()
     # A node keeps it through a restart, as it has to be able to start while etcd is down.
@@ -48,31 +48,31 @@ async def start(
         etcd = Etcd(settings.etcd, settings) if settings.etcd else None
         if etcd:
             cleanup.push_async_callback(etcd.aclose)
-        sources = Sources(settings, etcd, known, cleanup)
+        sources = DiscoverySources(settings, etcd, known, cleanup)
     except (KubeconfigError, OSError) as error:
         child.cannot_boot(str(error))
     if node:
-        return await _start_node(child, roster, session, sources, etcd, known, cleanup)
+        return await _start_node(child, process_table, session, sources, etcd, known, cleanup)
     await _run(sources.feeds, cleanup)
-    coordinator = DiscoveringCoordinator(child, roster, session, sources)
+    coordinator = DiscoveringCoordinator(child, process_table, session, sources)
     coordinator.cleanup = cleanup
     return coordinator, _create_app(coordinator)
 
 
 async def _start_node(
     child: Child[CoordinatorSettings],
-    roster: ProcessTable,
+    process_table: ProcessTable,
     session: aiohttp.ClientSession,
-    sources: Sources,
+    sources: DiscoverySources,
     etcd: Etcd | None,
     known: LastKnown,
     cleanup: contextlib.AsyncExitStack,
 ) -> tuple[Coordinator, ASGIApp]:
     # Discovery alone needs none of these, nor cryptography.
     from coordinator.cluster.nodes.coordinator import NodeCoordinator
-    from coordinator.cluster.nodes.door import Door
     from coordinator.cluster.nodes.election import Election
-    from coordinator.cluster.nodes.routes import Forwarding, Nodes
+    from coordinator.cluster.nodes.peer_server import PeerServer
+    from coordinator.cluster.nodes.routes import ForwardToLeader, NodeRoutes
     from coordinator.cluster.nodes.tls import contexts
 
     settings, node = child.settings.cluster, child.settings.node
@@ -86,20 +86,20 @@ async def _start_node(
 
     cleanup.push_async_callback(leave)
     await _run([*sources.feeds, *election.feeds], cleanup)
-    coordinator = NodeCoordinator(child, roster, session, sources, election, client_tls)
+    coordinator = NodeCoordinator(child, process_table, session, sources, election, client_tls)
     coordinator.cleanup, coordinator.app = cleanup, (app := _create_app(coordinator))
-    app.router.routes += Nodes(coordinator).routes()
+    app.router.routes += NodeRoutes(coordinator).routes()
     if not settings.coordinator_url:
         try:
-            cleanup.callback((await Door(coordinator).open(server_tls)).close)
+            cleanup.callback((await PeerServer(coordinator).open(server_tls)).close)
         except OSError as error:
             cause = os.strerror(error.errno) if error.errno else error
             child.cannot_boot(f"cannot listen for other nodes on {host_port(node.address, node.link_port)}: {cause}")
     with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(_PATIENCE_SECONDS):
-            while coordinator.succession.undecided:  # noqa: ASYNC110
+        async with asyncio.timeout(_FIRST_ANSWER_SECONDS):
+            while coordinator.dialer.undecided:  # noqa: ASYNC110
                 await asyncio.sleep(0.02)
-    return coordinator, Forwarding(coordinator, app)
+    return coordinator, ForwardToLeader(coordinator, app)
 
 
 async def _run(feeds: Sequence[Feed], cleanup: contextlib.AsyncExitStack) -> None:
@@ -108,7 +108,7 @@ async def _run(feeds: Sequence[Feed], cleanup: contextlib.AsyncExitStack) -> Non
         task.add_done_callback(_exit_on_bug)
         cleanup.callback(task.cancel)
     with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(_PATIENCE_SECONDS):
+        async with asyncio.timeout(_FIRST_ANSWER_SECONDS):
             for feed in feeds:
                 await feed.tried.wait()
 

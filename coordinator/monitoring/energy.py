@@ -3,7 +3,7 @@
 import contextlib
 from pathlib import Path
 
-from coordinator.monitoring.odometer import Reading
+from coordinator.monitoring.persistent_counter import Reading
 
 POWERCAP = Path("/sys/class/powercap")
 

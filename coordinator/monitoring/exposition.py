@@ -9,7 +9,7 @@ from prometheus_client.exposition import generate_latest
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from coordinator.monitoring.processes import Usage
+from coordinator.monitoring.processes import ResourceUsage
 from coordinator.monitoring.status import Snapshot, Totals
 from ipc import metrics
 from ipc.workers import WorkerState
@@ -20,7 +20,7 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 def render(
     snapshot: Snapshot,
     totals: Totals,
-    usages: Sequence[Usage | None],
+    usages: Sequence[ResourceUsage | None],
     cpu_seconds: Mapping[str, float],
     joules: Mapping[str, float],
 ) -> bytes:
@@ -98,7 +98,7 @@ def _workers(snapshot: Snapshot) -> Iterator[Metric]:
 
 
 def _processes(
-    snapshot: Snapshot, usages: Sequence[Usage | None], cpu_seconds: Mapping[str, float]
+    snapshot: Snapshot, usages: Sequence[ResourceUsage | None], cpu_seconds: Mapping[str, float]
 ) -> Iterator[Metric]:
     names = ["role", "slot", "name"]
     ready = GaugeMetricFamily("fleet_process_ready", "1 when a slot has a ready process.", labels=names)
@@ -108,7 +108,7 @@ def _processes(
     memory = GaugeMetricFamily("fleet_process_resident_memory_bytes", "Their resident memory.", labels=names)
     # During a reload a slot has both its old process and its new one.
     slots: dict[tuple[str, ...], list[int]] = {}
-    processes = snapshot.roster.processes
+    processes = snapshot.process_table.processes
     for index, process in enumerate(processes):
         slots.setdefault((process.role, str(process.slot), process.name), []).append(index)
     for labels, indexes in slots.items():

@@ -9,12 +9,12 @@ import psutil
 from ipc.child import ProcessInfo
 
 
-class Usage(NamedTuple):
+class ResourceUsage(NamedTuple):
     cpu_seconds: float
     memory_bytes: int
 
 
-def measure(pid: int, with_descendants: bool = False) -> Usage | None:
+def measure(pid: int, with_descendants: bool = False) -> ResourceUsage | None:
     """None when the process has gone."""
     try:
         root = psutil.Process(pid)
@@ -22,17 +22,17 @@ def measure(pid: int, with_descendants: bool = False) -> Usage | None:
         for descendant in root.children(recursive=True) if with_descendants else ():
             with contextlib.suppress(psutil.Error):
                 cpu_seconds, memory_bytes = _usage(descendant)
-                usage = Usage(usage.cpu_seconds + cpu_seconds, usage.memory_bytes + memory_bytes)
+                usage = ResourceUsage(usage.cpu_seconds + cpu_seconds, usage.memory_bytes + memory_bytes)
     except psutil.Error:
         return None
     return usage
 
 
-def measure_all(processes: Sequence[ProcessInfo]) -> list[Usage | None]:
+def measure_all(processes: Sequence[ProcessInfo]) -> list[ResourceUsage | None]:
     """An engine does its work in processes of its own, so those count as it."""
     return [measure(process.pid, process.role == "engine") if process.pid else None for process in processes]
 
 
-def _usage(process: psutil.Process) -> Usage:
+def _usage(process: psutil.Process) -> ResourceUsage:
     times = process.cpu_times()
-    return Usage(sum(times[:4]), process.memory_info().rss)  # with the time of children that have ended
+    return ResourceUsage(sum(times[:4]), process.memory_info().rss)  # with the time of children that have ended

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from coordinator.core import Coordinator
-from coordinator.monitoring.processes import Usage
+from coordinator.monitoring.processes import ResourceUsage
 from ipc import metrics
 from ipc.child import FleetState, ProcessTable
 from ipc.counters import Series
@@ -29,7 +29,7 @@ _LATENCIES = {"first_token": metrics.FIRST_TOKEN_SECONDS, "inter_token": metrics
 @dataclass(frozen=True)
 class Snapshot:
     state: FleetState
-    roster: ProcessTable
+    process_table: ProcessTable
     workers: list[dict[str, Any]]
     models: list[str]
     queued: int
@@ -42,8 +42,8 @@ class Snapshot:
     def of(cls, coordinator: Coordinator) -> "Snapshot":
         return cls(
             coordinator.state,
-            coordinator.roster,
-            coordinator.workers_shown(),
+            coordinator.process_table,
+            coordinator.worker_entries(),
             list(coordinator.topology.model_cards),
             coordinator.queued(),
             coordinator.warnings(),
@@ -53,13 +53,13 @@ class Snapshot:
         )
 
 
-def status_document(snapshot: Snapshot, totals: Totals, usages: Sequence[Usage | None]) -> dict[str, Any]:
+def status_document(snapshot: Snapshot, totals: Totals, usages: Sequence[ResourceUsage | None]) -> dict[str, Any]:
     processes = []
-    for process, usage in zip(snapshot.roster.processes, usages, strict=True):
+    for process, usage in zip(snapshot.process_table.processes, usages, strict=True):
         entry = msgspec.structs.asdict(process)
         del entry["shard"]
         lag = totals.get((metrics.LOOP_LAG.name, (process.role, str(process.slot))), [None])[0]
-        measured = usage._asdict() if usage else dict.fromkeys(Usage._fields)
+        measured = usage._asdict() if usage else dict.fromkeys(ResourceUsage._fields)
         processes.append(entry | measured | {"loop_lag_seconds": lag})
     return {
         "ready": snapshot.state.ready,
@@ -72,7 +72,7 @@ def status_document(snapshot: Snapshot, totals: Totals, usages: Sequence[Usage |
         "warnings": snapshot.warnings,
         "processes": processes,
         "workers": snapshot.workers,
-        "recent_restarts": snapshot.roster.recent_restarts,
+        "recent_restarts": snapshot.process_table.recent_restarts,
         "totals": _traffic(totals),
         **({} if snapshot.cluster is None else {"cluster": snapshot.cluster}),
     }

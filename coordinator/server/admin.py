@@ -15,8 +15,8 @@ from starlette.routing import Route
 from coordinator.core import Coordinator
 from coordinator.server.bodies import read_body
 from coordinator.server.replies import json_reply
-from coordinator.workers.changes import ChangeError
-from coordinator.workers.declaration import ROLE_ALIASES, Declaration
+from coordinator.workers.declaration import ROLE_ALIASES, WorkerDeclaration
+from coordinator.workers.overrides import OverrideError
 from ipc.addresses import AddressError, parse_addresses
 from ipc.workers import WorkerSpec
 
@@ -24,7 +24,7 @@ from ipc.workers import WorkerSpec
 _Token = Annotated[str, Meta(pattern=r"\A[!-~]+\Z", max_length=8192)]
 
 
-class NewWorker(Declaration, kw_only=True, forbid_unknown_fields=True):
+class NewWorker(WorkerDeclaration, kw_only=True, forbid_unknown_fields=True):
     id: Annotated[str, Meta(pattern=r"\A[A-Za-z0-9][A-Za-z0-9._:@-]{0,127}\Z")] | None = None
     api_key: _Token | None = None
     forward_client_key: bool = False
@@ -32,9 +32,9 @@ class NewWorker(Declaration, kw_only=True, forbid_unknown_fields=True):
     internal_auth_key: str | None = None
 
 
-class Admin:
+class AdminRoutes:
     def __init__(self, coordinator: Coordinator) -> None:
-        self._coordinator, self._changes = coordinator, coordinator.changes
+        self._coordinator, self._changes = coordinator, coordinator.overrides
 
     def routes(self) -> list[Route]:
         # An id holds slashes when its engine's URL has a path prefix.
@@ -47,7 +47,7 @@ class Admin:
         ]
 
     async def _list(self, request: Request) -> Response:
-        return json_reply({"workers": self._coordinator.workers_shown()})
+        return json_reply({"workers": self._coordinator.worker_entries()})
 
     async def _add(self, request: Request) -> Response:
         try:
@@ -67,13 +67,13 @@ class Admin:
 
     def _change(self, change: Callable[[], list[str]], status: int = 200) -> Response:
         """Answers with the workers that it touched; a removed one as it last was."""
-        before = self._coordinator.workers_shown()
+        before = self._coordinator.worker_entries()
         try:
             ids = change()
-        except ChangeError as error:
+        except OverrideError as error:
             raise HTTPException(error.status, str(error)) from None
         self._coordinator.publish()
-        entries = {entry["id"]: entry for entry in (*before, *self._coordinator.workers_shown())}
+        entries = {entry["id"]: entry for entry in (*before, *self._coordinator.worker_entries())}
         return json_reply({"workers": [entries[name] for name in ids if name in entries]}, status)
 
     def _specs(self, new: NewWorker) -> list[WorkerSpec]:

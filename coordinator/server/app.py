@@ -6,14 +6,18 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from coordinator.core import Coordinator
-from coordinator.monitoring.views import Views
-from coordinator.server.admin import Admin
+from coordinator.monitoring.routes import MonitoringRoutes
+from coordinator.server.admin import AdminRoutes
 from coordinator.server.replies import json_reply
-from coordinator.server.reservations import Reservations
+from coordinator.server.reservations import ReservationRoutes
 
 
 def create_app(coordinator: Coordinator) -> Starlette:
-    routes = [*Reservations(coordinator).routes(), *Views(coordinator).routes(), *Admin(coordinator).routes()]
+    routes = [
+        *ReservationRoutes(coordinator).routes(),
+        *MonitoringRoutes(coordinator).routes(),
+        *AdminRoutes(coordinator).routes(),
+    ]
     app = Starlette(routes=routes, exception_handlers={HTTPException: _refusal})
     app.router.redirect_slashes = False
     return app

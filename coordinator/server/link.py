@@ -23,7 +23,7 @@ _OK, _FAILED = Outcome.OK, Outcome.FAILED
 log = logging.getLogger(__name__)
 
 
-class Link(asyncio.Protocol):
+class FrontendLink(asyncio.Protocol):
     def __init__(self, coordinator: "Coordinator") -> None:
         self._coordinator = coordinator
         self._router = coordinator.router
@@ -66,7 +66,7 @@ class Link(asyncio.Protocol):
         for batch in batches:
             for message in batch:
                 if type(message) is Select:
-                    if coordinator.holding:
+                    if coordinator.admission_paused:
                         self._postponed[message.req_id, message.role] = message
                     elif answer := router.select(session, message, now):
                         answers.append(answer)

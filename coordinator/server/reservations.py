@@ -58,7 +58,7 @@ class _Reservation(Struct):
     success: bool = True
 
 
-class Reservations:
+class ReservationRoutes:
     def __init__(self, coordinator: Coordinator) -> None:
         self._coordinator, self._router = coordinator, coordinator.router
         self._session = self._router.open(self._deliver, lease=LEASE_SECONDS)
@@ -91,8 +91,8 @@ class Reservations:
         if isinstance(answer, Refused):
             retry = {"retry-after": str(answer.retry_after)} if answer.retry_after else None
             raise HTTPException(503 if answer.reason == Refusal.NO_WORKER else 429, answer.message, retry)
-        member = self._coordinator.registry.members.get(answer.worker)
-        spec = member.worker.spec if member else None
+        record = self._coordinator.registry.records.get(answer.worker)
+        spec = record.worker.spec if record else None
         info = {
             "url": spec and (spec.url or self._proxy_url),
             "dp_rank": spec and spec.dp_rank,

@@ -4,15 +4,15 @@ from collections.abc import Collection, Mapping
 
 import msgspec
 
-from coordinator.workers.registry import Member
+from coordinator.workers.registry import WorkerRecord
 
 
-def model_cards(members: Collection[Member], previous: Mapping[str, bytes], unix_time: int) -> dict[str, bytes]:
+def model_cards(records: Collection[WorkerRecord], previous: Mapping[str, bytes], unix_time: int) -> dict[str, bytes]:
     """An engine's own entry where there is one, else a plain one that keeps its date."""
     listed: dict[str, bytes] = {}
-    for member in members:
-        for model in member.worker.models:
-            listed[model] = listed.get(model) or (member.engine.cards.get(model, b"") if member.engine else b"")
+    for record in records:
+        for model in record.worker.models:
+            listed[model] = listed.get(model) or (record.host.cards.get(model, b"") if record.host else b"")
     return {
         model: card
         or previous.get(model)

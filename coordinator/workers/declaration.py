@@ -11,7 +11,7 @@ ROLE_ALIASES: dict[str, Role] = {"prefill": "context", "decode": "generation"}
 _Model = Annotated[str, Meta(min_length=1, max_length=MAX_MODEL_NAME)]
 
 
-class Declaration(Struct, kw_only=True):
+class WorkerDeclaration(Struct, kw_only=True):
     """The fields of `WorkerSpec` that name no secret and no file."""
 
     url: Annotated[str, Meta(max_length=2048)]

@@ -2,21 +2,21 @@
 
 from collections.abc import Collection, Iterable, Mapping
 
-from coordinator.workers.registry import Member
+from coordinator.workers.registry import WorkerRecord
 from ipc.workers import Worker, WorkerSpec
 
 
-def any_arriving(members: Iterable[Member]) -> bool:
+def any_arriving(records: Iterable[WorkerRecord]) -> bool:
     """Some worker's models are not known yet. Its start time-out, or its first probe, bounds the wait."""
-    return any(m.process == "starting" or (m.engine and m.engine.running and not m.engine.probed) for m in members)
+    return any(m.process == "starting" or (m.host and m.host.running and not m.host.probed) for m in records)
 
 
-def irreplaceable(removed: Collection[WorkerSpec], members: Collection[Member]) -> tuple[WorkerSpec, ...]:
+def irreplaceable(removed: Collection[WorkerSpec], records: Collection[WorkerRecord]) -> tuple[WorkerSpec, ...]:
     """Those of `removed` that serve a model which no remaining worker does."""
     ids = {spec.id for spec in removed}
-    healthy = [member for member in members if member.worker.state == "healthy"]
-    covered = {job for member in healthy if member.declared_id not in ids for job in _jobs(member.worker)}
-    needed = {member.declared_id for member in healthy if not _jobs(member.worker) <= covered}
+    healthy = [record for record in records if record.worker.state == "healthy"]
+    covered = {job for record in healthy if record.declared_id not in ids for job in _jobs(record.worker)}
+    needed = {record.declared_id for record in healthy if not _jobs(record.worker) <= covered}
     return tuple(spec for spec in removed if spec.id in needed)
 
 

@@ -5,7 +5,7 @@
     starting --probe passes--> healthy --refused connection, or missed probes and no output--> unhealthy
                                   ^-------------------------- probe passes -----------------------'
 
-`Breaker` keeps out one worker whose engine is there while its requests keep failing.
+`CircuitBreaker` keeps out one worker whose engine is there while its requests keep failing.
 """
 
 from typing import Literal
@@ -14,13 +14,13 @@ PROBE_SECONDS = 1.0
 # An engine is taken for dead once it has missed this many probes in a row and shown no life for this long.
 MISSES = 2
 QUIET_SECONDS = 4.0
-_HASTY_PROBES = 40
+_FAST_PROBES = 40
 MIN_PROBE_TIMEOUT = 2.0
 MAX_PROBE_TIMEOUT = 25.0  # SGLang gives up on its own check after 20 s.
 
 FAILURES_TO_TRIP = 5
-FIRST_BENCH_SECONDS = 5.0
-MAX_BENCH_SECONDS = 60.0
+FIRST_EJECTION_SECONDS = 5.0
+MAX_EJECTION_SECONDS = 60.0
 
 
 class Liveness:
@@ -47,7 +47,7 @@ class Liveness:
     @property
     def probe_interval(self) -> float:
         """Short for a while after a miss, to settle the doubt and to see a quick return."""
-        return PROBE_SECONDS / 4 if 0 < self._misses <= _HASTY_PROBES else PROBE_SECONDS
+        return PROBE_SECONDS / 4 if 0 < self._misses <= _FAST_PROBES else PROBE_SECONDS
 
     def needs_probe(self, now: float) -> bool:
         """Recent output has already said all that a probe could."""
@@ -80,31 +80,31 @@ class Liveness:
         self._silent = False
 
 
-class Breaker:
+class CircuitBreaker:
     """After its time on the bench a worker is on trial: one more failure sends it back for twice as long."""
 
     def __init__(self) -> None:
-        self.benched_until: float | None = None
+        self.ejected_until: float | None = None
         self._failures = 0
-        self._bench_seconds = FIRST_BENCH_SECONDS
+        self._ejection_seconds = FIRST_EJECTION_SECONDS
 
     def succeeded(self) -> None:
-        self._failures, self._bench_seconds = 0, FIRST_BENCH_SECONDS
+        self._failures, self._ejection_seconds = 0, FIRST_EJECTION_SECONDS
 
     def failed(self, now: float) -> bool:
         """True when this failure benches the worker."""
-        if self.benched_until is not None:
+        if self.ejected_until is not None:
             return False
         self._failures += 1
         if self._failures < FAILURES_TO_TRIP:
             return False
-        self.benched_until = now + self._bench_seconds
-        self._bench_seconds = min(2 * self._bench_seconds, MAX_BENCH_SECONDS)
+        self.ejected_until = now + self._ejection_seconds
+        self._ejection_seconds = min(2 * self._ejection_seconds, MAX_EJECTION_SECONDS)
         return True
 
     def release(self, now: float) -> bool:
         """True when its time on the bench has just ended."""
-        if self.benched_until is None or now < self.benched_until:
+        if self.ejected_until is None or now < self.ejected_until:
             return False
-        self.benched_until = None
+        self.ejected_until = None
         return True

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 import msgspec
 
 from coordinator.workers.client import EngineClient, ProbeError
-from coordinator.workers.engine import Description
+from coordinator.workers.upstream_host import EngineDescription
 from ipc.addresses import Endpoint, host_port
 from ipc.workers import EngineFacts, EngineName, KvEventSource
 
@@ -53,7 +53,7 @@ async def list_models(client: EngineClient) -> dict[str, bytes]:
     raise ProbeError(f"GET /v1/models answered {status} and named no model; check the URL, or list its `models`")
 
 
-async def describe(client: EngineClient, cards: dict[str, bytes], with_events: bool) -> Description:
+async def describe(client: EngineClient, cards: dict[str, bytes], with_events: bool) -> EngineDescription:
     """Raises `ProbeError` only when the worker cannot be used without the missing answer."""
     return await _Inspection(client, with_events).describe(cards)
 
@@ -65,7 +65,7 @@ class _Inspection:
         self._answers: dict[str, dict[str, Any]] = {}
         self._complete = True
 
-    async def describe(self, cards: dict[str, bytes]) -> Description:
+    async def describe(self, cards: dict[str, bytes]) -> EngineDescription:
         name = self._spec.engine or await self._detect(cards)
         if name == "other" and self._spec.role != "any" and self._spec.dialect != "auto":
             name = self._spec.dialect
@@ -77,7 +77,7 @@ class _Inspection:
             found = await self._trtllm()
         else:
             version = (await self._ask("/props")).get("build_info") if name == "llamacpp" else None
-            found = Description(facts=EngineFacts(name=name, version=_text(version)))
+            found = EngineDescription(facts=EngineFacts(name=name, version=_text(version)))
         return msgspec.structs.replace(found, complete=self._complete)
 
     async def _ask(self, path: str) -> dict[str, Any]:
@@ -112,7 +112,7 @@ class _Inspection:
             return "vllm"
         return "other"
 
-    async def _vllm(self) -> Description:
+    async def _vllm(self) -> EngineDescription:
         spec, bootstrap_port, engine_ids = self._spec, self._spec.bootstrap_port, {}
         if spec.kv_connector == "mooncake" and spec.role == "context":
             bootstrap_port = bootstrap_port or _MOONCAKE_PORT
@@ -137,7 +137,7 @@ class _Inspection:
             dp_size=min(len(publishers) or await self._vllm_ranks(), MAX_RANKS) if spec.dp_aware else 1,
             bootstrap_port=bootstrap_port,
         )
-        return Description(facts=facts, engine_ids=engine_ids, event_sources=sources)
+        return EngineDescription(facts=facts, engine_ids=engine_ids, event_sources=sources)
 
     async def _vllm_ranks(self) -> int:
         """Only its metrics, which are labelled by rank, always tell how many ranks a vLLM server has."""
@@ -146,7 +146,7 @@ class _Inspection:
             raise ProbeError(f"GET /metrics answered {status}")
         return len(set(re.findall(rb'(?m)^vllm:num_requests_running\{[^\n]*?\bengine="(\d+)"', body))) or 1
 
-    async def _sglang(self) -> Description:
+    async def _sglang(self) -> EngineDescription:
         info = await self._settings()
         ranks = min((_count(info.get("dp_size")) or 1) * (_count(info.get("attn_dp_size")) or 1), MAX_RANKS)
         sources = {}
@@ -165,9 +165,9 @@ class _Inspection:
             dp_size=ranks,
             bootstrap_port=self._spec.bootstrap_port or _count(info.get("disaggregation_bootstrap_port")) or None,
         )
-        return Description(facts=facts, event_sources=sources)
+        return EngineDescription(facts=facts, event_sources=sources)
 
-    async def _trtllm(self) -> Description:
+    async def _trtllm(self) -> EngineDescription:
         info = await self._ask("/server_info")
         params = info.get("disaggregated_params")
         facts = EngineFacts(
@@ -176,7 +176,7 @@ class _Inspection:
             transfer_params=params if isinstance(params, dict) and _travels(params) else {},
         )
         source = KvEventSource(transport="trtllm", block_size=_count(info.get("tokens_per_block")))
-        return Description(facts=facts, event_sources={0: source})
+        return EngineDescription(facts=facts, event_sources={0: source})
 
     def _dialable(self, endpoint: object) -> str:
         """The address that we dial for one that the engine binds; empty when there is none."""

@@ -8,10 +8,10 @@ import time
 import aiohttp
 
 from coordinator.workers.client import EngineClient, ProbeError, RefusedError, SilenceError, is_final
-from coordinator.workers.engine import Engine
 from coordinator.workers.health import MAX_PROBE_TIMEOUT, MIN_PROBE_TIMEOUT
 from coordinator.workers.inspection import describe, list_models
 from coordinator.workers.registry import Registry
+from coordinator.workers.upstream_host import UpstreamHost
 
 REFRESH_SECONDS = 10.0  # Adapters come and go in a running engine's list of models.
 _MIN_PAUSE_SECONDS = 0.1
@@ -27,82 +27,82 @@ class Prober:
     def __init__(self, session: aiohttp.ClientSession, registry: Registry) -> None:
         self._session = session
         self._registry = registry
-        self._watches: dict[Engine, _Watch] = {}
+        self._watches: dict[UpstreamHost, _ProbeTask] = {}
         self.tokenized_models: frozenset[str] = frozenset()
 
     def follow(self) -> None:
         """Starts and stops tasks so that there is one for each running engine."""
-        wanted = {engine for engine in self._registry.engines.values() if engine.running}
-        for engine in self._watches.keys() - wanted:
-            self._watches.pop(engine).task.cancel()
-        for engine in wanted - self._watches.keys():
-            self._watches[engine] = _Watch(self, self._session, self._registry, engine)
+        wanted = {host for host in self._registry.hosts.values() if host.running}
+        for host in self._watches.keys() - wanted:
+            self._watches.pop(host).task.cancel()
+        for host in wanted - self._watches.keys():
+            self._watches[host] = _ProbeTask(self, self._session, self._registry, host)
 
-    def hurry(self, engine: Engine) -> None:
-        if watch := self._watches.get(engine):
-            watch.hurried.set()
+    def probe_now(self, host: UpstreamHost) -> None:
+        if watch := self._watches.get(host):
+            watch.requested.set()
 
     def close(self) -> None:
         while self._watches:
             self._watches.popitem()[1].task.cancel()
 
 
-class _Watch:
-    def __init__(self, prober: Prober, session: aiohttp.ClientSession, registry: Registry, engine: Engine) -> None:
-        self._prober, self._session, self._registry, self._engine = prober, session, registry, engine
-        self._client = EngineClient(session, engine.spec)
-        self._health_path = engine.spec.health_path or "/health"
+class _ProbeTask:
+    def __init__(self, prober: Prober, session: aiohttp.ClientSession, registry: Registry, host: UpstreamHost) -> None:
+        self._prober, self._session, self._registry, self._host = prober, session, registry, host
+        self._client = EngineClient(session, host.spec)
+        self._health_path = host.spec.health_path or "/health"
         self._refresh_at = 0.0
         self._described: object = None  # what the engine's description was made for
-        self.hurried = asyncio.Event()
+        self.requested = asyncio.Event()
         self.task = asyncio.create_task(self._run())
 
     async def _run(self) -> None:
-        engine = self._engine
+        host = self._host
         while True:
-            hurried = self.hurried.is_set()
-            self.hurried.clear()
+            requested = self.requested.is_set()
+            self.requested.clear()
             now = time.monotonic()
-            if hurried or engine.liveness.needs_probe(now) or now >= self._refresh_at:
+            if requested or host.liveness.needs_probe(now) or now >= self._refresh_at:
                 await self._check()
-                self._registry.probed(engine)
-            stretch = min(max(len(self._registry.engines) / _ENGINES_AT_FULL_PACE, 1), _MAX_STRETCH)
+                self._registry.probed(host)
+            stretch = min(max(len(self._registry.hosts) / _ENGINES_AT_FULL_PACE, 1), _MAX_STRETCH)
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(engine.liveness.probe_interval * stretch):
-                    await self.hurried.wait()
+                async with asyncio.timeout(host.liveness.probe_interval * stretch):
+                    await self.requested.wait()
                 await asyncio.sleep(_MIN_PAUSE_SECONDS)
 
     async def _check(self) -> None:
-        engine = self._engine
-        if self._client.spec != engine.spec:
-            self._client = EngineClient(self._session, engine.spec)
-            self._health_path, self._refresh_at = engine.spec.health_path or "/health", 0.0
+        host = self._host
+        if self._client.spec != host.spec:
+            self._client = EngineClient(self._session, host.spec)
+            self._health_path, self._refresh_at = host.spec.health_path or "/health", 0.0
         try:
             latency = await self._probe()
-            if engine.liveness.state != "healthy":
+            if host.liveness.state != "healthy":
                 self._described = None  # Another program may have come up at this address.
                 await self._inspect()
-            engine.liveness.probe_passed(latency, time.monotonic())
+            host.liveness.probe_passed(latency, time.monotonic())
             if time.monotonic() >= self._refresh_at:
                 with contextlib.suppress(ProbeError):  # It serves, and what we knew of it still stands.
                     await self._inspect()
         except RefusedError as error:
-            engine.liveness.refused(str(error))
+            host.liveness.refused(str(error))
         except ProbeError as error:
-            engine.liveness.probe_missed(str(error), time.monotonic(), isinstance(error, SilenceError))
+            host.liveness.probe_missed(str(error), time.monotonic(), isinstance(error, SilenceError))
         except Exception as error:  # One engine's odd answer must not end its probing.
-            log.exception("probing %s failed", engine.spec.url)
-            engine.liveness.probe_missed(f"probing failed: {error!r}", time.monotonic())
+            log.exception("probing %s failed", host.spec.url)
+            host.liveness.probe_missed(f"probing failed: {error!r}", time.monotonic())
             await asyncio.sleep(REFRESH_SECONDS)
 
     async def _probe(self) -> float:
         """Returns how long the answer took. Any answer below 500 shows life."""
         started, path = time.monotonic(), self._health_path
-        if self._engine.description.facts.name == "sglang":
+        if self._host.description.facts.name == "sglang":
             status = await self._await_generation(path)
         else:
-            status, _ = await self._client.get(path, self._engine.liveness.probe_timeout)
-        if status >= 300 and is_final(status) and path == "/health" and not self._engine.spec.health_path:
+            status, _ = await self._client.get(path, self._host.liveness.probe_timeout)
+        if status >= 300 and is_final(status) and path == "/health" and not self._host.spec.health_path:
             # That may have been a proxy's answer, so ask for something that only the engine has.
             self._health_path = "/v1/models"
             return await self._probe()
@@ -122,20 +122,20 @@ class _Watch:
                 check.exception()  # Seen, so that it is not logged.
 
     async def _inspect(self) -> None:
-        engine = self._engine
+        host = self._host
         self._refresh_at = time.monotonic() + REFRESH_SECONDS
         try:
             cards = await list_models(self._client)
         except ProbeError:
-            if not engine.spec.models and not engine.cards:
+            if not host.spec.models and not host.cards:
                 raise
-            cards = engine.cards
-        with_events = not self._prober.tokenized_models.isdisjoint(engine.spec.models or cards)
+            cards = host.cards
+        with_events = not self._prober.tokenized_models.isdisjoint(host.spec.models or cards)
         wanted = self._client.spec, with_events
-        if self._described != wanted or not engine.description.complete:
+        if self._described != wanted or not host.description.complete:
             found = await describe(self._client, cards, with_events)
-            if found.complete or engine.description.facts.name == "other":
-                engine.description = found
+            if found.complete or host.description.facts.name == "other":
+                host.description = found
         # vLLM stamps its entries anew on every call, which is no reason to send frontends a new topology.
-        engine.cards = cards if self._described is None else {n: engine.cards.get(n, c) for n, c in cards.items()}
+        host.cards = cards if self._described is None else {n: host.cards.get(n, c) for n, c in cards.items()}
         self._described = wanted

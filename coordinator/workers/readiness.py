@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from coordinator.workers.registry import Member
+from coordinator.workers.registry import WorkerRecord
 from ipc.workers import Worker
 
 _DIALECTS = ("vllm", "sglang", "trtllm")
@@ -25,8 +25,8 @@ def _can_hand_off(worker: Worker) -> bool:
     return worker.spec.kind == "generator" or _dialect(worker) in _DIALECTS
 
 
-def assess(members: Collection[Member]) -> Readiness:
-    healthy = [member.worker for member in members if member.worker.state == "healthy"]
+def assess(records: Collection[WorkerRecord]) -> Readiness:
+    healthy = [record.worker for record in records if record.worker.state == "healthy"]
     problems = [
         f"cannot tell which engine {worker.spec.id} is; set --dialect to vllm, sglang or trtllm"
         for worker in healthy
@@ -45,14 +45,14 @@ def assess(members: Collection[Member]) -> Readiness:
                 (stranded if needs_prefill and model not in prefilled else served).add(model)
     problems += [f"{model} has no healthy prefill worker, and SGLang needs one" for model in sorted(stranded - served)]
     if served:
-        return Readiness(True, f"{len(healthy)} of {len(members)} workers healthy", tuple(problems))
-    return Readiness(False, problems[0] if problems else _missing(members), tuple(problems))
+        return Readiness(True, f"{len(healthy)} of {len(records)} workers healthy", tuple(problems))
+    return Readiness(False, problems[0] if problems else _missing(records), tuple(problems))
 
 
-def _missing(members: Collection[Member]) -> str:
-    serving = [member for member in members if member.worker.spec.role != "context"]
+def _missing(records: Collection[WorkerRecord]) -> str:
+    serving = [record for record in records if record.worker.spec.role != "context"]
     if not serving:
-        return "no decode worker is registered" if members else "no worker is registered"
+        return "no decode worker is registered" if records else "no worker is registered"
     states = ", ".join(f"{count} {state}" for state, count in Counter(m.worker.state for m in serving).items())
-    causes = (f"; {member.worker.spec.id}: {member.detail}" for member in serving if member.detail)
+    causes = (f"; {record.worker.spec.id}: {record.detail}" for record in serving if record.detail)
     return f"no worker can serve ({states}){next(causes, '')}"

@@ -6,30 +6,34 @@ from typing import Any
 
 import aiohttp
 
-from coordinator.cluster.discovery.found import Found
-from coordinator.cluster.discovery.sources import Sources
+from coordinator.cluster.discovery.result import DiscoveryResult
+from coordinator.cluster.discovery.sources import DiscoverySources
 from coordinator.core import Coordinator
 from ipc.addresses import Address
 from ipc.child import Child, ProcessTable
 from ipc.settings.coordinator import CoordinatorSettings
 from ipc.workers import Role
 
-_MAX_COMPLAINTS = 20
+_MAX_WARNINGS = 20
 
 log = logging.getLogger(__name__)
 
 
 class DiscoveringCoordinator(Coordinator):
     def __init__(
-        self, child: Child[CoordinatorSettings], roster: ProcessTable, session: aiohttp.ClientSession, sources: Sources
+        self,
+        child: Child[CoordinatorSettings],
+        process_table: ProcessTable,
+        session: aiohttp.ClientSession,
+        sources: DiscoverySources,
     ) -> None:
         self.sources = sources
         self.cleanup = contextlib.AsyncExitStack()
         self._found_anew = True
-        self._complaints: list[str] = []
+        self._entry_warnings: list[str] = []
         self._logged: list[str] = []
-        self._registered_by_nodes: dict[int, Found] = {}
-        super().__init__(child, roster, session)
+        self._registered_by_nodes: dict[int, DiscoveryResult] = {}
+        super().__init__(child, process_table, session)
         sources.on_change = self.rediscover
 
     def rediscover(self) -> None:
@@ -41,7 +45,7 @@ class DiscoveringCoordinator(Coordinator):
         self.rediscover()
 
     def publish(self) -> None:
-        if self._found_anew and not self._retired:
+        if self._found_anew and not self._shut_down:
             self._found_anew = False
             self._declare_found()
         super().publish()
@@ -75,28 +79,28 @@ class DiscoveringCoordinator(Coordinator):
         by_source, self._registered_by_nodes = self.sources.found(self.settings)
         for name, found in by_source.items():
             self._declare_source(name, found)
-        self._complaints = [text for found in by_source.values() for text in found.complaints][:_MAX_COMPLAINTS]
+        self._entry_warnings = [text for found in by_source.values() for text in found.warnings][:_MAX_WARNINGS]
 
-    def _declare_source(self, name: str, found: Found) -> None:
+    def _declare_source(self, name: str, found: DiscoveryResult) -> None:
         self._declare(name, tuple(found.workers), ProcessTable(worker_states=found.states))
 
     def _cluster_warnings(self) -> list[str]:
         outages = self._outages().items()
         stale = [f"{system} is unavailable ({cause}); serving on what was last known" for system, cause in outages]
-        return [*stale, *self._complaints]
+        return [*stale, *self._entry_warnings]
 
     def _outages(self) -> dict[str, str]:
         return self.sources.problems()
 
     def _healthy(self, role: Role) -> list[str]:
         """Servers, not DP ranks."""
-        specs = (member.worker.spec for member in self.registry.members.values() if member.worker.state == "healthy")
+        specs = (record.worker.spec for record in self.registry.records.values() if record.worker.state == "healthy")
         names = (Address(spec.url).name if spec.kind == "http" else spec.id for spec in specs if spec.role == role)
         return list(dict.fromkeys(names))
 
-    def _obstacle(self, now: float) -> str:
-        if obstacle := super()._obstacle(now):
-            return obstacle
+    def not_ready_reason(self, now: float) -> str:
+        if reason := super().not_ready_reason(now):
+            return reason
         cluster = self.settings.cluster
         floors: dict[str, tuple[Role, int]] = {
             "prefill": ("context", cluster.min_prefill),

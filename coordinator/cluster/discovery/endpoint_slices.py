@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from coordinator.cluster.discovery.found import Found
+from coordinator.cluster.discovery.result import DiscoveryResult
 from ipc.addresses import Address, host_port
 from ipc.child import ProcessState
 from ipc.workers import WorkerSpec
@@ -35,22 +35,22 @@ class _Port(Struct, rename="camel"):
     app_protocol: str | None = None
 
 
-class Slice(Struct, rename="camel"):
+class EndpointSlice(Struct, rename="camel"):
     metadata: Metadata = field(default_factory=Metadata)
     address_type: str = ""
     endpoints: list[_Endpoint] | None = None
     ports: list[_Port] | None = None
 
 
-def read_slices(slices: Iterable[Slice], port_name: str, template: WorkerSpec) -> Found:
-    found, workers = Found(), dict[str, WorkerSpec]()
+def read_slices(slices: Iterable[EndpointSlice], port_name: str, template: WorkerSpec) -> DiscoveryResult:
+    found, workers = DiscoveryResult(), dict[str, WorkerSpec]()
     # A pod is in two slices of a dual-stack Service, and for a moment whenever it moves between slices.
     for one in sorted(slices, key=lambda one: (one.address_type != "IPv4", one.metadata.name)):
         ports = one.ports or []
         port = ports[0] if len(ports) == 1 else next((port for port in ports if port.name == port_name), None)
         if port is None or port.port is None:
             if one.endpoints:
-                found.complaints.append(
+                found.warnings.append(
                     f"the EndpointSlice {one.metadata.name} has no port named {port_name}; "
                     "set cluster.kubernetes_port_name"
                 )

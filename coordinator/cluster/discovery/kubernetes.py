@@ -9,7 +9,7 @@ import aiohttp
 import msgspec
 from msgspec import Struct
 
-from coordinator.cluster.discovery.endpoint_slices import Metadata, Slice
+from coordinator.cluster.discovery.endpoint_slices import EndpointSlice, Metadata
 from coordinator.cluster.discovery.kubeconfig import ApiAccess
 from coordinator.cluster.http import FAILURES, describe, read_all, read_lines
 from coordinator.cluster.last_known import LastKnown
@@ -21,12 +21,12 @@ _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 0.25, 8.0
 
 class _Listing(Struct):
     metadata: Metadata
-    items: list[Slice] | None = None
+    items: list[EndpointSlice] | None = None
 
 
 class _Event(Struct):
     type: str
-    object: Slice  # With the type ERROR it is a Status, of which we need nothing.
+    object: EndpointSlice  # With the type ERROR it is a Status, of which we need nothing.
 
 
 class _Status(Struct):
@@ -45,8 +45,8 @@ class SliceWatch:
         self._session, self._access, self._selector = session, access, selector
         self._known, self._on_change = known, on_change
         self._url = f"{access.server}/apis/discovery.k8s.io/v1/namespaces/{access.namespace}/endpointslices"
-        self._memo = f"{self._url}?{selector}"
-        self.slices = known.get(self._memo, dict[str, Slice]) or {}
+        self._cache_key = f"{self._url}?{selector}"
+        self.slices = known.get(self._cache_key, dict[str, EndpointSlice]) or {}
         self.problem = ""
         self.tried = asyncio.Event()
 
@@ -107,6 +107,6 @@ class SliceWatch:
 
     def _report(self, problem: str) -> None:
         self.problem = problem
-        self._known.put(self._memo, self.slices)
+        self._known.put(self._cache_key, self.slices)
         self._on_change()
         self.tried.set()

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from coordinator.cluster.discovery.found import Found
+from coordinator.cluster.discovery.result import DiscoveryResult
 from ipc.addresses import Address, host_port, parse_addresses
 from ipc.settings.cluster import ClusterSettings
 from ipc.workers import Role, WorkerSpec
@@ -16,7 +16,7 @@ from ipc.workers import Role, WorkerSpec
 _ROLES: dict[int, Role] = {0: "context", 1: "generation"}  # Its other roles take no completions.
 
 
-class Record(Struct, frozen=True):
+class TrtllmWorker(Struct, frozen=True):
     worker_id: str
     host: str
     port: int
@@ -27,22 +27,22 @@ def prefix(settings: ClusterSettings) -> str:
     return f"/trtllm-disagg/{settings.name if settings.trtllm_name is None else settings.trtllm_name}/workers/"
 
 
-class Records:
+class TrtllmWorkers:
     def __init__(self, values: Iterable[tuple[str, bytes]]) -> None:
         """`values` are the keys and their values, the oldest first."""
-        self._records: dict[Address, Record] = {}
-        self._complaints: list[str] = []
+        self._records: dict[Address, TrtllmWorker] = {}
+        self._entry_warnings: list[str] = []
         for key, value in values:
             try:
-                record = msgspec.json.decode(value, type=Record)
+                record = msgspec.json.decode(value, type=TrtllmWorker)
                 (address,) = parse_addresses(host_port(record.host.strip("[]"), record.port))
             except (ValueError, RecursionError) as error:
-                self._complaints.append(f"the TensorRT-LLM worker {key[:200]!r} is ignored: {str(error)[:200]}")
+                self._entry_warnings.append(f"the TensorRT-LLM worker {key[:200]!r} is ignored: {str(error)[:200]}")
             else:
                 # A restarted worker has a new key. It replaces the old one now, and outlives its expiry.
                 self._records[address] = record
 
-    def found(self, template: WorkerSpec, settings: ClusterSettings) -> Found:
+    def found(self, template: WorkerSpec, settings: ClusterSettings) -> DiscoveryResult:
         template = replace(
             template,
             engine="trtllm",
@@ -55,7 +55,7 @@ class Records:
             for at, record in self._records.items()
             if (role := _ROLES.get(record.role))
         ]
-        return Found(workers, complaints=self._complaints)
+        return DiscoveryResult(workers, warnings=self._entry_warnings)
 
     def of_role(self, role: Role) -> list[dict[str, Any]]:
         return [asdict(record) for record in self._records.values() if _ROLES.get(record.role) == role]

@@ -35,7 +35,7 @@ class KeyValue(Struct, frozen=True):
     lease: int = 0
 
 
-class Event(Struct):
+class WatchEvent(Struct):
     kv: KeyValue
     type: str = "PUT"
 
@@ -49,7 +49,7 @@ class _Result(Struct, rename={"id": "ID", "ttl": "TTL"}):
 
     header: _Header = field(default_factory=_Header)
     kvs: list[KeyValue] = []
-    events: list[Event] = []
+    events: list[WatchEvent] = []
     canceled: bool = False
     cancel_reason: str = ""
     succeeded: bool = False
@@ -130,7 +130,7 @@ class Etcd:
     async def revoke(self, lease: int) -> None:
         await self._call("lease/revoke", {"ID": str(lease)})
 
-    async def watch(self, prefix: str, after: int) -> AsyncGenerator[Sequence[Event]]:
+    async def watch(self, prefix: str, after: int) -> AsyncGenerator[Sequence[WatchEvent]]:
         """Ends when it may have missed something, as after a compaction; the caller then lists again."""
         url = self._url
 

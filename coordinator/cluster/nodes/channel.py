@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import cast
 
 from coordinator.cluster.http import describe
-from coordinator.cluster.nodes.messages import Beat, Message, Turned, Welcome
+from coordinator.cluster.nodes.messages import Message, NodeHeartbeat, Rejected, Welcome
 from ipc.addresses import Endpoint
 from ipc.wire import FrameReader, WireError, frame
 
@@ -19,13 +19,13 @@ _MAX_UNSENT_BYTES = 64 * 2**20
 
 
 class JoinError(Exception):
-    def __init__(self, reason: str, lasting: bool = False, id_taken: bool = False) -> None:
+    def __init__(self, reason: str, permanent: bool = False, id_taken: bool = False) -> None:
         super().__init__(reason)
-        self.lasting, self.id_taken = lasting, id_taken
+        self.permanent, self.id_taken = permanent, id_taken
 
 
-class Channel(asyncio.Protocol):
-    def __init__(self, on_connect: Callable[["Channel"], None] | None = None) -> None:
+class NodeChannel(asyncio.Protocol):
+    def __init__(self, on_connect: Callable[["NodeChannel"], None] | None = None) -> None:
         self._on_connect = on_connect
         self._loop = asyncio.get_running_loop()
         self._reader = FrameReader[list[Message]](list[Message])
@@ -36,7 +36,7 @@ class Channel(asyncio.Protocol):
         self._news = asyncio.Event()
         self._missed = 0
         self._transport: asyncio.Transport | None = None
-        self.peer = ""  # its IP address
+        self.peer_address = ""  # its IP address
         self.closed = ""  # why
 
     async def first(self) -> Message:
@@ -78,7 +78,7 @@ class Channel(asyncio.Protocol):
         self._transport = cast(asyncio.Transport, transport)
         self._transport.set_write_buffer_limits(_MAX_UNSENT_BYTES)
         self._timer = self._loop.call_later(BEAT_SECONDS, self._beat)
-        self.peer = (transport.get_extra_info("peername") or ("",))[0]
+        self.peer_address = (transport.get_extra_info("peername") or ("",))[0]
         if self._on_connect:
             self._on_connect(self)
 
@@ -91,7 +91,7 @@ class Channel(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         self._missed = 0
         try:
-            self._inbox += (m for batch in self._reader.feed(data) for m in batch if type(m) is not Beat)
+            self._inbox += (m for batch in self._reader.feed(data) for m in batch if type(m) is not NodeHeartbeat)
         except WireError as error:
             self.close(f"it sent a bad frame: {error}")
         if self._inbox:
@@ -116,26 +116,26 @@ class Channel(asyncio.Protocol):
         if self._missed > _MISSED_BEATS:
             self.close("it has gone silent")
         else:
-            self.send(Beat())
+            self.send(NodeHeartbeat())
 
 
-async def call(url: str, tls: ssl.SSLContext, greeting: Message) -> tuple[Channel, Welcome]:
+async def call(url: str, tls: ssl.SSLContext, greeting: Message) -> tuple[NodeChannel, Welcome]:
     """Raises `JoinError`."""
-    endpoint, channel = Endpoint.of(url), Channel()
+    endpoint, channel = Endpoint.of(url), NodeChannel()
     try:
         async with asyncio.timeout(_DIAL_SECONDS):
             await asyncio.get_running_loop().create_connection(lambda: channel, endpoint.host, endpoint.port, ssl=tls)
         channel.send(greeting)
         if isinstance(answer := await channel.first(), Welcome):
             return channel, answer
-        turned = answer if isinstance(answer, Turned) else Turned("it did not answer as a coordinator does")
-        raise JoinError(turned.reason, turned.lasting, turned.id_taken)
+        turned = answer if isinstance(answer, Rejected) else Rejected("it did not answer as a coordinator does")
+        raise JoinError(turned.reason, turned.permanent, turned.id_taken)
     except BaseException as error:
         channel.close()
         if isinstance(error, ssl.SSLCertVerificationError):
-            raise JoinError("it has another cluster secret or name", lasting=True) from None
+            raise JoinError("it has another cluster secret or name", permanent=True) from None
         if isinstance(error, ssl.SSLError) and error.reason == "WRONG_VERSION_NUMBER":
-            raise JoinError("that is not its `cluster.port`", lasting=True) from None
+            raise JoinError("that is not its `cluster.port`", permanent=True) from None
         if isinstance(error, OSError):
             raise JoinError(describe(error)) from None
         raise

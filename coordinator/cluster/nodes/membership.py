@@ -1,4 +1,4 @@
-"""Keeps this node's keys in etcd, all under one lease: its place in the line, and the workers that it runs.
+"""Keeps this node's keys in etcd, all under one lease: its place in the election order, and the workers that it runs.
 
 A coordinator that restarts moves the keys to its own lease, so the old one's expiry removes nothing.
 """
@@ -12,7 +12,7 @@ import msgspec
 from coordinator.cluster.etcd.client import Etcd, EtcdError, delete, put
 from coordinator.cluster.etcd.mirror import RETRY_SECONDS
 from coordinator.cluster.nodes.claims import Claim, EtcdClaims, holds, node_name
-from coordinator.cluster.nodes.line import Place
+from coordinator.cluster.nodes.election_order import Peer
 from ipc.settings.cluster import ClusterSettings
 
 _STEPS_AT_ONCE = 100  # etcd takes 128 to a transaction.
@@ -21,25 +21,25 @@ _LEAVE_SECONDS = 1
 
 class Membership:
     def __init__(
-        self, etcd: Etcd, settings: ClusterSettings, place: Place, claim: Claim, on_change: Callable[[], None]
+        self, etcd: Etcd, settings: ClusterSettings, peer: Peer, claim: Claim, on_change: Callable[[], None]
     ) -> None:
-        self._etcd, self._settings, self._place, self._claim = etcd, settings, place, claim
+        self._etcd, self._settings, self._peer, self._claim = etcd, settings, peer, claim
         self._on_change = on_change
         self._root = f"/fleet/{settings.name}/"
-        self._place_key = f"{self._root}coordinators/{place.node}"
+        self._election_key = f"{self._root}coordinators/{peer.node}"
         self._workers: dict[str, bytes] | None = None  # None: leave them as our predecessor did
-        self._standing = True
-        self._placed = False  # under the present lease
+        self._is_candidate = True
+        self._election_key_written = False  # under the present lease
         self._lease = 0
         self._changed = asyncio.Event()
         self.problem = ""
         self.id_taken = False
         self.tried = asyncio.Event()
 
-    def offer(self, workers: dict[str, bytes], standing: bool) -> None:
-        """`workers` are registrations by worker id. A node that is not `standing` gives up its place."""
-        if (workers, standing) != (self._workers, self._standing):
-            self._workers, self._standing = workers, standing
+    def offer(self, workers: dict[str, bytes], is_candidate: bool) -> None:
+        """`workers` are registrations by worker id. A node that is not `is_candidate` gives up its place."""
+        if (workers, is_candidate) != (self._workers, self._is_candidate):
+            self._workers, self._is_candidate = workers, is_candidate
             self._changed.set()
 
     async def run(self) -> None:
@@ -66,30 +66,30 @@ class Membership:
     async def _renew(self) -> None:
         etcd = self._etcd
         if not (self._lease and await etcd.renew(self._lease)):
-            self._lease, self._placed = 0, False
+            self._lease, self._election_key_written = 0, False
             # With no lease, an operator was free to release our id.
-            if not await holds(EtcdClaims(etcd, self._settings.name), self._place.node, self._claim):
+            if not await holds(EtcdClaims(etcd, self._settings.name), self._peer.node, self._claim):
                 self.id_taken = True
                 return
             self._lease = await etcd.grant(self._settings.lease_seconds)
-        place = msgspec.json.encode(self._place)
+        peer = msgspec.json.encode(self._peer)
         wanted = {f"{self._root}workers/{name}": value for name, value in (self._workers or {}).items()}
-        wanted |= {self._place_key: place} if self._standing else {}
-        folder = f"{self._root}workers/{node_name(self._place.node)}/"
+        wanted |= {self._election_key: peer} if self._is_candidate else {}
+        folder = f"{self._root}workers/{node_name(self._peer.node)}/"
         workers = () if self._workers is None else (await etcd.list(folder))[1]
-        _, places = await etcd.list(self._place_key)
-        ours = (*workers, *(entry for entry in places if entry.key == self._place_key.encode()))
+        _, peers = await etcd.list(self._election_key)
+        ours = (*workers, *(entry for entry in peers if entry.key == self._election_key.encode()))
         present = {entry.key.decode(errors="replace"): entry for entry in ours}
-        if (before := present.get(self._place_key)) and before.value != place:
-            if self._placed:  # Another fleet has started with a clone of our claim.
+        if (before := present.get(self._election_key)) and before.value != peer:
+            if self._election_key_written:  # Another fleet has started with a clone of our claim.
                 self.id_taken = True
                 return
             # An earlier run of this fleet left it. This one knows less than the standbys, so it goes last.
-            await etcd.transact([delete(self._place_key)])
+            await etcd.transact([delete(self._election_key)])
         steps = [delete(key) for key in present.keys() - wanted.keys()]
         for key, value in wanted.items():
             if key not in present or (present[key].value, present[key].lease) != (value, self._lease):
                 steps.append(put(key, value, self._lease))
         for start in range(0, len(steps), _STEPS_AT_ONCE):
             await etcd.transact(steps[start : start + _STEPS_AT_ONCE])
-        self._placed = True
+        self._election_key_written = True

@@ -1,11 +1,11 @@
 """What coordinators say to each other. A frame is the list of one event-loop turn's messages."""
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from coordinator.cache_events.events import Event
 from coordinator.cluster.nodes.claims import Claim
-from coordinator.cluster.nodes.line import Place
-from coordinator.workers.changes import Changes
+from coordinator.cluster.nodes.election_order import Peer
+from coordinator.workers.overrides import Overrides
 from ipc.child import ProcessState
 from ipc.wire import WIRE_VERSION
 from ipc.workers import Topology, WorkerSpec
@@ -15,7 +15,7 @@ class _Message(Struct, tag=True):
     pass
 
 
-class Report(_Message):
+class NodeState(_Message, tag="Report"):
     """What a node has to offer, with the engines' keys, which etcd never sees."""
 
     node: int
@@ -28,16 +28,16 @@ class Report(_Message):
 
 
 class Hello(_Message):
-    """Opens a link. Answered by `Welcome` or `Turned`."""
+    """Opens a link. Answered by `Welcome` or `Rejected`."""
 
-    report: Report
+    report: NodeState
     claim: Claim
     by_etcd: bool
     wire_version: int = WIRE_VERSION
 
 
-class AskForId(_Message):
-    """Instead of `Hello`, from a node that is starting. Answered by `Welcome`, with its id, or `Turned`."""
+class IdRequest(_Message, tag="AskForId"):
+    """Instead of `Hello`, from a node that is starting. Answered by `Welcome`, with its id, or `Rejected`."""
 
     claim: Claim
     wanted: int | None
@@ -47,31 +47,31 @@ class Welcome(_Message):
     node: int
 
 
-class Turned(_Message):
+class Rejected(_Message, tag="Turned"):
     reason: str
-    lasting: bool = False  # Asking again will not help.
+    permanent: bool = field(default=False, name="lasting")  # Asking again will not help.
     id_taken: bool = False
 
 
-class Beat(_Message):
+class NodeHeartbeat(_Message, tag="Beat"):
     pass
 
 
-class Outvoted(_Message):
-    """A follower's last word to a leader that has left the line, and may be unable to see that in etcd."""
+class StepDown(_Message, tag="Outvoted"):
+    """A follower's last word to a leader that has left the order, and may be unable to see that in etcd."""
 
-    line: list[Place]
+    order: list[Peer] = field(name="line")
 
 
-class Overview(_Message):
+class ClusterState(_Message, tag="Overview"):
     """All that a standby needs in order to take over."""
 
-    reports: tuple[Report, ...]
+    reports: tuple[NodeState, ...]
     linked: tuple[int, ...]
-    changes: Changes
+    changes: Overrides
 
 
-class Decided(_Message):
+class TopologyUpdate(_Message, tag="Decided"):
     topology: Topology
 
 
@@ -81,23 +81,23 @@ class Drained(_Message):
     workers: tuple[str, ...]
 
 
-class Opened(_Message):
-    """A frontend has linked to the follower. `Relayed` then carries that link's bytes, both ways."""
+class LinkOpened(_Message, tag="Opened"):
+    """A frontend has linked to the follower. `LinkData` then carries that link's bytes, both ways."""
 
     link: int
     pid: int
 
 
-class Relayed(_Message):
+class LinkData(_Message, tag="Relayed"):
     link: int
     data: bytes
 
 
-class Closed(_Message):
+class LinkClosed(_Message, tag="Closed"):
     link: int
 
 
-class Ask(_Message):
+class ForwardedRequest(_Message, tag="Ask"):
     """An HTTP request for the coordinator that decides. The follower has checked its credentials."""
 
     serial: int
@@ -107,7 +107,7 @@ class Ask(_Message):
     body: bytes = b""
 
 
-class Answer(_Message):
+class ForwardedResponse(_Message, tag="Answer"):
     serial: int
     status: int
     headers: list[tuple[bytes, bytes]]
@@ -121,18 +121,27 @@ class Subscribe(_Message):
     name: str
 
 
-class CacheNews(_Message):
+class KvEventBatch(_Message, tag="CacheNews"):
     serial: int
     events: list[Event] = []
     fault: str = ""
 
 
 class Cancel(_Message):
-    """Ends the sender's `Ask` or `Subscribe`."""
+    """Ends the sender's `ForwardedRequest` or `Subscribe`."""
 
     serial: int
 
 
-Message = (Report | Hello | AskForId | Welcome | Turned | Beat | Outvoted | Overview | Decided | Drained) | (
-    Opened | Relayed | Closed | Ask | Answer | Subscribe | CacheNews | Cancel
-)
+Message = (
+    NodeState
+    | Hello
+    | IdRequest
+    | Welcome
+    | Rejected
+    | NodeHeartbeat
+    | StepDown
+    | ClusterState
+    | TopologyUpdate
+    | Drained
+) | (LinkOpened | LinkData | LinkClosed | ForwardedRequest | ForwardedResponse | Subscribe | KvEventBatch | Cancel)

@@ -23,16 +23,16 @@ def local_name(worker_id: str) -> str:
     return worker_id.rpartition("/")[2]
 
 
-class Naming:
+class ClusterNaming:
     def __init__(self, node: NodeSettings, run_dir: RunDir) -> None:
         self._node, self._run_dir = node, run_dir
         self._prefix = f"{node_name(node.id)}/"
 
-    def roster(self, roster: ProcessTable) -> ProcessTable:
+    def process_table(self, process_table: ProcessTable) -> ProcessTable:
         return replace(
-            roster,
-            workers=tuple(map(self._named, roster.workers)),
-            worker_states={self._prefix + name: state for name, state in roster.worker_states.items()},
+            process_table,
+            workers=tuple(map(self._named, process_table.workers)),
+            worker_states={self._prefix + name: state for name, state in process_table.worker_states.items()},
         )
 
     def outward(self, worker: WorkerSpec) -> WorkerSpec:

@@ -12,10 +12,10 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from coordinator.cluster.etcd.client import EtcdError
-from coordinator.cluster.nodes import standing
+from coordinator.cluster.nodes import status
 from coordinator.cluster.nodes.claims import Claim, ClaimError, Claims, node_name
 from coordinator.cluster.nodes.coordinator import NodeCoordinator
-from coordinator.cluster.nodes.leader import Leader
+from coordinator.cluster.nodes.leader_connection import LeaderConnection
 from coordinator.server.bodies import read_body
 from coordinator.server.replies import json_reply
 
@@ -24,7 +24,7 @@ _DECIDERS = re.compile(r"/(workers|nodes|explain|perf_metrics|select|first_token
 _STATUS_SECONDS = 1
 
 
-class Forwarding:
+class ForwardToLeader:
     def __init__(self, coordinator: NodeCoordinator, app: ASGIApp) -> None:
         self._coordinator, self._app = coordinator, app
 
@@ -37,12 +37,12 @@ class Forwarding:
                 async with asyncio.timeout(_STATUS_SECONDS):
                     if (answer := await leader.ask("GET", path)).status == 200:
                         coordinator.leaders_status = msgspec.json.decode(answer.body)
-        elif path.startswith("/workers") and scope["method"] != "GET" and standing.role(coordinator) == "acting":
+        elif path.startswith("/workers") and scope["method"] != "GET" and status.role(coordinator) == "acting":
             app = json_reply({"error": "the leader cannot be reached, and would undo this change on its return"}, 503)
         await app(scope, receive, send)
 
 
-async def _forward(leader: Leader, request: Request) -> Response:
+async def _forward(leader: LeaderConnection, request: Request) -> Response:
     try:
         body = await read_body(request)
     except HTTPException as error:
@@ -55,14 +55,14 @@ async def _forward(leader: Leader, request: Request) -> Response:
         hanging_up.cancel()
         unanswered = asking.cancel()
     if unanswered or asking.exception():
-        return json_reply({"error": f"{node_name(leader.place.node)}, which decides, did not answer"}, 503)
+        return json_reply({"error": f"{node_name(leader.peer.node)}, which decides, did not answer"}, 503)
     answer = asking.result()
     response = Response(answer.body, answer.status)
     response.raw_headers = answer.headers
     return response
 
 
-class Nodes:
+class NodeRoutes:
     def __init__(self, coordinator: NodeCoordinator) -> None:
         self._coordinator = coordinator
 
@@ -98,9 +98,9 @@ class Nodes:
 
     def _entry(self, node: int, claim: Claim) -> dict[str, object]:
         coordinator = self._coordinator
-        state = "unlinked" if any(place.node == node for place in coordinator.election.line) else "away"
+        state = "unlinked" if any(peer.node == node for peer in coordinator.election.order) else "away"
         if node == coordinator.node.id:
-            state = standing.role(coordinator)
+            state = status.role(coordinator)
         elif node in coordinator.followers:
             state = "standby"
         return {"id": node, "name": node_name(node), "host": claim.host, "state": state}

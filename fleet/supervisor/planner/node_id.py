@@ -16,8 +16,8 @@ from msgspec.structs import replace
 from coordinator.cluster.etcd.client import DeniedError, Etcd, EtcdError
 from coordinator.cluster.nodes.channel import JoinError, call
 from coordinator.cluster.nodes.claims import Claim, ClaimError, EtcdClaims, acquire, write_durably
-from coordinator.cluster.nodes.line import read_line
-from coordinator.cluster.nodes.messages import AskForId
+from coordinator.cluster.nodes.election_order import read_order
+from coordinator.cluster.nodes.messages import IdRequest
 from coordinator.cluster.nodes.tls import contexts
 from fleet.schema.tree import Node
 from fleet.supervisor.errors import StartError
@@ -37,7 +37,7 @@ class _Memo(Struct, frozen=True):
 
 
 def claim_id(
-    cluster: ClusterSettings, address: str, path: Path, place: Node, progress: Callable[[str], None]
+    cluster: ClusterSettings, address: str, path: Path, peer: Node, progress: Callable[[str], None]
 ) -> tuple[int, str]:
     """The id and the token that holds it. Raises `SettingsError`, or `StartError` while nobody answers."""
     if not (cluster.etcd or cluster.coordinator_url):
@@ -47,11 +47,11 @@ def claim_id(
     except (EtcdError, JoinError, ClaimError) as error:
         where = "etcd at" if cluster.etcd else f"{Endpoint.of(str(cluster.coordinator_url)).authority}:"
         message = f"cannot claim a node id{':' if isinstance(error, ClaimError) else f' from {where}'} {error}"
-        if not _is_lasting(error):
+        if not _is_permanent(error):
             raise StartError(message) from None
-        raise place.find("etcd" if cluster.etcd else "coordinator_url").error(message) from None
+        raise peer.find("etcd" if cluster.etcd else "coordinator_url").error(message) from None
     except OSError as error:
-        raise place.error(f"cannot keep this node's id in {path}: {error.strerror}") from None
+        raise peer.error(f"cannot keep this node's id in {path}: {error.strerror}") from None
     assert memo.node is not None
     return memo.node, memo.token
 
@@ -71,7 +71,7 @@ async def _claim(cluster: ClusterSettings, address: str, path: Path, progress: C
             node = await _ask(cluster, Claim(memo.token, socket.gethostname()), memo.node)
             return _remember(path, replace(memo, node=node)) if node != memo.node else memo
         except (EtcdError, JoinError) as error:
-            if _is_lasting(error):
+            if _is_permanent(error):
                 raise
             if memo.node is not None:
                 progress(f"starting as node {memo.node}, as before, though the claim cannot be checked: {error}")
@@ -84,14 +84,14 @@ async def _claim(cluster: ClusterSettings, address: str, path: Path, progress: C
         await asyncio.sleep(_RETRY_SECONDS)
 
 
-def _is_lasting(error: Exception) -> bool:
-    return isinstance(error, DeniedError | ClaimError) or (isinstance(error, JoinError) and error.lasting)
+def _is_permanent(error: Exception) -> bool:
+    return isinstance(error, DeniedError | ClaimError) or (isinstance(error, JoinError) and error.permanent)
 
 
 async def _ask(cluster: ClusterSettings, claim: Claim, wanted: int | None) -> int:
     if cluster.coordinator_url:
         tls, _ = contexts(cluster.name, cluster.secret or "")
-        channel, welcome = await call(cluster.coordinator_url, tls, AskForId(claim, wanted))
+        channel, welcome = await call(cluster.coordinator_url, tls, IdRequest(claim, wanted))
         channel.close()
         return welcome.node
     async with contextlib.aclosing(Etcd(cluster.etcd, cluster)) as etcd:
@@ -103,8 +103,8 @@ async def _has_twin(cluster: ClusterSettings, node: int, address: str) -> bool:
     deadline = time.monotonic() + cluster.lease_seconds + 2
     async with contextlib.aclosing(Etcd(cluster.etcd, cluster)) as etcd:
         while time.monotonic() < deadline:
-            line = read_line((await etcd.list(f"/fleet/{cluster.name}/coordinators/"))[1])
-            if all(place.node != node or Endpoint.of(place.url).host == address for place in line):
+            order = read_order((await etcd.list(f"/fleet/{cluster.name}/coordinators/"))[1])
+            if all(peer.node != node or Endpoint.of(peer.url).host == address for peer in order):
                 return False
             await asyncio.sleep(_RETRY_SECONDS)
     return True

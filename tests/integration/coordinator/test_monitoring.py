@@ -14,7 +14,7 @@ from rich.console import Console
 
 from coordinator.monitoring.energy import read_energy
 from coordinator.monitoring.exposition import render
-from coordinator.monitoring.odometer import Odometer, Reading
+from coordinator.monitoring.persistent_counter import PersistentCounter, Reading
 from coordinator.monitoring.processes import measure
 from coordinator.monitoring.status import Snapshot
 from fleet.cli.main import main
@@ -92,9 +92,9 @@ def test_lanes_add_up_and_no_counter_falls_when_processes_are_replaced(coordinat
     wait_until(lambda: coordinator.status()["recent_restarts"], "the roster")
 
 
-def test_an_odometer_counts_on_through_new_meters_and_wraps(tmp_path):
+def test_a_persistent_counter_counts_on_through_new_meters_and_wraps(tmp_path):
     def advance(*readings):
-        return Odometer(RunDir(tmp_path), "state").advance(readings)
+        return PersistentCounter(RunDir(tmp_path), "state").advance(readings)
 
     assert advance(Reading("cpu", "pid 1", 5), Reading("joules", "zone", 90, 100)) == {"cpu": 5, "joules": 0}
     assert advance(Reading("cpu", "pid 1", 4), Reading("joules", "zone", 20, 100)) == {"cpu": 5, "joules": 30}

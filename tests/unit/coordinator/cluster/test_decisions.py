@@ -8,13 +8,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from coordinator.cluster.discovery import registered, trtllm
-from coordinator.cluster.discovery.endpoint_slices import Slice, read_slices
-from coordinator.cluster.discovery.found import Found
+from coordinator.cluster.discovery import etcd_workers, trtllm
+from coordinator.cluster.discovery.endpoint_slices import EndpointSlice, read_slices
+from coordinator.cluster.discovery.result import DiscoveryResult
 from coordinator.cluster.etcd.client import KeyValue
 from coordinator.cluster.nodes.claims import Claim, ClaimError, FileClaims, acquire, holds
-from coordinator.cluster.nodes.line import Place, ahead_of, better_than, read_line
-from coordinator.cluster.nodes.messages import Report
+from coordinator.cluster.nodes.election_order import Peer, ahead_of, better_than, read_order
+from coordinator.cluster.nodes.messages import NodeState
 from coordinator.cluster.nodes.table import NodeTable
 from ipc.settings.cluster import ClusterSettings
 from ipc.workers import WorkerSpec
@@ -27,7 +27,7 @@ def in_etcd(values):
         name: value if isinstance(value, bytes) else json.dumps(value).encode() for name, value in values.items()
     }
     entries = {name: KeyValue(b"", value, revision) for revision, (name, value) in enumerate(encoded.items())}
-    return registered.read_workers(entries, TEMPLATE)
+    return etcd_workers.read_workers(entries, TEMPLATE)
 
 
 @pytest.mark.parametrize(
@@ -38,12 +38,12 @@ def in_etcd(values):
 def test_a_malformed_registration_is_named_and_disturbs_no_other(value):
     found = in_etcd({"bad": value, "good": {"url": "host:8000/v1", "role": "decode", "note": 1}})[None]
     assert found.workers == [WorkerSpec(id="good", url="http://host:8000", role="generation", api_key="ours")]
-    assert len(found.complaints) == 1 and "'bad'" in found.complaints[0]
+    assert len(found.warnings) == 1 and "'bad'" in found.warnings[0]
 
 
 def test_an_id_that_cannot_go_into_a_header_is_refused():
     found = in_etcd({"a\r\nb": {"url": "x:1"}, "": {"url": "x:2"}})[None]
-    assert not found.workers and len(found.complaints) == 2
+    assert not found.workers and len(found.warnings) == 2
 
 
 def test_a_writer_of_etcd_cannot_ask_for_clients_keys_or_pose_as_a_generator():
@@ -53,22 +53,22 @@ def test_a_writer_of_etcd_cannot_ask_for_clients_keys_or_pose_as_a_generator():
 
 def test_a_restarted_workers_key_replaces_its_predecessors_at_once():
     found = in_etcd({"old": {"url": "x:1"}, "new": {"url": "http://x:1/"}})[None]
-    assert [worker.id for worker in found.workers] == ["new"] and not found.complaints
+    assert [worker.id for worker in found.workers] == ["new"] and not found.warnings
 
 
 def test_a_nodes_registration_carries_all_but_its_secrets():
     worker = WorkerSpec(id="node-3/e", url="http://x:1", role="context", supervised=True, spawn_serial=7, dp_aware=True)
-    value = registered.encode(msgspec.structs.replace(worker, api_key="k1", internal_auth_key="k2"), "draining", 3)
+    value = etcd_workers.encode(msgspec.structs.replace(worker, api_key="k1", internal_auth_key="k2"), "draining", 3)
     assert b"k1" not in value and b"k2" not in value
     found = in_etcd({worker.id: value})[3]
-    assert found == Found([msgspec.structs.replace(worker, api_key="ours")], {worker.id: "draining"})
+    assert found == DiscoveryResult([msgspec.structs.replace(worker, api_key="ours")], {worker.id: "draining"})
 
 
 def test_a_restarted_trtllm_worker_keeps_its_id_and_gets_a_new_generation():
     def workers(*names):
         values = [(n, json.dumps({"worker_id": n, "host": "gen0", "port": 8002, "role": 1}).encode()) for n in names]
         other = ("encoder", b'{"worker_id":"e","host":"e","port":1,"role":2}')
-        return trtllm.Records([*values, other]).found(TEMPLATE, ClusterSettings()).workers
+        return trtllm.TrtllmWorkers([*values, other]).found(TEMPLATE, ClusterSettings()).workers
 
     (old,), (new,) = workers("first"), workers("first", "second")
     assert (old.id, old.role, old.dialect) == ("gen0:8002", "generation", "trtllm")
@@ -79,7 +79,7 @@ def test_a_restarted_trtllm_worker_keeps_its_id_and_gets_a_new_generation():
 def endpoint_slice(name, ports, *endpoints, family="IPv4"):
     listed = [{"addresses": [ip], "conditions": state, "targetRef": {"name": pod}} for pod, ip, state in endpoints]
     return msgspec.convert(
-        {"metadata": {"name": name}, "addressType": family, "ports": ports, "endpoints": listed}, Slice
+        {"metadata": {"name": name}, "addressType": family, "ports": ports, "endpoints": listed}, EndpointSlice
     )
 
 
@@ -98,24 +98,25 @@ def test_endpoint_conditions_ports_and_dual_stack():
         "leaving": ("http://10.0.0.3:81", "draining"),
         "six": ("http://[fd00::2]:80", "ready"),
     }
-    assert len(found.complaints) == 1 and "kubernetes_port_name" in found.complaints[0]
+    assert len(found.warnings) == 1 and "kubernetes_port_name" in found.warnings[0]
 
 
-def test_the_line_is_in_order_of_arrival_and_skips_what_is_not_a_place():
+def test_the_election_order_is_that_of_arrival_and_skips_what_is_not_a_peer():
     values = {9: b'{"node":1,"url":"https://a:1"}', 2: b'{"node":7,"url":"https://b:1"}', 1: b"?"}
     values[3] = b'{"node":2,"url":"https://c:port"}'
-    assert [place.node for place in read_line(KeyValue(b"", v, revision) for revision, v in values.items())] == [7, 1]
+    assert [peer.node for peer in read_order(KeyValue(b"", v, revision) for revision, v in values.items())] == [7, 1]
 
 
 @settings(max_examples=30, derandomize=True, deadline=None)
 @given(st.permutations(range(5)), st.lists(st.integers(0, 2), min_size=5, max_size=5), st.randoms(use_true_random=True))
 def test_each_side_of_any_partition_settles_on_its_first_node(order, sides, random):
-    line, following = [Place(node, "https://x:1") for node in order], {}
+    peers = [Peer(node, "https://x:1") for node in order]
+    following = {}
     for _ in range(10):
         for node in random.sample(order, 5):
-            better = better_than(following.get(node), ahead_of(node, line))
+            better = better_than(following.get(node), ahead_of(node, peers))
             if answering := [p for p in better if sides[p.node] == sides[node] and p.node not in following]:
-                following = {other: place for other, place in following.items() if place.node != node}
+                following = {other: peer for other, peer in following.items() if peer.node != node}
                 following[node] = random.choice(answering)
     for node in order:
         first = next(other for other in order if sides[other] == sides[node])
@@ -124,7 +125,7 @@ def test_each_side_of_any_partition_settles_on_its_first_node(order, sides, rand
 
 def report(node, **fields):
     workers = WorkerSpec(id=f"node-{node}/generator-0", kind="generator"), WorkerSpec(id=f"node-{node}/engine")
-    return Report(node, "host", workers=workers, states={worker.id: "ready" for worker in workers}, **fields)
+    return NodeState(node, "host", workers=workers, states={worker.id: "ready" for worker in workers}, **fields)
 
 
 def test_an_unlinked_node_keeps_its_engines_until_both_its_lease_and_our_patience_have_ended():

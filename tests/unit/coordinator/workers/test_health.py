@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from coordinator.workers.engine import Description
-from coordinator.workers.health import FAILURES_TO_TRIP, MAX_BENCH_SECONDS, QUIET_SECONDS, Breaker, Liveness
+from coordinator.workers.health import FAILURES_TO_TRIP, MAX_EJECTION_SECONDS, QUIET_SECONDS, CircuitBreaker, Liveness
 from coordinator.workers.readiness import assess
 from coordinator.workers.registry import Registry
+from coordinator.workers.upstream_host import EngineDescription
 from ipc.link import Outcome
 from ipc.workers import EngineFacts, KvEventSource
 from tests.support.coordinator_process import MODEL, generator, upstream
@@ -58,15 +58,15 @@ def test_a_slow_health_route_gets_the_time_that_it_takes():
     assert liveness.probe_timeout == 2
 
 
-def test_the_bench_doubles_until_a_request_succeeds():
-    breaker, now, terms = Breaker(), 0, []
+def test_the_ejection_doubles_until_a_request_succeeds():
+    breaker, now, terms = CircuitBreaker(), 0, []
     assert not any(breaker.failed(now) for _ in range(FAILURES_TO_TRIP - 1))
     for _ in range(6):
         assert breaker.failed(now) and not breaker.failed(now) and not breaker.release(now + 1)
-        terms.append(breaker.benched_until - now)
-        now = breaker.benched_until
+        terms.append(breaker.ejected_until - now)
+        now = breaker.ejected_until
         assert breaker.release(now)
-    assert terms == [5, 10, 20, 40, MAX_BENCH_SECONDS, MAX_BENCH_SECONDS]
+    assert terms == [5, 10, 20, 40, MAX_EJECTION_SECONDS, MAX_EJECTION_SECONDS]
     breaker.succeeded()
     assert not breaker.failed(now)
 
@@ -75,9 +75,9 @@ def registry_of(*specs, facts=None, down=(), on_change=lambda: None):
     registry = Registry(on_change)
     registry.replace("settings", specs)
     registry.refresh(0)
-    for url, engine in registry.engines.items():
+    for url, engine in registry.hosts.items():
         engine.cards, engine.probed = {MODEL: b"{}"}, True
-        engine.description = Description(facts=facts or EngineFacts())
+        engine.description = EngineDescription(facts=facts or EngineFacts())
         if url not in down:
             engine.liveness.probe_passed(0, 0)
     registry.refresh(0)
@@ -128,7 +128,7 @@ def test_a_supervised_engine_is_probed_only_while_its_process_runs():
         registry.replace("settings", [upstream("a:1", spawn_serial=2)], {"a:1": process})
         (worker,) = registry.refresh(0)
         assert (worker.state, worker.models) == (expected, (MODEL,))
-        assert registry.engines["http://a:1"].running == (process == "ready")
+        assert registry.hosts["http://a:1"].running == (process == "ready")
     assert worker.incarnation > first.incarnation
 
 
@@ -158,7 +158,7 @@ def test_the_first_source_wins_an_id_or_an_address():
     registry.replace("etcd", [upstream("localhost:1"), upstream("b:1", id="127.0.0.1:1"), upstream("c:1")])
     assert list(states(registry)) == ["127.0.0.1:1", "c:1"]
     assert len(registry.conflicts) == 2 and "localhost:1 (etcd)" in registry.conflicts[0]
-    assert list(registry.engines) == ["http://127.0.0.1:1", "http://c:1"]
+    assert list(registry.hosts) == ["http://127.0.0.1:1", "http://c:1"]
 
 
 def test_ranks_get_their_own_event_ports_and_a_missing_rank_is_named():
@@ -166,8 +166,8 @@ def test_ranks_get_their_own_event_ports_and_a_missing_rank_is_named():
     specs = upstream("a:1", dp_aware=True, kv_events=events), upstream("b:1@2")
     registry = registry_of(*specs, facts=EngineFacts(name="sglang", dp_size=2))
     assert states(registry) == {"a:1@0": "healthy", "a:1@1": "healthy", "b:1@2": "unhealthy"}
-    assert registry.members["a:1@1"].worker.spec.kv_events == KvEventSource(endpoint="tcp://[::1]:5558")
-    assert "no DP rank 2" in registry.members["b:1@2"].detail
+    assert registry.records["a:1@1"].worker.spec.kv_events == KvEventSource(endpoint="tcp://[::1]:5558")
+    assert "no DP rank 2" in registry.records["b:1@2"].detail
 
 
 @pytest.mark.parametrize(
@@ -183,10 +183,10 @@ def test_ranks_get_their_own_event_ports_and_a_missing_rank_is_named():
 )
 def test_readiness_follows_whether_decode_can_prefill(engine, down, ready, summary):
     specs = upstream("p:1", role="context"), upstream("d:1", role="generation")
-    readiness = assess(registry_of(*specs, facts=EngineFacts(name=engine), down=down).members.values())
+    readiness = assess(registry_of(*specs, facts=EngineFacts(name=engine), down=down).records.values())
     assert readiness.ready == ready and summary in readiness.summary
 
 
 def test_a_decode_generator_alone_is_ready_and_a_prefill_one_is_not():
-    assert assess(registry_of(generator("d", role="generation")).members.values()).ready
-    assert not assess(registry_of(generator("p", role="context")).members.values()).ready
+    assert assess(registry_of(generator("d", role="generation")).records.values()).ready
+    assert not assess(registry_of(generator("p", role="context")).records.values()).ready

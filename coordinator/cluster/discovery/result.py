@@ -9,10 +9,10 @@ from ipc.workers import WorkerSpec
 
 
 @dataclass
-class Found:
+class DiscoveryResult:
     workers: list[WorkerSpec] = field(default_factory=list)
     states: dict[str, ProcessState] = field(default_factory=dict)  # "ready" where a worker has none
-    complaints: list[str] = field(default_factory=list)  # about the entries that were passed over
+    warnings: list[str] = field(default_factory=list)  # about the entries that were passed over
 
 
 class Feed(Protocol):

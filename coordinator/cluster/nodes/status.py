@@ -16,9 +16,9 @@ def role(coordinator: "NodeCoordinator") -> str:
 
 def status(coordinator: "NodeCoordinator") -> dict[str, Any]:
     election, table, own = coordinator.election, coordinator.table, coordinator.node.id
-    deciding = coordinator.leader.place.node if coordinator.leader else own
+    deciding = coordinator.leader.peer.node if coordinator.leader else own
     elected = election.ahead[0].node if election.ahead else own
-    hosts = {place.node: "" for place in election.line} | {node: r.host for node, r in table.reports.items()}
+    hosts = {peer.node: "" for peer in election.order} | {node: r.host for node, r in table.reports.items()}
     hosts[own] = election.claim.host
     nodes = [
         {"id": node, "name": node_name(node), "host": host, "linked": node == own or node in table.linked}
@@ -43,8 +43,8 @@ def status(coordinator: "NodeCoordinator") -> dict[str, Any]:
 
 def warnings(coordinator: "NodeCoordinator") -> list[str]:
     found, ahead, leader = [], coordinator.election.ahead, coordinator.leader
-    if ahead and (failure := coordinator.succession.failures.get(ahead[0])):
+    if ahead and (failure := coordinator.dialer.failures.get(ahead[0])):
         where = f"{node_name(ahead[0].node)} at {Endpoint.of(ahead[0].url).authority}"
-        deciding = node_name(leader.place.node) if leader else "this node"
+        deciding = node_name(leader.peer.node) if leader else "this node"
         found.append(f"the leader, {where}, cannot be reached ({failure}); {deciding} decides meanwhile")
     return found

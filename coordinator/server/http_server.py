@@ -120,7 +120,7 @@ class _Protocol(HttpToolsProtocol):
         link.data_received(first_frames)
 
 
-class Host:
+class HttpServer:
     """Not `uvicorn.Server`, which takes over the signals and wakes ten times a second."""
 
     def __init__(self) -> None:

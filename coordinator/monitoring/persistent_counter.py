@@ -21,7 +21,7 @@ class _State(msgspec.Struct, tag=1, tag_field="version"):
     meters: dict[str, float] = {}
 
 
-class Odometer:
+class PersistentCounter:
     """Its state is a file, so that the next coordinator counts on from the same totals."""
 
     def __init__(self, run_dir: RunDir, name: str) -> None:

@@ -15,8 +15,8 @@ from starlette.routing import Route
 from coordinator.core import Coordinator
 from coordinator.monitoring import exposition
 from coordinator.monitoring.energy import read_energy
-from coordinator.monitoring.odometer import Odometer, Reading
 from coordinator.monitoring.page import page
+from coordinator.monitoring.persistent_counter import PersistentCounter, Reading
 from coordinator.monitoring.processes import measure_all
 from coordinator.monitoring.status import Snapshot, Totals, status_document
 from coordinator.server.replies import json_reply
@@ -28,14 +28,14 @@ _MAX_TIMELINES = 1024
 _SWITCH_SECONDS = 0.0001
 
 
-class Views:
+class MonitoringRoutes:
     """Summing counters, reading `/proc` and rendering happen on a thread, so that selections go on."""
 
     def __init__(self, coordinator: Coordinator) -> None:
         self._coordinator = coordinator
         self._counters = CounterReader(coordinator.child.boot.counters_fd)
-        self._cpu = Odometer(coordinator.child.run_dir, "cpu.json")
-        self._energy = Odometer(coordinator.child.run_dir, "energy.json")
+        self._cpu = PersistentCounter(coordinator.child.run_dir, "cpu.json")
+        self._energy = PersistentCounter(coordinator.child.run_dir, "energy.json")
         self._thread = ThreadPoolExecutor(1, "views")
         sys.setswitchinterval(_SWITCH_SECONDS)
         if read_energy():
@@ -80,17 +80,17 @@ class Views:
         return await asyncio.wrap_future(self._thread.submit(render, Snapshot.of(self._coordinator)))
 
     def _totals(self, snapshot: Snapshot) -> Totals:
-        return self._counters.read({p.shard for p in snapshot.roster.processes if p.pid and p.shard is not None})
+        return self._counters.read({p.shard for p in snapshot.process_table.processes if p.pid and p.shard is not None})
 
     def _render_status(self, snapshot: Snapshot) -> bytes:
-        usages = measure_all(snapshot.roster.processes)
+        usages = measure_all(snapshot.process_table.processes)
         return msgspec.json.encode(status_document(snapshot, self._totals(snapshot), usages))
 
     def _render_metrics(self, snapshot: Snapshot) -> bytes:
-        usages = measure_all(snapshot.roster.processes)
+        usages = measure_all(snapshot.process_table.processes)
         cpu_seconds = self._cpu.advance(
             Reading(process.name, f"{process.name}/{process.pid}", usage.cpu_seconds)
-            for process, usage in zip(snapshot.roster.processes, usages, strict=True)
+            for process, usage in zip(snapshot.process_table.processes, usages, strict=True)
             if usage
         )
         joules = self._energy.advance(read_energy())

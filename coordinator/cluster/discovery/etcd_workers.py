@@ -8,9 +8,9 @@ import msgspec
 from msgspec import Meta
 from msgspec.structs import asdict, replace
 
-from coordinator.cluster.discovery.found import Found
+from coordinator.cluster.discovery.result import DiscoveryResult
 from coordinator.cluster.etcd.client import KeyValue
-from coordinator.workers.declaration import ROLE_ALIASES, Declaration
+from coordinator.workers.declaration import ROLE_ALIASES, WorkerDeclaration
 from ipc.addresses import Address, parse_addresses
 from ipc.child import ProcessState
 from ipc.workers import Role, WorkerKind, WorkerSpec
@@ -19,7 +19,7 @@ _ID = re.compile(r"[!-~]{1,200}")  # It goes into a header.
 _MAX_VALUE_BYTES = 2**16
 
 
-class Registration(Declaration, kw_only=True, omit_defaults=True):
+class Registration(WorkerDeclaration, kw_only=True, omit_defaults=True):
     """No key or file name: etcd is no place for the one, and its writers have no say in the other."""
 
     state: ProcessState = "ready"
@@ -35,18 +35,18 @@ def encode(worker: WorkerSpec, state: ProcessState, node: int) -> bytes:
     return msgspec.json.encode(Registration(**fields, state=state, node=node))
 
 
-def read_workers(entries: Mapping[str, KeyValue], template: WorkerSpec) -> dict[int | None, Found]:
+def read_workers(entries: Mapping[str, KeyValue], template: WorkerSpec) -> dict[int | None, DiscoveryResult]:
     """By the node that runs them; under None, those that others registered."""
-    by_node: dict[int | None, Found] = {None: Found()}
+    by_node: dict[int | None, DiscoveryResult] = {None: DiscoveryResult()}
     addresses: set[tuple[Address, Role]] = set()
     # Of two keys for one address, the older is a predecessor's, whose lease has yet to run out.
     for name, entry in sorted(entries.items(), key=lambda item: -item[1].create_revision):
         try:
             value, workers = _read(name, entry.value, template)
         except (ValueError, RecursionError) as error:
-            by_node[None].complaints.append(f"the worker {name[:200]!r} in etcd is ignored: {str(error)[:200]}")
+            by_node[None].warnings.append(f"the worker {name[:200]!r} in etcd is ignored: {str(error)[:200]}")
             continue
-        found = by_node.setdefault(value.node, Found())
+        found = by_node.setdefault(value.node, DiscoveryResult())
         for worker in workers:
             address = Address(worker.url, worker.dp_rank).identity, worker.role
             if value.node is not None or address not in addresses:

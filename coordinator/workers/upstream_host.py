@@ -13,7 +13,7 @@ from ipc.workers import EngineFacts, KvEventSource, Worker, WorkerSpec
 T = TypeVar("T")
 
 
-class Description(Struct, frozen=True, kw_only=True):
+class EngineDescription(Struct, frozen=True, kw_only=True):
     """What an engine says of itself, beyond its models."""
 
     facts: EngineFacts = field(default_factory=EngineFacts)
@@ -35,12 +35,12 @@ def _of_rank(by_rank: Mapping[int, T], rank: int | None) -> T | None:
     return by_rank.get(min(by_rank, default=0) if rank is None else rank)
 
 
-class Engine:
+class UpstreamHost:
     def __init__(self, spec: WorkerSpec, now: float) -> None:
         self.spec = spec  # of one of its workers: says how to reach it
         self.liveness = Liveness("starting", now)
         self.cards: dict[str, bytes] = {}  # its `/v1/models` entries, remembered while it is down
-        self.description = Description(complete=False)
+        self.description = EngineDescription(complete=False)
         self.probed = False
         self.running = True  # False while its supervisor says that there is nothing to probe
 
@@ -58,7 +58,7 @@ class Engine:
             self.liveness = Liveness("unhealthy", now, silent=workers[0].unresponsive)
         self.probed = True
         self.cards = {model: cards[model] for worker in workers for model in worker.models if model in cards}
-        self.description = Description(
+        self.description = EngineDescription(
             facts=workers[0].facts,
             engine_ids={worker.spec.dp_rank or 0: worker.facts.engine_id for worker in workers},
             event_sources={w.spec.dp_rank or 0: w.spec.kv_events for w in workers if w.spec.kv_events},

@@ -10,8 +10,8 @@ from starlette.types import Message as AsgiMessage
 
 from coordinator.cache_events.events import Event
 from coordinator.cluster.nodes import messages
-from coordinator.cluster.nodes.channel import Channel
-from coordinator.server.link import Link
+from coordinator.cluster.nodes.channel import NodeChannel
+from coordinator.server.link import FrontendLink
 
 if TYPE_CHECKING:
     from coordinator.cluster.nodes.coordinator import NodeCoordinator
@@ -22,24 +22,24 @@ log = logging.getLogger(__name__)
 class _Tunnel(asyncio.Transport):
     """Stands for the connection of a frontend on the other node."""
 
-    def __init__(self, channel: Channel, number: int, on_close: Callable[[int], None]) -> None:
+    def __init__(self, channel: NodeChannel, number: int, on_close: Callable[[int], None]) -> None:
         super().__init__()
         self._channel, self._number, self._on_close = channel, number, on_close
 
     def write(self, data: Any) -> None:
-        self._channel.send(messages.Relayed(self._number, data))
+        self._channel.send(messages.LinkData(self._number, data))
 
     def is_closing(self) -> bool:
         return bool(self._channel.closed)
 
     def close(self) -> None:
-        self._channel.send(messages.Closed(self._number))
+        self._channel.send(messages.LinkClosed(self._number))
         self._on_close(self._number)
 
     abort = close
 
 
-class RemoteLink(Link):
+class RemoteLink(FrontendLink):
     def __init__(self, coordinator: "NodeCoordinator", frontend: tuple[int, int], tunnel: _Tunnel) -> None:
         super().__init__(coordinator)
         self.frontend, self._transport = frontend, tunnel  # the node and the pid
@@ -49,20 +49,20 @@ class RemoteLink(Link):
         self._flush()
 
 
-class Follower:
-    def __init__(self, coordinator: "NodeCoordinator", node: int, channel: Channel) -> None:
+class FollowerConnection:
+    def __init__(self, coordinator: "NodeCoordinator", node: int, channel: NodeChannel) -> None:
         self.node, self.channel = node, channel
         self._coordinator = coordinator
         self._links: dict[int, RemoteLink] = {}
         self._asks: dict[int, tuple[asyncio.Task[None], asyncio.Event]] = {}
-        self._feeds: dict[int, Callable[[messages.CacheNews], None]] = {}
+        self._feeds: dict[int, Callable[[messages.KvEventBatch], None]] = {}
         self._serials = itertools.count()
         self._told: dict[type, messages.Message] = {}
 
     def start(self) -> None:
         self.channel.attach(self._on_message, self._on_close)
 
-    def tell(self, news: messages.Decided | messages.Overview | messages.Drained) -> None:
+    def tell(self, news: messages.TopologyUpdate | messages.ClusterState | messages.Drained) -> None:
         """Sends it unless it is what was last sent."""
         if self._told.get(type(news)) != news:
             self._told[type(news)] = news
@@ -82,21 +82,21 @@ class Follower:
 
     def _on_message(self, message: messages.Message) -> None:
         match message:
-            case messages.Relayed() if link := self._links.get(message.link):
+            case messages.LinkData() if link := self._links.get(message.link):
                 link.data_received(message.data)
-            case messages.CacheNews() if feed := self._feeds.get(message.serial):
+            case messages.KvEventBatch() if feed := self._feeds.get(message.serial):
                 feed(message)
-            case messages.Opened():
+            case messages.LinkOpened():
                 tunnel = _Tunnel(self.channel, message.link, self._drop)
                 link = self._links[message.link] = RemoteLink(self._coordinator, (self.node, message.pid), tunnel)
                 self._coordinator.link_opened(link)
-            case messages.Closed():
+            case messages.LinkClosed():
                 self._drop(message.link)
-            case messages.Report() if message.node == self.node:
+            case messages.NodeState() if message.node == self.node:
                 self._coordinator.node_reported(message)
-            case messages.Outvoted():
-                self._coordinator.election.hear(message.line)
-            case messages.Ask():
+            case messages.StepDown():
+                self._coordinator.election.hear(message.order)
+            case messages.ForwardedRequest():
                 hung_up = asyncio.Event()
                 self._asks[message.serial] = asyncio.create_task(self._answer(message, hung_up)), hung_up
             case messages.Cancel() if message.serial in self._asks:
@@ -114,7 +114,7 @@ class Follower:
         if link := self._links.pop(number, None):
             link.connection_lost(None)
 
-    async def _answer(self, ask: messages.Ask, hung_up: asyncio.Event) -> None:
+    async def _answer(self, ask: messages.ForwardedRequest, hung_up: asyncio.Event) -> None:
         incoming: list[AsgiMessage] = [{"type": "http.request", "body": ask.body}]
         outgoing: list[AsgiMessage] = []
 
@@ -135,4 +135,4 @@ class Follower:
             del self._asks[ask.serial]
         head, *parts = outgoing
         body = b"".join(part.get("body", b"") for part in parts)
-        self.channel.send(messages.Answer(ask.serial, head["status"], head["headers"], body))
+        self.channel.send(messages.ForwardedResponse(ask.serial, head["status"], head["headers"], body))

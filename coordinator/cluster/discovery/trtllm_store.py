@@ -36,7 +36,7 @@ class _Query(Struct):
     keys_only: bool = False
 
 
-class Registrations:
+class TrtllmStore:
     def __init__(self, known: LastKnown, on_change: Callable[[], None]) -> None:
         self._known, self._on_change = known, on_change
         # A key's value and its time to live, the oldest first. A new coordinator gives each its full time again.
