@@ -4,10 +4,21 @@ import contextlib
 import json
 import os
 import signal
+import socket
 import threading
 
 from tests.support.engine import MODEL, expected_text
-from tests.support.fleet import wait_until
+from tests.support.fleet import free_port, wait_until
+
+
+def free_cluster_port():
+    """A port whose next two are free as well."""
+    while True:
+        port = free_port()
+        with contextlib.suppress(OSError), contextlib.ExitStack() as probes:
+            for offset in 1, 2:
+                probes.enter_context(socket.create_server(("127.0.0.1", port + offset)))
+            return port
 
 
 def cluster_of(fleet):

@@ -16,6 +16,7 @@ from ipc.snowflake import Snowflake
 from tests.support.cluster import (
     cluster_of,
     complete,
+    free_cluster_port,
     kill_coordinator,
     steady_load,
     wait_for_role,
@@ -23,7 +24,7 @@ from tests.support.cluster import (
     workers_of,
 )
 from tests.support.engine import MODEL, Engine
-from tests.support.fleet import Fleet, free_port, wait_until
+from tests.support.fleet import Fleet, wait_until
 from tests.support.tiny_model import write_tiny_model
 
 SECRET = "the same on every node"
@@ -33,7 +34,7 @@ class Pair:
     """The host has a prefill generator and the only word of an engine. The guest has the decode generator."""
 
     def __init__(self, directory, stack):
-        self.model, self.port = write_tiny_model(directory / "model"), free_port_pair()
+        self.model, self.port = write_tiny_model(directory / "model"), free_cluster_port()
         self.engine = stack.enter_context(Engine())
         shared = {"model": str(self.model), "engine": "sim", "generators": 0, "limits": {"max_in_flight": 3}}
         shared["http_workers"] = 1
@@ -61,16 +62,6 @@ class Pair:
         expected = tokenizer.decode(continuation(self.model, tokenizer.encode(prompt).ids, 5))
         assert reply.json()["choices"][0]["text"] == expected
         return reply
-
-
-def free_port_pair():
-    """A port whose next two are free as well."""
-    while True:
-        port = free_port()
-        with contextlib.suppress(OSError), contextlib.ExitStack() as probes:
-            for offset in 1, 2:
-                probes.enter_context(socket.create_server(("127.0.0.1", port + offset)))
-            return port
 
 
 @pytest.fixture(scope="module")
