@@ -32,9 +32,9 @@ format: .venv/.dev
 	$(BIN)/ruff format .
 
 bench: .venv/.run .tools/peers/.installed
-	$(BIN)/python -m fleet.bench.relay --peers .tools/peers/bin
-	$(BIN)/python -m fleet.bench.routing
-	$(BIN)/python -m fleet.bench.generator
+	$(BIN)/python -m tests.benchmarks.relay --peers .tools/peers/bin
+	$(BIN)/python -m tests.benchmarks.routing
+	$(BIN)/python -m tests.benchmarks.generator
 
 chaos: .venv/.dev
 	$(BIN)/python -m tests.chaos $(ARGS)

@@ -1,1 +1,1 @@
-"""Benchmarks, the load generator and the routing simulator."""
+"""What `fleetctl bench` and `fleetctl simulate` run: the load generator, traces and the routing simulator."""

@@ -12,10 +12,10 @@ from math import inf
 import msgspec
 from aiohttp import web
 
-from fleet.bench.gateway import MODEL
 from fleet.bench.simulate.engine import EngineModel, Job, SimulatedEngine
 from fleet.bench.trace import BLOCK_TOKENS
 from ipc.routing_key import BYTES_PER_TOKEN
+from tests.benchmarks.gateway import MODEL
 
 _BLOCK_BYTES = BLOCK_TOKENS * BYTES_PER_TOKEN
 

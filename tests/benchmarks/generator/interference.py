@@ -4,9 +4,9 @@ import asyncio
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from fleet.bench.generator.fleets import running_fleet, send
 from fleet.bench.load import Prompts
 from fleet.bench.trace import Row, percentile
+from tests.benchmarks.generator.fleets import running_fleet, send
 
 _ONE_THREAD = {"engine_options": {"threads": 1}}
 LAYOUTS: dict[str, dict[str, Any]] = {

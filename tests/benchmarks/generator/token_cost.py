@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import aiohttp
 
-from fleet.bench.gateway import MODEL, Gateway, GatewayError
-from fleet.bench.generator.fleets import running_fleet
+from tests.benchmarks.gateway import MODEL, Gateway, GatewayError
+from tests.benchmarks.generator.fleets import running_fleet
 
 _STREAMS = 512
 _LATE = 2000

@@ -1,4 +1,4 @@
-"""`python -m fleet.bench.routing`: each benchmark prints lines of JSON."""
+"""`python -m tests.benchmarks.routing`: each benchmark prints lines of JSON."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,14 +7,14 @@ from statistics import median
 import click
 import uvloop
 
-from fleet.bench.gateway import MODEL, Gateway, GatewayError, fleet_template
 from fleet.bench.load import Measurements, Prompts, Target, run_load
-from fleet.bench.report import report
-from fleet.bench.routing.live_engine import live_engines
-from fleet.bench.routing.selection import link_seconds, router_seconds
 from fleet.bench.simulate.engine import EngineModel
 from fleet.bench.trace import Row, TraceError, read_trace, synthetic_trace
 from fleet.cli.numbers import POSITIVE
+from tests.benchmarks.gateway import MODEL, Gateway, GatewayError, fleet_template
+from tests.benchmarks.report import report
+from tests.benchmarks.routing.live_engine import live_engines
+from tests.benchmarks.routing.selection import link_seconds, router_seconds
 
 _ROUNDS = 5
 

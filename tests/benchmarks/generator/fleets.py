@@ -10,9 +10,9 @@ from typing import Any
 
 import aiohttp
 
-from fleet.bench.gateway import MODEL, Gateway, GatewayError, fleet_template
 from fleet.bench.load import Measurements, Prompts, Target, run_load
 from fleet.bench.trace import Row
+from tests.benchmarks.gateway import MODEL, Gateway, GatewayError, fleet_template
 
 
 @asynccontextmanager

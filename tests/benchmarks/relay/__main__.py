@@ -1,4 +1,4 @@
-"""`python -m fleet.bench.relay`: prints lines of JSON. The gateway has one core; load and upstreams have another."""
+"""`python -m tests.benchmarks.relay`: prints lines of JSON. The gateway has one core, and the load another."""
 
 import asyncio
 import os
@@ -14,10 +14,10 @@ from statistics import median
 import click
 import uvloop
 
-from fleet.bench.gateway import Gateway, GatewayError, fleet_template
-from fleet.bench.relay.callers import API_KEY, Callers, chat_bodies
-from fleet.bench.relay.canned import REPLY_WORDS, CannedUpstream, Pace
-from fleet.bench.report import report
+from tests.benchmarks.gateway import Gateway, GatewayError, fleet_template
+from tests.benchmarks.relay.callers import API_KEY, Callers, chat_bodies
+from tests.benchmarks.relay.canned import REPLY_WORDS, CannedUpstream, Pace
+from tests.benchmarks.report import report
 
 _UPSTREAMS = 4
 _KB = 1024

@@ -1,4 +1,4 @@
-"""`python -m fleet.bench.generator`: each benchmark prints a line of JSON."""
+"""`python -m tests.benchmarks.generator`: each benchmark prints a line of JSON."""
 
 import asyncio
 import time
@@ -7,15 +7,15 @@ from statistics import median
 import click
 import uvloop
 
-from fleet.bench.gateway import GatewayError
-from fleet.bench.generator import interference, throughput, token_cost, transports
-from fleet.bench.generator.fleets import running_fleet
-from fleet.bench.report import report
 from fleet.generator.errors import ModelError
 from fleet.generator.fetch import fetch_model
 from fleet.generator.loading import load_engine
 from fleet.schema.settings import DEFAULT_MODEL
 from ipc.settings.generator import GeneratorSettings
+from tests.benchmarks.gateway import GatewayError
+from tests.benchmarks.generator import interference, throughput, token_cost, transports
+from tests.benchmarks.generator.fleets import running_fleet
+from tests.benchmarks.report import report
 
 _IDLE_SECONDS = 5
 

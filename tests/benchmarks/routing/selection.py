@@ -8,8 +8,6 @@ from random import Random
 import aiohttp
 
 from coordinator.routing.router import Router
-from fleet.bench.gateway import MODEL, Gateway, GatewayError, cpu_seconds, fleet_template
-from fleet.bench.routing.live_engine import live_engines
 from fleet.bench.simulate.engine import EngineModel
 from ipc.link import Declare, Finish, Outcome, Refused, Select, Selected, ToFrontend, upgrade_request
 from ipc.routing_key import namespace, text_key
@@ -17,6 +15,8 @@ from ipc.rundir import COORDINATOR_SOCKET, RunDir
 from ipc.settings.routing import Limits, RoutingSettings
 from ipc.wire import FrameReader, frame
 from ipc.workers import Worker, WorkerSpec
+from tests.benchmarks.gateway import MODEL, Gateway, GatewayError, cpu_seconds, fleet_template
+from tests.benchmarks.routing.live_engine import live_engines
 
 PAIRS = 40_000
 _BATCH = 32  # the selections of one turn of a busy frontend's loop

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from tokenizers import Tokenizer
 
-from fleet.bench.generator.fleets import running_fleet, send
 from fleet.bench.load import Prompts
 from fleet.bench.trace import Row
 from fleet.generator.engine import Engine
 from fleet.generator.fetch import TOKENIZER
 from fleet.generator.loading import load_engine
 from ipc.settings.generator import GeneratorSettings
+from tests.benchmarks.generator.fleets import running_fleet, send
 
 _STREAMS = 8
 _ROW = Row(0, input_length=24, output_length=64)

@@ -4,8 +4,9 @@ import asyncio
 import json
 from typing import cast
 
-from fleet.bench.gateway import MODEL
-from frontends.server.request import Request, RequestParser
+import httptools
+
+from tests.benchmarks.gateway import MODEL
 
 WORD = b" token"
 REPLY_WORDS = 60
@@ -56,29 +57,32 @@ class Pace:
 class CannedUpstream(asyncio.Protocol):
     def __init__(self, pace: Pace) -> None:
         self._pace = pace
-        self._parser = RequestParser(self)
+        self._parser = httptools.HttpRequestParser(self)
+        self._path = b""
+        self._body: list[bytes] = []
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
 
     def data_received(self, data: bytes) -> None:
-        self._parser.feed(data)
+        self._parser.feed_data(data)
 
-    def on_request_begin(self) -> None:
-        pass
+    def on_message_begin(self) -> None:
+        self._path = b""
+        self._body = []
 
-    def on_request_head(self, request: Request) -> None:
-        self._request = request
+    def on_url(self, part: bytes) -> None:
+        self._path += part
 
-    def on_request_body(self, data: bytes) -> None:
-        self._request.parts.append(data)
+    def on_body(self, data: bytes) -> None:
+        self._body.append(data)
 
-    def on_request_end(self) -> None:
-        path = self._request.path
+    def on_message_complete(self) -> None:
+        path = self._path.partition(b"?")[0]
         if not path.endswith(b"/completions"):
             other = _json(200 if path.startswith(b"/health") else 404, {})
             self._transport.write(_MODELS if path == b"/v1/models" else other)
-        elif b'"stream":true' in self._request.take_body().replace(b'"stream": ', b'"stream":'):
+        elif b'"stream":true' in b"".join(self._body).replace(b'"stream": ', b'"stream":'):
             self._transport.write(_STREAM_HEAD)
             self._stream(self._pace.events)
         else:
