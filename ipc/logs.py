@@ -14,7 +14,7 @@ from msgspec import Meta, Struct
 
 Style = Literal["text", "json", "journal"]
 
-# Starts a line of a child's output that holds a `Record`. Any other line is stray output, such as a crash's.
+# Starts a line of a child's output that holds a `LogEntry`. Any other line is stray output, such as a crash's.
 RECORD_MARK = b"\x1e"
 _MAX_MESSAGE = 8000
 _PRIORITIES = {"debug": 7, "info": 6, "warning": 4, "error": 3, "critical": 2}
@@ -30,7 +30,7 @@ class LogSettings(Struct, frozen=True, kw_only=True):
     access: Annotated[bool, Meta(description="Log a line per request, with no prompt or key.")] = False
 
 
-class Record(Struct, array_like=True):
+class LogEntry(Struct, array_like=True):
     level: str
     message: str
     fields: dict[str, Any] = {}
@@ -50,7 +50,7 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
-def render(record: Record, process: str, style: Style, now: float) -> str:
+def render(record: LogEntry, process: str, style: Style, now: float) -> str:
     stamp = f"{time.strftime('%Y-%m-%dT%H:%M:%S', time.gmtime(now))}.{int(now % 1 * 1000):03d}Z"
     if style == "json":
         line = {"time": stamp, "level": record.level, "process": process, "message": record.message}
@@ -67,7 +67,7 @@ def _field(value: Any) -> str:
 
 
 class _Handler(logging.Handler):
-    def __init__(self, sink: Callable[[Record], None]) -> None:
+    def __init__(self, sink: Callable[[LogEntry], None]) -> None:
         super().__init__()
         self._sink = sink
 
@@ -75,27 +75,27 @@ class _Handler(logging.Handler):
         try:
             trace = logging.Formatter().formatException(record.exc_info) if record.exc_info else ""
             message, fields = record.getMessage()[:_MAX_MESSAGE], getattr(record, "fields", {})
-            self._sink(Record(record.levelname.lower(), message, fields, trace[-_MAX_MESSAGE:]))
+            self._sink(LogEntry(record.levelname.lower(), message, fields, trace[-_MAX_MESSAGE:]))
         except Exception:
             self.handleError(record)
 
 
-def _to_supervisor(record: Record) -> None:
+def _to_supervisor(record: LogEntry) -> None:
     line = json.dumps(msgspec.structs.astuple(record), default=str)
     sys.stderr.buffer.write(RECORD_MARK + line.encode() + b"\n")
     sys.stderr.buffer.flush()
 
 
-def parse_record(line: bytes) -> Record | None:
+def parse_record(line: bytes) -> LogEntry | None:
     if line.startswith(RECORD_MARK):
         try:  # Not msgspec's decoder, which refuses the lone surrogates that a client's text can hold.
-            return msgspec.convert(json.loads(line[1:]), Record)
+            return msgspec.convert(json.loads(line[1:]), LogEntry)
         except ValueError:
             pass
     return None
 
 
-def configure_logging(settings: LogSettings, sink: Callable[[Record], None] = _to_supervisor) -> None:
+def configure_logging(settings: LogSettings, sink: Callable[[LogEntry], None] = _to_supervisor) -> None:
     """Structured values go in `extra={"fields": {...}}`."""
     logging.basicConfig(level=settings.level.upper(), handlers=[_Handler(sink)], force=True)
     logging.captureWarnings(True)

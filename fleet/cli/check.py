@@ -3,7 +3,7 @@
 import click
 from msgspec.structs import replace
 
-from fleet.cli.options import reported, settings_options
+from fleet.cli.options import settings_errors_as_exit, settings_options
 from fleet.settings.load import load
 from fleet.settings.show import show
 from fleet.settings.sources import Sources
@@ -18,7 +18,7 @@ def check(sources: Sources) -> None:
 
     It prints those that differ from the defaults, with secrets hidden.
     """
-    with reported():
+    with settings_errors_as_exit():
         loaded = load(sources)
         check_installed(loaded)
         cached = {model.name for model in local_models(loaded, progress=None)}

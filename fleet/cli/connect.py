@@ -12,7 +12,7 @@ from typing import Any
 import click
 
 from fleet.settings import directories
-from fleet.supervisor.control.messages import Answer, Call, Outcome, Stop
+from fleet.supervisor.control.messages import ControlReply, ControlRequest, ControlResult, Stop
 from ipc.rundir import COORDINATOR_SOCKET, SUPERVISOR_SOCKET, RunDir
 from ipc.wire import FrameReader, frame
 
@@ -35,11 +35,11 @@ def fleet_target(command: Callable[..., Any]) -> Callable[..., Any]:
 def _locate(run_dir: str | None, port: int | None, config: str | None) -> RunDir:
     if run_dir:
         return RunDir(os.path.expanduser(run_dir))
-    from fleet.cli.options import reported
+    from fleet.cli.options import settings_errors_as_exit
     from fleet.settings.load import load_address
     from fleet.settings.sources import Sources
 
-    with reported():
+    with settings_errors_as_exit():
         run_dir, port = load_address(Sources.gather({"port": str(port)} if port else {}, config))
     if run_dir:
         return RunDir(run_dir)
@@ -102,15 +102,15 @@ def coordinator_call(run_dir: RunDir, method: str, path: str, body: Any = None, 
     return reply
 
 
-def supervisor_call(run_dir: RunDir, call: Call, timeout: float = 15) -> Outcome:
+def supervisor_call(run_dir: RunDir, call: ControlRequest, timeout: float = 15) -> ControlResult:
     """Waits for the outcome, and shows the progress of a long change on the way. `timeout` limits silence."""
-    reader, shown = FrameReader[Answer](Answer), ""
+    reader, shown = FrameReader[ControlReply](ControlReply), ""
     with _connect(run_dir, SUPERVISOR_SOCKET, timeout) as connection:
         try:
             connection.sendall(frame(call))
             while data := connection.recv(2**16):
                 for answer in reader.feed(data):
-                    if isinstance(answer, Outcome):
+                    if isinstance(answer, ControlResult):
                         if answer.error:
                             raise click.ClickException(answer.error)
                         return answer
@@ -121,5 +121,5 @@ def supervisor_call(run_dir: RunDir, call: Call, timeout: float = 15) -> Outcome
         except ConnectionError:
             pass
     if isinstance(call, Stop):
-        return Outcome()
+        return ControlResult()
     raise click.ClickException("the supervisor exited before it answered")

@@ -16,7 +16,7 @@ class BadSettings(click.ClickException):
 
 
 @contextlib.contextmanager
-def reported() -> Iterator[None]:
+def settings_errors_as_exit() -> Iterator[None]:
     """An operator's mistake gets one line rather than a traceback."""
     try:
         yield
@@ -31,7 +31,7 @@ def settings_options(command: Callable[..., Any]) -> Callable[..., Any]:
     def gathered(*args: Any, config: str | None, **kwargs: Any) -> Any:
         given = {name: kwargs.pop(name.replace("-", "_")) for name in FLAGS}
         flags = {name: "true" if value is True else value for name, value in given.items() if value or value == ""}
-        with reported():
+        with settings_errors_as_exit():
             sources = Sources.gather(flags, config)
         return command(*args, sources=sources, **kwargs)
 

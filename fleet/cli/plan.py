@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import click
 
-from fleet.cli.options import reported, settings_options
+from fleet.cli.options import settings_errors_as_exit, settings_options
 from fleet.settings.engines import EngineInstance, instances
 from fleet.settings.load import load
 from fleet.settings.show import hide, hide_arguments
@@ -19,7 +19,7 @@ _ROLES = {"any": "serves requests", "context": "prefills", "generation": "decode
 @settings_options
 def plan(sources: Sources) -> None:
     """Print the engine commands that `up` would run, and run nothing. Secrets are hidden."""
-    with reported():
+    with settings_errors_as_exit():
         loaded = load(sources)
         engines = instances(loaded.settings, ports={})
     for warning in loaded.warnings:

@@ -15,7 +15,7 @@ from fleet.cli.worker_table import worker_table
 from fleet.supervisor.control.messages import Status
 from ipc.rundir import RunDir
 
-_PATIENCE_SECONDS = 3
+_TIMEOUT_SECONDS = 3
 
 
 @click.command()
@@ -34,10 +34,10 @@ def _ask(run_dir: RunDir) -> dict[str, Any]:
     """Either of the two may be away."""
     report: dict[str, Any] | None = None
     with contextlib.suppress(click.ClickException):
-        report = supervisor_call(run_dir, Status(), _PATIENCE_SECONDS).status
+        report = supervisor_call(run_dir, Status(), _TIMEOUT_SECONDS).status
     try:
         if report is None or report["supervisor"]["coordinator_ready"]:
-            return dict(coordinator_call(run_dir, "GET", "/status", timeout=_PATIENCE_SECONDS))
+            return dict(coordinator_call(run_dir, "GET", "/status", timeout=_TIMEOUT_SECONDS))
     except click.ClickException:
         if report is None:
             raise

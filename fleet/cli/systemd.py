@@ -14,9 +14,9 @@ import click
 from msgspec.structs import asdict
 
 import fleet
-from fleet.cli.options import reported, settings_options
+from fleet.cli.options import settings_errors_as_exit, settings_options
 from fleet.deploy.systemd import render_unit
-from fleet.settings.load import Loaded, load, model_source
+from fleet.settings.load import LoadedSettings, load, model_source
 from fleet.settings.sources import CONFIG_VARIABLE, FLAGS, Sources
 from fleet.supervisor.planner.installed import find_program, missing_programs
 from ipc.logs import printable
@@ -40,7 +40,7 @@ def systemd(sources: Sources, name: str, user: str) -> None:
         raise click.BadParameter("Fleet needs no privileges; name another user", param_hint="--user")
     if re.search(r"@|password=", str(sources.flags.get("store", ""))):
         raise click.UsageError("every user can read a unit: put the store's URL in the config file, not in --store")
-    with reported():
+    with settings_errors_as_exit():
         loaded = load(sources)
     settings, program = loaded.settings, _program()
     config = ["-c", os.path.normpath(sources.config_path)] if sources.config_path else []
@@ -74,7 +74,7 @@ def _program() -> list[str]:
     return [str(script if script.exists() else Path(sys.argv[0]).absolute())]
 
 
-def _flags(loaded: Loaded, sources: Sources) -> Iterator[str]:
+def _flags(loaded: LoadedSettings, sources: Sources) -> Iterator[str]:
     for name, given in sources.flags.items():
         if name.endswith(("-dir", "-file")):
             given = getattr(loaded.settings, FLAGS[name].setting)
@@ -82,7 +82,7 @@ def _flags(loaded: Loaded, sources: Sources) -> Iterator[str]:
             yield from [f"--{name}", value] if FLAGS[name].metavar else [f"--{name}"]
 
 
-def _relies_on_directory(loaded: Loaded, sources: Sources) -> bool:
+def _relies_on_directory(loaded: LoadedSettings, sources: Sources) -> bool:
     """Whether a relative path must stay as it was written: a model's name, or an engine's program."""
     programs = [entry.command[0] for entry in loaded.settings.engines if not entry.working_dir]
     if any("/" in program and not os.path.isabs(program) for program in programs):
@@ -96,7 +96,7 @@ def _dirs_on_path(programs: list[str]) -> list[str]:
     return [folder for folder in map(os.path.abspath, os.get_exec_path()) if folder in needed]
 
 
-def _files(loaded: Loaded) -> Iterator[str]:
+def _files(loaded: LoadedSettings) -> Iterator[str]:
     settings = loaded.settings
     named = [model_source(loaded), settings.api_keys_file, settings.admin_token_file, *settings.tokenizers.values()]
     named += [settings.http.tls_cert, settings.http.tls_key, *(worker.ca_file for worker in loaded.upstreams)]
@@ -105,7 +105,7 @@ def _files(loaded: Loaded) -> Iterator[str]:
     return (path for path in named if path)
 
 
-def _notes(loaded: Loaded, sources: Sources, name: str, user: str, programs: list[str]) -> Iterator[str]:
+def _notes(loaded: LoadedSettings, sources: Sources, name: str, user: str, programs: list[str]) -> Iterator[str]:
     """What the operator must do before the unit can start."""
     try:
         uid = pwd.getpwnam(user).pw_uid

@@ -7,13 +7,13 @@ import resource
 
 import click
 
-from fleet.cli.options import reported, settings_options
+from fleet.cli.options import settings_errors_as_exit, settings_options
 from fleet.settings.load import load
 from fleet.settings.sources import Sources
 from fleet.supervisor.errors import StartError
 from fleet.supervisor.supervisor import Supervisor
-from fleet.supervisor.system.output import Log
-from fleet.supervisor.system.resources import Premises
+from fleet.supervisor.system.output import FleetLog
+from fleet.supervisor.system.resources import RuntimeResources
 from ipc.logs import configure_logging, style_of
 
 _MAX_OPEN_FILES = 2**20
@@ -28,18 +28,18 @@ def up(sources: Sources) -> None:
     variables, then the config file. SIGTERM and SIGINT drain and stop it; SIGHUP reloads it.
     """
     _fill_standard_streams()
-    with reported():
+    with settings_errors_as_exit():
         settings = load(sources).settings
     _raise_open_file_limit()
-    output = Log(style_of(settings.log))
+    output = FleetLog(style_of(settings.log))
     configure_logging(settings.log, output.write)
 
-    async def supervise(premises: Premises) -> None:
-        await Supervisor(sources, premises, output).run()
+    async def supervise(resources: RuntimeResources) -> None:
+        await Supervisor(sources, resources, output).run()
 
     try:
-        with reported(), contextlib.closing(Premises(settings)) as premises:
-            asyncio.run(supervise(premises))
+        with settings_errors_as_exit(), contextlib.closing(RuntimeResources(settings)) as resources:
+            asyncio.run(supervise(resources))
     except StartError as error:
         raise click.ClickException(str(error)) from None
     finally:

@@ -52,7 +52,7 @@ def parse_devices(items: Iterable[str]) -> list[str]:
     return devices
 
 
-class Devices:
+class DeviceAllocator:
     """Where none of a kind can be seen, as when planning on a laptop, any number is taken to exist."""
 
     def __init__(self, inventory: Inventory) -> None:
@@ -63,7 +63,7 @@ class Devices:
     def default_kind(self) -> Accelerator:
         return next(iter(self._inventory), "cuda")
 
-    def note(self, kind: Accelerator, devices: list[str], user: str) -> None:
+    def mark_used(self, kind: Accelerator, devices: list[str], user: str) -> None:
         """A plain command's devices are its own affair, but presets keep off them."""
         for device in devices:
             self._users.setdefault((kind, device), (user, False))
@@ -85,7 +85,7 @@ class Devices:
         if len(free) < needed:
             lack = f"it needs {needed} {kind} devices and {len(free)} are free; {_this_machine_has(present or [])}"
             raise LayoutError("instances", lack)
-        self.note(kind, free, user)
+        self.mark_used(kind, free, user)
         return free
 
 

@@ -13,7 +13,7 @@ Text = Annotated[str, Meta(min_length=1)]
 _FLEET_ROLES = {"prefill": "context", "decode": "generation", "master": "any"}
 
 
-class Preset(WorkerOptions, frozen=True, kw_only=True):
+class PresetEntry(WorkerOptions, frozen=True, kw_only=True):
     preset: Annotated[Literal["vllm", "sglang", "trtllm", "lightllm", "llamacpp"], Meta(description="The engine.")]
     model: Annotated[Text, Meta(description="A hub id, a folder or, for llama.cpp, a GGUF file.")]
     served_name: Annotated[Text | None, Meta(description="What clients call the model. By default, `model`.")] = None
@@ -58,7 +58,7 @@ class Preset(WorkerOptions, frozen=True, kw_only=True):
     stop_timeout: Annotated[float | None, Meta(description="As for any supervised engine.")] = None
 
     @property
-    def part(self) -> str:
+    def engine_role(self) -> str:
         """The role in the engines' words: any, prefill, decode or master."""
         return {"context": "prefill", "generation": "decode"}.get(self.role, self.role)
 
@@ -68,11 +68,11 @@ class Preset(WorkerOptions, frozen=True, kw_only=True):
 
     @property
     def disaggregated(self) -> bool:
-        return self.part in ("prefill", "decode")
+        return self.engine_role in ("prefill", "decode")
 
     @property
     def label(self) -> str:
-        return self.name or (self.preset if self.part == "any" else f"{self.preset}-{self.part}")
+        return self.name or (self.preset if self.engine_role == "any" else f"{self.preset}-{self.engine_role}")
 
     @property
     def served(self) -> str:

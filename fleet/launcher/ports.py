@@ -15,7 +15,7 @@ BLOCK = 64
 _REGION = 8 * BLOCK
 
 
-class Block:
+class PortBlock:
     """One instance's ports, handed out in order."""
 
     def __init__(self, first: int) -> None:
@@ -26,13 +26,13 @@ class Block:
         return self.first + self.used - span
 
 
-class Ports:
+class PortAllocator:
     def __init__(self, seed: int) -> None:
         """`seed` sets two fleets on one machine apart."""
         self._seed = seed
         self._users: dict[int, str] = {}
 
-    def note(self, ports: Iterable[int], user: str) -> None:
+    def mark_used(self, ports: Iterable[int], user: str) -> None:
         self._users.update(dict.fromkeys(ports, user))
 
     def claim(self, ports: range, user: str, key: str) -> None:
@@ -41,15 +41,15 @@ class Ports:
                 raise LayoutError(key, f"it needs ports up to {ports[-1]}, and the last is 65535")
             if port in self._users:
                 raise LayoutError(key, f"it needs port {port}, which {self._users[port]} has")
-        self.note(ports, user)
+        self.mark_used(ports, user)
 
-    def blocks(self, user: str, instances: int, ports_each: int) -> list[Block]:
+    def blocks(self, user: str, instances: int, ports_each: int) -> list[PortBlock]:
         size = -(-max(ports_each, 1) // BLOCK) * BLOCK
         regions = PORTS[: -_REGION + 1 : _REGION]
         home = zlib.crc32(f"{self._seed} {user}".encode()) % len(regions)
         for first in (*regions[home:], *regions[:home], *PORTS[::BLOCK]):
             wanted = range(first, first + instances * size)
             if wanted.stop <= PORTS.stop and self._users.keys().isdisjoint(wanted):
-                self.note(wanted, user)
-                return [Block(start) for start in wanted[::size]]
+                self.mark_used(wanted, user)
+                return [PortBlock(start) for start in wanted[::size]]
         raise LayoutError("instances", f"its ports do not fit between {PORTS[0]} and {PORTS[-1]}")

@@ -1,32 +1,32 @@
 """The layouts that are refused before anything starts."""
 
-from fleet.launcher.engines import ENGINES
-from fleet.launcher.entry import Preset, require
+from fleet.launcher.entry import PresetEntry, require
+from fleet.launcher.presets import PRESETS
 
-_UNSET = Preset(preset="vllm", model="")
-_SPECIAL_KEYS = sorted({key for engine in ENGINES.values() for key in engine.keys})
+_UNSET = PresetEntry(preset="vllm", model="")
+_SPECIAL_KEYS = sorted({key for engine in PRESETS.values() for key in engine.own_keys})
 _DERIVED_KEYS = ("engine", "dialect", "bootstrap_port", "kv_events")
 
 
-def check_entry(entry: Preset) -> None:
-    engine = ENGINES[entry.preset]
+def check_entry(entry: PresetEntry) -> None:
+    engine = PRESETS[entry.preset]
     for key in _DERIVED_KEYS:
         require(getattr(entry, key) is None, key, f"the preset decides `{key}`; remove it")
     for key in _SPECIAL_KEYS:
         unused = getattr(entry, key) == getattr(_UNSET, key)
-        require(unused or key in engine.keys, key, f"the {entry.preset} preset has no `{key}`")
-    require(entry.part != "master" or "master" in engine.keys, "role", "only LightLLM has a master")
+        require(unused or key in engine.own_keys, key, f"the {entry.preset} preset has no `{key}`")
+    require(entry.engine_role != "master" or "master" in engine.own_keys, "role", "only LightLLM has a master")
     reserved = {**engine.reserved_flags, "--host": "host", "--port": "port"}
     for arg in entry.args:
         key = reserved.get(arg.partition("=")[0].replace("_", "-"), "")
         require(not key, "args", f"set `{key}` rather than passing {arg}")
-    if entry.disaggregated and "master" not in engine.keys:
+    if entry.disaggregated and "master" not in engine.own_keys:
         require(entry.host not in ("0.0.0.0", "::"), "host", "its peers dial `host`, so it must be one address")
     _check_nodes(entry)
     engine.check(entry)
 
 
-def _check_nodes(entry: Preset) -> None:
+def _check_nodes(entry: PresetEntry) -> None:
     require(entry.node_rank < entry.nodes, "node_rank", f"node_rank must be below nodes, which is {entry.nodes}")
     if entry.nodes == 1:
         require(not entry.leader, "leader", "`leader` is for a server that spans machines; set nodes")
@@ -40,7 +40,7 @@ def _check_nodes(entry: Preset) -> None:
     require(not entry.cache_events, "cache_events", "cache events can be read only from a server on one machine")
 
 
-def check_pair(entry: Preset, other: Preset) -> None:
+def check_pair(entry: PresetEntry, other: PresetEntry) -> None:
     """`entry` against an earlier one."""
     require(entry.label != other.label, "name", f"two entries are named {entry.label}; give one a `name`")
     if not (entry.disaggregated and other.disaggregated and entry.served == other.served):
@@ -48,6 +48,6 @@ def check_pair(entry: Preset, other: Preset) -> None:
     for key in ("preset", "kv_connector", "schedule_style", "internal_auth_key"):
         same = getattr(entry, key) == getattr(other, key)
         require(same, key, f"it exchanges KV with {other.label}, so both need the same `{key}`")
-    if entry.part != other.part and ENGINES[entry.preset].needs_equal_shards:
+    if entry.engine_role != other.engine_role and PRESETS[entry.preset].needs_equal_shards:
         divides = entry.tp % other.tp == 0 or other.tp % entry.tp == 0
         require(divides, "tp", f"KV cannot move between tp {entry.tp} and {other.label}'s tp {other.tp}")

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 from msgspec import Struct, inspect
 
-from fleet.schema.fields import Field, alternatives, expectation, fields_of, is_path, is_secret
-from fleet.schema.tree import Node, SettingsError, nearest
+from fleet.schema.fields import SettingField, alternatives, describe_type, fields_of, is_path, is_secret
+from fleet.schema.tree import ConfigNode, SettingsError, nearest
 
 S = TypeVar("S", bound=Struct)
 
@@ -19,14 +19,14 @@ _INTEGER = re.compile(r"[-+]?[0-9]{1,19}")
 _NUMBER = re.compile(r"[-+]?([0-9]+(_[0-9]+)*\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 
 
-def convert(node: Node, struct: type[S], name: str = "") -> S:
+def convert(node: ConfigNode, struct: type[S], name: str = "") -> S:
     """`name` is the struct's own place among the settings, such as `engines[0]`."""
     fields, values = fields_of(struct), dict[str, Any]()
     if isinstance(node.value, str) and (first := _shorthand(fields)):
         node = replace(node, value={first: node})
     if not isinstance(node.value, dict | None):
         raise node.error(f"{name or 'the file'} must be a map of `name: value` lines")
-    seen: dict[str, Node] = {}
+    seen: dict[str, ConfigNode] = {}
     for key, item in (node.value or {}).items():
         if key.startswith("x-"):  # a home for YAML anchors, as in Compose files
             continue
@@ -50,12 +50,12 @@ def convert(node: Node, struct: type[S], name: str = "") -> S:
         raise node.error(f"{name}: {error}" if name else str(error)) from None
 
 
-def plain(node: Node) -> Any:
+def untyped(node: ConfigNode) -> Any:
     """Untyped data, by YAML 1.2's rules: `no` and `12:30` are text."""
     if isinstance(node.value, dict):
-        return {key: plain(item) for key, item in node.value.items()}
+        return {key: untyped(item) for key, item in node.value.items()}
     if isinstance(node.value, list):
-        return [plain(item) for item in node.value]
+        return [untyped(item) for item in node.value]
     if node.value is None or node.quoted:
         return node.value
     if node.value.lower() in ("true", "false"):
@@ -65,13 +65,13 @@ def plain(node: Node) -> Any:
     return float(node.value) if _NUMBER.fullmatch(node.value) else node.value
 
 
-def _shorthand(fields: dict[str, Field]) -> str | None:
+def _shorthand(fields: dict[str, SettingField]) -> str | None:
     """A bare value stands for a struct's only required field, or for its `url`."""
     required = [name for name, field in fields.items() if field.required]
     return required[0] if len(required) == 1 else "url" if "url" in fields else None
 
 
-def _unknown(key: str, item: Node, fields: dict[str, Field], name: str) -> SettingsError:
+def _unknown(key: str, item: ConfigNode, fields: dict[str, SettingField], name: str) -> SettingsError:
     sections = {section: fields_of(field.section) for section, field in fields.items() if field.section}
     nested = {inner: f"{section}.{inner}" for section, members in sections.items() for inner in members}
     spelt = key.strip().lower().replace("-", "_")
@@ -86,15 +86,15 @@ def _unknown(key: str, item: Node, fields: dict[str, Field], name: str) -> Setti
     return item.error(f"unknown setting{shown}{f' in {name}' if name else ''}; {hint}")
 
 
-def _value(node: Node, kind: inspect.Type, label: str, field: str) -> Any:
+def _value(node: ConfigNode, kind: inspect.Type, label: str, field: str) -> Any:
     members = alternatives(kind)
     if field == "command" and isinstance(node.value, str) and isinstance(members[0], inspect.CollectionType):
         try:
-            node = node.holding(shlex.split(node.value))
+            node = node.with_data(shlex.split(node.value))
         except ValueError:
             raise node.error(f"{label} has a quote that is not closed") from None
     if isinstance(members[0], inspect.AnyType):
-        return plain(node)
+        return untyped(node)
     for member in members:
         if (value := _structured(node, member, label, field)) is not None:
             return value
@@ -104,10 +104,10 @@ def _value(node: Node, kind: inspect.Type, label: str, field: str) -> Any:
         found = "" if is_secret(field) else f", not {node.value[:80]!r}"
     else:
         found = ", not a map" if isinstance(node.value, dict) else ", not a list" if node.value else ", not empty"
-    raise node.error(f"{label} must be {expectation(kind)}{found}")
+    raise node.error(f"{label} must be {describe_type(kind)}{found}")
 
 
-def _structured(node: Node, kind: inspect.Type, label: str, field: str) -> Any:
+def _structured(node: ConfigNode, kind: inspect.Type, label: str, field: str) -> Any:
     if isinstance(kind, inspect.StructType) and node.value is not None:
         return convert(node, kind.cls, label)
     if isinstance(kind, inspect.DictType) and isinstance(node.value, dict):
@@ -156,7 +156,7 @@ def _within(number: float, kind: inspect.IntType | inspect.FloatType) -> bool:
     )
 
 
-def _path(node: Node, text: str, label: str) -> str:
+def _path(node: ConfigNode, text: str, label: str) -> str:
     if not text.strip():
         raise node.error(f"{label} must be a path, not empty")
     return os.path.normpath(node.base / os.path.expanduser(text))

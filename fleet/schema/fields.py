@@ -12,7 +12,7 @@ SECRET_WORDS = "key|keys|token|secret|password|headers"
 _SECRET = re.compile(rf"(.*[_-])?({SECRET_WORDS})", re.IGNORECASE)
 
 
-class Field(NamedTuple):
+class SettingField(NamedTuple):
     name: str
     type: inspect.Type
     description: str
@@ -35,19 +35,19 @@ def is_secret(name: str) -> bool:
     return bool(_SECRET.fullmatch(name)) and not is_path(name)
 
 
-def bare(kind: inspect.Type) -> inspect.Type:
-    return bare(kind.type) if isinstance(kind, inspect.Metadata) else kind
+def unwrap(kind: inspect.Type) -> inspect.Type:
+    return unwrap(kind.type) if isinstance(kind, inspect.Metadata) else kind
 
 
 def alternatives(kind: inspect.Type) -> list[inspect.Type]:
     """The types that a value may have, None aside."""
-    kind = bare(kind)
-    members = [bare(member) for member in kind.types] if isinstance(kind, inspect.UnionType) else [kind]
+    kind = unwrap(kind)
+    members = [unwrap(member) for member in kind.types] if isinstance(kind, inspect.UnionType) else [kind]
     return [member for member in members if not isinstance(member, inspect.NoneType)]
 
 
 @functools.cache
-def fields_of(struct: type[Struct]) -> dict[str, Field]:
+def fields_of(struct: type[Struct]) -> dict[str, SettingField]:
     """A struct with no descriptions at all is a plain value, and all of its fields can be set."""
     info = inspect.type_info(struct)
     assert isinstance(info, inspect.StructType)
@@ -55,16 +55,18 @@ def fields_of(struct: type[Struct]) -> dict[str, Field]:
     for field in info.fields:
         schema = field.type.extra_json_schema if isinstance(field.type, inspect.Metadata) else None
         default = field.default if field.default_factory is NODEFAULT else field.default_factory()
-        fields[field.name] = Field(field.name, bare(field.type), (schema or {}).get("description", ""), default)
+        fields[field.name] = SettingField(
+            field.name, unwrap(field.type), (schema or {}).get("description", ""), default
+        )
     return {name: field for name, field in fields.items() if field.description} or fields
 
 
-def expectation(kind: inspect.Type) -> str:
+def describe_type(kind: inspect.Type) -> str:
     """A type in an operator's words."""
-    kind = bare(kind)
+    kind = unwrap(kind)
     match kind:
         case inspect.UnionType():
-            return " or ".join(expectation(member) for member in alternatives(kind))
+            return " or ".join(describe_type(member) for member in alternatives(kind))
         case inspect.BoolType():
             return "true or false"
         case inspect.IntType() | inspect.FloatType():

@@ -18,8 +18,8 @@ class SettingsError(Exception):
 
 
 @dataclass(frozen=True)
-class Node:
-    value: "str | list[Node] | dict[str, Node] | None"
+class ConfigNode:
+    value: "str | list[ConfigNode] | dict[str, ConfigNode] | None"
     where: str  # such as "fleet.yaml:3", "--port" or "FLEET_PORT"
     base: Path  # what a relative path here starts from
     quoted: bool = False
@@ -27,7 +27,7 @@ class Node:
     def error(self, message: str) -> SettingsError:
         return SettingsError(f"{self.where}: {message}")
 
-    def find(self, *path: str | int) -> "Node":
+    def find(self, *path: str | int) -> "ConfigNode":
         """The node at `path`, or the nearest one above it."""
         node = self
         for key in path:
@@ -42,16 +42,16 @@ class Node:
     def has(self, key: str) -> bool:
         return isinstance(self.value, dict) and key in self.value and self.value[key].value is not None
 
-    def holding(self, data: Any) -> "Node":
+    def with_data(self, data: Any) -> "ConfigNode":
         """Plain data as a tree, all of it from this node's place."""
         if isinstance(data, dict):
-            return replace(self, value={str(key): self.holding(item) for key, item in data.items()})
+            return replace(self, value={str(key): self.with_data(item) for key, item in data.items()})
         if isinstance(data, list | tuple):
-            return replace(self, value=[self.holding(item) for item in data])
+            return replace(self, value=[self.with_data(item) for item in data])
         return replace(self, value=None if data is None else str(data), quoted=isinstance(data, str))
 
 
-def overlay(lower: Node, upper: Node) -> Node:
+def overlay(lower: ConfigNode, upper: ConfigNode) -> ConfigNode:
     """Maps merge key by key. Any other value, a list too, replaces the one below it."""
     if not (isinstance(lower.value, dict) and isinstance(upper.value, dict)):
         return upper

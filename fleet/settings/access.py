@@ -9,23 +9,23 @@ from msgspec.structs import replace
 
 from fleet.schema.convert import convert
 from fleet.schema.settings import KeyEntry, Settings
-from fleet.schema.tree import Node, SettingsError
+from fleet.schema.tree import ConfigNode, SettingsError
 from fleet.settings.yaml_file import parse_yaml, read_text
 
 
-def resolve_access(settings: Settings, tree: Node) -> Settings:
+def resolve_access(settings: Settings, tree: ConfigNode) -> Settings:
     """Brings the secrets in from their files, and gives every key a name."""
     _check_tls(settings, tree.find("http", "tls_cert"))
     return replace(settings, api_keys=_keys(settings, tree), admin_token=_admin_token(settings, tree))
 
 
-def header_safe(secret: str, node: Node, what: str) -> str:
+def header_safe(secret: str, node: ConfigNode, what: str) -> str:
     if not re.fullmatch(r"[!-~]+", secret := secret.strip()):
         raise node.error(f"{what} must be printable ASCII with no spaces, and not empty")
     return secret
 
 
-def check_ca_file(path: str, node: Node) -> None:
+def check_ca_file(path: str, node: ConfigNode) -> None:
     try:
         ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(path)
     except OSError as error:
@@ -33,7 +33,7 @@ def check_ca_file(path: str, node: Node) -> None:
         raise node.error(f"cannot use {path}: {cause}") from None
 
 
-def _keys(settings: Settings, tree: Node) -> tuple[KeyEntry, ...]:
+def _keys(settings: Settings, tree: ConfigNode) -> tuple[KeyEntry, ...]:
     found = [(entry, tree.find("api_keys", index)) for index, entry in enumerate(settings.api_keys)]
     if settings.api_keys_file:
         nodes = _key_file(Path(settings.api_keys_file))
@@ -56,7 +56,7 @@ def _name_of(secret: str) -> str:
     return "key-" + hashlib.pbkdf2_hmac("sha256", secret.encode(), b"fleet key name", 2000).hex()[:12]
 
 
-def _key_file(path: Path) -> list[Node]:
+def _key_file(path: Path) -> list[ConfigNode]:
     text = read_text(path, str(path))
     lines = [(number, line.partition(" #")[0].strip()) for number, line in enumerate(text.split("\n"), 1)]
     lines = [(number, line) for number, line in lines if line and not line.startswith("#")]
@@ -64,13 +64,13 @@ def _key_file(path: Path) -> list[Node]:
         listed = parse_yaml(text, str(path), path.parent).value
         nodes = listed if isinstance(listed, list) else []
     else:
-        nodes = [Node(line, f"{path}:{number}", path.parent) for number, line in lines]
+        nodes = [ConfigNode(line, f"{path}:{number}", path.parent) for number, line in lines]
     if not nodes:
         raise SettingsError(f"{path} holds no API key; to serve without keys, unset api_keys_file")
     return nodes
 
 
-def _admin_token(settings: Settings, tree: Node) -> str | None:
+def _admin_token(settings: Settings, tree: ConfigNode) -> str | None:
     if settings.admin_token_file:
         node = tree.find("admin_token_file")
         if settings.admin_token is not None:
@@ -82,7 +82,7 @@ def _admin_token(settings: Settings, tree: Node) -> str | None:
     return header_safe(settings.admin_token, tree.find("admin_token"), "admin_token")
 
 
-def _check_tls(settings: Settings, node: Node) -> None:
+def _check_tls(settings: Settings, node: ConfigNode) -> None:
     cert, key = settings.http.tls_cert, settings.http.tls_key
     if cert is None:
         if key:
@@ -91,7 +91,7 @@ def _check_tls(settings: Settings, node: Node) -> None:
     check_key_pair(cert, key, node)
 
 
-def check_key_pair(cert: str, key: str | None, node: Node) -> None:
+def check_key_pair(cert: str, key: str | None, node: ConfigNode) -> None:
     def refuse_password() -> str:
         raise node.error(f"the TLS key in {key or cert} is encrypted; Fleet needs one with no passphrase")
 

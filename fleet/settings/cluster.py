@@ -6,7 +6,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from fleet.schema.settings import Settings
-from fleet.schema.tree import Node
+from fleet.schema.tree import ConfigNode
 from fleet.settings.access import check_ca_file, check_key_pair
 from fleet.settings.yaml_file import read_text
 from ipc.addresses import AddressError, Endpoint, is_loopback, parse_addresses
@@ -18,7 +18,9 @@ _ETCD_PORT = 2379
 _MIN_SECRET = 16
 
 
-def resolve_cluster(settings: Settings, upstreams: tuple[WorkerSpec, ...], tree: Node, warnings: list[str]) -> Settings:
+def resolve_cluster(
+    settings: Settings, upstreams: tuple[WorkerSpec, ...], tree: ConfigNode, warnings: list[str]
+) -> Settings:
     """Normalises the URLs and brings the secret in from its file."""
     cluster, node = settings.cluster, tree.find("cluster")
     if cluster == ClusterSettings():
@@ -62,7 +64,7 @@ def _spans_machines(cluster: ClusterSettings) -> bool:
     return not all(map(is_loopback, hosts))
 
 
-def _one_url(text: str, node: Node, what: str) -> str:
+def _one_url(text: str, node: ConfigNode, what: str) -> str:
     try:
         address, *others = parse_addresses(text)
     except AddressError as error:
@@ -77,7 +79,7 @@ def _names_port(text: str) -> bool:
     return ":" in text.rpartition("://")[2].partition("/")[0].rpartition("]")[2]
 
 
-def _etcd_url(text: str, node: Node) -> str:
+def _etcd_url(text: str, node: ConfigNode) -> str:
     url = _one_url(text.strip().removeprefix("etcd://"), node, "an etcd URL")
     if _names_port(text) or text.strip().startswith("http"):
         return url
@@ -85,21 +87,21 @@ def _etcd_url(text: str, node: Node) -> str:
     return f"http://{endpoint.authority}{endpoint.prefix}"
 
 
-def _coordinator_url(text: str, section: Node) -> str:
+def _coordinator_url(text: str, section: ConfigNode) -> str:
     node = section.find("coordinator_url")
     if not _names_port(text):
         raise node.error("coordinator_url needs a port: the `cluster.port` of the fleet to join")
     return f"https://{Endpoint.of(_one_url(text, node, 'a coordinator URL')).authority}"
 
 
-def _advertised(text: str, node: Node) -> str:
+def _advertised(text: str, node: ConfigNode) -> str:
     host = text.strip("[] ")
     if host in WILDCARDS or "/" in host or host.count(":") == 1:
         raise node.error(f"advertise must be one address or name of this machine, with no port; not {text!r}")
     return host
 
 
-def _secret(cluster: ClusterSettings, section: Node) -> str | None:
+def _secret(cluster: ClusterSettings, section: ConfigNode) -> str | None:
     secret, node = cluster.secret, section.find("secret")
     if cluster.secret_file:
         node = section.find("secret_file")
@@ -111,7 +113,7 @@ def _secret(cluster: ClusterSettings, section: Node) -> str | None:
     return secret
 
 
-def _trtllm_uri(text: str, settings: Settings, node: Node) -> str:
+def _trtllm_uri(text: str, settings: Settings, node: ConfigNode) -> str:
     if text.startswith("etcd://"):
         return f"etcd://{Endpoint.of(_etcd_url(text, node)).authority}"
     if not text.startswith(("http://", "https://")):
@@ -126,7 +128,7 @@ def _trtllm_uri(text: str, settings: Settings, node: Node) -> str:
     return url
 
 
-def _check_etcd_access(cluster: ClusterSettings, node: Node) -> None:
+def _check_etcd_access(cluster: ClusterSettings, node: ConfigNode) -> None:
     if (cluster.etcd_user is None) != (cluster.etcd_password is None):
         raise node.error("cluster.etcd_user and cluster.etcd_password go together")
     if cluster.etcd_key_file and not cluster.etcd_cert_file:
@@ -139,7 +141,9 @@ def _check_etcd_access(cluster: ClusterSettings, node: Node) -> None:
         raise node.find("etcd").error("with certificates for etcd, its URLs must start with https://")
 
 
-def _check_exposure(settings: Settings, upstreams: tuple[WorkerSpec, ...], tree: Node, warnings: list[str]) -> None:
+def _check_exposure(
+    settings: Settings, upstreams: tuple[WorkerSpec, ...], tree: ConfigNode, warnings: list[str]
+) -> None:
     """Every node's frontends dial every worker, so each worker needs an address that means the same to all."""
     if not settings.cluster.secret:
         raise tree.find("cluster").error(

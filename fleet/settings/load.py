@@ -7,15 +7,15 @@ from dataclasses import replace as replace_node
 
 from msgspec.structs import replace
 
-from fleet.launcher.presets import expand_presets
+from fleet.launcher.expand import expand_presets
+from fleet.launcher.trtllm_config import translate_router_config
 from fleet.schema.convert import convert
 from fleet.schema.settings import DEFAULT_MODEL, Settings
-from fleet.schema.tree import Node
+from fleet.schema.tree import ConfigNode
 from fleet.settings.access import resolve_access
 from fleet.settings.cluster import resolve_cluster
 from fleet.settings.engines import fixed_ports, placeholders, replica_names
 from fleet.settings.sources import Sources
-from fleet.settings.trtllm import from_trtllm
 from fleet.settings.upstreams import upstream_workers, worker_template
 from ipc.addresses import Endpoint, is_loopback
 from ipc.workers import WorkerSpec
@@ -24,10 +24,10 @@ _OWN_NAMES = re.compile(r"(frontend|generator|prefill|decode)-[0-9]+|coordinator
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedSettings:
     settings: Settings  # with `generators` and `model` decided, presets expanded and secrets read
     upstreams: tuple[WorkerSpec, ...]
-    tree: Node  # for the place of a setting in an error
+    tree: ConfigNode  # for the place of a setting in an error
     warnings: list[str]
 
     @property
@@ -37,9 +37,9 @@ class Loaded:
         return any(map(self.tree.has, said)) or _has_other_workers(self.settings)
 
 
-def load(sources: Sources) -> Loaded:
+def load(sources: Sources) -> LoadedSettings:
     warnings: list[str] = []
-    tree = expand_presets(sources.over(from_trtllm(sources.file_tree(), warnings), warnings))
+    tree = expand_presets(sources.with_overrides(translate_router_config(sources.file_tree(), warnings), warnings))
     settings = convert(tree, Settings)
     settings = resolve_access(_decide_generators(settings, tree), tree)
     hosts = {key: _host(getattr(settings, key), key, tree.find(key)) for key in ("host", "coordinator_host")}
@@ -54,18 +54,18 @@ def load(sources: Sources) -> Loaded:
         warnings.append(
             f"serving on {settings.host} with no API keys: anyone who can reach it can use it; set api_keys"
         )
-    return Loaded(settings, upstreams, tree, warnings)
+    return LoadedSettings(settings, upstreams, tree, warnings)
 
 
 def load_address(sources: Sources) -> tuple[str | None, int]:
     """The run directory and the port alone, so that a mistake elsewhere does not hide a running fleet."""
-    tree = sources.over(from_trtllm(sources.file_tree(), []), [])
+    tree = sources.with_overrides(translate_router_config(sources.file_tree(), []), [])
     wanted = {key: tree.find(key) for key in ("run_dir", "port") if tree.has(key)}
     settings = convert(replace_node(tree, value=wanted), Settings)
     return settings.run_dir, settings.port
 
 
-def _host(text: str, key: str, node: Node) -> str:
+def _host(text: str, key: str, node: ConfigNode) -> str:
     host = text.strip("[] ")
     if not re.fullmatch(r"[\w.-]+|[0-9a-fA-F]*:[0-9a-fA-F]*:[0-9a-fA-F:.]*(%[\w.-]+)?", host):
         raise node.error(f"{key} must be a host name or an IP address, with no scheme or port, not {text[:80]!r}")
@@ -77,7 +77,7 @@ def _has_other_workers(settings: Settings) -> bool:
     return bool(engines or settings.prefill_generators or settings.decode_generators or settings.cluster.finds_workers)
 
 
-def _decide_generators(settings: Settings, tree: Node) -> Settings:
+def _decide_generators(settings: Settings, tree: ConfigNode) -> Settings:
     generators = settings.generators
     if generators is None:
         # Naming a model asks for a generator, even beside HTTP engines.
@@ -89,17 +89,17 @@ def _decide_generators(settings: Settings, tree: Node) -> Settings:
     return replace(settings, generators=generators, model=settings.model or DEFAULT_MODEL, tokenizers=tokenizers)
 
 
-def model_source(loaded: Loaded) -> str:
+def model_source(loaded: LoadedSettings) -> str:
     """Where the generators' model is. Clients go on calling it by the name that the user wrote."""
     return _folder_or_id(str(loaded.settings.model), loaded.tree.find("model"))
 
 
-def _folder_or_id(model: str, node: Node) -> str:
+def _folder_or_id(model: str, node: ConfigNode) -> str:
     path = node.base / os.path.expanduser(model)
     return os.path.normpath(path) if os.path.exists(path) else model
 
 
-def _check_ports(settings: Settings, upstreams: tuple[WorkerSpec, ...], tree: Node) -> None:
+def _check_ports(settings: Settings, upstreams: tuple[WorkerSpec, ...], tree: ConfigNode) -> None:
     hosts = {settings.host, settings.coordinator_host}
     if settings.port == settings.coordinator_port != 0 and (len(hosts) == 1 or hosts & {"0.0.0.0", "::"}):
         node = tree.find("coordinator_port" if tree.has("coordinator_port") else "port")
@@ -114,7 +114,7 @@ def _check_ports(settings: Settings, upstreams: tuple[WorkerSpec, ...], tree: No
             raise tree.find(key).error(f"{worker.url} is this fleet's own address; give the fleet another --port")
 
 
-def _check_engines(settings: Settings, upstreams: tuple[WorkerSpec, ...], tree: Node) -> None:
+def _check_engines(settings: Settings, upstreams: tuple[WorkerSpec, ...], tree: ConfigNode) -> None:
     names = {worker.id for worker in upstreams}
     ports = {settings.port: "the fleet", settings.coordinator_port: "the coordinator"}
     generators = {
@@ -149,7 +149,7 @@ def _check_engines(settings: Settings, upstreams: tuple[WorkerSpec, ...], tree: 
             raise node.find("env").error(f"{bad[0].partition('=')[0]!r}: write variables as `NAME: value`")
 
 
-def _check_roles(settings: Settings, tree: Node) -> None:
+def _check_roles(settings: Settings, tree: ConfigNode) -> None:
     if settings.cluster.is_node or settings.cluster.finds_workers:
         return  # The decode workers may be elsewhere.
     if settings.prefill_generators and not settings.decode_generators:
@@ -160,7 +160,7 @@ def _check_roles(settings: Settings, tree: Node) -> None:
         raise node.error("prefill engines need decode engines to hand requests to")
 
 
-def _check_aliases(settings: Settings, tree: Node) -> None:
+def _check_aliases(settings: Settings, tree: ConfigNode) -> None:
     for alias, model in settings.aliases.items():
         if model in settings.aliases:
             raise tree.find("aliases", alias).error(f"the alias {alias} must name a model, not the alias {model}")

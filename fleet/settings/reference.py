@@ -6,8 +6,8 @@ from pathlib import Path
 
 from msgspec import inspect
 
-from fleet.launcher.entry import Preset
-from fleet.schema.fields import Field, alternatives, fields_of
+from fleet.launcher.entry import PresetEntry
+from fleet.schema.fields import SettingField, alternatives, fields_of
 from fleet.schema.settings import KeyEntry, Settings
 from fleet.schema.workers import EngineCommand, Upstream, WorkerOptions
 from fleet.settings.sources import FLAGS
@@ -15,7 +15,7 @@ from fleet.settings.sources import FLAGS
 MARKER = "<!-- Everything below is generated: python -m fleet.settings.reference docs/settings.md -->\n"
 
 
-def refreshed(page: str) -> str:
+def regenerate(page: str) -> str:
     return page.partition(MARKER)[0] + MARKER + "\n".join(_reference()) + "\n"
 
 
@@ -30,7 +30,7 @@ def _reference() -> Iterator[str]:
             "See [supervised engines](deployment.md#supervised-engines).",
             EngineCommand,
         ),
-        ("Entries of `engines` with a preset", "See [the launcher](launcher.md).", Preset),
+        ("Entries of `engines` with a preset", "See [the launcher](launcher.md).", PresetEntry),
     ):
         own = [field for field in fields_of(struct).values() if shared.get(field.name) != field]
         yield from _table(title, note, own)
@@ -40,7 +40,7 @@ def _reference() -> Iterator[str]:
             yield from _table(f"`{field.name}`", field.description, fields_of(field.section).values(), f"{field.name}.")
 
 
-def _table(title: str, note: str, fields: Iterable[Field], prefix: str | None = None) -> Iterator[str]:
+def _table(title: str, note: str, fields: Iterable[SettingField], prefix: str | None = None) -> Iterator[str]:
     """`prefix` is what comes before these fields' names in `FLAGS`."""
     flags = {flag.setting: f" (`--{name}`)" for name, flag in FLAGS.items()}
     yield from ("", f"## {title}", "", *([note, ""] if note else []), "| Key | Default | Meaning |", "|---|---|---|")
@@ -49,7 +49,7 @@ def _table(title: str, note: str, fields: Iterable[Field], prefix: str | None = 
         yield "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
 
 
-def _default(field: Field) -> str:
+def _default(field: SettingField) -> str:
     if field.required:
         return "required"
     if field.default in (None, (), {}, [], "") or field.section:
@@ -57,7 +57,7 @@ def _default(field: Field) -> str:
     return f"`{str(field.default).lower() if isinstance(field.default, bool) else field.default}`"
 
 
-def _meaning(field: Field) -> str:
+def _meaning(field: SettingField) -> str:
     kind = alternatives(field.type)[0]
     choices = ", ".join(f"`{value}`" for value in kind.values) if isinstance(kind, inspect.LiteralType) else ""
     return field.description + (f" One of {choices}." if choices else "")
@@ -65,4 +65,4 @@ def _meaning(field: Field) -> str:
 
 if __name__ == "__main__":
     path = Path(sys.argv[1])
-    path.write_text(refreshed(path.read_text()))
+    path.write_text(regenerate(path.read_text()))

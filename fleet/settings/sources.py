@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from msgspec import Struct, inspect
 
-from fleet.schema.fields import Field, alternatives, fields_of
+from fleet.schema.fields import SettingField, alternatives, fields_of
 from fleet.schema.settings import Settings
-from fleet.schema.tree import Node, nearest, overlay
+from fleet.schema.tree import ConfigNode, nearest, overlay
 from fleet.settings.yaml_file import parse_yaml, read_text
 
 PREFIX = "FLEET_"
@@ -56,7 +56,7 @@ FLAGS = {
 }
 
 
-def all_settings() -> Iterator[tuple[str, Field]]:
+def all_settings() -> Iterator[tuple[str, SettingField]]:
     """Each setting by its dotted name."""
     for name, field in fields_of(Settings).items():
         if field.section:
@@ -75,7 +75,7 @@ def variables() -> dict[str, str]:
     return names | {variable_name(name): flag.setting for name, flag in FLAGS.items()} | {"FLEET_API_KEY": "api_keys"}
 
 
-def takes_list(field: Field) -> bool:
+def takes_list(field: SettingField) -> bool:
     return isinstance(alternatives(field.type)[0], inspect.CollectionType)
 
 
@@ -103,15 +103,15 @@ class Sources(Struct, frozen=True, kw_only=True):
             flags=self.flags, variables=self.variables, directory=self.directory, config=self.config, text=text
         )
 
-    def file_tree(self) -> Node:
+    def file_tree(self) -> ConfigNode:
         if self.config_path is None:
-            return Node({}, "settings", Path(self.directory))
+            return ConfigNode({}, "settings", Path(self.directory))
         tree = parse_yaml(self.text, str(self.config), self.config_path.parent)
         if not isinstance(tree.value, dict | None):
             raise tree.error("the file must be a map of `name: value` lines")
         return replace(tree, value=_with_underscores(tree.value or {}))
 
-    def over(self, tree: Node, warnings: list[str]) -> Node:
+    def with_overrides(self, tree: ConfigNode, warnings: list[str]) -> ConfigNode:
         """`tree`, with the variables and then the flags laid over it."""
         settings, base = dict(all_settings()), Path(self.directory)
         names = variables()
@@ -123,14 +123,14 @@ class Sources(Struct, frozen=True, kw_only=True):
             elif match := nearest(variable.removeprefix(PREFIX), [name.removeprefix(PREFIX) for name in names]):
                 warnings.append(f"{variable} is not a setting and is ignored; did you mean {PREFIX}{match}?")
         for name, value in self.flags.items():
-            tree = _put(tree, FLAGS[name].setting, Node(None, f"--{name}", base).holding(value))
+            tree = _put(tree, FLAGS[name].setting, ConfigNode(None, f"--{name}", base).with_data(value))
         return tree
 
 
-def _with_underscores(keys: dict[str, Node]) -> dict[str, Node]:
+def _with_underscores(keys: dict[str, ConfigNode]) -> dict[str, ConfigNode]:
     """The file may spell a setting as its flag is spelt."""
     spellings = {name: flag.setting for name, flag in FLAGS.items() if "." not in flag.setting}
-    renamed: dict[str, Node] = {}
+    renamed: dict[str, ConfigNode] = {}
     for key, node in keys.items():
         name = spellings.get(key) or (key.replace("-", "_") if key.replace("-", "_") in fields_of(Settings) else key)
         if name in renamed:
@@ -139,7 +139,7 @@ def _with_underscores(keys: dict[str, Node]) -> dict[str, Node]:
     return renamed
 
 
-def _put(tree: Node, setting: str, node: Node) -> Node:
+def _put(tree: ConfigNode, setting: str, node: ConfigNode) -> ConfigNode:
     for key in reversed(setting.split(".")):
         node = replace(node, value={key: node})
     return overlay(tree, node)
@@ -152,14 +152,14 @@ def _is_service_link(variable: str, text: str) -> bool:
     )
 
 
-def _parse_variable(variable: str, text: str, field: Field, base: Path) -> Node:
-    text, here = text.strip(), Node(None, variable, base)
+def _parse_variable(variable: str, text: str, field: SettingField, base: Path) -> ConfigNode:
+    text, here = text.strip(), ConfigNode(None, variable, base)
     if isinstance(alternatives(field.type)[0], inspect.DictType | inspect.StructType):
         return parse_yaml(text, variable, base, numbered=False)
     if not takes_list(field):
-        return here.holding(text)
+        return here.with_data(text)
     if text.startswith("[") and not re.match(r"\[[0-9a-fA-F]*:[0-9a-fA-F]*:[0-9a-fA-F:.]*\]", text):
         return parse_yaml(text, variable, base, numbered=False)
     # In `host:8300,8301` the comma belongs to the address.
     comma = "," if field.name == "api_keys" else r",(?![0-9]+(?:$|[-,/@\s]))"
-    return here.holding([item for item in re.split(rf"\s*(?:{comma}|\s)\s*", text) if item])
+    return here.with_data([item for item in re.split(rf"\s*(?:{comma}|\s)\s*", text) if item])

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from fleet.schema.fields import fields_of
 from fleet.schema.settings import Settings
-from fleet.schema.tree import Node
+from fleet.schema.tree import ConfigNode
 from fleet.schema.workers import WorkerOptions
 from fleet.settings.access import check_ca_file, header_safe
 from ipc.addresses import Address, AddressError, parse_addresses
@@ -16,7 +16,7 @@ from ipc.workers import Role, WorkerSpec
 _ROLES: dict[str, Role] = {"upstreams": "any", "prefill": "context", "decode": "generation"}
 
 
-def worker_template(options: WorkerOptions, settings: Settings, node: Node) -> WorkerSpec:
+def worker_template(options: WorkerOptions, settings: Settings, node: ConfigNode) -> WorkerSpec:
     """All of a worker but its id, address and role."""
     names = fields_of(WorkerOptions).keys() & WorkerSpec.__struct_fields__
     values: dict[str, Any] = {name: getattr(options, name) for name in names}
@@ -36,8 +36,8 @@ def worker_template(options: WorkerOptions, settings: Settings, node: Node) -> W
     return WorkerSpec(id="", **values)
 
 
-def upstream_workers(settings: Settings, tree: Node, warnings: list[str]) -> tuple[WorkerSpec, ...]:
-    workers: dict[Address, tuple[WorkerSpec, Node]] = {}
+def upstream_workers(settings: Settings, tree: ConfigNode, warnings: list[str]) -> tuple[WorkerSpec, ...]:
+    workers: dict[Address, tuple[WorkerSpec, ConfigNode]] = {}
     ids: set[str] = set()
     for key, role in _ROLES.items():
         for index, entry in enumerate(getattr(settings, key)):

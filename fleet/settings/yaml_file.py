@@ -7,7 +7,7 @@ from pathlib import Path
 
 import yaml
 
-from fleet.schema.tree import Node, SettingsError
+from fleet.schema.tree import ConfigNode, SettingsError
 
 _MAX_FILE_BYTES = 4 * 2**20
 _MAX_NODES = 200_000  # Aliases let a small file stand for a huge one.
@@ -40,15 +40,15 @@ def read_text(path: Path, name: str) -> str:
     return re.sub(r"\r+\n|\r", "\n", text).lstrip("\ufeff").rstrip("\x1a")
 
 
-def parse_yaml(text: str, name: str, base: Path, *, numbered: bool = True) -> Node:
+def parse_yaml(text: str, name: str, base: Path, *, numbered: bool = True) -> ConfigNode:
     def where(line: int) -> str:
         return f"{name}:{line + 1}" if numbered else name
 
     remaining = _MAX_NODES
 
-    def build(node: yaml.Node, depth: int) -> Node:
+    def build(node: yaml.Node, depth: int) -> ConfigNode:
         nonlocal remaining
-        here = Node(None, where(node.start_mark.line), base)
+        here = ConfigNode(None, where(node.start_mark.line), base)
         remaining -= 1
         if remaining < 0 or depth > _MAX_DEPTH:
             raise here.error("this is nested or repeated too much")
@@ -59,8 +59,8 @@ def parse_yaml(text: str, name: str, base: Path, *, numbered: bool = True) -> No
             return here if node.tag == _NULL else replace(here, value=node.value, quoted=quoted)
         if isinstance(node, yaml.SequenceNode):
             return replace(here, value=[build(item, depth + 1) for item in node.value])
-        own: dict[str, Node] = {}
-        inherited: dict[str, Node] = {}
+        own: dict[str, ConfigNode] = {}
+        inherited: dict[str, ConfigNode] = {}
         for key, item in node.value:
             value = replace(build(item, depth + 1), where=where(key.start_mark.line))
             if not isinstance(key, yaml.ScalarNode):
@@ -100,4 +100,4 @@ def parse_yaml(text: str, name: str, base: Path, *, numbered: bool = True) -> No
     filled = [document for document in documents if document.value is not None]
     if len(filled) > 1:
         raise filled[1].error("a second YAML document starts here; keep all settings in one")
-    return filled[0] if filled else Node(None, where(0), base)
+    return filled[0] if filled else ConfigNode(None, where(0), base)

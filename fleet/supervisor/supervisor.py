@@ -13,20 +13,20 @@ import msgspec
 
 from fleet.settings.sources import Sources
 from fleet.supervisor.control import messages
-from fleet.supervisor.control.server import Control, Respond
-from fleet.supervisor.core.process_table import build_roster
+from fleet.supervisor.control.server import ControlServer, Respond
+from fleet.supervisor.core.process_table import build_process_table
 from fleet.supervisor.core.reconcile import Reconciler
 from fleet.supervisor.core.slots import Exit, Phase, Process, Send
 from fleet.supervisor.core.specs import Plan
 from fleet.supervisor.errors import StartError
-from fleet.supervisor.planner.client import place_order
-from fleet.supervisor.planner.messages import Held, Order
-from fleet.supervisor.rollout_queue import Changes
+from fleet.supervisor.planner.client import run_planner
+from fleet.supervisor.planner.messages import BoundAddresses, PlanRequest
+from fleet.supervisor.rollout_queue import RolloutQueue
 from fleet.supervisor.system.children import Children
 from fleet.supervisor.system.notify import Notifier
-from fleet.supervisor.system.output import Log
-from fleet.supervisor.system.resources import Premises
-from fleet.supervisor.system.spawner import Spawner, read_vitals
+from fleet.supervisor.system.output import FleetLog
+from fleet.supervisor.system.resources import RuntimeResources
+from fleet.supervisor.system.spawner import Spawner, read_proc_stat
 from ipc.addresses import host_port
 from ipc.child import (
     HEARTBEAT_SECONDS,
@@ -42,7 +42,7 @@ from ipc.child import (
     SetLogging,
     ToSupervisor,
 )
-from ipc.logs import Record, style_of
+from ipc.logs import LogEntry, style_of
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _TICK_SECONDS = 0.25
@@ -67,26 +67,26 @@ class _AwakeClock:
 
 
 class Supervisor:
-    def __init__(self, sources: Sources, premises: Premises, output: Log) -> None:
-        self._premises, self._output = premises, output
+    def __init__(self, sources: Sources, resources: RuntimeResources, output: FleetLog) -> None:
+        self._resources, self._output = resources, output
         self._loop, self._clock = asyncio.get_running_loop(), _AwakeClock()
         self._core, self._notifier, self._spawner = Reconciler(), Notifier(), Spawner()
-        self._children = Children(self._spawner, premises, output, self)
-        self._control = Control(premises.control, self._on_call)
-        self._admin_address = premises.admin.getsockname()[:2]
-        held = Held(
-            port=premises.port,
+        self._children = Children(self._spawner, resources, output, self)
+        self._control = ControlServer(resources.control, self._on_call)
+        self._admin_address = resources.admin.getsockname()[:2]
+        bound = BoundAddresses(
+            port=resources.port,
             coordinator_port=self._admin_address[1],
-            run_dir=str(premises.run_dir.path),
-            state_dir=premises.state_dir,
-            node_file=premises.node_file,
+            run_dir=str(resources.run_dir.path),
+            state_dir=resources.state_dir,
+            node_file=resources.node_file,
         )
-        self._changes = Changes(sources, held, self._order, self._apply)
+        self._rollouts = RolloutQueue(sources, bound, self._run_planner, self._apply)
         self._plan: Plan | None = None
         self._fleet = FleetState(ready=False)
         self._restarts: deque[Restart] = deque(maxlen=_RECENT_RESTARTS)
-        self._roster_sent: tuple[Process, ProcessTable] | None = None
-        self._planner_note = ""
+        self._table_sent: tuple[Process, ProcessTable] | None = None
+        self._planner_progress = ""
         self._announced = False
         self._children_up_at = inf
         self._stopped_at = 0.0
@@ -99,8 +99,8 @@ class Supervisor:
         self._loop.add_signal_handler(signal.SIGINT, self._interrupt)
         self._loop.add_signal_handler(signal.SIGHUP, self._on_call, messages.Reload(), lambda outcome: None)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
-        self._changing = asyncio.create_task(self._changes.run())
-        self._changing.add_done_callback(lambda task: None if task.cancelled() else self._fail(task.exception()))
+        self._rollout_task = asyncio.create_task(self._rollouts.run())
+        self._rollout_task.add_done_callback(lambda task: None if task.cancelled() else self._fail(task.exception()))
         checked_at = 0.0
         try:
             while not self._core.finished:
@@ -111,11 +111,11 @@ class Supervisor:
                 if self._clock() - checked_at >= HEARTBEAT_SECONDS / 2:
                     checked_at = self._clock()
                     self._check_silent()
-                    self._control.note(self._activity())
+                    self._control.report_progress(self._activity())
                 self._step()
         finally:
             signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
-            self._changing.cancel()
+            self._rollout_task.cancel()
             self._spawner.close()
             self._control.close()
         if self._error:
@@ -124,35 +124,35 @@ class Supervisor:
 
     def on_message(self, process: Process, message: ToSupervisor) -> None:
         now, name = self._clock(), process.spec.name
-        self._core.heard(process, now)
+        self._core.on_heartbeat(process, now)
         match message:
             case Heartbeat():
                 return
             case Progress():
-                self._core.progressed(process, message.text, now)
-                self._output.write(Record("info", message.text), name)
+                self._core.on_progress(process, message.text, now)
+                self._output.write(LogEntry("info", message.text), name)
             case Ready():
-                self._core.ready(process, now)
+                self._core.on_ready(process, now)
                 log.info("%s is ready", name, extra=_fields(process))
             case CannotBoot():
-                self._core.cannot_boot(process, message.cause)
-            case Leaving() if self._core.leaving(process, now):
+                self._core.on_cannot_boot(process, message.cause)
+            case Leaving() if self._core.on_leaving(process, now):
                 self._restarting(process, self._core.slots[name].last_cause, "; replacing it")
             case NeedsTokenizers() if not self._core.stopping:
-                self._changes.add_models(message.models)
+                self._rollouts.add_models(message.models)
             case FleetState():
                 if not (message.ready or self._core.stopping) and (
                     self._fleet.ready or message.summary != self._fleet.summary
                 ):
                     log.info("not ready: %s", message.summary)
                 self._fleet = message
-                self._core.drained(message.drained)
+                self._core.on_drained(message.drained)
         self._wake.set()
 
     def on_exit(self, process: Process, end: Exit) -> None:
-        name, cause = process.spec.name, process.verdict or end.cause
-        delay = self._core.exited(process, end, self._clock())
-        if delay is None and (process.verdict or (end.deliberate and not process.spec.command)):
+        name, cause = process.spec.name, process.exit_reason or end.cause
+        delay = self._core.on_exit(process, end, self._clock())
+        if delay is None and (process.exit_reason or (end.error_status and not process.spec.command)):
             log.warning("%s %s while it was stopping", name, cause, extra=_fields(process))
         elif delay is None:
             log.info("%s has stopped", name, extra=_fields(process))
@@ -167,14 +167,14 @@ class Supervisor:
 
     def _step(self) -> None:
         core = self._core
-        if core.failure and not self._changes.failed(core.failure):
+        if core.failure and not self._rollouts.failed(core.failure):
             self._fail(StartError(core.failure))
         for action in core.step(self._clock()):
             assert self._plan
             self._children.perform(action, self._plan)
-        self._send_roster()
-        if not core.waiting_for:
-            self._changes.succeeded()
+        self._send_process_table()
+        if not core.pending_slots:
+            self._rollouts.succeeded()
             if self._plan:
                 self._children_up_at = min(self._children_up_at, self._clock())
         if self._plan and self._ready and not self._announced:
@@ -188,12 +188,12 @@ class Supervisor:
         return self._fleet.ready and self._core.accepting and not self._core.stopping
 
     def _notify(self) -> None:
-        refused = f"; the last change was refused: {self._changes.last_error}" if self._changes.last_error else ""
+        refused = f"; the last change was refused: {self._rollouts.last_error}" if self._rollouts.last_error else ""
         looping = [slot.spec.name for slot in self._core.slots.values() if slot.failures > 1]
         state = self._activity() or self._fleet.summary or ("serving" if self._ready else "starting")
         self._notifier.update(
             ready=self._ready or self._clock() - self._children_up_at >= _FIRST_PROBE_SECONDS,
-            reloading=self._changes.busy,
+            reloading=self._rollouts.busy,
             stopping=self._core.stopping,
             status=state + (f"; failing: {', '.join(looping)}" if looping else "") + refused,
         )
@@ -202,78 +202,82 @@ class Supervisor:
         """What a start, change or stop is waiting for."""
         if self._core.stopping:
             return "stopping: waiting for running requests" if self._core.processes("frontend") else "stopping"
-        slots = self._core.waiting_for
+        slots = self._core.pending_slots
         notes = [f"{p.spec.name}: {p.progress}" for slot in slots for p in slot.processes if p.progress]
         names = sorted({"frontends" if slot.spec.role == "frontend" else slot.spec.name for slot in slots})
-        return self._planner_note or (notes[0] if notes else f"waiting for {', '.join(names)}" if names else "")
+        return self._planner_progress or (notes[0] if notes else f"waiting for {', '.join(names)}" if names else "")
 
-    def _send_roster(self) -> None:
+    def _send_process_table(self) -> None:
         for coordinator in self._core.processes("coordinator"):
-            update = coordinator, build_roster(self._core, self._restarts)
-            if update != self._roster_sent and self._plan:
-                self._roster_sent = update
+            update = coordinator, build_process_table(self._core, self._restarts)
+            if update != self._table_sent and self._plan:
+                self._table_sent = update
                 self._children.perform(Send(*update), self._plan)
 
     def _check_silent(self) -> None:
         now = self._clock()
         for process in self._core.processes():
-            silent = now - process.silence.since > 1.5 * HEARTBEAT_SECONDS
-            if silent and process.pid and (vitals := read_vitals(process.pid)):
-                self._core.observed(process, vitals, now)
+            silent = now - process.hang_detector.since > 1.5 * HEARTBEAT_SECONDS
+            if silent and process.pid and (stat := read_proc_stat(process.pid)):
+                self._core.on_proc_stat(process, stat, now)
 
-    async def _order(self, order: Order) -> Plan:
-        def on_note(text: str) -> None:
-            self._planner_note = text
+    async def _run_planner(self, plan_request: PlanRequest) -> Plan:
+        def on_progress(text: str) -> None:
+            self._planner_progress = text
             log.info("%s", text)
 
         try:
-            return await place_order(self._spawner, order, on_note)
+            return await run_planner(self._spawner, plan_request, on_progress)
         finally:
-            self._planner_note = ""
+            self._planner_progress = ""
 
-    def _apply(self, plan: Plan, trial: bool) -> None:
+    def _apply(self, plan: Plan, rollback_on_failure: bool) -> None:
         if self._core.stopping:
             return
-        self._premises.grow(sum(spec.role == "frontend" for spec in plan.processes))
+        self._resources.add_listeners(sum(spec.role == "frontend" for spec in plan.processes))
         self._output.style = style_of(plan.log)
         logging.getLogger().setLevel(plan.log.level.upper())
-        for warning in plan.warnings if trial else ():
+        for warning in plan.warnings if rollback_on_failure else ():
             log.warning("%s", warning)
         if self._plan is None:
             log.info("listening on %s; status and metrics on http://%s", plan.url, host_port(*self._admin_address))
         elif plan.log != self._plan.log:
             self._children.broadcast(SetLogging(plan.log))
         self._plan = plan
-        self._core.want(plan, [listener.fileno() for listener in self._premises.listeners], trial=trial)
+        self._core.set_plan(
+            plan, [listener.fileno() for listener in self._resources.listeners], rollback_on_failure=rollback_on_failure
+        )
         self._wake.set()
 
-    def _on_call(self, call: messages.Call, respond: Respond) -> None:
+    def _on_call(self, call: messages.ControlRequest, respond: Respond) -> None:
         match call:
             case messages.Status():
-                respond(messages.Outcome(status=self._status()))
+                respond(messages.ControlResult(status=self._status()))
             case messages.Stop():
                 self._stop("fleetctl down")
             case _ if self._core.stopping:
-                respond(messages.Outcome("the fleet is stopping"))
+                respond(messages.ControlResult("the fleet is stopping"))
             case messages.Reload():
                 log.info("reloading")
-                self._changes.reload(lambda error: respond(messages.Outcome(error)))
+                self._rollouts.reload(lambda error: respond(messages.ControlResult(error)))
             case messages.Scale():
                 log.info("scaling", extra={"fields": call.counts})
-                self._changes.scale(call.counts, lambda error: respond(messages.Outcome(error)))
+                self._rollouts.scale(call.counts, lambda error: respond(messages.ControlResult(error)))
         self._notify()
 
     def _status(self) -> dict[str, Any]:
         """As much of the coordinator's `/status` as is known here."""
-        roster = build_roster(self._core, self._restarts)
-        coordinated = any(p.phase is Phase.READY and not p.silence.stopped for p in self._core.processes("coordinator"))
+        table = build_process_table(self._core, self._restarts)
+        coordinated = any(
+            p.phase is Phase.READY and not p.hang_detector.stopped for p in self._core.processes("coordinator")
+        )
         return {
             "ready": self._ready,
             "summary": self._activity(),
             "url": self._plan.url if self._plan else "",
-            "processes": msgspec.to_builtins(roster.processes),
+            "processes": msgspec.to_builtins(table.processes),
             "workers": [],
-            "recent_restarts": msgspec.to_builtins(roster.recent_restarts),
+            "recent_restarts": msgspec.to_builtins(table.recent_restarts),
             "supervisor": {"pid": os.getpid(), "coordinator_ready": coordinated},
         }
 
@@ -293,9 +297,9 @@ class Supervisor:
             log.info("stopping (%s)", reason)
             self._stopped_at = self._clock()
             self._core.stop(self._stopped_at)
-            self._changing.cancel()
-            self._changes.abandon()
-            self._premises.close_listeners()
+            self._rollout_task.cancel()
+            self._rollouts.abandon()
+            self._resources.close_listeners()
         self._wake.set()
 
 

@@ -1,6 +1,6 @@
 """A reconciler among pretend processes, on a fake clock."""
 
-from fleet.supervisor.core.process_table import build_roster
+from fleet.supervisor.core.process_table import build_process_table
 from fleet.supervisor.core.reconcile import Reconciler
 from fleet.supervisor.core.slots import Exit, Kill, Phase, Send, Spawn, Terminate
 from fleet.supervisor.core.specs import Command, Plan, Probe, ProcessSpec
@@ -20,23 +20,23 @@ def engine(index, version="a", devices=()):
         role="engine",
         slot=index,
         name=f"engine-{index}",
-        version=version,
+        digest=version,
         command=Command(argv=("engine",), env={}, files={}, working_dir=None, probe=probe),
         worker=WorkerSpec(id=f"engine-{index}"),
-        claims=frozenset(map(str, devices)),
+        resources=frozenset(map(str, devices)),
         silence_timeout=60,
     )
 
 
 def plan(frontends=2, generators=0, engines=(), reload=0, code="a", model="a", policy=b""):
-    specs = [ProcessSpec(role="coordinator", slot=0, name="coordinator", version=code, settings=policy), *engines]
+    specs = [ProcessSpec(role="coordinator", slot=0, name="coordinator", digest=code, settings=policy), *engines]
     if generators:
-        specs.append(ProcessSpec(role="proxy", slot=0, name="proxy", version=code))
+        specs.append(ProcessSpec(role="proxy", slot=0, name="proxy", digest=code))
     for slot in range(generators):
         name = f"generator-{slot}"
-        specs.append(ProcessSpec(role="generator", slot=slot, name=name, version=model, worker=WorkerSpec(id=name)))
+        specs.append(ProcessSpec(role="generator", slot=slot, name=name, digest=model, worker=WorkerSpec(id=name)))
     for slot in range(frontends):
-        specs.append(ProcessSpec(role="frontend", slot=slot, name=f"frontend-{slot}", version=f"{code}{reload}"))
+        specs.append(ProcessSpec(role="frontend", slot=slot, name=f"frontend-{slot}", digest=f"{code}{reload}"))
     return Plan(processes=tuple(specs), drain_timeout=DRAIN_TIMEOUT, hang_timeout=HANG_TIMEOUT, log=LogSettings())
 
 
@@ -52,10 +52,10 @@ class World:
         world.settle()
         return world
 
-    def want(self, trial=True, **wanted):
+    def want(self, rollback_on_failure=True, **wanted):
         made = plan(**wanted)
         self.listeners += range(len(self.listeners), sum(spec.role == "frontend" for spec in made.processes))
-        self.core.want(made, self.listeners, trial=trial)
+        self.core.set_plan(made, self.listeners, rollback_on_failure=rollback_on_failure)
         return self.step()
 
     def step(self, seconds=0):
@@ -78,11 +78,11 @@ class World:
 
     def ready(self, *names):
         for name in names:
-            self.core.ready(self[name], self.now)
+            self.core.on_ready(self[name], self.now)
         return self.step()
 
     def exit(self, process, end=FINISHED):
-        self.core.exited(self[process] if isinstance(process, str) else process, end, self.now)
+        self.core.on_exit(self[process] if isinstance(process, str) else process, end, self.now)
         return self.step()
 
     def in_phase(self, phase, *roles):
@@ -93,16 +93,16 @@ class World:
         for _ in range(200):
             for process in self.core.processes():
                 if process in self.told_to_exit:
-                    self.core.exited(process, FINISHED, self.now)
+                    self.core.on_exit(process, FINISHED, self.now)
                 else:
-                    self.core.ready(process, self.now)
-            self.core.drained([process.spec.name for process in self.in_phase(Phase.DRAINING)])
+                    self.core.on_ready(process, self.now)
+            self.core.on_drained([process.spec.name for process in self.in_phase(Phase.DRAINING)])
             self.step(1)
-            self.core.drained([])
-            steady = all(slot.satisfied and len(slot.processes) == 1 for slot in self.core.slots.values())
-            if steady and not self.core.waiting_for and not any(p.killed for p in self.core.processes()):
+            self.core.on_drained([])
+            steady = all(slot.up_to_date and len(slot.processes) == 1 for slot in self.core.slots.values())
+            if steady and not self.core.pending_slots and not any(p.killed for p in self.core.processes()):
                 return
         raise AssertionError(f"it never settles: {self.states()}")
 
     def states(self):
-        return [(info.name, info.state) for info in build_roster(self.core, ()).processes]
+        return [(info.name, info.state) for info in build_process_table(self.core, ()).processes]

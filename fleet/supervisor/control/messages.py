@@ -5,7 +5,7 @@ After an upgrade a new `fleetctl` talks to an old supervisor, so these messages 
 
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 
 class Status(Struct, tag=True):
@@ -24,17 +24,18 @@ class Stop(Struct, tag=True):
     """Has no outcome: the connection ends when the fleet has stopped."""
 
 
-class Note(Struct, tag=True):
+class ControlProgress(Struct, tag="Note"):
     """Progress. It comes every second, so a caller can tell a long change from a stuck supervisor."""
 
     text: str
 
 
-class Outcome(Struct, tag=True):
+class ControlResult(Struct, tag="Outcome"):
     error: str | None = None
     status: dict[str, Any] = {}
-    passing: bool = False  # The error is no mistake in the settings, so a later try may succeed.
+    # The error is no mistake in the settings, so a later try may succeed.
+    retryable: bool = field(default=False, name="passing")
 
 
-Call = Status | Reload | Scale | Stop
-Answer = Note | Outcome
+ControlRequest = Status | Reload | Scale | Stop
+ControlReply = ControlProgress | ControlResult

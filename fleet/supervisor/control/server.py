@@ -5,26 +5,26 @@ import contextlib
 import socket
 from collections.abc import Callable
 
-from fleet.supervisor.control.messages import Call, Note, Outcome
+from fleet.supervisor.control.messages import ControlProgress, ControlRequest, ControlResult
 from fleet.supervisor.system.channel import Channel
 
 _MAX_CALLERS = 256
 
-Respond = Callable[[Outcome], None]
+Respond = Callable[[ControlResult], None]
 
 
-class Control:
-    def __init__(self, listener: socket.socket, on_call: Callable[[Call, Respond], None]) -> None:
+class ControlServer:
+    def __init__(self, listener: socket.socket, on_call: Callable[[ControlRequest, Respond], None]) -> None:
         self._listener, self._on_call = listener, on_call
-        self._callers: list[Channel[Call]] = []
+        self._callers: list[Channel[ControlRequest]] = []
         listener.setblocking(False)
         asyncio.get_running_loop().add_reader(listener, self._accept)
 
-    def note(self, text: str) -> None:
+    def report_progress(self, text: str) -> None:
         """To everyone who is still waiting."""
         self._callers = [caller for caller in self._callers if not caller.closed]
         for caller in self._callers:
-            caller.send(Note(text))
+            caller.send(ControlProgress(text))
 
     def close(self) -> None:
         asyncio.get_running_loop().remove_reader(self._listener)
@@ -34,7 +34,9 @@ class Control:
     def _accept(self) -> None:
         with contextlib.suppress(OSError):
             connection, _ = self._listener.accept()
-            caller: Channel[Call] = Channel(connection, Call, lambda call: self._on_call(call, caller.send))
+            caller: Channel[ControlRequest] = Channel(
+                connection, ControlRequest, lambda call: self._on_call(call, caller.send)
+            )
             self._callers = [*(other for other in self._callers if not other.closed), caller]
             if len(self._callers) > _MAX_CALLERS:
                 self._callers.pop(0).close()

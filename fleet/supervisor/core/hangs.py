@@ -11,28 +11,28 @@ _DISK_WEIGHT = 0.1
 _WORKING_SHARE = 0.05
 
 
-class Vitals(NamedTuple):
+class ProcStat(NamedTuple):
     state: Literal["runnable", "sleeping", "disk", "stopped"]
     cpu_seconds: float
 
 
 @dataclass
-class Silence:
+class HangDetector:
     """Since a process last gave a sign of life."""
 
     since: float
-    weighed: float = 0
+    weighted_seconds: float = 0
     stopped: float = 0
-    _last: tuple[float, Vitals] | None = None
+    _last: tuple[float, ProcStat] | None = None
 
-    def observe(self, vitals: Vitals, now: float, work_weight: float = 1) -> None:
+    def observe(self, stat: ProcStat, now: float, work_weight: float = 1) -> None:
         """`work_weight` below 1 is for a process whose honest work comes in long steps."""
         then, before = self._last or (self.since, None)
-        self._last = now, vitals
+        self._last = now, stat
         elapsed = now - then
-        used = min(elapsed, vitals.cpu_seconds - before.cpu_seconds) if before else 0
-        self.stopped = self.stopped + elapsed if vitals.state == "stopped" else 0
-        if vitals.state == "runnable" or used > elapsed * _WORKING_SHARE:
-            self.weighed += used * work_weight
+        used = min(elapsed, stat.cpu_seconds - before.cpu_seconds) if before else 0
+        self.stopped = self.stopped + elapsed if stat.state == "stopped" else 0
+        if stat.state == "runnable" or used > elapsed * _WORKING_SHARE:
+            self.weighted_seconds += used * work_weight
         else:
-            self.weighed += elapsed * (_DISK_WEIGHT if vitals.state == "disk" else 1)
+            self.weighted_seconds += elapsed * (_DISK_WEIGHT if stat.state == "disk" else 1)

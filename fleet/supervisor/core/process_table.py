@@ -17,7 +17,7 @@ _STATES: dict[Phase, ProcessState] = {
 _ORDER = ("frontend", "coordinator", "proxy", "generator", "engine")
 
 
-def build_roster(core: Reconciler, restarts: Iterable[Restart]) -> ProcessTable:
+def build_process_table(core: Reconciler, restarts: Iterable[Restart]) -> ProcessTable:
     slots = sorted(core.slots.values(), key=lambda slot: (_ORDER.index(slot.spec.role), slot.spec.slot))
     workers, states = [], {}
     for slot in slots:

@@ -1,14 +1,14 @@
 """Compares the processes that are wanted with those that exist. It does no I/O and reads no clock.
 
 Start, crash, scale, reload and stop all go the same way: an event changes what is wanted or what exists, and
-`step` returns the actions that close the gap, in the order that `succession` allows.
+`step` returns the actions that close the gap, in the order that `rollout` allows.
 """
 
 from collections.abc import Collection, Sequence
 from math import inf
 
-from fleet.supervisor.core.hangs import Silence, Vitals
-from fleet.supervisor.core.rollout import WORKERS, has_room, retiring, served, share_listeners
+from fleet.supervisor.core.hangs import HangDetector, ProcStat
+from fleet.supervisor.core.rollout import WORKERS, assign_listeners, due_for_replacement, may_start, served_listeners
 from fleet.supervisor.core.slots import STABLE_SECONDS, Action, Exit, Kill, Phase, Process, Send, Slot, Spawn, Terminate
 from fleet.supervisor.core.specs import Plan, ProcessSpec
 from ipc.child import Drain, ProcessRole, Reconfigure
@@ -26,9 +26,9 @@ class Reconciler:
     def __init__(self) -> None:
         self.slots: dict[str, Slot] = {}
         self.stopping = False
-        # Why the latest change cannot succeed. Nothing new starts until `want` or `stop` answers it.
+        # Why the latest change cannot succeed. Nothing new starts until `set_plan` or `stop` answers it.
         self.failure: str | None = None
-        self._trial = self._shared = False
+        self._rollback_on_failure = self._shares_workers = False
         self._listeners: Sequence[int] = ()
         self._drained: Collection[str] = ()
         self._drain_timeout = self._hang_timeout = 0.0
@@ -36,25 +36,25 @@ class Reconciler:
         self._spawn_serial = 0
         self._actions: list[Action] = []
 
-    def want(self, plan: Plan, listeners: Sequence[int], *, trial: bool = True) -> None:
-        """Without `trial`, a process that cannot boot is retried like any crash, and sets no `failure`."""
-        self.failure, self._trial, self._listeners = None, trial, listeners
+    def set_plan(self, plan: Plan, listeners: Sequence[int], *, rollback_on_failure: bool = True) -> None:
+        """Without `rollback_on_failure`, a process that cannot boot is retried, and sets no `failure`."""
+        self.failure, self._rollback_on_failure, self._listeners = None, rollback_on_failure, listeners
         self._drain_timeout, self._hang_timeout = plan.drain_timeout, plan.hang_timeout
-        self._shared = plan.shared
+        self._shares_workers = plan.shares_workers
         before = {name: slot.spec.identity for name, slot in self.slots.items() if slot.wanted}
         for slot in self.slots.values():
             slot.wanted = False
         for spec in plan.processes:
             slot = self.slots.setdefault(spec.name, Slot(spec))
             slot.spec, slot.wanted = spec, True
-        share_listeners(self.slots.values(), self._listeners)
+        assign_listeners(self.slots.values(), self._listeners)
         for name, slot in self.slots.items():
             if slot.wanted and before.get(name) != slot.spec.identity:
-                slot.awaited, slot.failures, slot.not_before = not slot.satisfied, 0, 0
+                slot.rollout_pending, slot.failures, slot.not_before = not slot.up_to_date, 0, 0
 
     def stop(self, now: float, *, at_once: bool = False) -> None:
         if not self.stopping:
-            self.stopping, self.failure, self._trial = True, None, False
+            self.stopping, self.failure, self._rollback_on_failure = True, None, False
             self._stop_deadline = now + self._drain_timeout
             for process in self.processes("frontend"):
                 if process.phase is Phase.STOPPING:  # No successor will take its idle connections after all.
@@ -66,25 +66,25 @@ class Reconciler:
                 process.phase = Phase.STOPPING
                 self._kill(process, "was told to stop at once")
 
-    def heard(self, process: Process, now: float) -> None:
-        process.silence, process.spoke = Silence(now), True
+    def on_heartbeat(self, process: Process, now: float) -> None:
+        process.hang_detector, process.has_heartbeat = HangDetector(now), True
 
-    def progressed(self, process: Process, text: str, now: float) -> None:
+    def on_progress(self, process: Process, text: str, now: float) -> None:
         process.progress = text
         if process.phase is Phase.STARTING:
             process.deadline = now + process.spec.start_timeout
 
-    def ready(self, process: Process, now: float) -> None:
+    def on_ready(self, process: Process, now: float) -> None:
         if process.phase is Phase.STARTING and not process.killed:
             process.phase, process.ready_at, process.deadline, process.progress = Phase.READY, now, inf, ""
-            self.heard(process, now)
+            self.on_heartbeat(process, now)
             slot = self.slots[process.spec.name]
-            slot.awaited &= not slot.satisfied
+            slot.rollout_pending &= not slot.up_to_date
 
-    def cannot_boot(self, process: Process, cause: str) -> None:
-        process.verdict, process.hopeless = f"cannot start: {cause}", True
+    def on_cannot_boot(self, process: Process, cause: str) -> None:
+        process.exit_reason, process.fatal = f"cannot start: {cause}", True
 
-    def leaving(self, process: Process, now: float) -> bool:
+    def on_leaving(self, process: Process, now: float) -> bool:
         """It drains without our asking. That is a failure like any other, but one that we hear of early."""
         if not process.active:
             return False
@@ -95,24 +95,24 @@ class Reconciler:
         process.phase, process.deadline = Phase.STOPPING, now + self._drain_timeout + process.spec.stop_grace
         return True
 
-    def drained(self, worker_ids: Collection[str]) -> None:
+    def on_drained(self, worker_ids: Collection[str]) -> None:
         self._drained = worker_ids
 
-    def observed(self, process: Process, vitals: Vitals, now: float) -> None:
+    def on_proc_stat(self, process: Process, stat: ProcStat, now: float) -> None:
         """For a process that has been silent for a while."""
-        spec, silence = process.spec, process.silence
-        silence.observe(vitals, now, _GENERATOR_WORK_WEIGHT if spec.role == "generator" else 1)
+        spec, detector = process.spec, process.hang_detector
+        detector.observe(stat, now, _GENERATOR_WORK_WEIGHT if spec.role == "generator" else 1)
         # An engine stops answering as it shuts down; our own children beat to the last.
         should_speak = process.ready_at < inf and (
             spec.command is None or (spec.command.probe.kind != "none" and process.phase is not Phase.STOPPING)
         )
-        if silence.stopped >= self._hang_timeout:
-            self._kill(process, f"hung: it was stopped by a signal for {silence.stopped:.0f} s")
-        elif should_speak and silence.weighed >= spec.silence_timeout:
+        if detector.stopped >= self._hang_timeout:
+            self._kill(process, f"hung: it was stopped by a signal for {detector.stopped:.0f} s")
+        elif should_speak and detector.weighted_seconds >= spec.silence_timeout:
             sign = "passed no liveness probe" if spec.command else "sent no heartbeat"
-            self._kill(process, f"hung: it {sign} for {now - silence.since:.0f} s")
+            self._kill(process, f"hung: it {sign} for {now - detector.since:.0f} s")
 
-    def exited(self, process: Process, end: Exit, now: float) -> float | None:
+    def on_exit(self, process: Process, end: Exit, now: float) -> float | None:
         """Returns the wait before its slot's next start, or None when we had asked it to exit."""
         slot = self.slots[process.spec.name]
         current = slot.is_current(process)
@@ -121,38 +121,38 @@ class Reconciler:
             self._drained = ()
         if process.phase is Phase.STOPPING:
             return None
-        slot.last_cause, slot.last_output = process.verdict or end.cause, end.output
+        slot.last_cause, slot.last_output = process.exit_reason or end.cause, end.output
         slot.restarts += 1
         if not current:
             return 0
         delay = slot.back_off(now)
-        if slot.awaited and (process.hopeless or end.deliberate or slot.failures >= _BOOT_ATTEMPTS):
-            if self._trial:
+        if slot.rollout_pending and (process.fatal or end.error_status or slot.failures >= _BOOT_ATTEMPTS):
+            if self._rollback_on_failure:
                 # Its last words are the cause, unless it has named one.
-                output = "".join(f"\n  {line}" for line in end.output[-8:] if not process.hopeless or process.killed)
+                output = "".join(f"\n  {line}" for line in end.output[-8:] if not process.fatal or process.killed)
                 self.failure = self.failure or f"{slot.spec.name} {slot.last_cause}{output}"
             else:
-                slot.awaited = False
+                slot.rollout_pending = False
         return delay
 
     def processes(self, *roles: ProcessRole) -> list[Process]:
         return [process for slot in self._slots(*roles) for process in slot.processes]
 
     @property
-    def waiting_for(self) -> list[Slot]:
+    def pending_slots(self) -> list[Slot]:
         """The slots that the latest change has yet to finish with. A frontend that drains is finished with."""
         return [
             slot
             for slot in self.slots.values()
-            if (slot.wanted and slot.awaited)
+            if (slot.wanted and slot.rollout_pending)
             or (not slot.wanted and any(p.active or p.spec.role != "frontend" for p in slot.processes))
-            or (slot.satisfied and any(p.active and not slot.is_current(p) for p in slot.processes))
+            or (slot.up_to_date and any(p.active and not slot.is_current(p) for p in slot.processes))
         ]
 
     @property
     def accepting(self) -> bool:
         """True when every listener has a frontend."""
-        return bool(self._listeners) and set(self._listeners) <= served(self.processes("frontend"))
+        return bool(self._listeners) and set(self._listeners) <= served_listeners(self.processes("frontend"))
 
     @property
     def finished(self) -> bool:
@@ -161,11 +161,11 @@ class Reconciler:
     def step(self, now: float) -> list[Action]:
         self._enforce_deadlines(now)
         if self.stopping:
-            self._wind_down(now)
+            self._stop_in_order(now)
         elif not self.failure:
-            share_listeners(self.slots.values(), self._listeners)
+            assign_listeners(self.slots.values(), self._listeners)
             self._adopt_specs()
-            for process in retiring(self.slots.values(), now):
+            for process in due_for_replacement(self.slots.values(), now):
                 self._retire(process, now)
         self._stop_drained(now)
         if not self.failure:
@@ -183,7 +183,7 @@ class Reconciler:
                 if slot.is_current(process) and now - process.ready_at >= STABLE_SECONDS:
                     slot.failures = 0
                 if now >= process.deadline and process.phase is Phase.STARTING:
-                    process.hopeless = True
+                    process.fatal = True
                     self._kill(process, f"was not ready within {process.spec.start_timeout:g} s")
                 elif now >= process.deadline and process.phase is Phase.STOPPING:
                     self._kill(process, "did not exit in time")
@@ -210,13 +210,13 @@ class Reconciler:
             ):
                 self._stop(process, max(0, process.deadline - now), now)
 
-    def _wind_down(self, now: float) -> None:
+    def _stop_in_order(self, now: float) -> None:
         """Each stage is kept alive, crashes and all, for as long as the one before it has requests to finish."""
         for roles in _STOP_ORDER:
             for slot in self._slots(*roles):
                 slot.wanted = False
             for process in self.processes(*roles):
-                if self._shared and process.spec.worker and process.phase in (Phase.READY, Phase.DRAINING):
+                if self._shares_workers and process.spec.worker and process.phase in (Phase.READY, Phase.DRAINING):
                     process.phase, process.deadline = Phase.DRAINING, self._stop_deadline
                 elif process.phase is not Phase.STOPPING:
                     self._stop(process, 0 if "coordinator" in roles else max(0, self._stop_deadline - now), now)
@@ -229,21 +229,21 @@ class Reconciler:
         process.deadline = now + spec.stop_grace + (0 if spec.command else timeout)
         if spec.command:
             self._actions.append(Terminate(process))
-        elif starting and (spec.role != "frontend" or (self.stopping and not process.spoke)):
+        elif starting and (spec.role != "frontend" or (self.stopping and not process.has_heartbeat)):
             self._kill(process, "")  # It has no request to finish, and may be deaf while it loads.
         else:
             self._actions.append(Send(process, Drain(timeout, replaced=not self.stopping)))
 
-    def _kill(self, process: Process, verdict: str) -> None:
+    def _kill(self, process: Process, exit_reason: str) -> None:
         if not process.killed:
-            process.killed, process.verdict = True, process.verdict or verdict
+            process.killed, process.exit_reason = True, process.exit_reason or exit_reason
             self._actions.append(Kill(process))
 
     def _spawn(self, now: float) -> None:
         due = [
             slot
             for slot in self.slots.values()
-            if slot.wanted and now >= slot.not_before and has_room(self.slots.values(), slot)
+            if slot.wanted and now >= slot.not_before and may_start(self.slots.values(), slot)
         ]
         # When process ids are short, a listener with no one on it comes before a reload.
         for slot in sorted(due, key=lambda slot: any(process.active for process in slot.processes)):
@@ -252,7 +252,7 @@ class Reconciler:
                 continue
             self._spawn_serial = slot.spawn_serial = self._spawn_serial + 1
             process = Process(
-                slot.spec, self._spawn_serial, shard, Silence(now), deadline=now + slot.spec.start_timeout
+                slot.spec, self._spawn_serial, shard, HangDetector(now), deadline=now + slot.spec.start_timeout
             )
             slot.processes.append(process)
             self._actions.append(Spawn(process))

@@ -13,7 +13,7 @@ from fleet.supervisor.core.slots import Phase, Process, Slot
 from ipc.child import ProcessRole
 
 WORKERS: tuple[ProcessRole, ...] = ("generator", "engine")
-_CRASH_LOOP = 4  # failures in a row
+_CRASH_LOOP_FAILURES = 4  # failures in a row
 # The coordinator probes a worker that has become ready before it routes to it.
 _PICK_UP_SECONDS = 1
 
@@ -22,68 +22,74 @@ def of_role(slots: Iterable[Slot], *roles: ProcessRole) -> list[Slot]:
     return [slot for slot in slots if slot.spec.role in roles]
 
 
-def served(frontends: Iterable[Process]) -> set[int]:
+def served_listeners(frontends: Iterable[Process]) -> set[int]:
     return {fd for process in frontends if process.phase is Phase.READY for fd in process.spec.sockets}
 
 
-def share_listeners(slots: Collection[Slot], listeners: Sequence[int]) -> None:
+def assign_listeners(slots: Collection[Slot], listeners: Sequence[int]) -> None:
     """No listener is ever closed, as that resets its queue. Spare ones go round the frontends that remain."""
     wanted = sorted((slot for slot in of_role(slots, "frontend") if slot.wanted), key=lambda slot: slot.spec.slot)
     shares = {slot: list(listeners[index :: len(wanted)]) for index, slot in enumerate(wanted)}
-    sound = [slot for slot in wanted if slot.failures < _CRASH_LOOP]
-    for index, slot in enumerate(slot for slot in wanted if sound and slot not in sound):
-        shares[sound[index % len(sound)]] += shares[slot]
+    stable = [slot for slot in wanted if slot.failures < _CRASH_LOOP_FAILURES]
+    for index, slot in enumerate(slot for slot in wanted if stable and slot not in stable):
+        shares[stable[index % len(stable)]] += shares[slot]
     for slot, share in shares.items():
         if slot.spec.sockets != tuple(share):
             slot.spec = replace(slot.spec, sockets=tuple(share))
 
 
-def retiring(slots: Collection[Slot], now: float) -> Iterator[Process]:
+def due_for_replacement(slots: Collection[Slot], now: float) -> Iterator[Process]:
     """The caller retires each one before it takes the next, as that may have to wait for it."""
     # New code and settings prove themselves in the frontends first, where a failure costs nothing.
-    proven = not any(slot.wanted and slot.awaited for slot in of_role(slots, "frontend"))
+    frontends_updated = not any(slot.wanted and slot.rollout_pending for slot in of_role(slots, "frontend"))
     for slot in slots:
         for process in slot.processes:
             if not process.active or slot.is_current(process):
                 continue
             if slot.spec.role == "frontend":
-                due = _frontend_is_needless(slots, slot, process)
+                due = _frontend_may_drain(slots, slot, process)
             elif slot.spec.role in WORKERS:
-                due = process.phase is Phase.STARTING or (proven and _is_workers_turn(slots, slot, process, now))
+                due = process.phase is Phase.STARTING or (
+                    frontends_updated and _worker_may_drain(slots, slot, process, now)
+                )
             else:  # A proxy that is no longer wanted outlasts the generators.
-                due = proven and (slot.wanted or not any(other.processes for other in of_role(slots, "generator")))
+                due = frontends_updated and (
+                    slot.wanted or not any(other.processes for other in of_role(slots, "generator"))
+                )
             if due:
                 yield process
 
 
-def has_room(slots: Collection[Slot], slot: Slot) -> bool:
+def may_start(slots: Collection[Slot], slot: Slot) -> bool:
     if slot.spec.role == "frontend":
         return not any(slot.is_current(process) or process.phase is Phase.STARTING for process in slot.processes)
     return not slot.processes and not any(
-        _surrendered(other, process) & slot.spec.claims for other in slots for process in other.processes
+        _released_resources(other, process) & slot.spec.resources for other in slots for process in other.processes
     )
 
 
-def _frontend_is_needless(slots: Collection[Slot], slot: Slot, process: Process) -> bool:
+def _frontend_may_drain(slots: Collection[Slot], slot: Slot, process: Process) -> bool:
     if process.phase is Phase.STARTING:
         # One that still has a place may finish starting, or a run of reloads would leave the place empty.
-        return not slot.wanted or slot.satisfied
-    outdone = any(other.spawn_serial > process.spawn_serial and other.phase is Phase.READY for other in slot.processes)
+        return not slot.wanted or slot.up_to_date
+    superseded = any(
+        other.spawn_serial > process.spawn_serial and other.phase is Phase.READY for other in slot.processes
+    )
     others = (other for each in of_role(slots, "frontend") for other in each.processes if other is not process)
-    return (not slot.wanted or slot.satisfied or outdone) and set(process.spec.sockets) <= served(others)
+    return (not slot.wanted or slot.up_to_date or superseded) and set(process.spec.sockets) <= served_listeners(others)
 
 
-def _is_workers_turn(slots: Collection[Slot], slot: Slot, process: Process, now: float) -> bool:
+def _worker_may_drain(slots: Collection[Slot], slot: Slot, process: Process, now: float) -> bool:
     others = [other for other in of_role(slots, *WORKERS) if other is not slot and other.wanted]
-    if any(_surrendered(slot, process) & other.spec.claims for other in others if not other.processes):
+    if any(_released_resources(slot, process) & other.spec.resources for other in others if not other.processes):
         return True
     if any(0 <= now - new.ready_at < _PICK_UP_SECONDS for other in others for new in other.processes):
         return False
-    unfinished = [other for other in others if other.awaited]
+    unfinished = [other for other in others if other.rollout_pending]
     # Those that still run their old process are only waiting for their own turn, which a removal comes after.
     return all(slot.wanted and any(old.phase is Phase.READY for old in other.processes) for other in unfinished)
 
 
-def _surrendered(slot: Slot, process: Process) -> frozenset[str]:
+def _released_resources(slot: Slot, process: Process) -> frozenset[str]:
     """The ports and devices that it holds and its slot no longer wants."""
-    return process.spec.claims - slot.spec.claims if slot.wanted else process.spec.claims
+    return process.spec.resources - slot.spec.resources if slot.wanted else process.spec.resources

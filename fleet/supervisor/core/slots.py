@@ -5,7 +5,7 @@ from enum import Enum, auto
 from math import inf
 from typing import NamedTuple
 
-from fleet.supervisor.core.hangs import Silence
+from fleet.supervisor.core.hangs import HangDetector
 from fleet.supervisor.core.specs import ProcessSpec
 from ipc.child import ToChild
 
@@ -28,17 +28,17 @@ class Process:
     spec: ProcessSpec
     spawn_serial: int
     shard: int | None
-    silence: Silence
+    hang_detector: HangDetector
     phase: Phase = Phase.STARTING
     pid: int | None = None
     started_at: float | None = None  # wall time, for display
     ready_at: float = inf
     deadline: float = inf  # of its present phase
-    spoke: bool = False
+    has_heartbeat: bool = False
     killed: bool = False
     progress: str = ""
-    verdict: str = ""  # why it is about to exit, when we know better than its exit status
-    hopeless: bool = False  # another try would end the same way
+    exit_reason: str = ""  # why it is about to exit, when we know better than its exit status
+    fatal: bool = False  # another try would end the same way
 
     @property
     def active(self) -> bool:
@@ -53,7 +53,7 @@ class Slot:
     wanted: bool = True
     processes: list[Process] = field(default_factory=list)
     # A change gave it a new spec, and no process of that spec has been ready yet.
-    awaited: bool = True
+    rollout_pending: bool = True
     spawn_serial: int = 0  # of its latest process
     restarts: int = 0
     failures: int = 0  # in a row
@@ -65,7 +65,7 @@ class Slot:
         return self.wanted and process.active and process.spec.identity == self.spec.identity
 
     @property
-    def satisfied(self) -> bool:
+    def up_to_date(self) -> bool:
         return any(self.is_current(process) and process.phase is Phase.READY for process in self.processes)
 
     def back_off(self, now: float) -> float:
@@ -80,7 +80,7 @@ class Slot:
 class Exit(NamedTuple):
     cause: str
     # A status that the process chose. A signal may have come from outside, and says nothing of the next try.
-    deliberate: bool
+    error_status: bool
     output: tuple[str, ...] = ()
 
 

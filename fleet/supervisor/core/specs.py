@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from ipc.child import ProcessRole
 from ipc.logs import LogSettings
@@ -33,19 +33,19 @@ class ProcessSpec(Struct, frozen=True, kw_only=True):
     slot: int
     name: str
     # A digest of whatever cannot change in a running process. With `sockets`, it decides on a replacement.
-    version: str
+    digest: str = field(name="version")
     sockets: tuple[int, ...] = ()
     settings: bytes = b""
     command: Command | None = None
     worker: WorkerSpec | None = None
-    claims: frozenset[str] = frozenset()  # ports and devices
+    resources: frozenset[str] = field(default=frozenset(), name="claims")  # ports and devices
     start_timeout: float = 120  # since it last reported progress
     silence_timeout: float = 10
     stop_grace: float = 5  # on top of any drain
 
     @property
     def identity(self) -> tuple[str, tuple[int, ...]]:
-        return self.version, self.sockets
+        return self.digest, self.sockets
 
 
 class Plan(Struct, frozen=True, kw_only=True, tag=True):
@@ -54,9 +54,10 @@ class Plan(Struct, frozen=True, kw_only=True, tag=True):
     hang_timeout: float
     log: LogSettings
     node: int = 0
-    shared: bool = False  # Other nodes' frontends send requests to its workers too.
+    # Other nodes' frontends send requests to this node's workers too.
+    shares_workers: bool = field(default=False, name="shared")
     url: str = ""
     example: str = ""  # a curl line that this fleet answers
     warnings: tuple[str, ...] = ()
     # The planner's notes for its next run. The supervisor only hands them back.
-    memory: dict[str, Any] = {}
+    planner_state: dict[str, Any] = field(default_factory=dict, name="memory")

@@ -5,32 +5,32 @@ import sys
 import threading
 
 from fleet.schema.tree import SettingsError
-from fleet.supervisor.control.messages import Note, Outcome
+from fleet.supervisor.control.messages import ControlProgress, ControlResult
 from fleet.supervisor.core.specs import Plan
 from fleet.supervisor.errors import StartError
-from fleet.supervisor.planner.messages import Order
-from fleet.supervisor.planner.plan import answer
+from fleet.supervisor.planner.messages import PlanRequest
+from fleet.supervisor.planner.plan import build_plan
 from ipc.wire import WIRE_VERSION, FrameReader, frame
 
 
 def main(descriptor: int, wire_version: int) -> None:
     channel, sending = socket.socket(fileno=descriptor), threading.Lock()
 
-    def send(message: Plan | Note | Outcome) -> None:
+    def send(message: Plan | ControlProgress | ControlResult) -> None:
         with sending:
             channel.sendall(frame(message))
 
     if wire_version != WIRE_VERSION:
         versions = f"wire version {WIRE_VERSION}, not {wire_version}"
-        send(Outcome(f"the installed release cannot run beside the running one ({versions}); restart the fleet"))
+        send(ControlResult(f"the installed release cannot run beside the running one ({versions}); restart the fleet"))
         return
-    reader = FrameReader[Order](Order)
+    reader = FrameReader[PlanRequest](PlanRequest)
     while data := channel.recv(2**16):
-        for order in reader.feed(data):
+        for plan_request in reader.feed(data):
             try:
-                send(answer(order, lambda text: send(Note(text))))
+                send(build_plan(plan_request, lambda text: send(ControlProgress(text))))
             except (SettingsError, StartError) as error:
-                send(Outcome(str(error), passing=isinstance(error, StartError)))
+                send(ControlResult(str(error), retryable=isinstance(error, StartError)))
             return
 
 

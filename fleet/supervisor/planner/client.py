@@ -6,10 +6,10 @@ import socket
 from collections.abc import Callable
 
 from fleet.schema.tree import SettingsError
-from fleet.supervisor.control.messages import Note, Outcome
+from fleet.supervisor.control.messages import ControlProgress, ControlResult
 from fleet.supervisor.core.specs import Plan
 from fleet.supervisor.errors import StartError
-from fleet.supervisor.planner.messages import Order
+from fleet.supervisor.planner.messages import PlanRequest
 from fleet.supervisor.system.channel import Channel
 from fleet.supervisor.system.children import module_command
 from fleet.supervisor.system.output import OutputPipe
@@ -19,24 +19,30 @@ from ipc.wire import WIRE_VERSION
 _SILENCE_SECONDS = 300
 
 
-async def place_order(spawner: Spawner, order: Order, on_note: Callable[[str], None]) -> Plan:
+async def run_planner(spawner: Spawner, plan_request: PlanRequest, on_progress: Callable[[str], None]) -> Plan:
     """Raises `SettingsError`, or `StartError` for a fault that may pass."""
-    inbox: asyncio.Queue[Plan | Note | Outcome | int] = asyncio.Queue()
+    inbox: asyncio.Queue[Plan | ControlProgress | ControlResult | int] = asyncio.Queue()
     ours, theirs = socket.socketpair()
-    channel = Channel[Plan | Note | Outcome](ours, Plan | Note | Outcome, inbox.put_nowait)
+    channel = Channel[Plan | ControlProgress | ControlResult](
+        ours, Plan | ControlProgress | ControlResult, inbox.put_nowait
+    )
     output, pid = OutputPipe(lambda record: None, ours=False), None
-    last_words: list[str] = []
+    last_line: list[str] = []
 
     def on_exit(code: int) -> None:
         channel.finish()
-        last_words.extend(output.finish()[-1:])
+        last_line.extend(output.finish()[-1:])
         inbox.put_nowait(code)
 
     try:
         with theirs:
             command = module_command("fleet.supervisor.planner", theirs.fileno(), WIRE_VERSION)
             pid = spawner.spawn(
-                command, on_exit, output=output.write_end, descriptors=[theirs.fileno()], env=order.sources.variables
+                command,
+                on_exit,
+                output=output.write_end,
+                descriptors=[theirs.fileno()],
+                env=plan_request.sources.variables,
             )
     except OSError as error:
         on_exit(1)
@@ -44,17 +50,17 @@ async def place_order(spawner: Spawner, order: Order, on_note: Callable[[str], N
     finally:
         os.close(output.write_end)
     try:
-        channel.send(order)
+        channel.send(plan_request)
         while True:
             match answer := await asyncio.wait_for(inbox.get(), _SILENCE_SECONDS):
                 case Plan():
                     return answer
-                case Note():
-                    on_note(answer.text)
-                case Outcome():
-                    raise (StartError if answer.passing else SettingsError)(answer.error)
+                case ControlProgress():
+                    on_progress(answer.text)
+                case ControlResult():
+                    raise (StartError if answer.retryable else SettingsError)(answer.error)
                 case int():
-                    raise SettingsError(": ".join([f"the check of the settings {describe_exit(answer)}", *last_words]))
+                    raise SettingsError(": ".join([f"the check of the settings {describe_exit(answer)}", *last_line]))
     except TimeoutError:
         raise SettingsError(f"checking the settings and fetching models stalled for {_SILENCE_SECONDS} s") from None
     finally:

@@ -10,28 +10,28 @@ from coordinator.routing.policy import PolicyError, check_policy
 from fleet.generator.engines.catalog import check_engine, needs_weights
 from fleet.generator.errors import ModelError
 from fleet.generator.fetch import fetch_model, find_model
-from fleet.schema.tree import Node, SettingsError
+from fleet.schema.tree import ConfigNode, SettingsError
 from fleet.schema.workers import EngineCommand
-from fleet.settings.load import Loaded, model_source
+from fleet.settings.load import LoadedSettings, model_source
 from ipc.settings.generation import LocalModel
 
 
 @contextlib.contextmanager
-def _blaming(node: Node) -> Iterator[None]:
+def _errors_at(node: ConfigNode) -> Iterator[None]:
     try:
         yield
     except (ModelError, PolicyError) as error:
         raise node.error(str(error)) from None
 
 
-def check_installed(loaded: Loaded) -> None:
+def check_installed(loaded: LoadedSettings) -> None:
     settings, tree = loaded.settings, loaded.tree
     policies = {("policy",): settings.policy} | {("routing", "roles", k): v for k, v in settings.routing.roles.items()}
     for path, policy in (policies | {("routing", "models", k): v for k, v in settings.routing.models.items()}).items():
-        with _blaming(tree.find(*path)):
+        with _errors_at(tree.find(*path)):
             check_policy(policy)
     if settings.generator_count:
-        with _blaming(tree.find(next((key for key in ("engine_options", "engine") if tree.has(key)), "precision"))):
+        with _errors_at(tree.find(next((key for key in ("engine_options", "engine") if tree.has(key)), "precision"))):
             check_engine(settings.engine, settings.engine_options, settings.precision)
 
 
@@ -44,7 +44,7 @@ def find_program(entry: EngineCommand) -> str | None:
     return found and os.path.abspath(found)
 
 
-def missing_programs(loaded: Loaded) -> Iterator[SettingsError]:
+def missing_programs(loaded: LoadedSettings) -> Iterator[SettingsError]:
     for index, entry in enumerate(loaded.settings.engines):
         program = entry.command[0]
         folder = entry.working_dir or "."
@@ -58,7 +58,7 @@ def missing_programs(loaded: Loaded) -> Iterator[SettingsError]:
             yield node.find("command").error(f"{entry.name} needs {program}, which is not {lack}")
 
 
-def local_models(loaded: Loaded, progress: Callable[[str], None] | None) -> tuple[LocalModel, ...]:
+def local_models(loaded: LoadedSettings, progress: Callable[[str], None] | None) -> tuple[LocalModel, ...]:
     """Downloads what is not cached. With no `progress` it downloads nothing, and leaves those models out."""
     settings, models = loaded.settings, []
     wanted = [(name, source, False) for name, source in settings.tokenizers.items()]
@@ -66,7 +66,7 @@ def local_models(loaded: Loaded, progress: Callable[[str], None] | None) -> tupl
     if settings.generator_count or (settings.cluster.is_node and loaded.tree.has("model")):
         wanted = [(str(settings.model), model_source(loaded), True), *(w for w in wanted if w[0] != settings.model)]
     for name, source, generated in wanted:
-        with _blaming(loaded.tree.find("model") if generated else loaded.tree.find("tokenizers", name)):
+        with _errors_at(loaded.tree.find("model") if generated else loaded.tree.find("tokenizers", name)):
             weights = generated and bool(settings.generator_count) and needs_weights(settings.engine)
             folder: Path | None = (
                 fetch_model(source, weights=weights, progress=progress)

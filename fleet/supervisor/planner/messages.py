@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from fleet.settings.sources import Sources
 
 
-class Held(Struct, frozen=True, kw_only=True):
+class BoundAddresses(Struct, frozen=True, kw_only=True):
     """What the supervisor holds: its choice for each setting that may be 0 or unset, and its seat in a cluster."""
 
     port: int
@@ -17,9 +17,9 @@ class Held(Struct, frozen=True, kw_only=True):
     node_file: str = ""
 
 
-class Order(Struct, frozen=True, kw_only=True):
+class PlanRequest(Struct, frozen=True, kw_only=True):
     sources: Sources
-    held: Held
-    memory: dict[str, Any] = {}  # of the plan in force
+    bound: BoundAddresses = field(name="held")
+    planner_state: dict[str, Any] = field(default_factory=dict, name="memory")  # of the plan in force
     counts: dict[str, int] | None = None  # to scale to; None for a start or a reload
     models: set[str] = set()  # those that other nodes' generators run

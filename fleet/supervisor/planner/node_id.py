@@ -19,7 +19,7 @@ from coordinator.cluster.nodes.claims import Claim, ClaimError, EtcdClaims, acqu
 from coordinator.cluster.nodes.election_order import read_order
 from coordinator.cluster.nodes.messages import IdRequest
 from coordinator.cluster.nodes.tls import contexts
-from fleet.schema.tree import Node
+from fleet.schema.tree import ConfigNode
 from fleet.supervisor.errors import StartError
 from ipc.addresses import Endpoint
 from ipc.settings.cluster import ClusterSettings
@@ -29,7 +29,7 @@ _FIRST_JOIN_SECONDS = 20
 _RETRY_SECONDS = 0.5
 
 
-class _Memo(Struct, frozen=True):
+class _NodeFile(Struct, frozen=True):
     version: int
     owner: str  # A copy of this file is worth nothing to another machine, directory or cluster.
     token: str
@@ -37,13 +37,13 @@ class _Memo(Struct, frozen=True):
 
 
 def claim_id(
-    cluster: ClusterSettings, address: str, path: Path, peer: Node, progress: Callable[[str], None]
+    cluster: ClusterSettings, address: str, path: Path, peer: ConfigNode, progress: Callable[[str], None]
 ) -> tuple[int, str]:
     """The id and the token that holds it. Raises `SettingsError`, or `StartError` while nobody answers."""
     if not (cluster.etcd or cluster.coordinator_url):
         return 0, "host"
     try:
-        memo = asyncio.run(_claim(cluster, address, path, progress))
+        saved = asyncio.run(_claim(cluster, address, path, progress))
     except (EtcdError, JoinError, ClaimError) as error:
         where = "etcd at" if cluster.etcd else f"{Endpoint.of(str(cluster.coordinator_url)).authority}:"
         message = f"cannot claim a node id{':' if isinstance(error, ClaimError) else f' from {where}'} {error}"
@@ -52,30 +52,30 @@ def claim_id(
         raise peer.find("etcd" if cluster.etcd else "coordinator_url").error(message) from None
     except OSError as error:
         raise peer.error(f"cannot keep this node's id in {path}: {error.strerror}") from None
-    assert memo.node is not None
-    return memo.node, memo.token
+    assert saved.node is not None
+    return saved.node, saved.token
 
 
-async def _claim(cluster: ClusterSettings, address: str, path: Path, progress: Callable[[str], None]) -> _Memo:
+async def _claim(cluster: ClusterSettings, address: str, path: Path, progress: Callable[[str], None]) -> _NodeFile:
     owner, deadline, waiting = _owner(cluster, path), time.monotonic() + _FIRST_JOIN_SECONDS, False
-    memo = _recall(path)
-    if memo is None or memo.owner != owner:
-        if memo:
+    saved = _recall(path)
+    if saved is None or saved.owner != owner:
+        if saved:
             progress(f"{path} was made for another machine, directory or cluster, so this node takes a new id")
-        memo = _remember(path, _Memo(_VERSION, owner, secrets.token_hex(16)))
+        saved = _remember(path, _NodeFile(_VERSION, owner, secrets.token_hex(16)))
     while True:
         try:
-            if cluster.etcd and memo.node is not None and await _has_twin(cluster, memo.node, address):
-                progress(f"a clone of this machine is running as node {memo.node}, so this one takes a new id")
-                memo = _remember(path, _Memo(_VERSION, owner, secrets.token_hex(16)))
-            node = await _ask(cluster, Claim(memo.token, socket.gethostname()), memo.node)
-            return _remember(path, replace(memo, node=node)) if node != memo.node else memo
+            if cluster.etcd and saved.node is not None and await _has_clone(cluster, saved.node, address):
+                progress(f"a clone of this machine is running as node {saved.node}, so this one takes a new id")
+                saved = _remember(path, _NodeFile(_VERSION, owner, secrets.token_hex(16)))
+            node = await _ask(cluster, Claim(saved.token, socket.gethostname()), saved.node)
+            return _remember(path, replace(saved, node=node)) if node != saved.node else saved
         except (EtcdError, JoinError) as error:
             if _is_permanent(error):
                 raise
-            if memo.node is not None:
-                progress(f"starting as node {memo.node}, as before, though the claim cannot be checked: {error}")
-                return memo
+            if saved.node is not None:
+                progress(f"starting as node {saved.node}, as before, though the claim cannot be checked: {error}")
+                return saved
             if time.monotonic() > deadline:
                 raise
             if not waiting:
@@ -98,13 +98,13 @@ async def _ask(cluster: ClusterSettings, claim: Claim, wanted: int | None) -> in
         return await acquire(EtcdClaims(etcd, cluster.name), claim, wanted)
 
 
-async def _has_twin(cluster: ClusterSettings, node: int, address: str) -> bool:
+async def _has_clone(cluster: ClusterSettings, node: int, address: str) -> bool:
     """Whether our id is in use at another address for longer than our own last lease can have lasted."""
     deadline = time.monotonic() + cluster.lease_seconds + 2
     async with contextlib.aclosing(Etcd(cluster.etcd, cluster)) as etcd:
         while time.monotonic() < deadline:
-            order = read_order((await etcd.list(f"/fleet/{cluster.name}/coordinators/"))[1])
-            if all(peer.node != node or Endpoint.of(peer.url).host == address for peer in order):
+            plan_request = read_order((await etcd.list(f"/fleet/{cluster.name}/coordinators/"))[1])
+            if all(peer.node != node or Endpoint.of(peer.url).host == address for peer in plan_request):
                 return False
             await asyncio.sleep(_RETRY_SECONDS)
     return True
@@ -121,18 +121,18 @@ def _owner(cluster: ClusterSettings, path: Path) -> str:
     return hashlib.sha256(msgspec.json.encode(facts)).hexdigest()[:32]
 
 
-def _recall(path: Path) -> _Memo | None:
+def _recall(path: Path) -> _NodeFile | None:
     try:
-        memo = msgspec.json.decode(path.read_bytes(), type=_Memo)
+        saved = msgspec.json.decode(path.read_bytes(), type=_NodeFile)
     except FileNotFoundError:
         return None
     except ValueError as error:
         raise ClaimError(f"{path} is damaged ({error}); remove it to take a new id") from None
-    if memo.version != _VERSION:
-        raise ClaimError(f"{path} has format {memo.version}, and this release reads {_VERSION}")
-    return memo
+    if saved.version != _VERSION:
+        raise ClaimError(f"{path} has format {saved.version}, and this release reads {_VERSION}")
+    return saved
 
 
-def _remember(path: Path, memo: _Memo) -> _Memo:
-    write_durably(path, msgspec.json.encode(memo))
-    return memo
+def _remember(path: Path, saved: _NodeFile) -> _NodeFile:
+    write_durably(path, msgspec.json.encode(saved))
+    return saved

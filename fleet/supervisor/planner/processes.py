@@ -15,7 +15,7 @@ import fleet
 from fleet.schema.settings import Settings
 from fleet.settings.cluster import link_settings
 from fleet.settings.engines import EngineInstance, instances
-from fleet.settings.load import Loaded
+from fleet.settings.load import LoadedSettings
 from fleet.settings.upstreams import worker_template
 from fleet.supervisor.core.specs import Command, Plan, Probe, ProcessSpec
 from ipc.addresses import host_port
@@ -33,31 +33,37 @@ _GENERATOR_START_TIMEOUT = 1800
 _encode = msgspec.msgpack.Encoder(order="deterministic").encode
 
 
-def make_plan(
-    loaded: Loaded, models: tuple[LocalModel, ...], node: NodeSettings | None, reloads: int, ports: dict[str, int]
+def describe_processes(
+    loaded: LoadedSettings,
+    models: tuple[LocalModel, ...],
+    node: NodeSettings | None,
+    reloads: int,
+    ports: dict[str, int],
 ) -> Plan:
     """`ports` is updated with those picked for engines."""
     settings, cluster, code = loaded.settings, loaded.settings.cluster, code_fingerprint()
     coordinator, frontend = _coordinator_settings(loaded, models, node), _frontend_settings(settings, models)
-    processes = [_own(settings, "coordinator", 0, "coordinator", coordinator, (code, cluster, node))]
+    processes = [_child_spec(settings, "coordinator", 0, "coordinator", coordinator, (code, cluster, node))]
     if settings.generator_count:
         proxy = (
             ProxySettings(listen=node.proxy_url, secret=cluster.secret or "", allow=cluster.allow)
             if node
             else ProxySettings()
         )
-        processes.append(_own(settings, "proxy", 0, "proxy", proxy, (code, proxy)))
+        processes.append(_child_spec(settings, "proxy", 0, "proxy", proxy, (code, proxy)))
         processes += _generators(settings, next(model for model in models if model.generated))
     processes += (_engine(loaded, slot, engine) for slot, engine in enumerate(instances(settings, ports)))
     for slot in range(settings.http_workers):
-        processes.append(_own(settings, "frontend", slot, f"frontend-{slot}", frontend, (code, reloads, frontend)))
+        processes.append(
+            _child_spec(settings, "frontend", slot, f"frontend-{slot}", frontend, (code, reloads, frontend))
+        )
     return Plan(
         processes=tuple(processes),
         drain_timeout=settings.drain_timeout,
         hang_timeout=settings.hang_timeout,
         log=settings.log,
         node=node.id if node else 0,
-        shared=node is not None,
+        shares_workers=node is not None,
         url=public_url(settings),
         example=_example(settings),
         warnings=tuple(loaded.warnings),
@@ -83,13 +89,13 @@ def _digest(value: object) -> str:
     return hashlib.sha256(_encode(value)).hexdigest()[:16]
 
 
-def _own(settings: Settings, role: ProcessRole, slot: int, name: str, own: object, fixed: object) -> ProcessSpec:
+def _child_spec(settings: Settings, role: ProcessRole, slot: int, name: str, own: object, fixed: object) -> ProcessSpec:
     """The process is replaced when `fixed` changes."""
     return ProcessSpec(
         role=role,
         slot=slot,
         name=name,
-        version=_digest(fixed),
+        digest=_digest(fixed),
         settings=_encode(own),
         silence_timeout=settings.hang_timeout,
     )
@@ -101,7 +107,7 @@ def _key_limits(settings: Settings) -> dict[str, KeyLimits]:
 
 
 def _coordinator_settings(
-    loaded: Loaded, models: tuple[LocalModel, ...], node: NodeSettings | None
+    loaded: LoadedSettings, models: tuple[LocalModel, ...], node: NodeSettings | None
 ) -> CoordinatorSettings:
     settings = loaded.settings
     return CoordinatorSettings(
@@ -162,7 +168,7 @@ def _generators(settings: Settings, model: LocalModel) -> Iterator[ProcessSpec]:
         # A new share of the cores is not worth a running generator's cache: it applies from its next start.
         own = replace(fixed, threads=max(1, usable_cores() // len(members)), drain_timeout=settings.drain_timeout)
         yield replace(
-            _own(settings, "generator", slot, name, own, fixed),
+            _child_spec(settings, "generator", slot, name, own, fixed),
             worker=WorkerSpec(id=name, kind="generator", role=role, supervised=True, models=(model.name,)),
             start_timeout=_GENERATOR_START_TIMEOUT,
         )
@@ -183,7 +189,7 @@ def usable_cores() -> int:
     return cores
 
 
-def _engine(loaded: Loaded, slot: int, engine: EngineInstance) -> ProcessSpec:
+def _engine(loaded: LoadedSettings, slot: int, engine: EngineInstance) -> ProcessSpec:
     entry = engine.entry
     worker = replace(
         worker_template(entry, loaded.settings, loaded.tree.find("engines")),
@@ -206,12 +212,12 @@ def _engine(loaded: Loaded, slot: int, engine: EngineInstance) -> ProcessSpec:
         role="engine",
         slot=slot,
         name=engine.name,
-        version=_digest((engine.argv, engine.env, engine.files, entry.working_dir, entry.host, engine.port)),
+        digest=_digest((engine.argv, engine.env, engine.files, entry.working_dir, entry.host, engine.port)),
         command=Command(
             argv=engine.argv, env=engine.env, files=engine.files, working_dir=entry.working_dir, probe=probe
         ),
         worker=worker if entry.routed else None,
-        claims=frozenset([f"port {engine.port}", *(f"device {device}" for device in engine.devices)]),
+        resources=frozenset([f"port {engine.port}", *(f"device {device}" for device in engine.devices)]),
         start_timeout=entry.start_timeout,
         silence_timeout=entry.liveness_timeout,
         stop_grace=entry.stop_timeout,

@@ -15,8 +15,8 @@ from fleet.supervisor.core.slots import Action, Exit, Kill, Process, Send, Spawn
 from fleet.supervisor.core.specs import Command, Plan
 from fleet.supervisor.system import probes
 from fleet.supervisor.system.channel import Channel
-from fleet.supervisor.system.output import Log, OutputPipe
-from fleet.supervisor.system.resources import Premises
+from fleet.supervisor.system.output import FleetLog, OutputPipe
+from fleet.supervisor.system.resources import RuntimeResources
 from fleet.supervisor.system.spawner import Spawner, describe_exit
 from ipc.child import Boot, CannotBoot, Heartbeat, Ready, SetLogging, ToSupervisor
 from ipc.counters import create_memory
@@ -48,8 +48,8 @@ def module_command(module: str, *arguments: object) -> list[str]:
 
 
 class Children:
-    def __init__(self, spawner: Spawner, premises: Premises, log: Log, observer: Observer) -> None:
-        self._spawner, self._premises, self._log, self._observer = spawner, premises, log, observer
+    def __init__(self, spawner: Spawner, resources: RuntimeResources, log: FleetLog, observer: Observer) -> None:
+        self._spawner, self._resources, self._log, self._observer = spawner, resources, log, observer
         self._counters = create_memory()
         self._handles: dict[Process, _Handles] = {}
 
@@ -93,9 +93,9 @@ class Children:
             loop.call_soon(self._exited, process, 1)
 
     def _boot(self, process: Process, plan: Plan, channel: Channel[ToSupervisor], descriptor: int, output: int) -> None:
-        spec, premises = process.spec, self._premises
+        spec, resources = process.spec, self._resources
         sockets = (
-            (premises.coordinator.fileno(), premises.admin.fileno()) if spec.role == "coordinator" else spec.sockets
+            (resources.coordinator.fileno(), resources.admin.fileno()) if spec.role == "coordinator" else spec.sockets
         )
         process.pid = self._spawner.spawn(
             module_command(_MODULES[spec.role], descriptor),
@@ -111,7 +111,7 @@ class Children:
             spawn_serial=process.spawn_serial,
             shard=process.shard,
             node=plan.node,
-            run_dir=str(premises.run_dir.path),
+            run_dir=str(resources.run_dir.path),
             counters_fd=self._counters,
             sockets=sockets,
             log=plan.log,
@@ -126,7 +126,7 @@ class Children:
         if probe.kind != "none" and not port_is_free(probe.host, probe.port):
             raise OSError(f"its port, {probe.port}, is already in use")
         for path, text in command.files.items():
-            self._premises.run_dir.write(Path(path).name, text.encode())
+            self._resources.run_dir.write(Path(path).name, text.encode())
         process.pid = self._spawner.spawn(
             command.argv,
             lambda code: self._exited(process, code),

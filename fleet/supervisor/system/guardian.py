@@ -15,7 +15,7 @@ from collections.abc import Collection
 MARK_VARIABLE = "_FLEET_FAMILY"
 
 
-def family(sessions: Collection[int], mark: str) -> set[int]:
+def find_tree(sessions: Collection[int], mark: str) -> set[int]:
     """The live processes in those sessions or with that mark, and all of their descendants."""
     wanted, members, children = f"\0{MARK_VARIABLE}={mark}".encode(), set(), dict[int, list[int]]()
     for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
@@ -39,11 +39,11 @@ def family(sessions: Collection[int], mark: str) -> set[int]:
     return members - {os.getpid()}
 
 
-def kill_family(sessions: Collection[int], mark: str) -> set[int]:
+def kill_tree(sessions: Collection[int], mark: str) -> set[int]:
     """Searches again until no one new turns up, as a process can fork between a search and its signal."""
     killed: set[int] = set()
     for _ in range(20):
-        found = family(sessions, mark) - killed
+        found = find_tree(sessions, mark) - killed
         if not found:
             break
         for pid in found:
@@ -61,10 +61,10 @@ def main(mark: str) -> None:
     sessions: set[int] = set()
     for line in sys.stdin:
         (sessions.add if line[0] == "+" else sessions.discard)(int(line[1:]))
-    kill_family(sessions, mark)
+    kill_tree(sessions, mark)
     # A child that was between its fork and its exec has had time to show its mark.
     time.sleep(0.2)
-    kill_family(sessions, mark)
+    kill_tree(sessions, mark)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from ipc.logs import Record, Style, parse_record, printable, render
+from ipc.logs import LogEntry, Style, parse_record, printable, render
 
 _MAX_QUEUED_BYTES = 4 * 2**20
 _MAX_LINE_BYTES = 2**17
@@ -17,7 +17,7 @@ _TAIL_LINES, _TAIL_WIDTH = 20, 400
 _COLOURS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
-class Writer:
+class BackgroundWriter:
     """Writes from a thread. When no one reads, text beyond a bound is dropped and counted."""
 
     def __init__(self, descriptor: int) -> None:
@@ -56,16 +56,16 @@ class Writer:
                 self._changed.notify_all()
 
 
-class Log:
+class FleetLog:
     def __init__(self, style: Style) -> None:
         self.style = style
-        self._errors, self._console = Writer(2), Writer(1)
+        self._errors, self._console = BackgroundWriter(2), BackgroundWriter(1)
         self._dropped = 0
 
-    def write(self, record: Record, process: str = "supervisor") -> None:
+    def write(self, record: LogEntry, process: str = "supervisor") -> None:
         text = render(record, process, self.style, time.time())
         if self._dropped:
-            notice = Record("warning", f"{self._dropped} lines were dropped while nothing read the log")
+            notice = LogEntry("warning", f"{self._dropped} lines were dropped while nothing read the log")
             text = render(notice, "supervisor", self.style, time.time()) + text
         self._dropped = 0 if self._errors.write(text) else self._dropped + 1
 
@@ -83,7 +83,7 @@ class Log:
 class OutputPipe:
     """One child's standard output and error, line by line. `ours` children may send records."""
 
-    def __init__(self, on_record: Callable[[Record], None], *, ours: bool) -> None:
+    def __init__(self, on_record: Callable[[LogEntry], None], *, ours: bool) -> None:
         self._descriptor, self.write_end = os.pipe()
         self._on_record, self._ours = on_record, ours
         self._partial = b""
@@ -125,6 +125,6 @@ class OutputPipe:
             text = _COLOURS.sub("", line.rstrip().rpartition(b"\r")[2].decode(errors="replace"))
             if not text:
                 return
-            record = Record("warning" if self._ours else "info", text)
+            record = LogEntry("warning" if self._ours else "info", text)
         self._tail += (text[:_TAIL_WIDTH] for text in (record.message, *record.traceback.splitlines()))
         self._on_record(record)

@@ -24,13 +24,13 @@ _BACKLOG = 65535  # The kernel lowers it to `net.core.somaxconn`.
 _LEFTOVER_WAIT, _BUSY_WAIT = 5.0, 0.5
 
 
-class Premises:
+class RuntimeResources:
     """Takes the lock first where it can, so that a refused start touches nothing of the fleet that has it."""
 
     def __init__(self, settings: Settings) -> None:
         self.listeners: list[socket.socket] = []
         self._cleanup = contextlib.ExitStack()
-        self._patience = _BUSY_WAIT
+        self._bind_wait = _BUSY_WAIT
         try:
             self._claim(settings)
         except BaseException:
@@ -45,7 +45,7 @@ class Premises:
             self._family, self._address = probe.family, probe.getsockname()
             self.port: int = self._address[1]
         self._cleanup.callback(self.close_listeners)
-        self.grow(1)
+        self.add_listeners(1)
         if not (settings.run_dir or settings.port):
             self._lock(default_run_dir(self.port), default=True)
         self.admin = self._cleanup.enter_context(
@@ -57,11 +57,11 @@ class Premises:
         self.node_file = ""
         if settings.cluster.is_node:
             try:
-                self.node_file = _take_seat(self.state_dir, self._cleanup)
+                self.node_file = _lock_node_file(self.state_dir, self._cleanup)
             except OSError as error:
                 raise StartError(f"cannot keep this node's id in {self.state_dir}: {error.strerror or error}") from None
 
-    def grow(self, count: int) -> None:
+    def add_listeners(self, count: int) -> None:
         """All or none: a listener that no frontend is given would swallow its share of the clients."""
         with contextlib.ExitStack() as undo:
             try:
@@ -103,11 +103,11 @@ class Premises:
         os.write(descriptor, f"{os.getpid()}\n".encode())
         self.run_dir = RunDir(path)
         if (path / SUPERVISOR_SOCKET).exists():
-            self._patience = _LEFTOVER_WAIT
-        self._sweep()
-        self._cleanup.callback(self._sweep)
+            self._bind_wait = _LEFTOVER_WAIT
+        self._remove_stale_files()
+        self._cleanup.callback(self._remove_stale_files)
 
-    def _sweep(self) -> None:
+    def _remove_stale_files(self) -> None:
         """The directory may be one that the user keeps other things in, so only dead sockets and our files go."""
         with contextlib.suppress(OSError):
             for path in self.run_dir.path.iterdir():
@@ -121,7 +121,7 @@ class Premises:
             family, _, _, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM), key=lambda a: a[0])
         except (OSError, UnicodeError):
             raise StartError(f"cannot listen on {host!r}: it is not an address or a name that resolves") from None
-        deadline = time.monotonic() + self._patience
+        deadline = time.monotonic() + self._bind_wait
         while True:
             bound = _tcp_socket(family)
             try:
@@ -146,11 +146,11 @@ class Premises:
         return listener
 
 
-def _take_seat(state_dir: str, cleanup: contextlib.ExitStack) -> str:
+def _lock_node_file(state_dir: str, cleanup: contextlib.ExitStack) -> str:
     """The file that remembers this node's id. Fleets that share a state directory each lock their own."""
     Path(state_dir).mkdir(0o700, parents=True, exist_ok=True)
-    for seat in itertools.count():
-        path = Path(state_dir, f"node.{seat}.json" if seat else "node.json")
+    for index in itertools.count():
+        path = Path(state_dir, f"node.{index}.json" if index else "node.json")
         lock = cleanup.enter_context(path.with_suffix(".lock").open("ab"))
         if _try_lock(lock.fileno()):
             break

@@ -19,7 +19,7 @@ from pathlib import Path
 import psutil
 
 from fleet.settings.sources import variables
-from fleet.supervisor.core.hangs import Vitals
+from fleet.supervisor.core.hangs import ProcStat
 from fleet.supervisor.system import guardian
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -41,7 +41,7 @@ class _Tree:
     popen: subprocess.Popen[bytes]
     mark: str
     on_exit: Callable[[int], None]
-    patient_until: float = 0  # until then, its descendants may finish their own shutdown
+    grace_until: float = 0  # until then, its descendants may finish their own shutdown
 
 
 class Spawner:
@@ -87,14 +87,14 @@ class Spawner:
 
     def terminate(self, pid: int, grace: float) -> None:
         if tree := self._trees.get(pid):
-            tree.patient_until = time.monotonic() + grace
+            tree.grace_until = time.monotonic() + grace
             with contextlib.suppress(OSError):
                 os.killpg(pid, signal.SIGTERM)
 
     def kill(self, pid: int) -> None:
         if tree := self._trees.get(pid):
-            tree.patient_until = 0
-            guardian.kill_family([pid], tree.mark)
+            tree.grace_until = 0
+            guardian.kill_tree([pid], tree.mark)
 
     def reap(self) -> None:
         while True:
@@ -107,7 +107,7 @@ class Spawner:
             code = os.waitstatus_to_exitcode(status)
             if (tree := self._trees.get(pid)) and tree.popen.returncode is None:
                 tree.popen.returncode = code
-                self._bury(tree, max(tree.patient_until, time.monotonic()) + _STRAGGLER_SECONDS)
+                self._reap_descendants(tree, max(tree.grace_until, time.monotonic()) + _STRAGGLER_SECONDS)
             elif pid == self._guardian.pid and self._guardian.returncode is None:
                 self._guardian.returncode = code
                 log.error("the guardian %s; starting another", describe_exit(code))
@@ -116,7 +116,7 @@ class Spawner:
 
     def close(self) -> None:
         self._loop.remove_signal_handler(signal.SIGCHLD)
-        guardian.kill_family(self._trees, self._mark)
+        guardian.kill_tree(self._trees, self._mark)
         # What is left is the guardian, and any orphan that hid from the search and has fallen to us.
         left = psutil.Process().children(recursive=True)
         for process in left:
@@ -126,11 +126,11 @@ class Spawner:
         psutil.wait_procs(left, 2)
         self._close_guardian()
 
-    def _bury(self, tree: _Tree, deadline: float) -> None:
+    def _reap_descendants(self, tree: _Tree, deadline: float) -> None:
         pid, now = tree.popen.pid, time.monotonic()
-        search = guardian.family if now < tree.patient_until else guardian.kill_family
+        search = guardian.find_tree if now < tree.grace_until else guardian.kill_tree
         if search([pid], tree.mark) and now < deadline:
-            self._loop.call_later(0.05, self._bury, tree, deadline)
+            self._loop.call_later(0.05, self._reap_descendants, tree, deadline)
             return
         del self._trees[pid]
         self._tell_guardian(f"-{pid}")
@@ -170,7 +170,7 @@ def describe_exit(code: int) -> str:
     return f"was killed by {number.name}" + (f" ({_SIGNAL_HINTS[number]})" if number in _SIGNAL_HINTS else "")
 
 
-def read_vitals(pid: int) -> Vitals | None:
+def read_proc_stat(pid: int) -> ProcStat | None:
     try:
         process = psutil.Process(pid)
         with process.oneshot():
@@ -179,7 +179,7 @@ def read_vitals(pid: int) -> Vitals | None:
         return None
     used = times.user + times.system
     if status in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
-        return Vitals("stopped", used)
+        return ProcStat("stopped", used)
     if status == psutil.STATUS_DISK_SLEEP:
-        return Vitals("disk", used)
-    return Vitals("runnable" if status == psutil.STATUS_RUNNING else "sleeping", used)
+        return ProcStat("disk", used)
+    return ProcStat("runnable" if status == psutil.STATUS_RUNNING else "sleeping", used)

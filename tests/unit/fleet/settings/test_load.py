@@ -286,7 +286,7 @@ DOCS = ROOT / "docs"
 
 def test_the_settings_page_is_current():
     page = (DOCS / "settings.md").read_text()
-    assert page == reference.refreshed(page), "run: python -m fleet.settings.reference docs/settings.md"
+    assert page == reference.regenerate(page), "run: python -m fleet.settings.reference docs/settings.md"
 
 
 @pytest.mark.parametrize("page", ["settings.md", "deployment.md"])

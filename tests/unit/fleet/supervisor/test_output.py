@@ -3,13 +3,13 @@ import json
 import os
 
 from fleet.supervisor.system.output import OutputPipe
-from ipc.logs import RECORD_MARK, Record, render
+from ipc.logs import RECORD_MARK, LogEntry, render
 
 HOSTILE = "a\n<0>forged\r\x1b[2J\u2028\udc80"
 
 
 def test_no_text_can_forge_a_log_line():
-    record = Record("warning", HOSTILE, {"request_id": HOSTILE, "level": "x", "status": 200})
+    record = LogEntry("warning", HOSTILE, {"request_id": HOSTILE, "level": "x", "status": 200})
     for style in ("text", "json", "journal"):
         line = render(record, "frontend-0", style, 0)
         assert len(line.splitlines()) == 1 and "\x1b" not in line
@@ -24,7 +24,7 @@ def test_no_text_can_forge_a_log_line():
 
 
 def test_every_line_of_a_traceback_has_its_priority():
-    record = Record("error", "failed", {"pid": 7}, "Traceback\nValueError")
+    record = LogEntry("error", "failed", {"pid": 7}, "Traceback\nValueError")
     assert (
         render(record, "proxy", "journal", 0)
         == "<3>proxy: failed pid=7\n<3>proxy: | Traceback\n<3>proxy: | ValueError\n"
@@ -51,5 +51,5 @@ def test_a_childs_output_is_split_cleaned_and_its_tail_bounded():
 
 def test_only_our_own_children_send_records():
     line = RECORD_MARK + b'["error", "boom", {"a": 1}, ""]\n'
-    assert through_a_pipe(line, ours=True)[0] == [Record("error", "boom", {"a": 1})]
+    assert through_a_pipe(line, ours=True)[0] == [LogEntry("error", "boom", {"a": 1})]
     assert through_a_pipe(line, ours=False)[0][0].level == "info"

@@ -6,12 +6,12 @@ import pytest
 from fleet.schema.tree import SettingsError
 from fleet.settings.sources import Sources
 from fleet.supervisor.planner import processes
-from fleet.supervisor.planner.messages import Held, Order
-from fleet.supervisor.planner.plan import answer
+from fleet.supervisor.planner.messages import BoundAddresses, PlanRequest
+from fleet.supervisor.planner.plan import build_plan
 from ipc.settings.generator import GeneratorSettings
 from tests.support.tiny_model import write_tiny_model
 
-HELD = Held(port=9000, coordinator_port=9001, run_dir="/run/x", state_dir="/var/x")
+BOUND = BoundAddresses(port=9000, coordinator_port=9001, run_dir="/run/x", state_dir="/var/x")
 
 
 @pytest.fixture(autouse=True)
@@ -26,7 +26,10 @@ def generated(tmp_path_factory):
 
 def plan(text, before=None, counts=None):
     sources = Sources(config="fleet.yaml", text=text)
-    return answer(Order(sources=sources, held=HELD, memory=before.memory if before else {}, counts=counts), print)
+    return build_plan(
+        PlanRequest(sources=sources, bound=BOUND, planner_state=before.planner_state if before else {}, counts=counts),
+        print,
+    )
 
 
 def named(made):
@@ -37,7 +40,7 @@ def changed(before, after):
     return {
         name
         for name, spec in named(after).items()
-        if name not in named(before) or named(before)[name].version != spec.version
+        if name not in named(before) or named(before)[name].digest != spec.digest
     }
 
 

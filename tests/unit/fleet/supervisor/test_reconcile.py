@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from fleet.supervisor.core.hangs import Vitals
-from fleet.supervisor.core.process_table import build_roster
+from fleet.supervisor.core.hangs import ProcStat
+from fleet.supervisor.core.process_table import build_process_table
 from fleet.supervisor.core.slots import Kill, Phase, Send, Terminate
 from ipc.child import Drain, Reconfigure
 from tests.support.fake_processes import CRASHED, DRAIN_TIMEOUT, FINISHED, HANG_TIMEOUT, KILLED, World, engine
@@ -25,7 +25,7 @@ def test_an_unasked_exit_is_restarted_at_once_and_then_with_growing_waits():
     world.step(10)
     world.exit("generator-0", CRASHED)
     assert world.spawned() == ["generator-0"]
-    row = next(info for info in build_roster(world.core, ()).processes if info.role == "generator")
+    row = next(info for info in build_process_table(world.core, ()).processes if info.role == "generator")
     assert (row.restarts, row.detail, row.last_output) == (11, CRASHED.cause, CRASHED.output)
 
 
@@ -56,9 +56,9 @@ def test_a_reload_drains_each_frontend_only_once_its_successor_is_ready():
     ]
     assert world["frontend-0"].shard != old.shard
     assert world.ready("frontend-0") == [Send(old, Drain(DRAIN_TIMEOUT, replaced=True))]
-    assert world.core.waiting_for
+    assert world.core.pending_slots
     world.ready("frontend-1")
-    assert not world.core.waiting_for
+    assert not world.core.pending_slots
     assert not world.step(DRAIN_TIMEOUT)
     assert Kill(old) in world.step(5)
 
@@ -67,10 +67,10 @@ def test_going_back_after_a_failed_reload_keeps_the_old_frontends():
     world = World.running()
     old = world.core.processes()
     world.want(reload=1, code="b")
-    world.core.cannot_boot(world["frontend-0"], "no key")
+    world.core.on_cannot_boot(world["frontend-0"], "no key")
     world.exit("frontend-0", CRASHED)
     assert world.core.failure == "frontend-0 cannot start: no key"
-    world.want(trial=False)
+    world.want(rollback_on_failure=False)
     world.settle()
     assert world.core.processes() == old
 
@@ -122,14 +122,14 @@ def test_new_code_reaches_the_coordinator_and_proxy_after_the_frontends_and_spar
     world.ready("frontend-0", "frontend-1")
     assert {"coordinator", "proxy"} <= set(world.did(Send)) and not world.spawned()
     world.settle()
-    assert world["generator-0"] is generator and world["proxy"].spec.version == "b"
+    assert world["generator-0"] is generator and world["proxy"].spec.digest == "b"
 
 
 def test_engines_roll_one_at_a_time_each_after_its_last_request():
     world = World.running(engines=[engine(0), engine(1)])
     assert not world.want(engines=[engine(0, "b"), engine(1, "b")])
-    assert build_roster(world.core, ()).worker_states == {"engine-0": "draining", "engine-1": "ready"}
-    world.core.drained(["engine-0"])
+    assert build_process_table(world.core, ()).worker_states == {"engine-0": "draining", "engine-1": "ready"}
+    world.core.on_drained(["engine-0"])
     world.step()
     assert world.did(Terminate) == ["engine-0"]
     world.exit("engine-0")
@@ -179,7 +179,7 @@ def test_a_stop_at_once_kills_everything_and_restarts_nothing():
 def seconds_until_killed(world, name, state, cpu_share, limit=1000):
     process, started = world[name], world.now
     while world.now - started < limit:
-        world.core.observed(process, Vitals(state, world.now * cpu_share), world.now)
+        world.core.on_proc_stat(process, ProcStat(state, world.now * cpu_share), world.now)
         if Kill(process) in world.step():
             return world.now - started
         world.now += 1
@@ -208,7 +208,7 @@ def test_silence_is_weighed_by_what_the_process_could_have_done(name, state, cpu
 def test_a_slow_start_is_left_alone_while_it_reports_progress():
     world = World(generators=1)
     assert seconds_until_killed(world, "generator-0", "sleeping", 0, limit=100) is None
-    world.core.progressed(world["generator-0"], "converting", world.now)
+    world.core.on_progress(world["generator-0"], "converting", world.now)
     assert seconds_until_killed(world, "generator-0", "sleeping", 0) == 120
 
 
@@ -224,29 +224,29 @@ def test_any_storm_keeps_the_invariants_and_ends_on_the_last_plan(seed):
             engines = [engine(index, f"{devices[index]}", [devices[index]]) for index in range(rng.randrange(4))]
             wanted = {"frontends": rng.choice([1, 2, 3, 5, 31]), "generators": rng.randrange(3), "engines": engines}
             wanted |= {"reload": turn * rng.randrange(2), "code": rng.choice("aab"), "model": rng.choice("aab")}
-            world.want(trial=False, **wanted)
+            world.want(rollback_on_failure=False, **wanted)
         elif roll < 0.2:
             served = set()
             world.exit(process, rng.choice([KILLED, CRASHED]))
         else:
             for process in rng.sample(core.processes(), (len(core.processes()) + 1) // 2):
                 if process in world.told_to_exit:
-                    core.exited(process, FINISHED, world.now)
+                    core.on_exit(process, FINISHED, world.now)
                 else:
-                    core.ready(process, world.now)
-            core.drained([p.spec.name for p in world.in_phase(Phase.DRAINING) if rng.random() < 0.5])
+                    core.on_ready(process, world.now)
+            core.on_drained([p.spec.name for p in world.in_phase(Phase.DRAINING) if rng.random() < 0.5])
             world.step(rng.random())
         assert served <= {fd for p in world.in_phase(Phase.READY, "frontend") for fd in p.spec.sockets}
         shards = [p.shard for p in core.processes() if p.shard is not None]
         assert len(shards) == len(set(shards))
         assert all((p.shard < 64) == (p.spec.role in ("frontend", "coordinator")) for p in core.processes() if p.shard)
-        claims = [claim for p in core.processes("engine") for claim in p.spec.claims]
+        claims = [claim for p in core.processes("engine") for claim in p.spec.resources]
         assert len(claims) == len(set(claims))
         assert all(len(slot.processes) <= 1 for slot in core.slots.values() if slot.spec.role != "frontend")
     world.settle()
     fresh = World.running(**wanted)
-    assert sorted((p.spec.name, p.spec.version) for p in core.processes()) == sorted(
-        (p.spec.name, p.spec.version) for p in fresh.core.processes()
+    assert sorted((p.spec.name, p.spec.digest) for p in core.processes()) == sorted(
+        (p.spec.name, p.spec.digest) for p in fresh.core.processes()
     )
     assert core.accepting
     core.stop(world.now)

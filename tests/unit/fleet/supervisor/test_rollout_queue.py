@@ -7,15 +7,15 @@ from msgspec.structs import replace
 from fleet.schema.tree import SettingsError
 from fleet.settings.sources import Sources
 from fleet.supervisor import rollout_queue
-from fleet.supervisor.planner.messages import Held
+from fleet.supervisor.planner.messages import BoundAddresses
 from tests.support.fake_processes import plan
 
 
 class Scene:
     def __init__(self, path):
         self.path, self.applied, self.replies = path, [], {}
-        held = Held(port=1, coordinator_port=2, run_dir="", state_dir="")
-        self.changes = rollout_queue.Changes(Sources(config=str(path), text="first"), held, self.plan, self.apply)
+        bound = BoundAddresses(port=1, coordinator_port=2, run_dir="", state_dir="")
+        self.changes = rollout_queue.RolloutQueue(Sources(config=str(path), text="first"), bound, self.plan, self.apply)
         self.task = asyncio.create_task(self.changes.run())
 
     async def plan(self, order):
@@ -25,7 +25,7 @@ class Scene:
             raise SettingsError("broken")
         return replace(plan(), url=order.sources.text)
 
-    def apply(self, made, trial):
+    def apply(self, made, rollback_on_failure):
         self.applied.append(made.url)
 
     def reload(self, text):
@@ -73,7 +73,7 @@ def test_a_failure_goes_back_to_the_change_before_even_if_that_is_unfinished(tmp
 
 
 def test_a_long_download_gives_way_to_a_later_reload(tmp_path, monkeypatch):
-    monkeypatch.setattr(rollout_queue, "_OVERTAKE_SECONDS", 0.001)
+    monkeypatch.setattr(rollout_queue, "_SUPERSEDE_SECONDS", 0.001)
 
     async def script(scene):
         scene.reload("download")

@@ -4,28 +4,28 @@ import os
 from typing import ClassVar
 
 from fleet.launcher.devices import VARIABLES
-from fleet.launcher.engines.base import Engine, Instance, Launch
-from fleet.launcher.entry import Preset, require
+from fleet.launcher.entry import PresetEntry, require
+from fleet.launcher.presets.base import EnginePreset, Instance, LaunchSpec
 
 _GPU_FLAGS = ("-dev", "--device", "-ngl", "--gpu-layers", "--n-gpu-layers")
 _GPU_VARIABLES = {*VARIABLES.values(), "LLAMA_ARG_DEVICE", "LLAMA_ARG_N_GPU_LAYERS"}
 
 
-class Llamacpp(Engine):
+class Llamacpp(EnginePreset):
     program = ("llama-server",)
     accelerators = ("cuda", "rocm", "xpu", "cpu")
-    keys = ()
+    own_keys = ()
     reserved_flags: ClassVar = {"--alias": "served_name", "-a": "served_name"}
 
-    def check(self, entry: Preset) -> None:
-        require(entry.part == "any", "role", "llama.cpp cannot hand KV from one server to another")
+    def check(self, entry: PresetEntry) -> None:
+        require(entry.engine_role == "any", "role", "llama.cpp cannot hand KV from one server to another")
 
-    def devices_needed(self, entry: Preset) -> int:
+    def devices_needed(self, entry: PresetEntry) -> int:
         asks_for_devices = entry.devices or entry.accelerator or entry.tp > 1
         return super().devices_needed(entry) if asks_for_devices else 0
 
-    def launch(self, instance: Instance) -> Launch:
-        entry, launch = instance.entry, Launch()
+    def launch(self, instance: Instance) -> LaunchSpec:
+        entry, launch = instance.entry, LaunchSpec()
         local = os.path.isabs(instance.model) or instance.model.endswith(".gguf")
         launch.add("--model" if local else "--hf-repo", instance.model, "--alias", entry.served)
         launch.add("--host", entry.host, "--port", instance.port)
@@ -40,6 +40,6 @@ class Llamacpp(Engine):
         return launch
 
 
-def _places_itself(entry: Preset) -> bool:
+def _places_itself(entry: PresetEntry) -> bool:
     """Whether the entry's own `args` or `env` say which GPUs to use."""
     return entry.passes(*_GPU_FLAGS) or not _GPU_VARIABLES.isdisjoint(entry.env)

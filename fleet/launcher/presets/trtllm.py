@@ -4,28 +4,28 @@ from typing import Any, ClassVar
 
 import yaml
 
-from fleet.launcher.engines.base import Engine, Instance, Launch
-from fleet.launcher.entry import Preset, require
+from fleet.launcher.entry import PresetEntry, require
+from fleet.launcher.presets.base import EnginePreset, Instance, LaunchSpec
 
 
-class Trtllm(Engine):
+class Trtllm(EnginePreset):
     program = ("trtllm-serve",)
     accelerators = ("cuda",)
-    keys = ("dp", "cache_events", "kv_connector", "options", "schedule_style", "internal_auth_key")
+    own_keys = ("dp", "cache_events", "kv_connector", "options", "schedule_style", "internal_auth_key")
     reserved_flags: ClassVar = {
         **dict.fromkeys(("--tp-size", "--tensor-parallel-size"), "tp"),
         **dict.fromkeys(("--config", "--extra-llm-api-options"), "options"),
         "--served-model-name": "served_name",
     }
 
-    def check(self, entry: Preset) -> None:
+    def check(self, entry: PresetEntry) -> None:
         require(entry.tp == 1 or entry.dp == 1, "dp", "TensorRT-LLM gives each DP rank one device; set tp or dp to 1")
         early = entry.schedule_style == "generation_first"
         require(not early or entry.kv_connector == "nixl", "kv_connector", "generation_first works only with nixl")
         require("tensor_parallel_size" not in entry.options, "options", "set tp, not tensor_parallel_size")
 
-    def launch(self, instance: Instance) -> Launch:
-        entry, launch = instance.entry, Launch()
+    def launch(self, instance: Instance) -> LaunchSpec:
+        entry, launch = instance.entry, LaunchSpec()
         launch.add(instance.model, "--served_model_name", entry.served, "--host", entry.host, "--port", instance.port)
         launch.add("--tp_size", entry.world_size)
         config: dict[str, Any] = {}
@@ -36,7 +36,7 @@ class Trtllm(Engine):
             if entry.schedule_style == "generation_first":
                 # The other runtime does not report the endpoint that a generation worker dials.
                 config["cache_transceiver_config"]["transceiver_runtime"] = "PYTHON"
-        if entry.part == "prefill":
+        if entry.engine_role == "prefill":
             config["disable_overlap_scheduler"] = True
         if entry.internal_auth_key:
             config["internal_request_auth_key"] = entry.internal_auth_key

@@ -15,44 +15,48 @@ from msgspec.structs import replace
 from fleet.generator.errors import ModelError
 from fleet.generator.fetch import fetch_model
 from fleet.schema.settings import Settings
-from fleet.schema.tree import Node
+from fleet.schema.tree import ConfigNode
 from fleet.settings.cluster import contacts
 from fleet.settings.engines import fixed_ports, free_ports
-from fleet.settings.load import Loaded
+from fleet.settings.load import LoadedSettings
 from fleet.supervisor.errors import StartError
 from ipc.addresses import host_port, is_loopback
 from ipc.settings.cluster import ClusterSettings, NodeSettings
 from ipc.settings.generation import LocalModel
 
 
-def settle(
-    loaded: Loaded, node_file: str, memory: dict[str, Any], ports: dict[str, int], progress: Callable[[str], None]
-) -> tuple[Loaded, NodeSettings]:
-    """Runs in the planner. `memory` and `ports` gain what must stay the same through reloads."""
+def join_cluster(
+    loaded: LoadedSettings,
+    node_file: str,
+    node_state: dict[str, Any],
+    ports: dict[str, int],
+    progress: Callable[[str], None],
+) -> tuple[LoadedSettings, NodeSettings]:
+    """Runs in the planner. `node_state` and `ports` gain what must stay the same through reloads."""
     from fleet.supervisor.planner.node_id import claim_id  # One machine loads neither aiohttp nor cryptography.
 
-    settings, place = loaded.settings, loaded.tree.find("cluster")
+    settings, section = loaded.settings, loaded.tree.find("cluster")
     cluster = settings.cluster
     membership = [cluster.is_node, cluster.name, bool(cluster.etcd), bool(cluster.coordinator_url)]
-    if not node_file or memory.setdefault("membership", membership) != membership:
-        raise place.error("a running fleet cannot join, leave or change its cluster; restart it")
-    if cluster.advertise or "address" not in memory:
-        memory["address"] = _address(cluster, place)
-    address = memory["address"]
+    if not node_file or node_state.setdefault("membership", membership) != membership:
+        raise section.error("a running fleet cannot join, leave or change its cluster; restart it")
+    if cluster.advertise or "address" not in node_state:
+        node_state["address"] = _address(cluster, section)
+    address = node_state["address"]
     if not (cluster.secret or is_loopback(address)):
-        raise place.error(f"this node's address, {address}, is beyond loopback, so the cluster needs a secret")
-    if "id" not in memory:
-        memory["id"], memory["token"] = claim_id(cluster, address, Path(node_file), place, progress)
-        memory["life"] = secrets.token_hex(8)
+        raise section.error(f"this node's address, {address}, is beyond loopback, so the cluster needs a secret")
+    if "id" not in node_state:
+        node_state["id"], node_state["token"] = claim_id(cluster, address, Path(node_file), section, progress)
+        node_state["life"] = secrets.token_hex(8)
     link_port, proxy_port = (cluster.port, cluster.port + 1) if cluster.port else _pick_ports(settings, ports)
     # KV peers hash their secret plainly, so they get one that says nothing about the cluster's.
-    kv_secret = settings.kv_transfer.secret or _derived(cluster)
+    kv_secret = settings.kv_transfer.secret or _derived_kv_secret(cluster)
     kv_port = settings.kv_transfer.port or (cluster.port and cluster.port + 2)
     kv_transfer = replace(settings.kv_transfer, host=address, port=kv_port, secret=kv_secret)
     node = NodeSettings(
-        id=memory["id"],
-        token=memory["token"],
-        boot_id=memory["life"],
+        id=node_state["id"],
+        token=node_state["token"],
+        boot_id=node_state["life"],
         address=address,
         link_port=link_port,
         proxy_url=f"tcp://{host_port(address, proxy_port)}",
@@ -62,7 +66,7 @@ def settle(
 
 
 def with_foreign_models(
-    loaded: Loaded, own: tuple[LocalModel, ...], names: Collection[str], progress: Callable[[str], None]
+    loaded: LoadedSettings, own: tuple[LocalModel, ...], names: Collection[str], progress: Callable[[str], None]
 ) -> tuple[LocalModel, ...]:
     """Adds what frontends need to reach other nodes' generators. A model that cannot be had is only a warning."""
     models = {model.name: model for model in own}
@@ -77,7 +81,7 @@ def with_foreign_models(
     return tuple(models.values())
 
 
-def _derived(cluster: ClusterSettings) -> str:
+def _derived_kv_secret(cluster: ClusterSettings) -> str:
     return hashlib.scrypt((cluster.secret or "").encode(), salt=b"fleet kv transfer", n=2**14, r=8, p=1).hex()
 
 
@@ -89,14 +93,14 @@ def _pick_ports(settings: Settings, ports: dict[str, int]) -> tuple[int, int]:
     return ports["/link"], ports["/proxy"]
 
 
-def _address(cluster: ClusterSettings, place: Node) -> str:
+def _address(cluster: ClusterSettings, section: ConfigNode) -> str:
     if cluster.advertise:
         try:
             family, address = _resolve(cluster.advertise, 0)
             with socket.socket(family) as probe:
                 probe.bind(address)
         except (OSError, UnicodeError):
-            raise place.find("advertise").error(f"{cluster.advertise} is not an address of this machine") from None
+            raise section.find("advertise").error(f"{cluster.advertise} is not an address of this machine") from None
         return str(address[0])
     remote = [contact for contact in contacts(cluster) if not is_loopback(contact.host)]
     for contact in remote:

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from fleet.schema.convert import plain
+from fleet.schema.convert import untyped
 from fleet.schema.fields import fields_of
 from fleet.schema.settings import MAX_FRONTENDS, Settings
-from fleet.schema.tree import Node, nearest, overlay
+from fleet.schema.tree import ConfigNode, nearest, overlay
 
 _SECTIONS = {"context_servers": ("prefill", "context"), "generation_servers": ("decode", "generation")}
 _POLICIES = {
@@ -40,7 +40,7 @@ _KNOWN = (*_SECTIONS, *_RENAMED, *_FOR_EACH_WORKER, *_UNSUPPORTED, *_OTHER_KEYS)
 _MAX_ATTEMPTS = 16
 
 
-def from_trtllm(tree: Node, warnings: list[str]) -> Node:
+def translate_router_config(tree: ConfigNode, warnings: list[str]) -> ConfigNode:
     """Any other file's tree comes back as it is."""
     if not any(map(tree.has, (*_SECTIONS, "disagg_cluster"))):
         return tree
@@ -48,16 +48,16 @@ def from_trtllm(tree: Node, warnings: list[str]) -> Node:
 
 
 class _Translation:
-    def __init__(self, tree: Node, warnings: list[str]) -> None:
+    def __init__(self, tree: ConfigNode, warnings: list[str]) -> None:
         self._source = tree
         self._warnings = warnings
-        self._result = tree.holding({"dialect": "trtllm", "policy": "round_robin", "generators": 0})
+        self._result = tree.with_data({"dialect": "trtllm", "policy": "round_robin", "generators": 0})
 
-    def run(self) -> Node:
+    def run(self) -> ConfigNode:
         keys = _members(self._source, "the file")
         # TensorRT-LLM's coordinator takes the port below. Fleet's usual 8001 is where its examples put a worker.
         port = _whole_number(keys["port"], "port") if "port" in keys else 8000
-        self._set("coordinator_port", self._source.find("port").holding(max(port - 1, 0)))
+        self._set("coordinator_port", self._source.find("port").with_data(max(port - 1, 0)))
         # Fleet's own settings may stand beside the others, and win. `model` is the workers' here.
         own = {key: keys.pop(key) for key in keys.keys() & fields_of(Settings).keys() - {"model", *_KNOWN}}
         for key, node in keys.items():
@@ -65,9 +65,9 @@ class _Translation:
         self._servers(keys)
         return overlay(self._result, replace(self._source, value=own))
 
-    def _top_level(self, key: str, node: Node) -> None:
+    def _top_level(self, key: str, node: ConfigNode) -> None:
         if key in _RENAMED:
-            self._set(_RENAMED[key], node.holding("127.0.0.1") if node.value == "localhost" else node)
+            self._set(_RENAMED[key], node.with_data("127.0.0.1") if node.value == "localhost" else node)
         elif key == "num_workers":
             self._set("http_workers", self._capped(node, key, MAX_FRONTENDS))
         elif key == "max_retries":
@@ -85,27 +85,29 @@ class _Translation:
             self._cluster(node)
         elif key in _UNSUPPORTED:
             harmless, reason = _UNSUPPORTED[key]
-            if plain(replace(node, quoted=False)) != harmless:
+            if untyped(replace(node, quoted=False)) != harmless:
                 self._ignore(node, key, reason)
         elif key not in (*_SECTIONS, *_FOR_EACH_WORKER, "router"):
             self._ignore_worker_key(node, key, (*_KNOWN, *fields_of(Settings).keys() - {"model"}))
 
-    def _cluster(self, node: Node) -> None:
+    def _cluster(self, node: ConfigNode) -> None:
         keys = _known_members(node, "disagg_cluster", _CLUSTER_KEYS)
         if "cluster_uri" not in keys:
             raise node.error("disagg_cluster needs `cluster_uri`")
         self._set("cluster.trtllm_uri", keys["cluster_uri"])
-        self._set("cluster.trtllm_name", keys.get("cluster_name", node.holding("")))
-        floors = _known_members(keys.get("minimal_instances", node.holding({})), "minimal_instances", tuple(_SECTIONS))
+        self._set("cluster.trtllm_name", keys.get("cluster_name", node.with_data("")))
+        floors = _known_members(
+            keys.get("minimal_instances", node.with_data({})), "minimal_instances", tuple(_SECTIONS)
+        )
         for name, (role, _) in _SECTIONS.items():
-            self._set(f"cluster.min_{role}", floors.get(name, node.holding(1)))
+            self._set(f"cluster.min_{role}", floors.get(name, node.with_data(1)))
         for theirs, ours in _FOR_THE_CLUSTER.items():
             if self._source.has(theirs):
                 self._set(ours, self._source.find(theirs))
 
-    def _servers(self, keys: dict[str, Node]) -> None:
+    def _servers(self, keys: dict[str, ConfigNode]) -> None:
         options = {ours: keys[theirs] for theirs, ours in _FOR_EACH_WORKER.items() if theirs in keys}
-        urls: dict[str, list[Node]] = {}
+        urls: dict[str, list[ConfigNode]] = {}
         for name, (_, role) in _SECTIONS.items():
             section = _members(keys[name], name) if name in keys else {}
             if router := section.get("router") or keys.get("router"):
@@ -127,30 +129,30 @@ class _Translation:
                     entries.append(replace(node, value={"url": node, **options}))
             self._set(_SECTIONS[name][0], replace(self._source.find(name), value=entries))
 
-    def _router(self, router: Node, name: str, role: str) -> None:
+    def _router(self, router: ConfigNode, name: str, role: str) -> None:
         for key, node in _members(router, name).items():
             if key != "type":
                 self._ignore(node, f"{name}.{key}", "Fleet's policies take no arguments")
             elif policy := _POLICIES.get(str(node.value).strip().lower()):
-                self._set(f"routing.roles.{role}", node.holding(policy))
+                self._set(f"routing.roles.{role}", node.with_data(policy))
             else:
                 raise node.error(f"{name}.type must be one of {', '.join(_POLICIES)}")
 
-    def _capped(self, node: Node, key: str, most: int, plus: int = 0) -> Node:
+    def _capped(self, node: ConfigNode, key: str, most: int, plus: int = 0) -> ConfigNode:
         value = _whole_number(node, key)
         if value > most:
             self._warnings.append(f"{node.where}: {key} is {value}, and Fleet's most is {most}; using that")
-        return node.holding(min(value, most) + plus)
+        return node.with_data(min(value, most) + plus)
 
-    def _set(self, setting: str, node: Node) -> None:
+    def _set(self, setting: str, node: ConfigNode) -> None:
         for key in reversed(setting.split(".")):
             node = replace(node, value={key: node})
         self._result = overlay(self._result, node)
 
-    def _ignore(self, node: Node, name: str, reason: str) -> None:
+    def _ignore(self, node: ConfigNode, name: str, reason: str) -> None:
         self._warnings.append(f"{node.where}: {name} has no effect: {reason}")
 
-    def _ignore_worker_key(self, node: Node, name: str, known: tuple[str, ...]) -> None:
+    def _ignore_worker_key(self, node: ConfigNode, name: str, known: tuple[str, ...]) -> None:
         """TensorRT-LLM hands every key that it does not know to the workers, so a misspelt one is silent there."""
         key = name.rpartition(".")[2]
         match = nearest(key, known)
@@ -160,13 +162,13 @@ class _Translation:
             self._ignore(node, name, "Fleet does not start these workers, so give it to each `trtllm-serve`")
 
 
-def _members(node: Node, name: str) -> dict[str, Node]:
+def _members(node: ConfigNode, name: str) -> dict[str, ConfigNode]:
     if not isinstance(node.value, dict):
         raise node.error(f"{name} must be a map of `name: value` lines")
     return {key: item for key, item in node.value.items() if item.value is not None and not key.startswith("x-")}
 
 
-def _known_members(node: Node, name: str, known: tuple[str, ...]) -> dict[str, Node]:
+def _known_members(node: ConfigNode, name: str, known: tuple[str, ...]) -> dict[str, ConfigNode]:
     members = _members(node, name)
     for key, item in members.items():
         if key not in known:
@@ -176,18 +178,18 @@ def _known_members(node: Node, name: str, known: tuple[str, ...]) -> dict[str, N
     return members
 
 
-def _sole_member(node: Node, name: str, key: str) -> Node | None:
+def _sole_member(node: ConfigNode, name: str, key: str) -> ConfigNode | None:
     return _known_members(node, name, (key,)).get(key)
 
 
-def _whole_number(node: Node, name: str) -> int:
-    value = plain(replace(node, value=node.value.strip(), quoted=False)) if isinstance(node.value, str) else None
+def _whole_number(node: ConfigNode, name: str) -> int:
+    value = untyped(replace(node, value=node.value.strip(), quoted=False)) if isinstance(node.value, str) else None
     if isinstance(value, bool) or not isinstance(value, int | float) or value < 0 or value % 1:
         raise node.error(f"{name} must be a whole number")
     return int(value)
 
 
-def _urls(section: dict[str, Node], name: str, place: Node) -> list[Node]:
+def _urls(section: dict[str, ConfigNode], name: str, place: ConfigNode) -> list[ConfigNode]:
     given = section.get("urls")
     urls = [] if given is None else given.value if isinstance(given.value, list) else [given]
     stated = section.get("num_instances")

@@ -2,17 +2,17 @@
 
 from typing import ClassVar
 
-from fleet.launcher.engines.base import Engine, Instance, Launch
-from fleet.launcher.entry import Preset, require
+from fleet.launcher.entry import PresetEntry, require
+from fleet.launcher.presets.base import EnginePreset, Instance, LaunchSpec
 from ipc.addresses import is_loopback
 
 _RUN_MODES = {"any": "normal", "master": "pd_master", "prefill": "prefill", "decode": "decode"}
 
 
-class Lightllm(Engine):
+class Lightllm(EnginePreset):
     program = ("python3", "-m", "lightllm.server.api_server")
     accelerators = ("cuda",)
-    keys = ("dp", "nodes", "master")
+    own_keys = ("dp", "nodes", "master")
     reserved_flags: ClassVar = {
         "--tp": "tp",
         "--dp": "dp",
@@ -21,23 +21,25 @@ class Lightllm(Engine):
         "--model-name": "served_name",
     }
 
-    def check(self, entry: Preset) -> None:
+    def check(self, entry: PresetEntry) -> None:
         if entry.disaggregated:
             require(not is_loopback(entry.host), "host", "LightLLM's nodes exit on a loopback address; set host")
         else:
             require(not entry.master, "master", "only prefill and decode nodes have a master")
-        if entry.part == "master":
+        if entry.engine_role == "master":
             require(entry.instances == 1, "instances", "nodes register with one master")
             require(entry.world_size == entry.nodes == 1, "role", "a master runs no model; remove tp, dp and nodes")
 
-    def devices_needed(self, entry: Preset) -> int:
-        return 0 if entry.part == "master" else super().devices_needed(entry)
+    def devices_needed(self, entry: PresetEntry) -> int:
+        return 0 if entry.engine_role == "master" else super().devices_needed(entry)
 
-    def launch(self, instance: Instance) -> Launch:
-        entry, launch = instance.entry, Launch()
-        launch.add("--model_dir", instance.model, "--model_name", entry.served, "--run_mode", _RUN_MODES[entry.part])
+    def launch(self, instance: Instance) -> LaunchSpec:
+        entry, launch = instance.entry, LaunchSpec()
+        launch.add(
+            "--model_dir", instance.model, "--model_name", entry.served, "--run_mode", _RUN_MODES[entry.engine_role]
+        )
         launch.add("--host", entry.host, "--port", instance.port)
-        if entry.part == "master":
+        if entry.engine_role == "master":
             # Its /health fails while a node is away, which restarting the master would not mend.
             launch.settings["liveness_path"] = "/liveness"
             return launch
@@ -46,7 +48,7 @@ class Lightllm(Engine):
         if instance.leader:
             launch.add("--nccl_host", instance.leader[0], "--nnodes", entry.nodes, "--node_rank", entry.node_rank)
         if entry.node_rank:
-            launch.follow_leader()
+            launch.mark_headless()
         if entry.disaggregated and instance.master:
             launch.add("--pd_trans_mode", "nixl")
             launch.add("--pd_master_ip", instance.master[0], "--pd_master_port", instance.master[1])

@@ -2,16 +2,16 @@
 
 from typing import ClassVar
 
-from fleet.launcher.engines.base import Engine, Instance, Launch
-from fleet.launcher.entry import Preset, require
+from fleet.launcher.entry import PresetEntry, require
+from fleet.launcher.presets.base import EnginePreset, Instance, LaunchSpec
 from ipc.addresses import host_port
 
 _ATTENTION_PORTS = 14  # It derives ports up to 13 above `--dist-init-addr`, and one for each rank.
 
 
-class Sglang(Engine):
+class Sglang(EnginePreset):
     program = ("python3", "-m", "sglang.launch_server")
-    keys = ("dp", "nodes", "cache_events", "kv_connector", "attention_dp")
+    own_keys = ("dp", "nodes", "cache_events", "kv_connector", "attention_dp")
     reserved_flags: ClassVar = {
         **dict.fromkeys(("--tp", "--tp-size", "--tensor-parallel-size"), "tp"),
         **dict.fromkeys(("--dp", "--dp-size", "--data-parallel-size"), "dp"),
@@ -23,12 +23,12 @@ class Sglang(Engine):
     }
     needs_equal_shards = True
 
-    def check(self, entry: Preset) -> None:
+    def check(self, entry: PresetEntry) -> None:
         replicas = entry.dp > 1 and not entry.attention_dp
         require(not (replicas and entry.nodes > 1), "dp", "SGLang spreads DP over machines only with attention_dp")
 
-    def launch(self, instance: Instance) -> Launch:
-        entry, launch = instance.entry, Launch()
+    def launch(self, instance: Instance) -> LaunchSpec:
+        entry, launch = instance.entry, LaunchSpec()
         launch.add("--model-path", instance.model, "--served-model-name", entry.served)
         launch.add("--host", entry.host, "--port", instance.port, "--enable-cache-report")
         # By default its /health generates a token, and takes a second or more.
@@ -36,25 +36,27 @@ class Sglang(Engine):
         if instance.accelerator == "cpu":
             launch.add("--device", "cpu")
             launch.env["SGLANG_USE_CPU_ENGINE"] = "1"
-        meeting = instance.leader
+        rendezvous = instance.leader
         if entry.dp > 1 and not entry.attention_dp:
             launch.add("--tp-size", entry.tp, "--dp-size", entry.dp)  # Each replica picks its own NCCL port.
         else:
             launch.add("--tp-size", entry.world_size, "--nccl-port", instance.spare_ports.take())
             if entry.dp > 1:
                 launch.add("--attn-dp-size", entry.dp)
-                meeting = meeting or ("127.0.0.1", instance.spare_ports.take(_ATTENTION_PORTS + entry.dp))
+                rendezvous = rendezvous or ("127.0.0.1", instance.spare_ports.take(_ATTENTION_PORTS + entry.dp))
         if entry.dp > 1:
             launch.settings["dp_aware"] = True
-        if meeting:
-            launch.add("--dist-init-addr", host_port(*meeting))
+        if rendezvous:
+            launch.add("--dist-init-addr", host_port(*rendezvous))
         if entry.nodes > 1:
             launch.add("--nnodes", entry.nodes, "--node-rank", entry.node_rank)
         if entry.node_rank:
-            launch.follow_leader()
+            launch.mark_headless()
         if entry.disaggregated:
-            launch.add("--disaggregation-mode", entry.part, "--disaggregation-transfer-backend", entry.kv_connector)
-        if entry.part == "prefill":
+            launch.add(
+                "--disaggregation-mode", entry.engine_role, "--disaggregation-transfer-backend", entry.kv_connector
+            )
+        if entry.engine_role == "prefill":
             # Every node registers with the leader's bootstrap server, so all must name the same port.
             port = instance.leader[1] - 1 if instance.leader else instance.spare_ports.take()
             launch.add("--disaggregation-bootstrap-port", port)

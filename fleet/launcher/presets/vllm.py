@@ -2,12 +2,12 @@
 
 from typing import Any, ClassVar
 
-from fleet.launcher.engines.base import Engine, Instance, Launch
+from fleet.launcher.presets.base import EnginePreset, Instance, LaunchSpec
 
 
-class Vllm(Engine):
+class Vllm(EnginePreset):
     program = ("vllm", "serve")
-    keys = ("dp", "nodes", "cache_events", "kv_connector")
+    own_keys = ("dp", "nodes", "cache_events", "kv_connector")
     reserved_flags: ClassVar = {
         "--tensor-parallel-size": "tp",
         "-tp": "tp",
@@ -19,12 +19,12 @@ class Vllm(Engine):
     }
     needs_equal_shards = True
 
-    def launch(self, instance: Instance) -> Launch:
-        entry, launch = instance.entry, Launch()
+    def launch(self, instance: Instance) -> LaunchSpec:
+        entry, launch = instance.entry, LaunchSpec()
         launch.add(instance.model, "--served-model-name", entry.served, "--tensor-parallel-size", entry.tp)
         if entry.node_rank:
             launch.add("--headless")
-            launch.follow_leader()
+            launch.mark_headless()
         else:
             # Without the details, replies have no `cached_tokens` for routing to learn from.
             launch.add("--host", entry.host, "--port", instance.port, "--enable-prompt-tokens-details")
@@ -41,11 +41,11 @@ class Vllm(Engine):
             launch.add("--kv-events-config", {"enable_kv_cache_events": True, **launch.zmq_events(instance)})
         return launch
 
-    def _transfer_config(self, instance: Instance, launch: Launch) -> dict[str, Any]:
+    def _transfer_config(self, instance: Instance, launch: LaunchSpec) -> dict[str, Any]:
         entry = instance.entry
-        config = {"kv_role": "kv_producer" if entry.part == "prefill" else "kv_consumer"}
+        config = {"kv_role": "kv_producer" if entry.engine_role == "prefill" else "kv_consumer"}
         if entry.kv_connector == "mooncake":
-            if entry.part == "prefill":
+            if entry.engine_role == "prefill":
                 port = instance.leader[1] + 2 if instance.leader else instance.spare_ports.take()
                 launch.env["VLLM_MOONCAKE_BOOTSTRAP_PORT"] = str(port)
                 launch.settings["bootstrap_port"] = port

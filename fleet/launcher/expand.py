@@ -5,37 +5,37 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from fleet.launcher.devices import VARIABLES, Devices, Inventory, host_inventory, parse_devices
-from fleet.launcher.engines import ENGINES
-from fleet.launcher.engines.base import MEETING_PORTS, Instance
-from fleet.launcher.entry import Accelerator, LayoutError, Preset, require
-from fleet.launcher.ports import Block, Ports
+from fleet.launcher.devices import VARIABLES, DeviceAllocator, Inventory, host_inventory, parse_devices
+from fleet.launcher.entry import Accelerator, LayoutError, PresetEntry, require
+from fleet.launcher.ports import PortAllocator, PortBlock
+from fleet.launcher.presets import PRESETS
+from fleet.launcher.presets.base import RENDEZVOUS_PORTS, Instance
 from fleet.launcher.rules import check_entry, check_pair
 from fleet.schema.convert import convert
 from fleet.schema.fields import fields_of
 from fleet.schema.settings import Settings
-from fleet.schema.tree import Node
+from fleet.schema.tree import ConfigNode
 from fleet.schema.workers import EngineCommand, WorkerOptions
 from ipc.addresses import AddressError, Endpoint, parse_addresses
 
 # These keys go to the plain entry as they were written, so that a mistake in one keeps its line.
-_PASSED_ON = {*fields_of(WorkerOptions), "working_dir", "start_timeout", "liveness_timeout", "stop_timeout"}
-_MEETING_PORT = {"any": 5300, "prefill": 6300, "decode": 7300}
+_COPIED_KEYS = {*fields_of(WorkerOptions), "working_dir", "start_timeout", "liveness_timeout", "stop_timeout"}
+_RENDEZVOUS_PORT = {"any": 5300, "prefill": 6300, "decode": 7300}
 
 
 @dataclass
 class _Layout:
     """A preset entry, and what it has been given."""
 
-    entry: Preset
-    node: Node
+    entry: PresetEntry
+    node: ConfigNode
     accelerator: Accelerator
     devices: list[str] = field(default_factory=list)
     leader: tuple[str, int] | None = None
     instances: list[Instance] = field(default_factory=list)
 
     @contextlib.contextmanager
-    def blamed(self) -> Iterator[Preset]:
+    def located_errors(self) -> Iterator[PresetEntry]:
         try:
             yield self.entry
         except LayoutError as error:
@@ -43,26 +43,26 @@ class _Layout:
 
     @property
     def devices_needed(self) -> int:
-        return ENGINES[self.entry.preset].devices_needed(self.entry) * self.entry.instances
+        return PRESETS[self.entry.preset].devices_needed(self.entry) * self.entry.instances
 
 
-def expand_presets(tree: Node, inventory: Inventory | None = None) -> Node:
+def expand_presets(tree: ConfigNode, inventory: Inventory | None = None) -> ConfigNode:
     """`inventory` stands in for this machine's devices."""
     listed = tree.find("engines")
     nodes = [] if not tree.has("engines") else listed.value if isinstance(listed.value, list) else [listed]
     if not isinstance(tree.value, dict) or not any(node.has("preset") for node in nodes):
         return tree
     own = convert(_only(tree, {"port", "coordinator_port"}), Settings)
-    ports, devices = Ports(own.port), Devices(host_inventory() if inventory is None else inventory)
-    ports.note([own.port], "the fleet")
-    ports.note([own.coordinator_port], "the coordinator")
+    ports, devices = PortAllocator(own.port), DeviceAllocator(host_inventory() if inventory is None else inventory)
+    ports.mark_used([own.port], "the fleet")
+    ports.mark_used([own.coordinator_port], "the coordinator")
     layouts: dict[int, _Layout] = {}
     for index, node in enumerate(nodes):
         if node.has("preset"):
-            entry = convert(node, Preset, f"engines[{index}]")
+            entry = convert(node, PresetEntry, f"engines[{index}]")
             layouts[index] = _Layout(entry, node, entry.accelerator or devices.default_kind)
         else:
-            _note_command(convert(node, EngineCommand, f"engines[{index}]"), ports, devices)
+            _mark_command_resources(convert(node, EngineCommand, f"engines[{index}]"), ports, devices)
     _lay_out(list(layouts.values()), ports, devices)
     expanded = [
         item
@@ -72,54 +72,54 @@ def expand_presets(tree: Node, inventory: Inventory | None = None) -> Node:
     return replace(tree, value={**tree.value, "engines": replace(listed, value=expanded)})
 
 
-def _only(node: Node, keys: set[str]) -> Node:
+def _only(node: ConfigNode, keys: set[str]) -> ConfigNode:
     items = node.value.items() if isinstance(node.value, dict) else ()
     spelt = {key.replace("-", "_"): item for key, item in items if item.value is not None}
     return replace(node, value={key: item for key, item in spelt.items() if key in keys})
 
 
-def _note_command(command: EngineCommand, ports: Ports, devices: Devices) -> None:
+def _mark_command_resources(command: EngineCommand, ports: PortAllocator, devices: DeviceAllocator) -> None:
     if command.port:
-        ports.note(range(command.port, command.port + command.replicas), command.name)
+        ports.mark_used(range(command.port, command.port + command.replicas), command.name)
     for kind, variable in VARIABLES.items():
         if variable == command.device_variable:
-            devices.note(kind, list(command.devices), command.name)
+            devices.mark_used(kind, list(command.devices), command.name)
 
 
-def _lay_out(layouts: list[_Layout], ports: Ports, devices: Devices) -> None:
+def _lay_out(layouts: list[_Layout], ports: PortAllocator, devices: DeviceAllocator) -> None:
     """What the entries ask for by number comes first. The rest is handed out around it."""
     for index, layout in enumerate(layouts):
-        with layout.blamed() as entry:
+        with layout.located_errors() as entry:
             check_entry(entry)
             for earlier in layouts[:index]:
                 check_pair(entry, earlier.entry)
             _claim_ports(layout, ports)
             _claim_devices(layout, devices)
     for layout in layouts:
-        with layout.blamed() as entry:
+        with layout.located_errors() as entry:
             layout.devices = layout.devices or devices.take(layout.accelerator, layout.devices_needed, entry.label)
-            trial = _instance(layout, 0, Block(0))
-            ENGINES[entry.preset].launch(trial)
-            if entry.port and not trial.spare_ports.used:
-                blocks = [Block(0)] * entry.instances
+            dry_run = _instance(layout, 0, PortBlock(0))
+            PRESETS[entry.preset].launch(dry_run)
+            if entry.port and not dry_run.spare_ports.used:
+                blocks = [PortBlock(0)] * entry.instances
             else:
-                blocks = ports.blocks(entry.label, entry.instances, trial.spare_ports.used)
+                blocks = ports.blocks(entry.label, entry.instances, dry_run.spare_ports.used)
             layout.instances = [_instance(layout, index, block) for index, block in enumerate(blocks)]
 
 
-def _claim_ports(layout: _Layout, ports: Ports) -> None:
+def _claim_ports(layout: _Layout, ports: PortAllocator) -> None:
     entry = layout.entry
     if entry.port:
         ports.claim(range(entry.port, entry.port + entry.instances), entry.label, "port")
     if entry.leader:
-        layout.leader = _address(entry.leader, "leader", _MEETING_PORT[entry.part])
+        layout.leader = _address(entry.leader, "leader", _RENDEZVOUS_PORT[entry.engine_role])
         first = layout.leader[1] - 1
         if not entry.node_rank:
-            ports.claim(range(first, first + entry.instances * MEETING_PORTS), entry.label, "leader")
+            ports.claim(range(first, first + entry.instances * RENDEZVOUS_PORTS), entry.label, "leader")
 
 
-def _claim_devices(layout: _Layout, devices: Devices) -> None:
-    entry, needed, kinds = layout.entry, layout.devices_needed, ENGINES[layout.entry.preset].accelerators
+def _claim_devices(layout: _Layout, devices: DeviceAllocator) -> None:
+    entry, needed, kinds = layout.entry, layout.devices_needed, PRESETS[layout.entry.preset].accelerators
     unfit = f"{entry.preset} runs on {', '.join(kinds)}, not on {layout.accelerator}"
     runs_there = layout.accelerator in kinds
     require(runs_there or not (needed or entry.accelerator == "cpu"), "accelerator", unfit)
@@ -136,11 +136,11 @@ def _claim_devices(layout: _Layout, devices: Devices) -> None:
 
 
 def _shares(layout: _Layout) -> list[list[str]]:
-    each = ENGINES[layout.entry.preset].devices_needed(layout.entry)
+    each = PRESETS[layout.entry.preset].devices_needed(layout.entry)
     return [layout.devices[index * each : (index + 1) * each] for index in range(layout.entry.instances)]
 
 
-def _instance(layout: _Layout, index: int, block: Block) -> Instance:
+def _instance(layout: _Layout, index: int, block: PortBlock) -> Instance:
     entry, leader = layout.entry, layout.leader
     path = layout.node.find("model").base / os.path.expanduser(entry.model)
     return Instance(
@@ -149,21 +149,23 @@ def _instance(layout: _Layout, index: int, block: Block) -> Instance:
         port=entry.port + index if entry.port else block.take(),
         spare_ports=block,
         accelerator=layout.accelerator,
-        leader=leader and (leader[0], leader[1] + index * MEETING_PORTS),
+        leader=leader and (leader[0], leader[1] + index * RENDEZVOUS_PORTS),
         master=None,
     )
 
 
-def _master(entry: Preset, layouts: list[_Layout]) -> tuple[str, int] | None:
-    if not entry.disaggregated or "master" not in ENGINES[entry.preset].keys:
+def _master(entry: PresetEntry, layouts: list[_Layout]) -> tuple[str, int] | None:
+    if not entry.disaggregated or "master" not in PRESETS[entry.preset].own_keys:
         return None
     if entry.master:
         return _address(entry.master, "master", None)
     masters = [
-        each.instances[0] for each in layouts if each.entry.part == "master" and each.entry.served == entry.served
+        each.instances[0]
+        for each in layouts
+        if each.entry.engine_role == "master" and each.entry.served == entry.served
     ]
     require(len(masters) == 1, "role", "it needs one entry with `role: master` for its model, or `master: host:port`")
-    return masters[0].reached_at, masters[0].port
+    return masters[0].dial_host, masters[0].port
 
 
 def _address(text: str, key: str, default_port: int | None) -> tuple[str, int]:
@@ -178,10 +180,10 @@ def _address(text: str, key: str, default_port: int | None) -> tuple[str, int]:
     return endpoint.host, endpoint.port
 
 
-def _entries(layout: _Layout, layouts: list[_Layout]) -> Iterator[Node]:
-    with layout.blamed() as entry:
-        engine, master = ENGINES[entry.preset], _master(entry, layouts)
-    passed_on = _only(layout.node, _PASSED_ON).value
+def _entries(layout: _Layout, layouts: list[_Layout]) -> Iterator[ConfigNode]:
+    with layout.located_errors() as entry:
+        engine, master = PRESETS[entry.preset], _master(entry, layouts)
+    copied = _only(layout.node, _COPIED_KEYS).value
     for index, (instance, devices) in enumerate(zip(layout.instances, _shares(layout), strict=True)):
         launch = engine.launch(replace(instance, master=master))
         settings = {
@@ -189,7 +191,7 @@ def _entries(layout: _Layout, layouts: list[_Layout]) -> Iterator[Node]:
             "numbered": False,
             "command": [*(entry.command or engine.program), *launch.args, *entry.args],
             "env": launch.env | entry.env,
-            "host": instance.reached_at,
+            "host": instance.dial_host,
             "port": instance.port,
             "role": entry.worker_role,
             "engine": entry.preset,
@@ -197,6 +199,6 @@ def _entries(layout: _Layout, layouts: list[_Layout]) -> Iterator[Node]:
             "device_variable": VARIABLES.get(layout.accelerator),
             **launch.settings,
         }
-        made = layout.node.holding(settings).value
-        assert isinstance(made, dict) and isinstance(passed_on, dict)
-        yield replace(layout.node, value=made | passed_on)
+        made = layout.node.with_data(settings).value
+        assert isinstance(made, dict) and isinstance(copied, dict)
+        yield replace(layout.node, value=made | copied)

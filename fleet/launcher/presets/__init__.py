@@ -1,0 +1,16 @@
+"""Each engine's command line. No I/O."""
+
+from fleet.launcher.presets.base import EnginePreset
+from fleet.launcher.presets.lightllm import Lightllm
+from fleet.launcher.presets.llamacpp import Llamacpp
+from fleet.launcher.presets.sglang import Sglang
+from fleet.launcher.presets.trtllm import Trtllm
+from fleet.launcher.presets.vllm import Vllm
+
+PRESETS: dict[str, EnginePreset] = {
+    "vllm": Vllm(),
+    "sglang": Sglang(),
+    "trtllm": Trtllm(),
+    "lightllm": Lightllm(),
+    "llamacpp": Llamacpp(),
+}
