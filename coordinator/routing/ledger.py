@@ -5,7 +5,6 @@ worker's learnt rate, and is set right again by each first token.
 """
 
 from collections import deque
-from collections.abc import Callable
 from math import inf
 from typing import TYPE_CHECKING, Any
 
@@ -14,29 +13,17 @@ from msgspec import Struct
 from coordinator.routing.capacity import Capacity, Question
 from coordinator.routing.estimates import Ratio
 from coordinator.routing.prefixes import Openings, PrefixCache, Stamp
-from ipc.link import Finish, Refused, Select, Selected
+from ipc.admission.eligibility import PoolMember
+from ipc.admission.quota import Charge
+from ipc.link import Finish, Refused, Select
 from ipc.routing_key import RoutingKey
 from ipc.workers import Role
 
 if TYPE_CHECKING:
     from coordinator.routing.pools import Pool
-    from coordinator.routing.quotas import Charge
-
-Answer = Selected | Refused
 
 # Too small to matter, but among equals it favours the worker whose last turn is longest ago.
 _TIE_BREAK = 1e-11
-
-
-class Session:
-    """The owner of reservations: one frontend's link, or all plain HTTP callers together."""
-
-    __slots__ = ("deliver", "lease", "held")
-
-    def __init__(self, deliver: Callable[[Answer], None], lease: float | None) -> None:
-        self.deliver = deliver
-        self.lease = lease
-        self.held: dict[tuple[int, Role], Request] = {}
 
 
 class Request(Struct, gc=False, eq=False):
@@ -55,7 +42,7 @@ class Request(Struct, gc=False, eq=False):
     finish: Finish | None = None
     refusal: Refused | None = None
     expires_at: float = inf
-    charge: "Charge | None" = None
+    charge: Charge | None = None
     notes: list[Any] | None = None  # flat, as that is cheapest to write; see `records.noted`
     reason: str = ""
     depth: int = -1  # the landmarks that its worker holds
@@ -88,24 +75,21 @@ class Lesson(Struct, gc=False):
     prefill_seconds: float = 0.0
 
 
-class Candidate:
+class Candidate(PoolMember):
     """A worker as routing sees it. `id`, `in_flight`, `pending_tokens` and `cached_tokens` are for policies."""
 
     __slots__ = (
-        *("id", "incarnation", "epoch", "limit", "fed", "pools", "in_flight", "last_turn", "cache", "capacity"),
+        *("incarnation", "epoch", "fed", "last_turn", "cache", "capacity"),
         *("booked", "watched", "unwatched", "backlog", "backlog_at", "prefilled_at"),
         *("prefill_rate", "prefill_cost", "decode_cost", "decode_step", "prefill_times", "decode_times"),
         *("decode_load", "load_offset", "usual_load"),
     )
 
     def __init__(self, worker_id: str, openings: Openings) -> None:
-        self.id = worker_id
+        super().__init__(worker_id)
         self.incarnation = -1
         self.epoch = 0  # Counts restarts. An id that is removed and comes back may repeat an incarnation.
-        self.limit = inf
         self.fed = False  # A prefill worker does its prompt work.
-        self.pools: list[Pool] = []
-        self.in_flight = 0
         self.load_offset = 0.0  # the times at which requests left, less those at which they came
         self.last_turn = 0
         self.cache = PrefixCache(openings)
@@ -147,9 +131,8 @@ class Candidate:
         return self.load_offset + self.in_flight * now
 
     def change_load(self, change: int, now: float) -> None:
-        self.in_flight = in_flight = self.in_flight + change
         self.load_offset -= change * now
-        self.decode_load = self.decode_cost + self.decode_step * in_flight + _TIE_BREAK * self.last_turn
+        self.decode_load = self.decode_cost + self.decode_step * self.in_flight + _TIE_BREAK * self.last_turn
 
     def book(self, request: Request, now: float) -> None:
         self.change_load(1, now)

@@ -9,40 +9,31 @@ from coordinator.routing.policies.least_load import LeastLoad
 from coordinator.routing.policy import Guarded, Policy, usable_policy
 from coordinator.routing.prefixes import FLEET_ENTRIES, WORKER_ENTRIES, Openings
 from coordinator.routing.speeds import Speeds
+from ipc.admission.eligibility import WorkerPool, workers_by_model, workers_for_role
+from ipc.engines import capabilities_of
 from ipc.routing_key import RoutingKey
 from ipc.settings.routing import RoutingSettings
 from ipc.workers import Role, Worker
 
 
-class Pool:
-    __slots__ = ("role", "members", "open", "policy", "policy_name", "speeds", "learns", "next_lesson_at")
+class Pool(WorkerPool[Candidate]):
+    __slots__ = ("policy", "policy_name", "speeds", "learns", "next_lesson_at")
 
     def __init__(self, role: Role, learns: bool = True) -> None:
-        self.role = role
-        self.members: list[Candidate] = []  # the healthy ones
-        self.open: list[Candidate] = []  # those of them that are below their limit
+        super().__init__(role)
         self.policy: Policy = LeastLoad()
         self.policy_name = "pinned"
         self.speeds = Speeds(decodes=role != "context")
         self.learns = learns
         self.next_lesson_at = -inf if learns else inf
 
-    def serves(self, exclude: tuple[str, ...]) -> bool:
-        return any(worker.id not in exclude for worker in self.members)
-
-    def open_but(self, exclude: tuple[str, ...]) -> list[Candidate]:
-        return [worker for worker in self.open if worker.id not in exclude] if exclude else self.open
-
     def estimated_tokens(self, key: RoutingKey) -> int:
         """The prompt's size in the model's own tokens."""
         scale = self.speeds.tokens_per_key_token
         return round(key.num_tokens * (scale.value if key.from_text and scale.samples else 1))
 
-    def fill(self, members: list[Candidate]) -> None:
-        self.members = members
-        self.open = [worker for worker in members if worker.in_flight < worker.limit]
-        for worker in members:
-            worker.pools.append(self)
+    def set_members(self, members: list[Candidate]) -> None:
+        super().set_members(members)
         if self.learns:
             self.speeds.calibrate(members)
 
@@ -73,21 +64,19 @@ class Pools:
         self._workers = list(workers)
         self._forget_all_but({worker.spec.id for worker in self._workers})
         entries = min(WORKER_ENTRIES, FLEET_ENTRIES // max(1, len(self._workers)))
-        by_model: dict[str, list[Worker]] = {}
         for worker in self._workers:
             candidate = self.candidate(worker.spec.id)
             if candidate.incarnation != worker.incarnation:
                 candidate.restart(worker.incarnation)
             candidate.limit = worker.spec.max_in_flight or self._limit
             candidate.cache.generation_size = entries // 2
-            for model in worker.models:
-                by_model.setdefault(model, []).append(worker)
+            candidate.capabilities = capabilities_of(worker)
 
         by_name, pinned = self.by_name, self.pinned
         for pool in (*by_name.values(), *pinned.values()):
-            pool.fill([])  # Requests may still wait for one that is about to go.
+            pool.set_members([])  # Requests may still wait for one that is about to go.
         self.by_name, self.pinned = {}, {}
-        for model, serving in by_model.items():
+        for model, serving in workers_by_model(self._workers).items():
             fed = any(worker.spec.role == "context" and worker.state == "healthy" for worker in serving)
             for worker in serving:
                 self.candidates[worker.spec.id].fed = fed and worker.spec.role == "generation"
@@ -96,15 +85,15 @@ class Pools:
                 name = self._routing.models.get(model) or self._routing.roles.get(role) or self._policy
                 if name != pool.policy_name:
                     pool.policy, pool.policy_name = usable_policy(name), name
-                pool.fill([self.candidates[w.spec.id] for w in _of_role(serving, role) if w.state == "healthy"])
+                members = workers_for_role(serving, role)
+                pool.set_members([self.candidates[w.spec.id] for w in members if w.state == "healthy"])
         for worker in self._workers:
             if worker.state in ("healthy", "draining"):
                 pool = self.pinned[worker.spec.id] = pinned.get(worker.spec.id) or Pool("any", learns=False)
-                pool.fill([self.candidates[worker.spec.id]])
+                pool.set_members([self.candidates[worker.spec.id]])
 
     def _forget_all_but(self, known: set[str]) -> None:
         for candidate in list(self.candidates.values()):
-            candidate.pools = []
             if candidate.id not in known:
                 candidate.restart(-1)
                 # One with requests stays, so that they still count if its id comes back.
@@ -115,10 +104,3 @@ class Pools:
     def warnings(self) -> list[str]:
         policies = (pool.policy for pool in self.by_name.values())
         return sorted({policy.warning for policy in policies if isinstance(policy, Guarded) and policy.warning})
-
-
-def _of_role(serving: list[Worker], role: Role) -> list[Worker]:
-    if role == "any":
-        return [worker for worker in serving if worker.spec.role != "context"]
-    own = [worker for worker in serving if worker.spec.role == role]
-    return own or [worker for worker in serving if worker.spec.role == "any"]

@@ -1,25 +1,22 @@
-"""The routing core: admits requests, places them and keeps the ledger. `now` is monotonic, in seconds.
-
-No waiter ever fits anywhere between two calls, so a newcomer that fits overtakes nobody.
-"""
+"""The routing core: admits requests, places them and keeps the ledger. `now` is monotonic, in seconds."""
 
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
-from math import ceil, inf
 from typing import Any
 
 from msgspec.structs import replace
 
 from coordinator.routing import capacity, records
-from coordinator.routing.ledger import Answer, Candidate, Lesson, Request, Session
+from coordinator.routing.ledger import Candidate, Lesson, Request
 from coordinator.routing.pools import Pools
 from coordinator.routing.prefixes import DENSE_BLOCKS, PrefixCache, landmarks
-from coordinator.routing.quotas import Quota
 from coordinator.routing.tally import Tally
-from coordinator.routing.waiting import WaitingQueue
+from ipc.admission import ticket
+from ipc.admission.controller import AdmissionController
+from ipc.admission.ticket import Answer
 from ipc.counters import Counters
-from ipc.link import Finish, HeldReservation, Outcome, Refusal, Refused, Select, Selected
+from ipc.link import Finish, HeldReservation, Outcome, Refused, Select, Selected
 from ipc.routing_key import RoutingKey
 from ipc.settings.routing import KeyLimits, Limits, RoutingSettings
 from ipc.workers import Role, Worker
@@ -30,17 +27,16 @@ _LESSON_BURST = 128
 _ASSUMED_BLOCK_TOKENS = 32  # for a caller that gives hashes and no size
 _OK = Outcome.OK
 
+Session = ticket.Session[Request]
+
 
 class Router:
     def __init__(self, counters: Counters | None = None) -> None:
         self._tally = Tally(counters) if counters else None
         self._pools = Pools()
-        self._queue = WaitingQueue()
+        self._admission: AdmissionController[Request, Candidate] = AdmissionController(self._place, self._refused)
+        self._queue = self._admission.queue
         self._sessions: set[Session] = set()
-        self._quotas: dict[str, Quota] = {}
-        self._limits = Limits()
-        self._fleet_limit: float = inf
-        self._in_flight = 0  # A request counts once, so never for its `context` leg.
         self._turn = 0
         self._recent: deque[Request] = deque(maxlen=records.RECORDS)
 
@@ -48,23 +44,13 @@ class Router:
         self, policy: str, routing: RoutingSettings, limits: Limits, key_limits: Mapping[str, KeyLimits], now: float
     ) -> None:
         """Load, caches and what keys have used so far all carry over."""
-        self._limits, self._fleet_limit = limits, limits.max_in_flight or inf
         self._pools.configure(policy, routing, limits.max_in_flight_per_worker)
-        limited = {name: limit for name, limit in key_limits.items() if limit != KeyLimits()}
-        self._quotas = {name: self._quotas.get(name) or Quota(limit) for name, limit in limited.items()}
-        for name, quota in self._quotas.items():
-            quota.limits = limited[name]
-        for session in self._sessions:
-            for request in session.held.values():
-                self._hold_quota(request)
-        self._dispatch(now)
+        self._admission.configure(limits, key_limits, self._sessions)
+        self._admission.dispatch(now)
 
     def set_workers(self, workers: Iterable[Worker], now: float) -> None:
         self._pools.set_workers(workers)
-        for waiter in list(self._queue.waiters.values()):
-            if not waiter.request.pool.serves(waiter.request.select.exclude):
-                waiter.session.deliver(self._refuse_for_want_of_workers(waiter.session, waiter.request, now))
-        self._dispatch(now)
+        self._admission.pools_changed(now)
 
     def open(self, deliver: Callable[[Answer], None], lease: float | None = None) -> Session:
         """`deliver` gets the answers to selections that waited. It must not call the router."""
@@ -90,9 +76,11 @@ class Router:
         familiar = pools.openings.mark(blocks)
         request = session.held[name] = Request(select, key, blocks, pool or pools.nobody, now, familiar)
         self._recent.append(request)
-        answer = self._admit(session, request, now)
+        answer = self._admission.admit(session, request, now)
+        if answer is None:
+            request.familiar = len(blocks)  # By its turn, a worker may hold it.
         if replaced:
-            self._dispatch(now)
+            self._admission.dispatch(now)
         return answer
 
     def first_token(self, session: Session, req_id: int, role: Role, now: float) -> str | None:
@@ -111,7 +99,7 @@ class Router:
             return None
         self._release(request, finish, now)
         if self._queue.waiters:
-            self._dispatch(now)
+            self._admission.dispatch(now)
         return request.worker.id if request.worker else None
 
     def renew(self, session: Session, req_id: int, role: Role, now: float) -> bool:
@@ -137,11 +125,11 @@ class Router:
                 pool = self._pools.by_name.get((item.model, item.role), self._pools.nobody)
                 request = session.held[name] = Request(select, key, [], pool, now)
                 worker = self._pools.candidate(item.worker)
-                self._hold_quota(request)
+                self._admission.hold_quota(request)
                 self._book(session, request, worker, now)
                 if not item.prefilling:
                     worker.end_prefill(request, True, now)
-        self._dispatch(now)
+        self._admission.dispatch(now)
 
     def drop(self, session: Session, now: float) -> None:
         self.declare(session, (), now)
@@ -149,10 +137,7 @@ class Router:
 
     def tick(self, now: float) -> None:
         """Ends the waits and leases that have run out."""
-        timeout = self._limits.queue_timeout
-        while (waiter := next(iter(self._queue.waiters.values()), None)) and waiter.request.arrived_at + timeout <= now:
-            message = f"no worker had room within {timeout:g} s"
-            waiter.session.deliver(self._refuse(waiter.session, waiter.request, Refusal.QUEUE_TIMEOUT, message, now))
+        self._admission.expire(now)
         for session in self._sessions:
             if session.lease:
                 for name in [name for name, request in session.held.items() if request.expires_at <= now]:
@@ -185,34 +170,6 @@ class Router:
         """The one call that another thread may make: it copies the records in one step, and only reads."""
         return records.timelines(list(self._recent), limit, time.time() - time.monotonic())
 
-    def _admit(self, session: Session, request: Request, now: float) -> Answer | None:
-        select, pool = request.select, request.pool
-        if not pool.members or (select.exclude and not pool.serves(select.exclude)):
-            return self._refuse_for_want_of_workers(session, request, now)
-        if self._quotas and (quota := self._quotas.get(select.tenant)) and select.role != "context":
-            tokens = pool.estimated_tokens(request.key)
-            if select.retry:
-                request.charge = quota.hold(tokens)
-            elif broken := quota.refusal(tokens, now):
-                message = f"this API key is limited to {broken[0]}"
-                return self._refuse(session, request, Refusal.RATE_LIMIT, message, now, broken[1])
-            else:
-                request.charge = quota.charge(tokens, now)
-        workers = pool.open_but(select.exclude) if select.exclude else pool.open
-        if workers and (self._in_flight < self._fleet_limit or select.role == "context"):
-            return self._place(session, request, workers, now)
-        request.familiar = len(request.blocks)  # By its turn, a worker may hold it.
-        self._queue.push(session, request)
-        if len(self._queue.waiters) > self._limits.queue_size:
-            # The last in line goes, not the newcomer: a key that fills the queue must not lock others out.
-            last = self._queue.last()
-            message = f"the fleet is at its limit and its queue of {self._limits.queue_size} is full"
-            refused = self._refuse(last.session, last.request, Refusal.QUEUE_FULL, message, now)
-            if last.request is request:
-                return refused
-            last.session.deliver(refused)
-        return None
-
     def _place(self, session: Session, request: Request, workers: list[Candidate], now: float) -> Selected:
         select, pool = request.select, request.pool
         worker = pool.policy.choose(request, workers, now)
@@ -228,36 +185,25 @@ class Router:
         return Selected(select.req_id, select.role, select.attempt, worker.id, request.cached_tokens)
 
     def _book(self, session: Session, request: Request, worker: Candidate, now: float) -> None:
+        self._admission.occupy(request, worker)
         worker.book(request, now)
-        if worker.in_flight == worker.limit:
-            for pool in worker.pools:
-                pool.open.remove(worker)
-        if request.select.role != "context":
-            self._in_flight += 1
         if session.lease:
             request.expires_at = now + session.lease
 
     def _release(self, request: Request, finish: Finish, now: float) -> None:
         request.finish, request.finished_at = finish, now
-        worker, charge, pool = request.worker, request.charge, request.pool
+        worker, pool = request.worker, request.pool
         if worker is None:
-            self._queue.remove(request)
-            if charge:
-                charge.quota.refund(charge)
+            self._admission.release(request, finish, now)
         else:
             succeeded = finish.outcome is _OK
-            if finish.role != "context":
-                self._in_flight -= 1
-            elif succeeded and request.first_token_at is None:
-                worker.first_token(request, now)
             if request.first_token_at is None:
-                worker.end_prefill(request, succeeded, now)
-            if worker.in_flight == worker.limit:
-                for its_pool in worker.pools:
-                    its_pool.open.append(worker)
+                if succeeded and finish.role == "context":
+                    worker.first_token(request, now)
+                else:
+                    worker.end_prefill(request, succeeded, now)
+            self._admission.release(request, finish, now)
             worker.change_load(-1, now)
-            if charge:
-                charge.quota.settle(charge, finish, now)
             if succeeded and request.lesson:
                 pool.speeds.learn(worker, request, request.lesson, finish, now)
             if finish.cached_tokens >= 0 and self._tally and not worker.fed:
@@ -265,35 +211,9 @@ class Router:
         if len(request.blocks) >= DENSE_BLOCKS or request.key.conversation_id:
             records.slim(request)
 
-    def _dispatch(self, now: float) -> None:
-        while waiter := self._queue.first(self._in_flight < self._fleet_limit):
-            session, request = waiter.session, waiter.request
-            self._queue.remove(request, served=True)
-            session.deliver(self._place(session, request, request.pool.open_but(request.select.exclude), now))
-
-    def _refuse_for_want_of_workers(self, session: Session, request: Request, now: float) -> Refused:
-        select = request.select
-        if select.pinned is not None:
-            message = f"worker {select.pinned} is not available"
-        else:
-            kind = "worker" if select.role == "any" else f"{select.role} worker"
-            message = f"no {'other ' * bool(request.pool.members)}healthy {kind} serves {select.model[:200]}"
-        return self._refuse(session, request, Refusal.NO_WORKER, message, now, 1)
-
-    def _refuse(
-        self, session: Session, request: Request, reason: Refusal, message: str, now: float, retry_after: int = 0
-    ) -> Refused:
-        select = request.select
-        if not retry_after:  # About as long as the queue is taking.
-            oldest = next(iter(self._queue.waiters), request)
-            retry_after = max(1, ceil(min(now - oldest.arrived_at, self._limits.queue_timeout)))
-        del session.held[select.req_id, select.role]
-        self._release(request, Finish(select.req_id, select.role, Outcome.CANCELLED), now)
+    def _refused(self, request: Request, refused: Refused, now: float) -> None:
+        request.refusal = refused
+        request.finished_at = now
+        records.slim(request)
         if self._tally:
-            self._tally.refused(reason)
-        request.refusal = Refused(select.req_id, select.role, select.attempt, reason, message, retry_after)
-        return request.refusal
-
-    def _hold_quota(self, request: Request) -> None:
-        if request.charge is None and request.role != "context" and (quota := self._quotas.get(request.tenant)):
-            request.charge = quota.hold(request.pool.estimated_tokens(request.key))
+            self._tally.refused(refused.reason)

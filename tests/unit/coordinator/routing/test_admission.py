@@ -31,7 +31,7 @@ def test_the_fleet_limit_counts_a_disaggregated_request_once():
     assert (rig.delivered, rig.router.queue_length) == ([], 1)
 
 
-def test_retries_go_first_then_priorities_then_keys_in_turn():
+def test_retries_go_first_then_keys_in_turn_then_priorities():
     rig = Rig(1, max_in_flight=1)
     running = rig.select(req_id=99)
     for req_id in (11, 12, 13):
@@ -40,7 +40,7 @@ def test_retries_go_first_then_priorities_then_keys_in_turn():
         rig.select(req_id=req_id, tenant="modest")
     rig.select(req_id=31, tenant="flood", priority=-1)
     rig.select(req_id=41, priority=5, retry=True)
-    assert admission_order(rig, running) == [41, 31, 11, 21, 12, 22, 13]
+    assert admission_order(rig, running) == [41, 31, 21, 11, 22, 12, 13]
 
 
 def test_a_key_that_comes_late_gets_its_turn_and_no_arrears():

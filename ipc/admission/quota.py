@@ -3,12 +3,13 @@
 from collections import deque
 from dataclasses import dataclass
 from math import ceil
+from typing import NamedTuple
 
 from ipc.link import Finish
 from ipc.settings.routing import KeyLimits
 
 _MINUTE = 60.0
-# Uses this close together share an entry, which bounds a window. They expire with the last of them.
+# Uses that are this many seconds apart or less share one entry, which bounds the size of a window.
 _RESOLUTION = 0.1
 
 
@@ -20,6 +21,8 @@ class _Use:
 
 
 class _Window:
+    """A sum over the last minute."""
+
     def __init__(self) -> None:
         self._uses: deque[_Use] = deque()
         self._total = 0
@@ -58,7 +61,7 @@ class _Window:
 
 @dataclass(slots=True)
 class Charge:
-    """What one request was charged on arrival. Its uses are None if it was charged before."""
+    """What one request was charged on arrival. The uses are None if an earlier attempt paid."""
 
     quota: "Quota"
     tokens: int
@@ -66,21 +69,29 @@ class Charge:
     token_use: _Use | None = None
 
 
+class ExceededLimit(NamedTuple):
+    description: str
+    retry_after: int  # seconds
+
+
 class Quota:
+    """What one API key has used, against its limits."""
+
     def __init__(self, limits: KeyLimits) -> None:
         self.limits = limits
         self._in_flight = 0  # waiting requests too
-        self._requests, self._tokens = _Window(), _Window()
+        self._requests = _Window()
+        self._tokens = _Window()
 
-    def refusal(self, tokens: int, now: float) -> tuple[str, int] | None:
-        """The limit that one more request would break, and the seconds after which to try again."""
+    def exceeded_limit(self, tokens: int, now: float) -> ExceededLimit | None:
+        """The limit that one more request would exceed, if any."""
         limits = self.limits
         if limits.requests_per_minute and (wait := self._requests.wait(1, limits.requests_per_minute, now)):
-            return f"{limits.requests_per_minute} requests a minute", wait
+            return ExceededLimit(f"{limits.requests_per_minute} requests a minute", wait)
         if limits.tokens_per_minute and (wait := self._tokens.wait(max(1, tokens), limits.tokens_per_minute, now)):
-            return f"{limits.tokens_per_minute} tokens a minute", wait
+            return ExceededLimit(f"{limits.tokens_per_minute} tokens a minute", wait)
         if limits.max_in_flight and self._in_flight >= limits.max_in_flight:
-            return f"{limits.max_in_flight} requests in flight", 1
+            return ExceededLimit(f"{limits.max_in_flight} requests in flight", 1)
         return None
 
     def charge(self, tokens: int, now: float) -> Charge:
@@ -103,7 +114,7 @@ class Quota:
             self._tokens.give_back(charge.token_use, -extra)
 
     def refund(self, charge: Charge) -> None:
-        """For a request that never reached a worker."""
+        """Undoes the charge of a request that never reached a worker."""
         self._in_flight -= 1
         if charge.request_use and charge.token_use:
             self._requests.give_back(charge.request_use, 1)

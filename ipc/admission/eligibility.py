@@ -1,0 +1,94 @@
+"""Which workers may take a request: by role, by capability and by free capacity."""
+
+from collections.abc import Iterable, Sequence
+from math import inf
+from typing import Any, Generic, TypeVar
+
+from ipc.engines import Capabilities
+from ipc.link import Select
+from ipc.routing_key import RoutingKey
+from ipc.workers import DECODE, PREFILL, Role, Worker
+
+
+def workers_for_role(workers: Sequence[Worker], role: Role) -> list[Worker]:
+    """Those of one model's workers that serve selections for `role`, whatever their state.
+
+    `any` gets every worker that can produce an answer. Prefill and decode each get their dedicated workers,
+    or the ordinary workers if the model has no dedicated ones.
+    """
+    if role == "any":
+        return [worker for worker in workers if worker.spec.role != PREFILL]
+    dedicated = [worker for worker in workers if worker.spec.role == role]
+    return dedicated or [worker for worker in workers if worker.spec.role == "any"]
+
+
+def serving_role(workers: Sequence[Worker]) -> Role:
+    """The role under which a frontend selects the one of a model's workers that produces the answer."""
+    return "any" if any(worker.spec.role == "any" for worker in workers) else DECODE
+
+
+def workers_by_model(workers: Iterable[Worker]) -> dict[str, list[Worker]]:
+    by_model: dict[str, list[Worker]] = {}
+    for worker in workers:
+        for model in worker.models:
+            by_model.setdefault(model, []).append(worker)
+    return by_model
+
+
+class PoolMember:
+    """A worker as admission sees it. `AdmissionController` keeps `in_flight`."""
+
+    __slots__ = ("id", "capabilities", "limit", "in_flight", "pools")
+
+    def __init__(self, worker_id: str) -> None:
+        self.id = worker_id
+        self.capabilities: Capabilities = 0
+        self.limit = inf
+        self.in_flight = 0
+        self.pools: list[WorkerPool[Any]] = []
+
+
+M = TypeVar("M", bound=PoolMember)
+
+
+class WorkerPool(Generic[M]):
+    """The workers that a selection is made among. A worker can be in several pools."""
+
+    __slots__ = ("role", "members", "open", "missing_capabilities")
+
+    def __init__(self, role: Role) -> None:
+        self.role = role
+        self.members: list[M] = []
+        self.open: list[M] = []  # the members that are below their limit
+        # The capabilities that at least one member lacks. A request that needs none of these skips the filter.
+        self.missing_capabilities: Capabilities = 0
+
+    def set_members(self, members: list[M]) -> None:
+        """Call this again after a change to a member's limit or capabilities."""
+        for member in self.members:
+            member.pools.remove(self)
+        self.members = members
+        self.open = [member for member in members if member.in_flight < member.limit]
+        self.missing_capabilities = 0
+        for member in members:
+            member.pools.append(self)
+            self.missing_capabilities |= ~member.capabilities
+
+    def can_serve(self, select: Select) -> bool:
+        """Whether a member could take the request, now or once that member has room."""
+        return bool(self._eligible(self.members, select))
+
+    def open_for(self, select: Select) -> list[M]:
+        """The members that can take the request now."""
+        return self._eligible(self.open, select)
+
+    def estimated_tokens(self, key: RoutingKey) -> int:
+        """The prompt's size in the model's own tokens, which is what an API key is charged on arrival."""
+        return key.num_tokens
+
+    def _eligible(self, members: list[M], select: Select) -> list[M]:
+        exclude = select.exclude
+        needs = select.requires & self.missing_capabilities
+        if not exclude and not needs:
+            return members
+        return [member for member in members if member.id not in exclude and member.capabilities & needs == needs]
