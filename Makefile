@@ -2,11 +2,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 CONDA := .tools/conda
+CPU_ENGINES := tests/support/cpu_engines
 ARGS ?=
 # Tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: up test test-unit test-real check format bench chaos clean
+.PHONY: up test test-unit test-real engines check format bench chaos clean
 
 up: .venv/.run
 	$(BIN)/fleetctl up $(ARGS)
@@ -18,8 +19,10 @@ test-unit: .venv/.dev
 	$(BIN)/pytest tests/unit -n 2 $(ARGS)
 
 # Also needs the Debian packages that docs/development.md lists, and root for network namespaces.
-test-real: .venv/.test-real $(CONDA)/.installed
+test-real: .venv/.test-real engines
 	PATH="$$PATH:$(abspath $(CONDA))/bin" $(BIN)/pytest tests/real $(ARGS)
+
+engines: $(CONDA)/.installed .tools/ollama/.installed .tools/vllm/.installed .tools/sglang/.installed
 
 check: .venv/.dev
 	$(BIN)/ruff check .
@@ -56,6 +59,15 @@ $(BIN)/python:
 
 $(CONDA)/.installed:
 	micromamba create --yes --quiet --prefix $(abspath $(CONDA)) --channel conda-forge 'llama.cpp=*=cpu*' kubernetes-server
+	touch $@
+
+# In a prefix of its own, because it crashes if it finds llama.cpp's ggml libraries.
+.tools/ollama/.installed:
+	micromamba create --yes --quiet --prefix $(abspath $(@D)) --channel conda-forge 'ollama=0.24.0=cpu*'
+	touch $@
+
+.tools/vllm/.installed .tools/sglang/.installed: .tools/%/.installed: $(CPU_ENGINES)/%/requirements.txt $(CPU_ENGINES)/install
+	PYTHON=$(PYTHON) $(CPU_ENGINES)/install $*
 	touch $@
 
 .tools/peers/.installed:
