@@ -14,7 +14,7 @@ _DEFAULT_PORTS = {"http": 80, "https": 443}
 
 
 class AddressError(ValueError):
-    pass
+    """The text is not a valid address. The message says why, and holds no credentials."""
 
 
 class Address(NamedTuple):
@@ -78,7 +78,8 @@ def parse_addresses(text: str) -> list[Address]:
 def _parse(text: str) -> list[Address]:
     rank = None
     if ranked := re.fullmatch(r"(.*)@([0-9]{1,6})/?", text):
-        text, rank = ranked[1], int(ranked[2])
+        text = ranked[1]
+        rank = int(ranked[2])
     if "@" in text:
         raise AddressError("'@' is followed only by a DP rank; give credentials as api_key")
     if "?" in text or "#" in text:
@@ -89,7 +90,8 @@ def _parse(text: str) -> list[Address]:
     scheme = (match["scheme"] or "http").lower()
     if scheme not in _DEFAULT_PORTS:
         raise AddressError(f"the scheme must be http or https, not {scheme}")
-    host, prefix = _host(match["host"]), _prefix(match["path"] or "")
+    host = _host(match["host"])
+    prefix = _prefix(match["path"] or "")
     ports = [_DEFAULT_PORTS[scheme]] if match["ports"] is None else _ports(match["ports"])
     return [Address(f"{scheme}://{host_port(host, port)}{prefix}", rank) for port in ports]
 
@@ -122,7 +124,8 @@ def _ports(text: str) -> list[int]:
         span = re.fullmatch(r"\s*([0-9]{1,9})\s*(?:-\s*([0-9]{1,9})\s*)?", item)
         if not span:
             raise AddressError(f"{item!r} is not a port or a range of ports such as 8300-8307")
-        first, last = int(span[1]), int(span[2] or span[1])
+        first = int(span[1])
+        last = int(span[2] or span[1])
         if not 1 <= first <= last <= 65535:
             raise AddressError(f"{item.strip()} must lie between 1 and 65535, the lower port first")
         ports += range(first, last + 1)

@@ -36,6 +36,8 @@ log = logging.getLogger(__name__)
 
 
 class Boot(Struct, tag=True, kw_only=True):
+    """The first message to a child: who it is, and its descriptors and settings."""
+
     role: ProcessRole
     slot: int
     name: str  # such as "frontend-3"; a generator's worker id
@@ -72,6 +74,8 @@ class SetLogging(Struct, tag=True):
 
 
 class ProcessInfo(Struct, kw_only=True):
+    """A row of the process table."""
+
     role: ProcessRole
     slot: int
     name: str
@@ -85,6 +89,8 @@ class ProcessInfo(Struct, kw_only=True):
 
 
 class Restart(Struct, kw_only=True):
+    """An exit that the supervisor did not ask for."""
+
     at: float
     name: str
     cause: str
@@ -103,18 +109,22 @@ class ProcessTable(Struct, tag="Roster", kw_only=True):
 
 
 class Heartbeat(Struct, tag=True):
-    pass
+    """The child's main loop is running."""
 
 
 class Progress(Struct, tag=True):
+    """A starting child is making progress, which restarts its start time-out."""
+
     text: str
 
 
 class Ready(Struct, tag=True):
-    pass
+    """The child has started and can do its work."""
 
 
 class CannotBoot(Struct, tag=True):
+    """The child cannot start, and another try would fail the same way."""
+
     cause: str
 
 
@@ -176,7 +186,7 @@ class Child(Generic[S]):
         try:
             self._socket.sendall(frame(message), flags)
         except ConnectionError:
-            self._orphaned()
+            self._exit_as_orphan()
 
     def cannot_boot(self, cause: str) -> NoReturn:
         self.send(CannotBoot(cause))
@@ -185,7 +195,8 @@ class Child(Generic[S]):
     def receive(self) -> list[ToChild]:
         """The messages that have arrived. Never blocks."""
         self._read(socket.MSG_DONTWAIT)
-        messages, self._inbox = self._inbox, []
+        messages = self._inbox
+        self._inbox = []
         return messages
 
     def beat(self) -> None:
@@ -195,7 +206,7 @@ class Child(Generic[S]):
             lag = max(0.0, now - self._beat_due) if self._beat_due else 0.0
             self.counters.set(metrics.LOOP_LAG, lag, self.boot.role, str(self.boot.slot))
             self._beat_due = now + HEARTBEAT_SECONDS
-            # A stopped supervisor reads nothing, and must not stop us too. So small a frame goes whole or not at all.
+            # Do not block on a supervisor that has stopped reading. A frame this small is sent whole or not at all.
             with contextlib.suppress(BlockingIOError):
                 self.send(Heartbeat(), socket.MSG_DONTWAIT)
 
@@ -229,12 +240,12 @@ class Child(Generic[S]):
         except ConnectionError:
             data = b""
         if not data:
-            self._orphaned()
+            self._exit_as_orphan()
         for message in self._reader.feed(data):
             if isinstance(message, SetLogging):
                 configure_logging(message.log)
             else:
                 self._inbox.append(message)
 
-    def _orphaned(self) -> NoReturn:
+    def _exit_as_orphan(self) -> NoReturn:
         os._exit(1)  # The supervisor is gone, and a new one needs the port.

@@ -22,6 +22,8 @@ _UNPRINTABLE = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202
 
 
 class LogSettings(Struct, frozen=True, kw_only=True):
+    """The `log` section."""
+
     level: Annotated[Literal["debug", "info", "warning", "error"], Meta(description="The least level logged.")] = "info"
     format: Annotated[
         Literal["text", "json"],
@@ -31,6 +33,8 @@ class LogSettings(Struct, frozen=True, kw_only=True):
 
 
 class LogEntry(Struct, array_like=True):
+    """One log line, before it is formatted."""
+
     level: str
     message: str
     fields: dict[str, Any] = {}
@@ -74,7 +78,8 @@ class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         try:
             trace = logging.Formatter().formatException(record.exc_info) if record.exc_info else ""
-            message, fields = record.getMessage()[:_MAX_MESSAGE], getattr(record, "fields", {})
+            message = record.getMessage()[:_MAX_MESSAGE]
+            fields = getattr(record, "fields", {})
             self._sink(LogEntry(record.levelname.lower(), message, fields, trace[-_MAX_MESSAGE:]))
         except Exception:
             self.handleError(record)

@@ -54,7 +54,7 @@ def _locate(run_dir: str | None, port: int | None, config: str | None) -> RunDir
 
 def _supervisor_sockets(root: Path) -> list[Path]:
     try:
-        # Anyone can make a directory in /tmp, and stand in it for a fleet.
+        # Skip another user's directory in /tmp, where anyone could pose as a fleet.
         if root.parent == Path("/tmp") and root.stat().st_uid != os.getuid():
             return []
         return list(root.glob(f"*/{SUPERVISOR_SOCKET}"))
@@ -104,7 +104,8 @@ def coordinator_call(run_dir: RunDir, method: str, path: str, body: Any = None, 
 
 def supervisor_call(run_dir: RunDir, call: ControlRequest, timeout: float = 15) -> ControlResult:
     """Waits for the outcome, and shows the progress of a long change on the way. `timeout` limits silence."""
-    reader, shown = FrameReader[ControlReply](ControlReply), ""
+    reader = FrameReader[ControlReply](ControlReply)
+    shown = ""
     with _connect(run_dir, SUPERVISOR_SOCKET, timeout) as connection:
         try:
             connection.sendall(frame(call))

@@ -12,6 +12,8 @@ from fleet.settings.sources import CONFIG_VARIABLE, FLAGS, Sources, all_settings
 
 
 class BadSettings(click.ClickException):
+    """Exits with code 2, on which systemd does not restart the unit."""
+
     exit_code = 2
 
 

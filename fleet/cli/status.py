@@ -31,7 +31,7 @@ def status(run_dir: RunDir, as_json: bool) -> None:
 
 
 def _ask(run_dir: RunDir) -> dict[str, Any]:
-    """Either of the two may be away."""
+    """The coordinator's status, or the supervisor's shorter one while the coordinator is away."""
     report: dict[str, Any] | None = None
     with contextlib.suppress(click.ClickException):
         report = supervisor_call(run_dir, Status(), _TIMEOUT_SECONDS).status

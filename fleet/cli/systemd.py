@@ -42,7 +42,8 @@ def systemd(sources: Sources, name: str, user: str) -> None:
         raise click.UsageError("every user can read a unit: put the store's URL in the config file, not in --store")
     with settings_errors_as_exit():
         loaded = load(sources)
-    settings, program = loaded.settings, _program()
+    settings = loaded.settings
+    program = _program()
     config = ["-c", os.path.normpath(sources.config_path)] if sources.config_path else []
     # The reload command must find the fleet even when the file is broken.
     run_dir = settings.run_dir or f"/run/{name}/{settings.port}"

@@ -12,7 +12,7 @@ _STYLES = {"healthy": "green", "ready": "green", "unhealthy": "bold red", "backo
 
 
 def plain(value: object, style: str = "") -> Text:
-    """Engines choose names and messages, so none of it may act as markup or as a terminal's control code."""
+    """Text with no markup and no control codes, which an engine could put in a name or a message."""
     return Text("-" if value is None else printable(str(value)), style)
 
 

@@ -76,7 +76,8 @@ def _keyboard() -> Iterator[Callable[[float], bool]]:
 
 
 def view(history: Sequence[Status], trouble: str = "", height: int = 10_000) -> RenderableType:
-    status, earlier = history[-1], history[max(0, len(history) - 1 - _WINDOW)]
+    status = history[-1]
+    earlier = history[max(0, len(history) - 1 - _WINDOW)]
     state = Text("ready", "bold green") if status["ready"] else Text("not ready", "bold red")
     notes = [plain(trouble, "bold red")] if trouble else []
     notes += [plain(f"warning: {warning}", "yellow") for warning in status["warnings"][:3]]
@@ -89,7 +90,8 @@ def view(history: Sequence[Status], trouble: str = "", height: int = 10_000) -> 
     heading = Text("  ").join([Text("Fleet", "bold"), state, plain(status["summary"]), plain(status["url"], "dim")])
     # When the lists do not fit, what is wrong or busiest is shown first.
     room = max(4, height - 13 - len(notes) - len(restarts))
-    workers, processes = status["workers"], status["processes"]
+    workers = status["workers"]
+    processes = status["processes"]
     worker_room = max(room // 2, room - len(processes))
     workers, hidden_workers = _cut(workers, worker_room, lambda w: (w["state"] == "healthy", -w["in_flight"]))
     processes, hidden_processes = _cut(
@@ -106,7 +108,8 @@ def view(history: Sequence[Status], trouble: str = "", height: int = 10_000) -> 
     lines += ["", *restarts] if restarts else []
     for line in lines:
         if isinstance(line, Text):
-            line.no_wrap, line.overflow = True, "ellipsis"
+            line.no_wrap = True
+            line.overflow = "ellipsis"
     return Group(*lines)
 
 
@@ -127,9 +130,11 @@ def _rate(before: Status, after: Status, name: str) -> float:
 
 def quantile(before: Status, after: Status, name: str, share: float) -> float | None:
     """Of what a histogram gained between two readings, interpolated within its bucket as Prometheus does."""
-    old, new = before["totals"][name], after["totals"][name]
+    old = before["totals"][name]
+    new = after["totals"][name]
     cumulative = [0, *accumulate(max(0, b - a) for a, b in zip(old["counts"], new["counts"], strict=False))]
-    bounds, rank = [0, *new["bounds"], new["bounds"][-1]], share * cumulative[-1]
+    bounds = [0, *new["bounds"], new["bounds"][-1]]
+    rank = share * cumulative[-1]
     for (low, high), (below, within) in zip(pairwise(bounds), pairwise(cumulative), strict=False):
         if below < rank <= within:
             return float(low + (high - low) * (rank - below) / (within - below))
@@ -146,7 +151,8 @@ def _sparkline(values: Sequence[float]) -> Text:
 
 
 def _traffic(history: Sequence[Status], earlier: Status) -> Table:
-    status, steps = history[-1], list(pairwise(history))
+    status = history[-1]
+    steps = list(pairwise(history))
     table = Table.grid(padding=(0, 2))
     for width in 12, 28, None:
         table.add_column(no_wrap=True, width=width, overflow="crop")
@@ -173,7 +179,9 @@ def _process_table(processes: Sequence[Status], earlier: Status, status: Status)
     cpu_before = {process["pid"]: process["cpu_seconds"] for process in earlier["processes"]}
     seconds = status["time"] - earlier["time"]
     for process in processes:
-        before, after, memory = cpu_before.get(process["pid"]), process["cpu_seconds"], process["memory_bytes"]
+        before = cpu_before.get(process["pid"])
+        after = process["cpu_seconds"]
+        memory = process["memory_bytes"]
         known = before is not None and after is not None and seconds > 0
         table.add_row(
             plain(process["name"]),

@@ -47,14 +47,14 @@ def up(sources: Sources) -> None:
 
 
 def _fill_standard_streams() -> None:
-    """A lock or a listener that took the number of a closed stream would have the log written to it."""
+    """Opens /dev/null as any closed standard stream. Otherwise a socket could take its number, and get the log."""
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass
     os.close(descriptor)
 
 
 def _raise_open_file_limit() -> None:
-    """Every stream takes two descriptors, and the usual soft limit is 1024. Children inherit the new one."""
+    """Raises the soft limit, for the children too. Every stream takes two descriptors, and the usual limit is 1024."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(OSError, ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MAX_OPEN_FILES)), hard))

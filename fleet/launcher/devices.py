@@ -35,7 +35,7 @@ def host_inventory(root: Path = Path("/")) -> Inventory:
         for kind, name in VARIABLES.items()
         if name in os.environ
     }
-    # ROCm also obeys CUDA's variable, so the hardware's kind stays first.
+    # The detected kinds come first, and so stay the default: ROCm also obeys CUDA's variable.
     return inventory | listed
 
 
@@ -53,7 +53,7 @@ def parse_devices(items: Iterable[str]) -> list[str]:
 
 
 class DeviceAllocator:
-    """Where none of a kind can be seen, as when planning on a laptop, any number is taken to exist."""
+    """Hands out devices. If the machine has none of a kind, as when planning on a laptop, it assumes any number."""
 
     def __init__(self, inventory: Inventory) -> None:
         self._inventory = inventory
@@ -64,7 +64,7 @@ class DeviceAllocator:
         return next(iter(self._inventory), "cuda")
 
     def mark_used(self, kind: Accelerator, devices: list[str], user: str) -> None:
-        """A plain command's devices are its own affair, but presets keep off them."""
+        """Keeps presets off these devices, without checking them."""
         for device in devices:
             self._users.setdefault((kind, device), (user, False))
 

@@ -14,6 +14,8 @@ _FLEET_ROLES = {"prefill": "context", "decode": "generation", "master": "any"}
 
 
 class PresetEntry(WorkerOptions, frozen=True, kw_only=True):
+    """The keys of an `engines` entry with `preset`."""
+
     preset: Annotated[Literal["vllm", "sglang", "trtllm", "lightllm", "llamacpp"], Meta(description="The engine.")]
     model: Annotated[Text, Meta(description="A hub id, a folder or, for llama.cpp, a GGUF file.")]
     served_name: Annotated[Text | None, Meta(description="What clients call the model. By default, `model`.")] = None

@@ -25,7 +25,7 @@ _RENDEZVOUS_PORT = {"any": 5300, "prefill": 6300, "decode": 7300}
 
 @dataclass
 class _Layout:
-    """A preset entry, and what it has been given."""
+    """A preset entry, with its devices and instances."""
 
     entry: PresetEntry
     node: ConfigNode
@@ -53,7 +53,8 @@ def expand_presets(tree: ConfigNode, inventory: Inventory | None = None) -> Conf
     if not isinstance(tree.value, dict) or not any(node.has("preset") for node in nodes):
         return tree
     own = convert(_only(tree, {"port", "coordinator_port"}), Settings)
-    ports, devices = PortAllocator(own.port), DeviceAllocator(host_inventory() if inventory is None else inventory)
+    ports = PortAllocator(own.port)
+    devices = DeviceAllocator(host_inventory() if inventory is None else inventory)
     ports.mark_used([own.port], "the fleet")
     ports.mark_used([own.coordinator_port], "the coordinator")
     layouts: dict[int, _Layout] = {}
@@ -87,7 +88,7 @@ def _mark_command_resources(command: EngineCommand, ports: PortAllocator, device
 
 
 def _lay_out(layouts: list[_Layout], ports: PortAllocator, devices: DeviceAllocator) -> None:
-    """What the entries ask for by number comes first. The rest is handed out around it."""
+    """Claims the ports and devices that entries name, and then hands out the rest."""
     for index, layout in enumerate(layouts):
         with layout.located_errors() as entry:
             check_entry(entry)
@@ -119,7 +120,9 @@ def _claim_ports(layout: _Layout, ports: PortAllocator) -> None:
 
 
 def _claim_devices(layout: _Layout, devices: DeviceAllocator) -> None:
-    entry, needed, kinds = layout.entry, layout.devices_needed, PRESETS[layout.entry.preset].accelerators
+    entry = layout.entry
+    needed = layout.devices_needed
+    kinds = PRESETS[layout.entry.preset].accelerators
     unfit = f"{entry.preset} runs on {', '.join(kinds)}, not on {layout.accelerator}"
     runs_there = layout.accelerator in kinds
     require(runs_there or not (needed or entry.accelerator == "cpu"), "accelerator", unfit)
@@ -141,7 +144,8 @@ def _shares(layout: _Layout) -> list[list[str]]:
 
 
 def _instance(layout: _Layout, index: int, block: PortBlock) -> Instance:
-    entry, leader = layout.entry, layout.leader
+    entry = layout.entry
+    leader = layout.leader
     path = layout.node.find("model").base / os.path.expanduser(entry.model)
     return Instance(
         entry=entry,
@@ -182,7 +186,8 @@ def _address(text: str, key: str, default_port: int | None) -> tuple[str, int]:
 
 def _entries(layout: _Layout, layouts: list[_Layout]) -> Iterator[ConfigNode]:
     with layout.located_errors() as entry:
-        engine, master = PRESETS[entry.preset], _master(entry, layouts)
+        engine = PRESETS[entry.preset]
+        master = _master(entry, layouts)
     copied = _only(layout.node, _COPIED_KEYS).value
     for index, (instance, devices) in enumerate(zip(layout.instances, _shares(layout), strict=True)):
         launch = engine.launch(replace(instance, master=master))

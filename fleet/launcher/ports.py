@@ -19,7 +19,8 @@ class PortBlock:
     """One instance's ports, handed out in order."""
 
     def __init__(self, first: int) -> None:
-        self.first, self.used = first, 0
+        self.first = first
+        self.used = 0
 
     def take(self, span: int = 1) -> int:
         self.used += span
@@ -27,6 +28,8 @@ class PortBlock:
 
 
 class PortAllocator:
+    """Tracks who uses which port, and hands out blocks of free ones."""
+
     def __init__(self, seed: int) -> None:
         """`seed` sets two fleets on one machine apart."""
         self._seed = seed

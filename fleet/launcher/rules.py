@@ -41,7 +41,7 @@ def _check_nodes(entry: PresetEntry) -> None:
 
 
 def check_pair(entry: PresetEntry, other: PresetEntry) -> None:
-    """`entry` against an earlier one."""
+    """Refuses an entry that conflicts with an earlier one."""
     require(entry.label != other.label, "name", f"two entries are named {entry.label}; give one a `name`")
     if not (entry.disaggregated and other.disaggregated and entry.served == other.served):
         return

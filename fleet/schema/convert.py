@@ -21,7 +21,8 @@ _NUMBER = re.compile(r"[-+]?([0-9]+(_[0-9]+)*\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+
 
 def convert(node: ConfigNode, struct: type[S], name: str = "") -> S:
     """`name` is the struct's own place among the settings, such as `engines[0]`."""
-    fields, values = fields_of(struct), dict[str, Any]()
+    fields = fields_of(struct)
+    values = dict[str, Any]()
     if isinstance(node.value, str) and (first := _shorthand(fields)):
         node = replace(node, value={first: node})
     if not isinstance(node.value, dict | None):

@@ -13,6 +13,8 @@ _SECRET = re.compile(rf"(.*[_-])?({SECRET_WORDS})", re.IGNORECASE)
 
 
 class SettingField(NamedTuple):
+    """A struct's field, as a setting."""
+
     name: str
     type: inspect.Type
     description: str

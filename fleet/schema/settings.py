@@ -23,6 +23,8 @@ Text = Annotated[str, Meta(min_length=1)]
 
 
 class KeyEntry(KeyLimits, frozen=True, kw_only=True):
+    """An entry of `api_keys`."""
+
     key: Annotated[str, Meta(description="The secret that a client sends.")]
     name: Annotated[
         Annotated[str, Meta(pattern=r"^[^\x00-\x1f\x7f]{1,64}$")] | None,
@@ -31,6 +33,8 @@ class KeyEntry(KeyLimits, frozen=True, kw_only=True):
 
 
 class Settings(Struct, frozen=True, kw_only=True):
+    """The top level of the config file."""
+
     http_workers: Annotated[int, Meta(ge=1, le=MAX_FRONTENDS, description="Frontend processes.")] = 2
     host: Annotated[Text, Meta(description="The address that clients connect to.")] = "127.0.0.1"
     port: Annotated[ListenPort, Meta(description="Its port. 0 picks a free one.")] = 8000

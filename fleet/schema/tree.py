@@ -19,6 +19,8 @@ class SettingsError(Exception):
 
 @dataclass(frozen=True)
 class ConfigNode:
+    """A scalar, list or map of the settings, and the place where it was written."""
+
     value: "str | list[ConfigNode] | dict[str, ConfigNode] | None"
     where: str  # such as "fleet.yaml:3", "--port" or "FLEET_PORT"
     base: Path  # what a relative path here starts from

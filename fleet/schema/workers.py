@@ -44,6 +44,8 @@ class WorkerOptions(Struct, frozen=True, kw_only=True):
 
 
 class Upstream(WorkerOptions, frozen=True, kw_only=True):
+    """An engine that runs elsewhere."""
+
     url: Annotated[str, Meta(description="Its address. A range or list of ports stands for several engines.")]
     id: Annotated[str | None, Meta(description="Its name in status and metrics. By default, `host:port`.")] = None
 

@@ -52,7 +52,7 @@ def _keys(settings: Settings, tree: ConfigNode) -> tuple[KeyEntry, ...]:
 
 
 def _name_of(secret: str) -> str:
-    """Stable, and too slow to compute for the name in a log to help anyone guess a weak key."""
+    """A stable name for a key. The hash is slow, so that a name in a log does not help to guess a weak key."""
     return "key-" + hashlib.pbkdf2_hmac("sha256", secret.encode(), b"fleet key name", 2000).hex()[:12]
 
 
@@ -83,7 +83,8 @@ def _admin_token(settings: Settings, tree: ConfigNode) -> str | None:
 
 
 def _check_tls(settings: Settings, node: ConfigNode) -> None:
-    cert, key = settings.http.tls_cert, settings.http.tls_key
+    cert = settings.http.tls_cert
+    key = settings.http.tls_key
     if cert is None:
         if key:
             raise node.error("http.tls_key needs http.tls_cert")

@@ -22,7 +22,8 @@ def resolve_cluster(
     settings: Settings, upstreams: tuple[WorkerSpec, ...], tree: ConfigNode, warnings: list[str]
 ) -> Settings:
     """Normalises the URLs and brings the secret in from its file."""
-    cluster, node = settings.cluster, tree.find("cluster")
+    cluster = settings.cluster
+    node = tree.find("cluster")
     if cluster == ClusterSettings():
         return settings
     if cluster.etcd and cluster.coordinator_url:
@@ -102,7 +103,8 @@ def _advertised(text: str, node: ConfigNode) -> str:
 
 
 def _secret(cluster: ClusterSettings, section: ConfigNode) -> str | None:
-    secret, node = cluster.secret, section.find("secret")
+    secret = cluster.secret
+    node = section.find("secret")
     if cluster.secret_file:
         node = section.find("secret_file")
         if secret is not None:

@@ -23,6 +23,8 @@ _PICKED_PORTS = range(20000, 32768)
 
 
 class EngineInstance(Struct, frozen=True, kw_only=True):
+    """One replica of an `engines` entry, with its placeholders filled in."""
+
     entry: EngineCommand
     name: str
     argv: tuple[str, ...]

@@ -25,6 +25,8 @@ _OWN_NAMES = re.compile(r"(frontend|generator|prefill|decode)-[0-9]+|coordinator
 
 @dataclass(frozen=True)
 class LoadedSettings:
+    """Checked settings, with what was derived while checking them."""
+
     settings: Settings  # with `generators` and `model` decided, presets expanded and secrets read
     upstreams: tuple[WorkerSpec, ...]
     tree: ConfigNode  # for the place of a setting in an error
@@ -32,9 +34,9 @@ class LoadedSettings:
 
     @property
     def names_workers(self) -> bool:
-        """False for the fleet that one gets by saying nothing."""
-        said = ("model", "generators", "decode_generators")
-        return any(map(self.tree.has, said)) or _has_other_workers(self.settings)
+        """Whether the settings ask for any worker, rather than leaving the default generator."""
+        keys = ("model", "generators", "decode_generators")
+        return any(map(self.tree.has, keys)) or _has_other_workers(self.settings)
 
 
 def load(sources: Sources) -> LoadedSettings:
@@ -123,7 +125,8 @@ def _check_engines(settings: Settings, upstreams: tuple[WorkerSpec, ...], tree: 
         "decode": settings.decode_generators,
     }
     for index, entry in enumerate(settings.engines):
-        node, used = tree.find("engines", index), placeholders(entry)
+        node = tree.find("engines", index)
+        used = placeholders(entry)
         worker_template(entry, settings, node)
         _host(entry.host, "host", node.find("host"))
         if not entry.numbered and entry.replicas != 1:

@@ -20,7 +20,8 @@ def regenerate(page: str) -> str:
 
 
 def _reference() -> Iterator[str]:
-    top, shared = fields_of(Settings).values(), fields_of(WorkerOptions)
+    top = fields_of(Settings).values()
+    shared = fields_of(WorkerOptions)
     yield from _table("Top level", "", [field for field in top if not field.section], "")
     yield from _table("Entries of `api_keys`", "A bare string is a `key`.", fields_of(KeyEntry).values())
     for title, note, struct in (

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from msgspec import Struct, inspect
 
@@ -13,12 +13,15 @@ from fleet.schema.fields import SettingField, alternatives, fields_of
 from fleet.schema.settings import Settings
 from fleet.schema.tree import ConfigNode, nearest, overlay
 from fleet.settings.yaml_file import parse_yaml, read_text
+from ipc.workers import Dialect
 
 PREFIX = "FLEET_"
 CONFIG_VARIABLE = "FLEET_CONFIG"
 
 
 class Flag(NamedTuple):
+    """A command-line flag that stands for a setting."""
+
     setting: str
     metavar: str | None  # None: it takes no value
 
@@ -38,7 +41,7 @@ FLAGS = {
     "upstream": Flag("upstreams", "URL"),
     "prefill": Flag("prefill", "URL"),
     "decode": Flag("decode", "URL"),
-    "dialect": Flag("dialect", "auto|vllm|sglang|trtllm"),
+    "dialect": Flag("dialect", "|".join(get_args(Dialect))),
     "dp-aware": Flag("dp_aware", None),
     "prefill-generators": Flag("prefill_generators", "N"),
     "decode-generators": Flag("decode_generators", "N"),
@@ -80,7 +83,7 @@ def takes_list(field: SettingField) -> bool:
 
 
 class Sources(Struct, frozen=True, kw_only=True):
-    """One reading of all three, so that a file which changes meanwhile cannot give a mix."""
+    """A snapshot of the flags, the variables and the file, so that a later edit cannot mix two versions."""
 
     flags: dict[str, str | tuple[str, ...]] = {}  # by their names in `FLAGS`
     variables: dict[str, str] = {}
@@ -113,7 +116,8 @@ class Sources(Struct, frozen=True, kw_only=True):
 
     def with_overrides(self, tree: ConfigNode, warnings: list[str]) -> ConfigNode:
         """`tree`, with the variables and then the flags laid over it."""
-        settings, base = dict(all_settings()), Path(self.directory)
+        settings = dict(all_settings())
+        base = Path(self.directory)
         names = variables()
         for variable, text in sorted(self.variables.items()):
             if variable == CONFIG_VARIABLE or _is_service_link(variable, text):
@@ -153,7 +157,8 @@ def _is_service_link(variable: str, text: str) -> bool:
 
 
 def _parse_variable(variable: str, text: str, field: SettingField, base: Path) -> ConfigNode:
-    text, here = text.strip(), ConfigNode(None, variable, base)
+    text = text.strip()
+    here = ConfigNode(None, variable, base)
     if isinstance(alternatives(field.type)[0], inspect.DictType | inspect.StructType):
         return parse_yaml(text, variable, base, numbered=False)
     if not takes_list(field):

@@ -12,7 +12,8 @@ from fleet.schema.tree import ConfigNode, SettingsError
 _MAX_FILE_BYTES = 4 * 2**20
 _MAX_NODES = 200_000  # Aliases let a small file stand for a huge one.
 _MAX_DEPTH = 32
-_NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
+_NULL = "tag:yaml.org,2002:null"
+_MERGE = "tag:yaml.org,2002:merge"
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),

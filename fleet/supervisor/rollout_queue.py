@@ -1,4 +1,4 @@
-"""The start, reloads and scalings: each gets a plan, tries it, and ends in success or back on the plan before."""
+"""Runs the start, reloads and scalings. Each gets a plan, and either completes or is rolled back to the plan before."""
 
 import asyncio
 import logging
@@ -13,14 +13,13 @@ from fleet.supervisor.planner.messages import BoundAddresses, PlanRequest
 
 Reply = Callable[[str | None], None]  # with the error, if any
 _MAX_QUEUED = 64
-_SUPERSEDE_SECONDS = 10
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
 class _Change:
-    sources: Sources | None  # None: those in force
+    sources: Sources | None  # None: keep the current ones
     counts: dict[str, int] | None
     replies: list[Reply] = field(default_factory=list)
 
@@ -33,32 +32,42 @@ class _Rollout:
 
 
 class RolloutQueue:
+    """Plans changes one at a time, hands each plan to the reconciler, and answers the callers."""
+
     def __init__(
         self,
         sources: Sources,
         bound: BoundAddresses,
         run_planner: Callable[[PlanRequest], Awaitable[Plan]],
         apply: Callable[[Plan, bool], None],
+        supersede_after: float = 10,
     ) -> None:
-        """`apply(plan, rollback_on_failure)` hands a plan to the reconciler."""
+        """`apply(plan, rollback_on_failure)` hands a plan to the reconciler.
+
+        A reload that is still being planned after `supersede_after` seconds gives way to a later one.
+        """
+        self._supersede_after = supersede_after
         self.last_error = ""
         self._has_had_change = False
-        self._sources, self._bound, self._run_planner, self._apply = sources, bound, run_planner, apply
+        self._sources = sources
+        self._bound = bound
+        self._run_planner = run_planner
+        self._apply = apply
         self._models: set[str] = set()
         self._queue: list[_Change] = []
         self._wake = asyncio.Event()
         self._planning = False
         self._completed: _Rollout | None = None
-        # A change does not wait for the one before it, which may be a slow roll that it is meant to correct.
+        # Several rollouts can be under way, because a change may be meant to correct a slow rollout before it.
         self._unfinished: list[_Rollout] = []
 
     @property
     def busy(self) -> bool:
-        """With anything but the start."""
+        """Whether a reload or a scaling is under way. The start does not count."""
         return self._has_had_change and bool(self._queue or self._planning or self._unfinished)
 
     def reload(self, reply: Reply) -> None:
-        """The file is read now, so that a later, broken version of it cannot hide this one."""
+        """Queues a reload. The file is read now, so that a later, broken version cannot hide this one."""
         try:
             self._enqueue(_Change(self._sources.read_again(), None, [reply]))
         except SettingsError as error:
@@ -68,7 +77,7 @@ class RolloutQueue:
         self._enqueue(_Change(None, counts, [reply]))
 
     def add_models(self, models: Collection[str]) -> None:
-        """Each is tried once by itself, and again with every later change."""
+        """Queues a change that loads these models' tokenizers. One that fails is tried again with each later change."""
         if not self._models.issuperset(models):
             log.info("other nodes run %s; loading what it takes to tokenize for them", ", ".join(models))
             self._models.update(models)
@@ -83,20 +92,21 @@ class RolloutQueue:
             self._wake.clear()
             self._planning = True
             while self._queue:
-                await self._serve(self._next_batch())
+                await self._start_last_valid(self._next_batch())
 
     def succeeded(self) -> None:
-        """The reconciler has caught up with the latest plan."""
+        """Completes all rollouts. Call it when the reconciler has caught up with the latest plan."""
         if self._unfinished:
-            finished, self._unfinished = self._unfinished, []
+            finished = self._unfinished
+            self._unfinished = []
             if self._completed:
                 log.info("the change is complete")
             self._completed = finished[-1]
-            for reply in (reply for trial in finished for reply in trial.replies):
+            for reply in (reply for rollout in finished for reply in rollout.replies):
                 reply(None)
 
     def failed(self, cause: str) -> bool:
-        """Goes back one plan. False when there is none: the fleet cannot start."""
+        """Rolls back to the previous plan. Returns False if there is none, which means that the fleet cannot start."""
         failure = self._unfinished.pop()
         before = self._current()
         if before:
@@ -105,71 +115,73 @@ class RolloutQueue:
         return before is not None
 
     def abandon(self) -> None:
-        for replies in [request.replies for request in self._queue] + [trial.replies for trial in self._unfinished]:
+        for replies in [change.replies for change in self._queue] + [rollout.replies for rollout in self._unfinished]:
             for reply in replies:
                 reply("the fleet is stopping")
-        self._queue, self._unfinished = [], []
+        self._queue = []
+        self._unfinished = []
 
     def _current(self) -> _Rollout | None:
         return self._unfinished[-1] if self._unfinished else self._completed
 
-    def _enqueue(self, request: _Change) -> None:
+    def _enqueue(self, change: _Change) -> None:
         self._has_had_change = True
         last = self._queue[-1] if self._queue else None
-        if last and (last.sources, last.counts) == (request.sources, request.counts):
-            last.replies += request.replies
+        if last and (last.sources, last.counts) == (change.sources, change.counts):
+            last.replies += change.replies
         else:
-            self._queue.append(request)
+            self._queue.append(change)
         if len(self._queue) > _MAX_QUEUED:
             self._refuse(self._queue.pop(0).replies, f"{_MAX_QUEUED} later changes are waiting")
         self._wake.set()
 
     def _next_batch(self) -> list[_Change]:
-        """One scaling, or a run of reloads."""
+        """Takes one scaling, or all consecutive reloads, from the head of the queue."""
         batch = [self._queue.pop(0)]
         while self._queue and batch[0].counts is None and self._queue[0].counts is None:
             batch.append(self._queue.pop(0))
         return batch
 
-    async def _serve(self, batch: list[_Change]) -> None:
-        """Only the last valid request of a batch is carried out. It answers for those before it."""
+    async def _start_last_valid(self, batch: list[_Change]) -> None:
+        """Starts the last valid change of a batch. The callers of earlier changes get that change's result."""
         while batch:
-            request = batch.pop()
+            change = batch.pop()
             try:
-                if not await self._start_unless_superseded(request, batch):
-                    self._queue[:0] = [*batch, request]
+                if not await self._start_unless_superseded(change, batch):
+                    self._queue[:0] = [*batch, change]
                 return
             except (SettingsError, StartError) as error:
-                self._refuse(request.replies, str(error))
+                self._refuse(change.replies, str(error))
 
-    async def _start_unless_superseded(self, request: _Change, earlier: list[_Change]) -> bool:
-        """A reload that is busy with a long download gives way to one with other settings."""
-        starting = asyncio.create_task(self._start(request, earlier))
+    async def _start_unless_superseded(self, change: _Change, earlier: list[_Change]) -> bool:
+        """Returns False if planning is slow, as in a long download, and a reload with other settings is waiting."""
+        starting = asyncio.create_task(self._start(change, earlier))
         try:
-            while not (await asyncio.wait([starting], timeout=_SUPERSEDE_SECONDS))[0]:
+            while not (await asyncio.wait([starting], timeout=self._supersede_after))[0]:
                 later = self._queue[0].sources if self._queue else None
-                if request.sources and later and later != request.sources:
+                if change.sources and later and later != change.sources:
                     return False
             starting.result()
             return True
         finally:
             starting.cancel()
 
-    async def _start(self, request: _Change, earlier: list[_Change]) -> None:
+    async def _start(self, change: _Change, earlier: list[_Change]) -> None:
         while True:
-            base = self._current()
-            sources = request.sources or (base.sources if base else self._sources)
-            memory = base.plan.planner_state if base else {}
-            plan_request = PlanRequest(
-                sources=sources, bound=self._bound, planner_state=memory, counts=request.counts, models=self._models
+            current = self._current()
+            sources = change.sources or (current.sources if current else self._sources)
+            state = current.plan.planner_state if current else {}
+            request = PlanRequest(
+                sources=sources, bound=self._bound, planner_state=state, counts=change.counts, models=self._models
             )
-            plan = await self._run_planner(plan_request)
-            if self._current() is base:  # Otherwise what it builds on has failed meanwhile.
+            plan = await self._run_planner(request)
+            # Plan again if the rollout that this plan builds on has failed meanwhile.
+            if self._current() is current:
                 break
         self._apply(plan, True)
         self.last_error = ""
         self._unfinished.append(
-            _Rollout(sources, plan, [reply for each in (*earlier, request) for reply in each.replies])
+            _Rollout(sources, plan, [reply for each in (*earlier, change) for reply in each.replies])
         )
         if len(self._unfinished) > _MAX_QUEUED:
             oldest = self._unfinished.pop(0)

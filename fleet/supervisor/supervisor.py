@@ -54,10 +54,11 @@ log = logging.getLogger(__name__)
 
 
 class _AwakeClock:
-    """Leaves out time in which we did not run, so that a supervisor that was stopped blames no child for it."""
+    """A clock that skips the time in which the supervisor was suspended, so that no child is taken for hung."""
 
     def __init__(self) -> None:
-        self._now, self._read_at = 0.0, time.monotonic()
+        self._now = 0.0
+        self._read_at = time.monotonic()
 
     def __call__(self) -> float:
         read_at = time.monotonic()
@@ -67,10 +68,16 @@ class _AwakeClock:
 
 
 class Supervisor:
+    """Runs one fleet: connects the reconciler to the children, the planner, the control socket and systemd."""
+
     def __init__(self, sources: Sources, resources: RuntimeResources, output: FleetLog) -> None:
-        self._resources, self._output = resources, output
-        self._loop, self._clock = asyncio.get_running_loop(), _AwakeClock()
-        self._core, self._notifier, self._spawner = Reconciler(), Notifier(), Spawner()
+        self._resources = resources
+        self._output = output
+        self._loop = asyncio.get_running_loop()
+        self._clock = _AwakeClock()
+        self._core = Reconciler()
+        self._notifier = Notifier()
+        self._spawner = Spawner()
         self._children = Children(self._spawner, resources, output, self)
         self._control = ControlServer(resources.control, self._on_call)
         self._admin_address = resources.admin.getsockname()[:2]
@@ -123,7 +130,8 @@ class Supervisor:
         log.info("stopped")
 
     def on_message(self, process: Process, message: ToSupervisor) -> None:
-        now, name = self._clock(), process.spec.name
+        now = self._clock()
+        name = process.spec.name
         self._core.on_heartbeat(process, now)
         match message:
             case Heartbeat():
@@ -137,7 +145,7 @@ class Supervisor:
             case CannotBoot():
                 self._core.on_cannot_boot(process, message.cause)
             case Leaving() if self._core.on_leaving(process, now):
-                self._restarting(process, self._core.slots[name].last_cause, "; replacing it")
+                self._record_restart(process, self._core.slots[name].last_cause, "; replacing it")
             case NeedsTokenizers() if not self._core.stopping:
                 self._rollouts.add_models(message.models)
             case FleetState():
@@ -150,20 +158,21 @@ class Supervisor:
         self._wake.set()
 
     def on_exit(self, process: Process, end: Exit) -> None:
-        name, cause = process.spec.name, process.exit_reason or end.cause
+        name = process.spec.name
+        cause = process.exit_reason or end.cause
         delay = self._core.on_exit(process, end, self._clock())
         if delay is None and (process.exit_reason or (end.error_status and not process.spec.command)):
             log.warning("%s %s while it was stopping", name, cause, extra=_fields(process))
         elif delay is None:
             log.info("%s has stopped", name, extra=_fields(process))
         else:
-            sequel = "" if self._core.failure else f"; restarting it in {delay:g} s" if delay else "; restarting it"
-            self._restarting(process, cause, sequel)
+            suffix = "" if self._core.failure else f"; restarting it in {delay:g} s" if delay else "; restarting it"
+            self._record_restart(process, cause, suffix)
         self._wake.set()
 
-    def _restarting(self, process: Process, cause: str, sequel: str) -> None:
+    def _record_restart(self, process: Process, cause: str, suffix: str) -> None:
         self._restarts.append(Restart(at=time.time(), name=process.spec.name, cause=cause))
-        log.error("%s %s%s", process.spec.name, cause, sequel, extra=_fields(process))
+        log.error("%s %s%s", process.spec.name, cause, suffix, extra=_fields(process))
 
     def _step(self) -> None:
         core = self._core
@@ -221,13 +230,13 @@ class Supervisor:
             if silent and process.pid and (stat := read_proc_stat(process.pid)):
                 self._core.on_proc_stat(process, stat, now)
 
-    async def _run_planner(self, plan_request: PlanRequest) -> Plan:
+    async def _run_planner(self, request: PlanRequest) -> Plan:
         def on_progress(text: str) -> None:
             self._planner_progress = text
             log.info("%s", text)
 
         try:
-            return await run_planner(self._spawner, plan_request, on_progress)
+            return await run_planner(self._spawner, request, on_progress)
         finally:
             self._planner_progress = ""
 
@@ -282,7 +291,7 @@ class Supervisor:
         }
 
     def _interrupt(self) -> None:
-        # A wrapper such as make may pass on the Ctrl-C that we also got from the terminal.
+        # Ignore a second SIGINT within a second: a wrapper such as make passes on the one from the terminal.
         if self._core.stopping and self._clock() - self._stopped_at > 1:
             log.warning("stopping at once")
             self._core.stop(self._clock(), at_once=True)

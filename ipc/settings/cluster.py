@@ -12,6 +12,8 @@ REGISTRATION_PATHS = ("/set", "/get", "/expire", "/delete", "/get_prefix")
 
 
 class ClusterSettings(Struct, frozen=True, kw_only=True):
+    """The `cluster` section."""
+
     etcd: Annotated[tuple[str, ...], Meta(description="etcd's client URLs. Makes this fleet a node of a cluster.")] = ()
     etcd_ca_file: Annotated[str | None, Meta(description="PEM certificates to trust for an https:// etcd.")] = None
     etcd_cert_file: Annotated[str | None, Meta(description="A PEM client certificate for etcd.")] = None

@@ -8,6 +8,8 @@ from ipc.workers import Dialect, WorkerSpec
 
 
 class CoordinatorSettings(Struct, frozen=True, kw_only=True):
+    """What the coordinator is given at its start, and again on each reload."""
+
     upstreams: tuple[WorkerSpec, ...] = ()  # external engines; supervised workers come in the `ProcessTable`
     dialect: Dialect = "auto"  # with `dp_aware`, the defaults for workers that are added at run time
     dp_aware: bool = False

@@ -16,6 +16,8 @@ RoutePath = Annotated[str, Meta(pattern=r"^/[A-Za-z0-9._~:/-]*$")]
 
 
 class Timeouts(Struct, frozen=True, kw_only=True):
+    """The `timeouts` section."""
+
     connect: Annotated[Seconds, Meta(description="Seconds to reach an engine, its name and TLS included.")] = 5
     first_token: Annotated[Seconds, Meta(description="Seconds from sending a stream to its first event.")] = 300
     silence: Annotated[Seconds, Meta(description="Seconds between two events of a stream.")] = 60
@@ -33,6 +35,8 @@ class Timeouts(Struct, frozen=True, kw_only=True):
 
 
 class HttpSettings(Struct, frozen=True, kw_only=True):
+    """The `http` section."""
+
     max_body_bytes: Annotated[Size, Meta(description="The largest request body.")] = 64 * 2**20
     body_budget_bytes: Annotated[
         Size, Meta(description="Request bodies that one frontend holds at a time. Beyond it, requests get 503.")
@@ -45,6 +49,8 @@ class HttpSettings(Struct, frozen=True, kw_only=True):
 
 
 class RelaySettings(Struct, frozen=True, kw_only=True):
+    """The `relay` section."""
+
     extra_routes: Annotated[tuple[RoutePath, ...], Meta(description="More paths whose POSTs go to engines.")] = ()
     attempts: Annotated[int, Meta(ge=1, le=16, description="Workers that one request may fail on.")] = 3
     resume: Annotated[bool, Meta(description="Continue a broken stream on another worker.")] = True
@@ -58,11 +64,15 @@ class RelaySettings(Struct, frozen=True, kw_only=True):
 
 
 class ApiKey(Struct, frozen=True, kw_only=True):
+    """A key that clients may send."""
+
     name: str  # Names the key in limits, logs and stored state; never the secret.
     secret: str
 
 
 class FrontendSettings(Struct, frozen=True, kw_only=True):
+    """All that a frontend is given at its start."""
+
     http: HttpSettings = HttpSettings()
     timeouts: Timeouts = Timeouts()
     relay: RelaySettings = RelaySettings()

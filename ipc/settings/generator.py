@@ -14,6 +14,8 @@ BLOCK_TOKENS = 16
 
 
 class BatchingSettings(Struct, frozen=True, kw_only=True):
+    """The `batching` section."""
+
     max_sequences: Annotated[
         Annotated[int, Meta(ge=1)] | None,
         Meta(description="Sequences that one generator decodes at a time. By default, what suits the engine."),
@@ -32,6 +34,8 @@ class BatchingSettings(Struct, frozen=True, kw_only=True):
 
 
 class KvTransferSettings(Struct, frozen=True, kw_only=True):
+    """The `kv_transfer` section."""
+
     transport: Annotated[
         TransportName, Meta(description="How KV moves between generators on one machine. Between machines it is TCP.")
     ] = "shm"
@@ -48,6 +52,8 @@ class KvTransferSettings(Struct, frozen=True, kw_only=True):
 
 
 class GeneratorSettings(Struct, frozen=True, kw_only=True):
+    """All that a generator is given at its start."""
+
     model: str  # as clients ask for it
     directory: str  # from `fleet.generator.fetch`
     engine: str = "onnx"

@@ -10,11 +10,15 @@ Count = Annotated[int, Meta(gt=0)]
 
 
 class RoutingSettings(Struct, frozen=True, kw_only=True):
+    """The `routing` section."""
+
     roles: Annotated[dict[Role, str], Meta(description="A policy per role, over `policy`.")] = {}
     models: Annotated[dict[str, str], Meta(description="A policy per model, over `roles`.")] = {}
 
 
 class Limits(Struct, frozen=True, kw_only=True):
+    """The `limits` section."""
+
     max_in_flight: Annotated[Count | None, Meta(description="Requests in flight in the whole fleet.")] = None
     max_in_flight_per_worker: Annotated[Count | None, Meta(description="Requests in flight on one worker.")] = None
     queue_size: Annotated[int, Meta(ge=0, description="Requests that may wait beyond those limits.")] = 1024
@@ -22,6 +26,8 @@ class Limits(Struct, frozen=True, kw_only=True):
 
 
 class KeyLimits(Struct, frozen=True, kw_only=True):
+    """The limits of one API key."""
+
     max_in_flight: Annotated[Count | None, Meta(description="This key's requests in flight.")] = None
     requests_per_minute: Annotated[Count | None, Meta(description="Its requests in any minute.")] = None
     tokens_per_minute: Annotated[Count | None, Meta(description="Its prompt and output tokens in any minute.")] = None

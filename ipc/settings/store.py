@@ -7,6 +7,8 @@ from msgspec import Meta, Struct
 
 
 class StoreSettings(Struct, frozen=True, kw_only=True):
+    """The `store` section."""
+
     url: Annotated[
         str | None, Meta(description="A postgresql:// URL. Needs the `postgres` extra. Without it, SQLite is used.")
     ] = None

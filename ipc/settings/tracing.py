@@ -7,6 +7,8 @@ from msgspec import Meta, Struct
 
 
 class TracingSettings(Struct, frozen=True, kw_only=True):
+    """The `tracing` section."""
+
     endpoint: Annotated[
         str | None, Meta(description="An OTLP/HTTP collector, such as `http://localhost:4318`. Needs the `otel` extra.")
     ] = None

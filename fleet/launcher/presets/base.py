@@ -1,4 +1,4 @@
-"""What a preset is told of one instance, and what it makes of that."""
+"""The interface of a preset: an `Instance` goes in, and a `LaunchSpec` comes out."""
 
 import json
 from abc import ABC, abstractmethod
@@ -12,6 +12,8 @@ from ipc.addresses import host_port
 
 @dataclass(frozen=True)
 class Instance:
+    """One server of a preset entry, with the ports and peers that it was given."""
+
     entry: PresetEntry
     model: str  # an absolute path, if it is a local one
     port: int
@@ -30,7 +32,7 @@ RENDEZVOUS_PORTS = 100
 
 @dataclass
 class LaunchSpec:
-    """`settings` holds more keys of a plain `engines` entry."""
+    """An instance's arguments and variables. `settings` holds more keys of its plain `engines` entry."""
 
     args: list[str] = field(default_factory=list)
     env: dict[str, str] = field(default_factory=dict)
@@ -40,7 +42,7 @@ class LaunchSpec:
         self.args += [json.dumps(arg, separators=(",", ":")) if isinstance(arg, dict) else str(arg) for arg in args]
 
     def mark_headless(self) -> None:
-        """A node that has no HTTP server of its own."""
+        """Marks a node that has no HTTP server, and so is neither probed nor routed to."""
         self.settings |= {"routed": False, "probe": "none"}
 
     def zmq_events(self, instance: Instance) -> dict[str, str]:
@@ -51,6 +53,8 @@ class LaunchSpec:
 
 
 class EnginePreset(ABC):
+    """What one engine accepts, and how its command line is built."""
+
     program: ClassVar[tuple[str, ...]]
     accelerators: ClassVar[tuple[Accelerator, ...]] = ("cuda", "rocm", "gaudi", "xpu", "cpu")
     # The keys that only some presets have.

@@ -10,6 +10,8 @@ _RUN_MODES = {"any": "normal", "master": "pd_master", "prefill": "prefill", "dec
 
 
 class Lightllm(EnginePreset):
+    """The preset for LightLLM."""
+
     program = ("python3", "-m", "lightllm.server.api_server")
     accelerators = ("cuda",)
     own_keys = ("dp", "nodes", "master")
@@ -34,7 +36,8 @@ class Lightllm(EnginePreset):
         return 0 if entry.engine_role == "master" else super().devices_needed(entry)
 
     def launch(self, instance: Instance) -> LaunchSpec:
-        entry, launch = instance.entry, LaunchSpec()
+        entry = instance.entry
+        launch = LaunchSpec()
         launch.add(
             "--model_dir", instance.model, "--model_name", entry.served, "--run_mode", _RUN_MODES[entry.engine_role]
         )

@@ -12,6 +12,8 @@ _GPU_VARIABLES = {*VARIABLES.values(), "LLAMA_ARG_DEVICE", "LLAMA_ARG_N_GPU_LAYE
 
 
 class Llamacpp(EnginePreset):
+    """The preset for llama.cpp."""
+
     program = ("llama-server",)
     accelerators = ("cuda", "rocm", "xpu", "cpu")
     own_keys = ()
@@ -25,7 +27,8 @@ class Llamacpp(EnginePreset):
         return super().devices_needed(entry) if asks_for_devices else 0
 
     def launch(self, instance: Instance) -> LaunchSpec:
-        entry, launch = instance.entry, LaunchSpec()
+        entry = instance.entry
+        launch = LaunchSpec()
         local = os.path.isabs(instance.model) or instance.model.endswith(".gguf")
         launch.add("--model" if local else "--hf-repo", instance.model, "--alias", entry.served)
         launch.add("--host", entry.host, "--port", instance.port)

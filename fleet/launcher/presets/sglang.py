@@ -10,6 +10,8 @@ _ATTENTION_PORTS = 14  # It derives ports up to 13 above `--dist-init-addr`, and
 
 
 class Sglang(EnginePreset):
+    """The preset for SGLang."""
+
     program = ("python3", "-m", "sglang.launch_server")
     own_keys = ("dp", "nodes", "cache_events", "kv_connector", "attention_dp")
     reserved_flags: ClassVar = {
@@ -28,7 +30,8 @@ class Sglang(EnginePreset):
         require(not (replicas and entry.nodes > 1), "dp", "SGLang spreads DP over machines only with attention_dp")
 
     def launch(self, instance: Instance) -> LaunchSpec:
-        entry, launch = instance.entry, LaunchSpec()
+        entry = instance.entry
+        launch = LaunchSpec()
         launch.add("--model-path", instance.model, "--served-model-name", entry.served)
         launch.add("--host", entry.host, "--port", instance.port, "--enable-cache-report")
         # By default its /health generates a token, and takes a second or more.

@@ -9,6 +9,8 @@ from fleet.launcher.presets.base import EnginePreset, Instance, LaunchSpec
 
 
 class Trtllm(EnginePreset):
+    """The preset for TensorRT-LLM."""
+
     program = ("trtllm-serve",)
     accelerators = ("cuda",)
     own_keys = ("dp", "cache_events", "kv_connector", "options", "schedule_style", "internal_auth_key")
@@ -25,7 +27,8 @@ class Trtllm(EnginePreset):
         require("tensor_parallel_size" not in entry.options, "options", "set tp, not tensor_parallel_size")
 
     def launch(self, instance: Instance) -> LaunchSpec:
-        entry, launch = instance.entry, LaunchSpec()
+        entry = instance.entry
+        launch = LaunchSpec()
         launch.add(instance.model, "--served_model_name", entry.served, "--host", entry.host, "--port", instance.port)
         launch.add("--tp_size", entry.world_size)
         config: dict[str, Any] = {}

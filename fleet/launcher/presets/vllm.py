@@ -6,6 +6,8 @@ from fleet.launcher.presets.base import EnginePreset, Instance, LaunchSpec
 
 
 class Vllm(EnginePreset):
+    """The preset for vLLM."""
+
     program = ("vllm", "serve")
     own_keys = ("dp", "nodes", "cache_events", "kv_connector")
     reserved_flags: ClassVar = {
@@ -20,7 +22,8 @@ class Vllm(EnginePreset):
     needs_equal_shards = True
 
     def launch(self, instance: Instance) -> LaunchSpec:
-        entry, launch = instance.entry, LaunchSpec()
+        entry = instance.entry
+        launch = LaunchSpec()
         launch.add(instance.model, "--served-model-name", entry.served, "--tensor-parallel-size", entry.tp)
         if entry.node_rank:
             launch.add("--headless")

@@ -1,4 +1,4 @@
-"""What `fleetctl` and a supervisor say on `supervisor.sock`: one call, any notes, then one outcome.
+"""What `fleetctl` and a supervisor say on `supervisor.sock`: one request, any progress, then one result.
 
 After an upgrade a new `fleetctl` talks to an old supervisor, so these messages only ever gain optional fields.
 """
@@ -9,28 +9,32 @@ from msgspec import Struct, field
 
 
 class Status(Struct, tag=True):
-    pass
+    """Asks for the process table."""
 
 
 class Reload(Struct, tag=True):
-    pass
+    """Asks for the settings to be read again and applied."""
 
 
 class Scale(Struct, tag=True):
+    """Asks for new process counts."""
+
     counts: dict[str, int]  # by setting, such as `http_workers`
 
 
 class Stop(Struct, tag=True):
-    """Has no outcome: the connection ends when the fleet has stopped."""
+    """Asks the fleet to stop. There is no result: the connection ends when the fleet has stopped."""
 
 
 class ControlProgress(Struct, tag="Note"):
-    """Progress. It comes every second, so a caller can tell a long change from a stuck supervisor."""
+    """Sent every second, so a caller can tell a long change from a stuck supervisor."""
 
     text: str
 
 
 class ControlResult(Struct, tag="Outcome"):
+    """The last reply to a request."""
+
     error: str | None = None
     status: dict[str, Any] = {}
     # The error is no mistake in the settings, so a later try may succeed.

@@ -1,4 +1,4 @@
-"""Serves `supervisor.sock`. The run directory's mode is what keeps others out."""
+"""Serves `supervisor.sock`. Only the run directory's mode keeps other users out."""
 
 import asyncio
 import contextlib
@@ -14,14 +14,17 @@ Respond = Callable[[ControlResult], None]
 
 
 class ControlServer:
+    """Accepts `fleetctl`'s connections, and passes each request on with a function that answers it."""
+
     def __init__(self, listener: socket.socket, on_call: Callable[[ControlRequest, Respond], None]) -> None:
-        self._listener, self._on_call = listener, on_call
+        self._listener = listener
+        self._on_call = on_call
         self._callers: list[Channel[ControlRequest]] = []
         listener.setblocking(False)
         asyncio.get_running_loop().add_reader(listener, self._accept)
 
     def report_progress(self, text: str) -> None:
-        """To everyone who is still waiting."""
+        """Sends the text to every caller that is still waiting."""
         self._callers = [caller for caller in self._callers if not caller.closed]
         for caller in self._callers:
             caller.send(ControlProgress(text))

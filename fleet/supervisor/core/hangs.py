@@ -1,7 +1,7 @@
 """Tells a process that hangs from one that is only slow.
 
-Silence is weighed by what the process could have done meanwhile. Time in which it waited for a core does not
-count, so a loaded machine kills no one, while a stuck loop runs up CPU time and a deadlock runs up wall time.
+While a process sends no heartbeat, its CPU time counts if it is computing, and wall time counts if it is asleep.
+So a stuck loop and a deadlock are both found, but a process that only waits for a core on a busy machine is not killed.
 """
 
 from dataclasses import dataclass
@@ -12,21 +12,23 @@ _WORKING_SHARE = 0.05
 
 
 class ProcStat(NamedTuple):
+    """A process's scheduler state and total CPU time, from `/proc`."""
+
     state: Literal["runnable", "sleeping", "disk", "stopped"]
     cpu_seconds: float
 
 
 @dataclass
 class HangDetector:
-    """Since a process last gave a sign of life."""
+    """Adds up the time since a process's last heartbeat. Each heartbeat starts a new detector."""
 
     since: float
     weighted_seconds: float = 0
-    stopped: float = 0
+    stopped: float = 0  # seconds for which a signal has stopped the process
     _last: tuple[float, ProcStat] | None = None
 
     def observe(self, stat: ProcStat, now: float, work_weight: float = 1) -> None:
-        """`work_weight` below 1 is for a process whose honest work comes in long steps."""
+        """`work_weight` scales CPU time. It is below 1 for a process whose normal work comes in long steps."""
         then, before = self._last or (self.since, None)
         self._last = now, stat
         elapsed = now - then

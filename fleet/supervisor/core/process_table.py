@@ -19,7 +19,8 @@ _ORDER = ("frontend", "coordinator", "proxy", "generator", "engine")
 
 def build_process_table(core: Reconciler, restarts: Iterable[Restart]) -> ProcessTable:
     slots = sorted(core.slots.values(), key=lambda slot: (_ORDER.index(slot.spec.role), slot.spec.slot))
-    workers, states = [], {}
+    workers = []
+    states = {}
     for slot in slots:
         process = slot.processes[0] if slot.processes else None
         if worker := (process or slot).spec.worker:
@@ -39,7 +40,7 @@ def _state(slot: Slot, process: Process | None) -> ProcessState:
 
 
 def _describe(slot: Slot) -> Iterator[ProcessInfo]:
-    # A place that waits for its process gets a row too. The newest process comes first.
+    # A slot that is waiting for its process gets a row too. The newest process comes first.
     vacant = slot.wanted and not any(process.active or slot.spec.role != "frontend" for process in slot.processes)
     for process in [*([None] if vacant else []), *reversed(slot.processes)]:
         yield ProcessInfo(

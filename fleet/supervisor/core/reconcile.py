@@ -23,41 +23,54 @@ _GENERATOR_WORK_WEIGHT = 1 / 6
 
 
 class Reconciler:
+    """Holds the slots. `set_plan`, `stop` and the `on_` methods take events, and `step` returns actions."""
+
     def __init__(self) -> None:
         self.slots: dict[str, Slot] = {}
         self.stopping = False
-        # Why the latest change cannot succeed. Nothing new starts until `set_plan` or `stop` answers it.
+        # Why the latest change cannot succeed. While set, nothing new starts; `set_plan` and `stop` clear it.
         self.failure: str | None = None
-        self._rollback_on_failure = self._shares_workers = False
+        self._rollback_on_failure = False
+        self._shares_workers = False
         self._listeners: Sequence[int] = ()
         self._drained: Collection[str] = ()
-        self._drain_timeout = self._hang_timeout = 0.0
+        self._drain_timeout = 0.0
+        self._hang_timeout = 0.0
         self._stop_deadline = inf
         self._spawn_serial = 0
         self._actions: list[Action] = []
 
     def set_plan(self, plan: Plan, listeners: Sequence[int], *, rollback_on_failure: bool = True) -> None:
         """Without `rollback_on_failure`, a process that cannot boot is retried, and sets no `failure`."""
-        self.failure, self._rollback_on_failure, self._listeners = None, rollback_on_failure, listeners
-        self._drain_timeout, self._hang_timeout = plan.drain_timeout, plan.hang_timeout
+        self.failure = None
+        self._rollback_on_failure = rollback_on_failure
+        self._listeners = listeners
+        self._drain_timeout = plan.drain_timeout
+        self._hang_timeout = plan.hang_timeout
         self._shares_workers = plan.shares_workers
         before = {name: slot.spec.identity for name, slot in self.slots.items() if slot.wanted}
         for slot in self.slots.values():
             slot.wanted = False
         for spec in plan.processes:
             slot = self.slots.setdefault(spec.name, Slot(spec))
-            slot.spec, slot.wanted = spec, True
+            slot.spec = spec
+            slot.wanted = True
         assign_listeners(self.slots.values(), self._listeners)
         for name, slot in self.slots.items():
             if slot.wanted and before.get(name) != slot.spec.identity:
-                slot.rollout_pending, slot.failures, slot.not_before = not slot.up_to_date, 0, 0
+                slot.rollout_pending = not slot.up_to_date
+                slot.failures = 0
+                slot.not_before = 0
 
     def stop(self, now: float, *, at_once: bool = False) -> None:
         if not self.stopping:
-            self.stopping, self.failure, self._rollback_on_failure = True, None, False
+            self.stopping = True
+            self.failure = None
+            self._rollback_on_failure = False
             self._stop_deadline = now + self._drain_timeout
             for process in self.processes("frontend"):
-                if process.phase is Phase.STOPPING:  # No successor will take its idle connections after all.
+                # Tell a frontend that is draining for a reload that no successor will come after all.
+                if process.phase is Phase.STOPPING:
                     self._actions.append(Send(process, Drain(max(0, process.deadline - process.spec.stop_grace - now))))
         if at_once:
             for slot in self.slots.values():
@@ -67,7 +80,8 @@ class Reconciler:
                 self._kill(process, "was told to stop at once")
 
     def on_heartbeat(self, process: Process, now: float) -> None:
-        process.hang_detector, process.has_heartbeat = HangDetector(now), True
+        process.hang_detector = HangDetector(now)
+        process.has_heartbeat = True
 
     def on_progress(self, process: Process, text: str, now: float) -> None:
         process.progress = text
@@ -76,44 +90,51 @@ class Reconciler:
 
     def on_ready(self, process: Process, now: float) -> None:
         if process.phase is Phase.STARTING and not process.killed:
-            process.phase, process.ready_at, process.deadline, process.progress = Phase.READY, now, inf, ""
+            process.phase = Phase.READY
+            process.ready_at = now
+            process.deadline = inf
+            process.progress = ""
             self.on_heartbeat(process, now)
             slot = self.slots[process.spec.name]
             slot.rollout_pending &= not slot.up_to_date
 
     def on_cannot_boot(self, process: Process, cause: str) -> None:
-        process.exit_reason, process.fatal = f"cannot start: {cause}", True
+        process.exit_reason = f"cannot start: {cause}"
+        process.fatal = True
 
     def on_leaving(self, process: Process, now: float) -> bool:
-        """It drains without our asking. That is a failure like any other, but one that we hear of early."""
+        """Counts a drain that we did not ask for as a failure, so that the replacement starts before the exit."""
         if not process.active:
             return False
         slot = self.slots[process.spec.name]
-        slot.last_cause, slot.last_output = "was told to stop by a signal from outside", ()
+        slot.last_cause = "was told to stop by a signal from outside"
+        slot.last_output = ()
         slot.restarts += 1
         slot.back_off(now)
-        process.phase, process.deadline = Phase.STOPPING, now + self._drain_timeout + process.spec.stop_grace
+        process.phase = Phase.STOPPING
+        process.deadline = now + self._drain_timeout + process.spec.stop_grace
         return True
 
     def on_drained(self, worker_ids: Collection[str]) -> None:
         self._drained = worker_ids
 
     def on_proc_stat(self, process: Process, stat: ProcStat, now: float) -> None:
-        """For a process that has been silent for a while."""
-        spec, detector = process.spec, process.hang_detector
+        """Takes a sample of a process that has been silent for a while, and kills the process if it hangs."""
+        spec = process.spec
+        detector = process.hang_detector
         detector.observe(stat, now, _GENERATOR_WORK_WEIGHT if spec.role == "generator" else 1)
-        # An engine stops answering as it shuts down; our own children beat to the last.
-        should_speak = process.ready_at < inf and (
+        # An engine stops answering probes as it shuts down, but our own children send heartbeats until they exit.
+        heartbeat_expected = process.ready_at < inf and (
             spec.command is None or (spec.command.probe.kind != "none" and process.phase is not Phase.STOPPING)
         )
         if detector.stopped >= self._hang_timeout:
             self._kill(process, f"hung: it was stopped by a signal for {detector.stopped:.0f} s")
-        elif should_speak and detector.weighted_seconds >= spec.silence_timeout:
+        elif heartbeat_expected and detector.weighted_seconds >= spec.silence_timeout:
             sign = "passed no liveness probe" if spec.command else "sent no heartbeat"
             self._kill(process, f"hung: it {sign} for {now - detector.since:.0f} s")
 
     def on_exit(self, process: Process, end: Exit, now: float) -> float | None:
-        """Returns the wait before its slot's next start, or None when we had asked it to exit."""
+        """Returns the wait before the slot's next start, or None if the exit was one that we asked for."""
         slot = self.slots[process.spec.name]
         current = slot.is_current(process)
         slot.processes.remove(process)
@@ -121,14 +142,15 @@ class Reconciler:
             self._drained = ()
         if process.phase is Phase.STOPPING:
             return None
-        slot.last_cause, slot.last_output = process.exit_reason or end.cause, end.output
+        slot.last_cause = process.exit_reason or end.cause
+        slot.last_output = end.output
         slot.restarts += 1
         if not current:
             return 0
         delay = slot.back_off(now)
         if slot.rollout_pending and (process.fatal or end.error_status or slot.failures >= _BOOT_ATTEMPTS):
             if self._rollback_on_failure:
-                # Its last words are the cause, unless it has named one.
+                # Show the last lines of output, unless the process has reported a cause itself.
                 output = "".join(f"\n  {line}" for line in end.output[-8:] if not process.fatal or process.killed)
                 self.failure = self.failure or f"{slot.spec.name} {slot.last_cause}{output}"
             else:
@@ -140,7 +162,7 @@ class Reconciler:
 
     @property
     def pending_slots(self) -> list[Slot]:
-        """The slots that the latest change has yet to finish with. A frontend that drains is finished with."""
+        """The slots that the latest change is waiting for. A change does not wait for old frontends to drain."""
         return [
             slot
             for slot in self.slots.values()
@@ -171,7 +193,8 @@ class Reconciler:
         if not self.failure:
             self._spawn(now)
         self.slots = {name: slot for name, slot in self.slots.items() if slot.wanted or slot.processes}
-        actions, self._actions = self._actions, []
+        actions = self._actions
+        self._actions = []
         return actions
 
     def _slots(self, *roles: ProcessRole) -> list[Slot]:
@@ -189,6 +212,7 @@ class Reconciler:
                     self._kill(process, "did not exit in time")
 
     def _adopt_specs(self) -> None:
+        """Gives a new spec to each running process that need not be replaced for it."""
         for slot in self.slots.values():
             for process in slot.processes:
                 if process.spec is not slot.spec and slot.is_current(process):
@@ -198,7 +222,8 @@ class Reconciler:
 
     def _retire(self, process: Process, now: float) -> None:
         if process.spec.role in WORKERS and process.phase is Phase.READY:
-            process.phase, process.deadline = Phase.DRAINING, now + self._drain_timeout
+            process.phase = Phase.DRAINING
+            process.deadline = now + self._drain_timeout
         else:
             self._stop(process, self._drain_timeout if process.spec.role == "frontend" else 0, now)
 
@@ -211,32 +236,36 @@ class Reconciler:
                 self._stop(process, max(0, process.deadline - now), now)
 
     def _stop_in_order(self, now: float) -> None:
-        """Each stage is kept alive, crashes and all, for as long as the one before it has requests to finish."""
+        """Stops one group of roles at a time. Later groups are still restarted, as running requests need them."""
         for roles in _STOP_ORDER:
             for slot in self._slots(*roles):
                 slot.wanted = False
             for process in self.processes(*roles):
                 if self._shares_workers and process.spec.worker and process.phase in (Phase.READY, Phase.DRAINING):
-                    process.phase, process.deadline = Phase.DRAINING, self._stop_deadline
+                    process.phase = Phase.DRAINING
+                    process.deadline = self._stop_deadline
                 elif process.phase is not Phase.STOPPING:
                     self._stop(process, 0 if "coordinator" in roles else max(0, self._stop_deadline - now), now)
             if self.processes(*roles):
                 return
 
     def _stop(self, process: Process, timeout: float, now: float) -> None:
-        spec, starting = process.spec, process.phase is Phase.STARTING
+        spec = process.spec
+        starting = process.phase is Phase.STARTING
         process.phase = Phase.STOPPING
         process.deadline = now + spec.stop_grace + (0 if spec.command else timeout)
         if spec.command:
             self._actions.append(Terminate(process))
         elif starting and (spec.role != "frontend" or (self.stopping and not process.has_heartbeat)):
-            self._kill(process, "")  # It has no request to finish, and may be deaf while it loads.
+            # A starting process has no request to finish, and may not read its channel while it loads.
+            self._kill(process, "")
         else:
             self._actions.append(Send(process, Drain(timeout, replaced=not self.stopping)))
 
     def _kill(self, process: Process, exit_reason: str) -> None:
         if not process.killed:
-            process.killed, process.exit_reason = True, process.exit_reason or exit_reason
+            process.killed = True
+            process.exit_reason = process.exit_reason or exit_reason
             self._actions.append(Kill(process))
 
     def _spawn(self, now: float) -> None:
@@ -245,7 +274,7 @@ class Reconciler:
             for slot in self.slots.values()
             if slot.wanted and now >= slot.not_before and may_start(self.slots.values(), slot)
         ]
-        # When process ids are short, a listener with no one on it comes before a reload.
+        # Fill empty slots before replacing live processes, in case the shards run out.
         for slot in sorted(due, key=lambda slot: any(process.active for process in slot.processes)):
             shard = self._free_shard(slot.spec)
             if shard is None and slot.spec.command is None:
@@ -258,7 +287,7 @@ class Reconciler:
             self._actions.append(Spawn(process))
 
     def _free_shard(self, spec: ProcessSpec) -> int | None:
-        """A shard has one writer, so it is free only once its process has been reaped."""
+        """An unused shard of the counters. A shard has one writer, so it is in use until its process is reaped."""
         used = {process.shard for process in self.processes()}
         shards = () if spec.command else _SHARDS.get(spec.role, _OTHER_SHARDS)
         return next((shard for shard in shards if shard not in used), None)

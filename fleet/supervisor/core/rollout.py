@@ -1,8 +1,8 @@
-"""When an outdated process makes way, and when its successor may start. The rules differ by role:
+"""When an outdated process is stopped, and when its replacement may start. The rules differ by role:
 
-frontend             its successor starts beside it, and it drains once all its listeners are served
-coordinator, proxy   it stops first, as there can be only one
-generator, engine    one at a time: it drains, stops, and its successor is ready before the next one goes
+frontend             The new one starts beside the old one, which drains once others serve all its listeners.
+coordinator, proxy   The old one stops first, as there can be only one.
+generator, engine    One at a time: the old one drains and stops, and the new one is ready before the next drains.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -13,8 +13,8 @@ from fleet.supervisor.core.slots import Phase, Process, Slot
 from ipc.child import ProcessRole
 
 WORKERS: tuple[ProcessRole, ...] = ("generator", "engine")
-_CRASH_LOOP_FAILURES = 4  # failures in a row
-# The coordinator probes a worker that has become ready before it routes to it.
+_CRASH_LOOP_FAILURES = 4  # in a row
+# The wait between one worker becoming ready and the next one draining. The coordinator probes the new worker first.
 _PICK_UP_SECONDS = 1
 
 
@@ -27,7 +27,10 @@ def served_listeners(frontends: Iterable[Process]) -> set[int]:
 
 
 def assign_listeners(slots: Collection[Slot], listeners: Sequence[int]) -> None:
-    """No listener is ever closed, as that resets its queue. Spare ones go round the frontends that remain."""
+    """Divides the listeners among the wanted frontends, and also gives those of a crash-looping one to a stable one.
+
+    A spare listener is never closed, because closing would reset the connections in its queue.
+    """
     wanted = sorted((slot for slot in of_role(slots, "frontend") if slot.wanted), key=lambda slot: slot.spec.slot)
     shares = {slot: list(listeners[index :: len(wanted)]) for index, slot in enumerate(wanted)}
     stable = [slot for slot in wanted if slot.failures < _CRASH_LOOP_FAILURES]
@@ -39,8 +42,8 @@ def assign_listeners(slots: Collection[Slot], listeners: Sequence[int]) -> None:
 
 
 def due_for_replacement(slots: Collection[Slot], now: float) -> Iterator[Process]:
-    """The caller retires each one before it takes the next, as that may have to wait for it."""
-    # New code and settings prove themselves in the frontends first, where a failure costs nothing.
+    """Yields the outdated processes that may stop now. Retire each before taking the next, which may depend on it."""
+    # Frontends are replaced first: if the new code or settings fail there, no working process has been stopped yet.
     frontends_updated = not any(slot.wanted and slot.rollout_pending for slot in of_role(slots, "frontend"))
     for slot in slots:
         for process in slot.processes:
@@ -52,7 +55,7 @@ def due_for_replacement(slots: Collection[Slot], now: float) -> Iterator[Process
                 due = process.phase is Phase.STARTING or (
                     frontends_updated and _worker_may_drain(slots, slot, process, now)
                 )
-            else:  # A proxy that is no longer wanted outlasts the generators.
+            else:  # A proxy that is no longer wanted is kept until the last generator has gone.
                 due = frontends_updated and (
                     slot.wanted or not any(other.processes for other in of_role(slots, "generator"))
                 )
@@ -61,6 +64,7 @@ def due_for_replacement(slots: Collection[Slot], now: float) -> Iterator[Process
 
 
 def may_start(slots: Collection[Slot], slot: Slot) -> bool:
+    """Whether the slot needs a new process, and no old process is in the way."""
     if slot.spec.role == "frontend":
         return not any(slot.is_current(process) or process.phase is Phase.STARTING for process in slot.processes)
     return not slot.processes and not any(
@@ -70,7 +74,7 @@ def may_start(slots: Collection[Slot], slot: Slot) -> bool:
 
 def _frontend_may_drain(slots: Collection[Slot], slot: Slot, process: Process) -> bool:
     if process.phase is Phase.STARTING:
-        # One that still has a place may finish starting, or a run of reloads would leave the place empty.
+        # Let an outdated frontend finish starting, or a run of reloads would leave its slot empty.
         return not slot.wanted or slot.up_to_date
     superseded = any(
         other.spawn_serial > process.spawn_serial and other.phase is Phase.READY for other in slot.processes
@@ -81,15 +85,17 @@ def _frontend_may_drain(slots: Collection[Slot], slot: Slot, process: Process) -
 
 def _worker_may_drain(slots: Collection[Slot], slot: Slot, process: Process, now: float) -> bool:
     others = [other for other in of_role(slots, *WORKERS) if other is not slot and other.wanted]
+    # Drain at once if a worker that is waiting to start needs this one's port or devices.
     if any(_released_resources(slot, process) & other.spec.resources for other in others if not other.processes):
         return True
     if any(0 <= now - new.ready_at < _PICK_UP_SECONDS for other in others for new in other.processes):
         return False
     unfinished = [other for other in others if other.rollout_pending]
-    # Those that still run their old process are only waiting for their own turn, which a removal comes after.
+    # Replace one worker at a time. A slot whose old process is still ready has not begun its update, and does not
+    # block this one. A worker that is being removed waits until all updates are done.
     return all(slot.wanted and any(old.phase is Phase.READY for old in other.processes) for other in unfinished)
 
 
 def _released_resources(slot: Slot, process: Process) -> frozenset[str]:
-    """The ports and devices that it holds and its slot no longer wants."""
+    """The ports and devices that the process holds and its slot no longer wants."""
     return process.spec.resources - slot.spec.resources if slot.wanted else process.spec.resources

@@ -9,14 +9,17 @@ from fleet.supervisor.core.hangs import HangDetector
 from fleet.supervisor.core.specs import ProcessSpec
 from ipc.child import ToChild
 
-# A process that stays ready this long ends its slot's run of failures.
+# Once a process has been ready this long, its slot's failure count is reset.
 STABLE_SECONDS = 10
-_FIRST_BACKOFF, _LONGEST_BACKOFF = 0.25, 30
-# Clients wait on these, and they are cheap to start.
+_FIRST_BACKOFF = 0.25
+_LONGEST_BACKOFF = 30
+# For frontends, the coordinator and the proxy, which every request needs and which are cheap to start.
 _LONGEST_BACKOFF_ON_PATH = 3
 
 
 class Phase(Enum):
+    """Where a process is in its life. A process only moves down this list."""
+
     STARTING = auto()
     READY = auto()
     DRAINING = auto()  # a worker that gets no new requests, until the coordinator has seen its last one end
@@ -25,6 +28,8 @@ class Phase(Enum):
 
 @dataclass(eq=False)
 class Process:
+    """One child, from its spawn until it has been reaped."""
+
     spec: ProcessSpec
     spawn_serial: int
     shard: int | None
@@ -37,7 +42,7 @@ class Process:
     has_heartbeat: bool = False
     killed: bool = False
     progress: str = ""
-    exit_reason: str = ""  # why it is about to exit, when we know better than its exit status
+    exit_reason: str = ""  # why it is about to exit, if we know more than its exit status will say
     fatal: bool = False  # another try would end the same way
 
     @property
@@ -52,7 +57,7 @@ class Slot:
     spec: ProcessSpec
     wanted: bool = True
     processes: list[Process] = field(default_factory=list)
-    # A change gave it a new spec, and no process of that spec has been ready yet.
+    # A change gave the slot a new spec, and no process with that spec has been ready yet.
     rollout_pending: bool = True
     spawn_serial: int = 0  # of its latest process
     restarts: int = 0
@@ -69,7 +74,7 @@ class Slot:
         return any(self.is_current(process) and process.phase is Phase.READY for process in self.processes)
 
     def back_off(self, now: float) -> float:
-        """The first failure is repaired at once; each further one doubles the wait."""
+        """Counts a failure, and returns the wait before the restart: none at first, then doubling."""
         self.failures += 1
         longest = _LONGEST_BACKOFF if self.spec.role in ("generator", "engine") else _LONGEST_BACKOFF_ON_PATH
         delay: float = 0 if self.failures == 1 else min(longest, _FIRST_BACKOFF * 2 ** min(self.failures - 2, 16))
@@ -78,26 +83,36 @@ class Slot:
 
 
 class Exit(NamedTuple):
+    """How a process ended."""
+
     cause: str
-    # A status that the process chose. A signal may have come from outside, and says nothing of the next try.
+    # The process chose a status above 0. A signal, in contrast, may come from outside and says nothing of the next try.
     error_status: bool
     output: tuple[str, ...] = ()
 
 
 class Spawn(NamedTuple):
+    """Start the process."""
+
     process: Process
 
 
 class Send(NamedTuple):
+    """Send a message to one of Fleet's own processes."""
+
     process: Process
     message: ToChild
 
 
 class Terminate(NamedTuple):
+    """Send SIGTERM to an engine's process group."""
+
     process: Process
 
 
 class Kill(NamedTuple):
+    """Send SIGKILL to the process and all its descendants."""
+
     process: Process
 
 

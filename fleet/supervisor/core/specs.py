@@ -1,4 +1,4 @@
-"""What a fleet should be running. A newer release may write these, so they are part of the wire."""
+"""What a fleet should be running. A newer planner may send these to an older supervisor, so wire names are fixed."""
 
 from typing import Any, Literal
 
@@ -10,6 +10,8 @@ from ipc.workers import WorkerSpec
 
 
 class Probe(Struct, frozen=True, kw_only=True):
+    """How to ask an engine whether it is ready, and whether it is alive."""
+
     kind: Literal["http", "tcp", "none"]
     host: str
     port: int
@@ -29,10 +31,12 @@ class Command(Struct, frozen=True, kw_only=True):
 
 
 class ProcessSpec(Struct, frozen=True, kw_only=True):
+    """One process that should run."""
+
     role: ProcessRole
     slot: int
     name: str
-    # A digest of whatever cannot change in a running process. With `sockets`, it decides on a replacement.
+    # Covers whatever cannot change in a running process. The process is replaced when this or `sockets` changes.
     digest: str = field(name="version")
     sockets: tuple[int, ...] = ()
     settings: bytes = b""
@@ -49,6 +53,8 @@ class ProcessSpec(Struct, frozen=True, kw_only=True):
 
 
 class Plan(Struct, frozen=True, kw_only=True, tag=True):
+    """All the processes that should run, and the settings that the supervisor itself needs."""
+
     processes: tuple[ProcessSpec, ...]
     drain_timeout: float
     hang_timeout: float
@@ -59,5 +65,5 @@ class Plan(Struct, frozen=True, kw_only=True, tag=True):
     url: str = ""
     example: str = ""  # a curl line that this fleet answers
     warnings: tuple[str, ...] = ()
-    # The planner's notes for its next run. The supervisor only hands them back.
+    # Opaque to the supervisor, which hands it back with the next `PlanRequest`.
     planner_state: dict[str, Any] = field(default_factory=dict, name="memory")

@@ -14,7 +14,8 @@ from ipc.wire import WIRE_VERSION, FrameReader, frame
 
 
 def main(descriptor: int, wire_version: int) -> None:
-    channel, sending = socket.socket(fileno=descriptor), threading.Lock()
+    channel = socket.socket(fileno=descriptor)
+    sending = threading.Lock()
 
     def send(message: Plan | ControlProgress | ControlResult) -> None:
         with sending:
@@ -26,9 +27,9 @@ def main(descriptor: int, wire_version: int) -> None:
         return
     reader = FrameReader[PlanRequest](PlanRequest)
     while data := channel.recv(2**16):
-        for plan_request in reader.feed(data):
+        for request in reader.feed(data):
             try:
-                send(build_plan(plan_request, lambda text: send(ControlProgress(text))))
+                send(build_plan(request, lambda text: send(ControlProgress(text))))
             except (SettingsError, StartError) as error:
                 send(ControlResult(str(error), retryable=isinstance(error, StartError)))
             return

@@ -19,14 +19,15 @@ from ipc.wire import WIRE_VERSION
 _SILENCE_SECONDS = 300
 
 
-async def run_planner(spawner: Spawner, plan_request: PlanRequest, on_progress: Callable[[str], None]) -> Plan:
+async def run_planner(spawner: Spawner, request: PlanRequest, on_progress: Callable[[str], None]) -> Plan:
     """Raises `SettingsError`, or `StartError` for a fault that may pass."""
     inbox: asyncio.Queue[Plan | ControlProgress | ControlResult | int] = asyncio.Queue()
     ours, theirs = socket.socketpair()
     channel = Channel[Plan | ControlProgress | ControlResult](
         ours, Plan | ControlProgress | ControlResult, inbox.put_nowait
     )
-    output, pid = OutputPipe(lambda record: None, ours=False), None
+    output = OutputPipe(lambda record: None, ours=False)
+    pid = None
     last_line: list[str] = []
 
     def on_exit(code: int) -> None:
@@ -42,7 +43,7 @@ async def run_planner(spawner: Spawner, plan_request: PlanRequest, on_progress: 
                 on_exit,
                 output=output.write_end,
                 descriptors=[theirs.fileno()],
-                env=plan_request.sources.variables,
+                env=request.sources.variables,
             )
     except OSError as error:
         on_exit(1)
@@ -50,7 +51,7 @@ async def run_planner(spawner: Spawner, plan_request: PlanRequest, on_progress: 
     finally:
         os.close(output.write_end)
     try:
-        channel.send(plan_request)
+        channel.send(request)
         while True:
             match answer := await asyncio.wait_for(inbox.get(), _SILENCE_SECONDS):
                 case Plan():

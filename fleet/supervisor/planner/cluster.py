@@ -1,4 +1,4 @@
-"""What a fleet settles before it starts as a node of a cluster: its id, address, ports and tokenizers."""
+"""What a fleet decides before it starts as a node of a cluster: its id, address, ports and tokenizers."""
 
 import contextlib
 import hashlib
@@ -35,7 +35,8 @@ def join_cluster(
     """Runs in the planner. `node_state` and `ports` gain what must stay the same through reloads."""
     from fleet.supervisor.planner.node_id import claim_id  # One machine loads neither aiohttp nor cryptography.
 
-    settings, section = loaded.settings, loaded.tree.find("cluster")
+    settings = loaded.settings
+    section = loaded.tree.find("cluster")
     cluster = settings.cluster
     membership = [cluster.is_node, cluster.name, bool(cluster.etcd), bool(cluster.coordinator_url)]
     if not node_file or node_state.setdefault("membership", membership) != membership:
@@ -49,7 +50,7 @@ def join_cluster(
         node_state["id"], node_state["token"] = claim_id(cluster, address, Path(node_file), section, progress)
         node_state["life"] = secrets.token_hex(8)
     link_port, proxy_port = (cluster.port, cluster.port + 1) if cluster.port else _pick_ports(settings, ports)
-    # KV peers hash their secret plainly, so they get one that says nothing about the cluster's.
+    # Derive the KV secret with a slow hash: KV peers use a fast one, which must not expose the cluster's secret.
     kv_secret = settings.kv_transfer.secret or _derived_kv_secret(cluster)
     kv_port = settings.kv_transfer.port or (cluster.port and cluster.port + 2)
     kv_transfer = replace(settings.kv_transfer, host=address, port=kv_port, secret=kv_secret)

@@ -25,7 +25,8 @@ def _errors_at(node: ConfigNode) -> Iterator[None]:
 
 
 def check_installed(loaded: LoadedSettings) -> None:
-    settings, tree = loaded.settings, loaded.tree
+    settings = loaded.settings
+    tree = loaded.tree
     policies = {("policy",): settings.policy} | {("routing", "roles", k): v for k, v in settings.routing.roles.items()}
     for path, policy in (policies | {("routing", "models", k): v for k, v in settings.routing.models.items()}).items():
         with _errors_at(tree.find(*path)):
@@ -60,7 +61,8 @@ def missing_programs(loaded: LoadedSettings) -> Iterator[SettingsError]:
 
 def local_models(loaded: LoadedSettings, progress: Callable[[str], None] | None) -> tuple[LocalModel, ...]:
     """Downloads what is not cached. With no `progress` it downloads nothing, and leaves those models out."""
-    settings, models = loaded.settings, []
+    settings = loaded.settings
+    models = []
     wanted = [(name, source, False) for name, source in settings.tokenizers.items()]
     # A node with no generator of its own still tokenizes for those of other nodes.
     if settings.generator_count or (settings.cluster.is_node and loaded.tree.has("model")):

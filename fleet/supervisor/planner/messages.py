@@ -8,7 +8,7 @@ from fleet.settings.sources import Sources
 
 
 class BoundAddresses(Struct, frozen=True, kw_only=True):
-    """What the supervisor holds: its choice for each setting that may be 0 or unset, and its seat in a cluster."""
+    """The ports and paths that the supervisor took at its start, where the settings may say 0 or nothing."""
 
     port: int
     coordinator_port: int
@@ -18,8 +18,10 @@ class BoundAddresses(Struct, frozen=True, kw_only=True):
 
 
 class PlanRequest(Struct, frozen=True, kw_only=True):
+    """Asks for the plan of a start, a reload or a scaling."""
+
     sources: Sources
     bound: BoundAddresses = field(name="held")
-    planner_state: dict[str, Any] = field(default_factory=dict, name="memory")  # of the plan in force
+    planner_state: dict[str, Any] = field(default_factory=dict, name="memory")  # of the current plan
     counts: dict[str, int] | None = None  # to scale to; None for a start or a reload
     models: set[str] = set()  # those that other nodes' generators run

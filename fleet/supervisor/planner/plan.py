@@ -21,7 +21,7 @@ _COUNTS = ("http_workers", "generators", "prefill_generators", "decode_generator
 
 
 class PlannerState(Struct, kw_only=True):
-    """What one plan's making leaves for the next."""
+    """What one run of the planner leaves for the next, which may be of a later release."""
 
     text: str = ""
     configured: dict[str, Any] = {}  # the values of `_FIXED` and `_COUNTS`
@@ -33,44 +33,47 @@ class PlannerState(Struct, kw_only=True):
     node: dict[str, Any] = {}
 
 
-def build_plan(plan_request: PlanRequest, progress: Callable[[str], None]) -> Plan:
-    state, loaded = msgspec.convert(plan_request.planner_state, PlannerState), load(plan_request.sources)
+def build_plan(request: PlanRequest, progress: Callable[[str], None]) -> Plan:
+    state = msgspec.convert(request.planner_state, PlannerState)
+    loaded = load(request.sources)
     configured = {name: getattr(loaded.settings, name) for name in _FIXED + _COUNTS}
-    if plan_request.planner_state:
-        _refuse_half_written(plan_request, loaded, state)
+    if request.planner_state:
+        _refuse_half_written(request, loaded, state)
         _refuse_fixed_changes(loaded, state)
     # A count set by `fleetctl scale` holds until the settings themselves change it.
     scaled = {name: count for name, count in state.scaled.items() if configured[name] == state.configured[name]}
-    scaled |= plan_request.counts or {}
+    scaled |= request.counts or {}
     state = PlannerState(
-        text=plan_request.sources.text,
+        text=request.sources.text,
         configured=configured,
         scaled=scaled,
         names_workers=loaded.names_workers,
         has_keys=bool(loaded.settings.api_keys),
-        reloads=state.reloads + (plan_request.counts is None),
+        reloads=state.reloads + (request.counts is None),
         ports=state.ports,
         node=state.node,
     )
     if scaled:
-        flags = plan_request.sources.flags | {name.replace("_", "-"): str(count) for name, count in scaled.items()}
-        loaded = load(replace(plan_request.sources, flags=flags))
-    bound = {name: value for name, value in asdict(plan_request.bound).items() if name in _FIXED}
+        flags = request.sources.flags | {name.replace("_", "-"): str(count) for name, count in scaled.items()}
+        loaded = load(replace(request.sources, flags=flags))
+    bound = {name: value for name, value in asdict(request.bound).items() if name in _FIXED}
     loaded = replace_loaded(loaded, settings=replace(loaded.settings, **bound))
     check_installed(loaded)
-    for error in missing_programs(loaded):  # A roll would find out only after it had stopped a working engine.
+    # Refuse a missing program now. A rollout would find it only after stopping a working engine.
+    for error in missing_programs(loaded):
         raise error
     node = None
     if loaded.settings.cluster.is_node or state.node:
-        loaded, node = join_cluster(loaded, plan_request.bound.node_file, state.node, state.ports, progress)
-    models = with_foreign_models(loaded, local_models(loaded, progress), plan_request.models, progress)
+        loaded, node = join_cluster(loaded, request.bound.node_file, state.node, state.ports, progress)
+    models = with_foreign_models(loaded, local_models(loaded, progress), request.models, progress)
     plan = describe_processes(loaded, models, node, state.reloads, state.ports)
     return replace(plan, planner_state=asdict(state))
 
 
-def _refuse_half_written(plan_request: PlanRequest, loaded: LoadedSettings, state: PlannerState) -> None:
-    """A file that is cut short is often valid YAML, and what it has lost falls back to the defaults."""
-    name, text = plan_request.sources.config, plan_request.sources.text
+def _refuse_half_written(request: PlanRequest, loaded: LoadedSettings, state: PlannerState) -> None:
+    """Refuses a file that looks truncated. Such a file is often valid YAML, and would bring in the defaults."""
+    name = request.sources.config
+    text = request.sources.text
     if state.text.strip() and not text.strip():
         raise SettingsError(f"{name} is empty; if you mean the defaults, write {{}} in it")
     if not text.endswith("\n") and state.text.startswith(text) and state.text[len(text) :].strip():
@@ -83,7 +86,8 @@ def _refuse_half_written(plan_request: PlanRequest, loaded: LoadedSettings, stat
 
 def _refuse_fixed_changes(loaded: LoadedSettings, state: PlannerState) -> None:
     for name in _FIXED:
-        before, after = state.configured[name], getattr(loaded.settings, name)
+        before = state.configured[name]
+        after = getattr(loaded.settings, name)
         if before != after:
             change = " to ".join("its default" if value is None else str(value) for value in (before, after))
             raise loaded.tree.find(name).error(f"{name} cannot change in a running fleet (from {change}); restart it")

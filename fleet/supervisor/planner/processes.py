@@ -41,8 +41,11 @@ def describe_processes(
     ports: dict[str, int],
 ) -> Plan:
     """`ports` is updated with those picked for engines."""
-    settings, cluster, code = loaded.settings, loaded.settings.cluster, code_fingerprint()
-    coordinator, frontend = _coordinator_settings(loaded, models, node), _frontend_settings(settings, models)
+    settings = loaded.settings
+    cluster = loaded.settings.cluster
+    code = code_fingerprint()
+    coordinator = _coordinator_settings(loaded, models, node)
+    frontend = _frontend_settings(settings, models)
     processes = [_child_spec(settings, "coordinator", 0, "coordinator", coordinator, (code, cluster, node))]
     if settings.generator_count:
         proxy = (
@@ -72,7 +75,8 @@ def describe_processes(
 
 def code_fingerprint() -> str:
     """Changes with our own files, and with the version of any installed package."""
-    root, digest = Path(fleet.__file__).parent.parent, hashlib.sha256()
+    root = Path(fleet.__file__).parent.parent
+    digest = hashlib.sha256()
     for package in ("coordinator", "fleet", "frontends", "ipc"):
         for path in sorted((root / package).rglob("*.py")):
             digest.update(path.read_bytes())
@@ -90,7 +94,7 @@ def _digest(value: object) -> str:
 
 
 def _child_spec(settings: Settings, role: ProcessRole, slot: int, name: str, own: object, fixed: object) -> ProcessSpec:
-    """The process is replaced when `fixed` changes."""
+    """The spec of one of Fleet's own processes, which gets the settings `own` and is replaced when `fixed` changes."""
     return ProcessSpec(
         role=role,
         slot=slot,
@@ -165,7 +169,7 @@ def _generators(settings: Settings, model: LocalModel) -> Iterator[ProcessSpec]:
             batching=settings.batching,
             kv_transfer=settings.kv_transfer,
         )
-        # A new share of the cores is not worth a running generator's cache: it applies from its next start.
+        # The thread count stays out of the digest, so scaling does not restart the others and lose their caches.
         own = replace(fixed, threads=max(1, usable_cores() // len(members)), drain_timeout=settings.drain_timeout)
         yield replace(
             _child_spec(settings, "generator", slot, name, own, fixed),

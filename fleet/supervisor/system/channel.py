@@ -15,9 +15,12 @@ log = logging.getLogger(__name__)
 
 
 class Channel(Generic[T]):
+    """One frame per message. Unlike an asyncio transport, it opens at once and can be read to its end on demand."""
+
     def __init__(self, connection: socket.socket, incoming: Any, on_message: Callable[[T], None]) -> None:
         self.closed = False
-        self._socket, self._on_message = connection, on_message
+        self._socket = connection
+        self._on_message = on_message
         self._reader = FrameReader[T](incoming, _MAX_UNSENT_BYTES)
         self._unsent = bytearray()
         self._loop = asyncio.get_running_loop()

@@ -1,4 +1,4 @@
-"""Gives the reconciler's actions their I/O, and brings back what the processes do."""
+"""Carries out the reconciler's actions, and reports the children's messages and exits."""
 
 import asyncio
 import contextlib
@@ -31,6 +31,8 @@ _MODULES = {
 
 
 class Observer(Protocol):
+    """Receives the children's messages and exits."""
+
     def on_message(self, process: Process, message: ToSupervisor) -> None: ...
     def on_exit(self, process: Process, end: Exit) -> None: ...
 
@@ -48,8 +50,13 @@ def module_command(module: str, *arguments: object) -> list[str]:
 
 
 class Children:
+    """The running children, each with its output pipe and its channel or prober."""
+
     def __init__(self, spawner: Spawner, resources: RuntimeResources, log: FleetLog, observer: Observer) -> None:
-        self._spawner, self._resources, self._log, self._observer = spawner, resources, log, observer
+        self._spawner = spawner
+        self._resources = resources
+        self._log = log
+        self._observer = observer
         self._counters = create_memory()
         self._handles: dict[Process, _Handles] = {}
 
@@ -93,7 +100,8 @@ class Children:
             loop.call_soon(self._exited, process, 1)
 
     def _boot(self, process: Process, plan: Plan, channel: Channel[ToSupervisor], descriptor: int, output: int) -> None:
-        spec, resources = process.spec, self._resources
+        spec = process.spec
+        resources = self._resources
         sockets = (
             (resources.coordinator.fileno(), resources.admin.fileno()) if spec.role == "coordinator" else spec.sockets
         )
@@ -122,7 +130,7 @@ class Children:
 
     def _launch(self, process: Process, command: Command, handles: _Handles, output: int) -> None:
         probe = command.probe
-        # Whatever holds the port would pass the engine's probe, and be sent its requests.
+        # Refuse a busy port: its holder would pass the engine's probe, and be sent the engine's requests.
         if probe.kind != "none" and not port_is_free(probe.host, probe.port):
             raise OSError(f"its port, {probe.port}, is already in use")
         for path, text in command.files.items():

@@ -17,12 +17,14 @@ MARK_VARIABLE = "_FLEET_FAMILY"
 
 def find_tree(sessions: Collection[int], mark: str) -> set[int]:
     """The live processes in those sessions or with that mark, and all of their descendants."""
-    wanted, members, children = f"\0{MARK_VARIABLE}={mark}".encode(), set(), dict[int, list[int]]()
+    wanted = f"\0{MARK_VARIABLE}={mark}".encode()
+    members = set()
+    children = dict[int, list[int]]()
     for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
         with contextlib.suppress(OSError, ValueError):
             with open(f"/proc/{pid}/stat", "rb") as file:
                 state, parent, _, session, *rest = file.read().rpartition(b")")[2].split()
-            if state == b"Z" and rest[13] == b"1":  # With more threads, only its first one has ended.
+            if state == b"Z" and rest[13] == b"1":  # A zombie with more threads is still running.
                 continue
             children.setdefault(int(parent), []).append(pid)
             if int(session) in sessions:
@@ -40,7 +42,7 @@ def find_tree(sessions: Collection[int], mark: str) -> set[int]:
 
 
 def kill_tree(sessions: Collection[int], mark: str) -> set[int]:
-    """Searches again until no one new turns up, as a process can fork between a search and its signal."""
+    """Kills what `find_tree` finds, and repeats, as a process can fork between the search and the signal."""
     killed: set[int] = set()
     for _ in range(20):
         found = find_tree(sessions, mark) - killed
@@ -62,7 +64,7 @@ def main(mark: str) -> None:
     for line in sys.stdin:
         (sessions.add if line[0] == "+" else sessions.discard)(int(line[1:]))
     kill_tree(sessions, mark)
-    # A child that was between its fork and its exec has had time to show its mark.
+    # Search once more: a child between its fork and its exec did not have the mark in its environment yet.
     time.sleep(0.2)
     kill_tree(sessions, mark)
 

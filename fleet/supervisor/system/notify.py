@@ -7,11 +7,14 @@ import time
 
 from ipc.logs import printable
 
-# Each wait of a start, reload or stop has a deadline of our own, so systemd's is pushed back while we tick.
-_EXTENSION_SECONDS, _EXTEND_EVERY = 60, 5
+# systemd's time-out is extended throughout a start, reload or stop, since each wait there has a deadline of our own.
+_EXTENSION_SECONDS = 60
+_EXTEND_EVERY = 5
 
 
 class Notifier:
+    """Sends systemd the fleet's state, its status line, watchdog pings and time-out extensions."""
+
     def __init__(self) -> None:
         address = os.environ.get("NOTIFY_SOCKET", "")
         self._address = "\0" + address[1:] if address.startswith("@") else address
@@ -27,7 +30,8 @@ class Notifier:
         """Call it often, from the main loop. What systemd could not take is sent again by the next call."""
         if not self._address:
             return
-        now, lines = time.monotonic(), []
+        now = time.monotonic()
+        lines = []
         state = self._state
         if stopping:
             state = "STOPPING=1"
@@ -37,7 +41,8 @@ class Notifier:
             lines += [state, f"MONOTONIC_USEC={int(now * 1e6)}"] if state == "RELOADING=1" else [state]
         if status != self._status:
             lines.append(f"STATUS={printable(status)[:500]}")
-        extend, ping = state != "READY=1" and now >= self._extension_due, self._ping_every and now >= self._ping_due
+        extend = state != "READY=1" and now >= self._extension_due
+        ping = self._ping_every and now >= self._ping_due
         if extend:
             lines.append(f"EXTEND_TIMEOUT_USEC={_EXTENSION_SECONDS * 10**6}")
         if ping:
@@ -45,6 +50,7 @@ class Notifier:
         if lines:
             with contextlib.suppress(OSError):
                 self._socket.sendto("\n".join(lines).encode(errors="replace"), self._address)
-                self._state, self._status = state, status
+                self._state = state
+                self._status = status
                 self._extension_due = now + _EXTEND_EVERY if extend else self._extension_due
                 self._ping_due = now + self._ping_every if ping else self._ping_due

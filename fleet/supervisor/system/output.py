@@ -13,7 +13,8 @@ from ipc.logs import LogEntry, Style, parse_record, printable, render
 
 _MAX_QUEUED_BYTES = 4 * 2**20
 _MAX_LINE_BYTES = 2**17
-_TAIL_LINES, _TAIL_WIDTH = 20, 400
+_TAIL_LINES = 20
+_TAIL_WIDTH = 400
 _COLOURS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
@@ -57,9 +58,12 @@ class BackgroundWriter:
 
 
 class FleetLog:
+    """Formats every process's log entries, and writes them to standard error."""
+
     def __init__(self, style: Style) -> None:
         self.style = style
-        self._errors, self._console = BackgroundWriter(2), BackgroundWriter(1)
+        self._errors = BackgroundWriter(2)
+        self._console = BackgroundWriter(1)
         self._dropped = 0
 
     def write(self, record: LogEntry, process: str = "supervisor") -> None:
@@ -70,7 +74,7 @@ class FleetLog:
         self._dropped = 0 if self._errors.write(text) else self._dropped + 1
 
     def announce(self, text: str) -> None:
-        """For the person who started the fleet."""
+        """Prints to standard output, unless the log is JSON or goes to the journal."""
         if self.style == "text":
             self._errors.flush(0.1)
             self._console.write(text)
@@ -81,11 +85,12 @@ class FleetLog:
 
 
 class OutputPipe:
-    """One child's standard output and error, line by line. `ours` children may send records."""
+    """One child's standard output and error, line by line. With `ours`, a line may hold a `LogEntry`."""
 
     def __init__(self, on_record: Callable[[LogEntry], None], *, ours: bool) -> None:
         self._descriptor, self.write_end = os.pipe()
-        self._on_record, self._ours = on_record, ours
+        self._on_record = on_record
+        self._ours = ours
         self._partial = b""
         self._tail: deque[str] = deque(maxlen=_TAIL_LINES)
         self._loop = asyncio.get_running_loop()

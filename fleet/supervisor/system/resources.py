@@ -14,18 +14,18 @@ from fleet.schema.settings import Settings
 from fleet.settings.directories import default_run_dir, default_state_dir
 from fleet.supervisor.errors import StartError
 from ipc.addresses import host_port
-from ipc.rundir import COORDINATOR_SOCKET, SUPERVISOR_SOCKET, TOPOLOGY_FILE, RunDir
+from ipc.rundir import COORDINATOR_FILES, COORDINATOR_SOCKET, SUPERVISOR_SOCKET, RunDir
 
 _LOCK_FILE = "lock"
-_COORDINATOR_FILES = ("workers.json", "cpu.json", "energy.json", "nodes.msgpack", "discovered.msgpack")
-_FILES = (COORDINATOR_SOCKET, SUPERVISOR_SOCKET, TOPOLOGY_FILE, *_COORDINATOR_FILES)
+_FILES = (COORDINATOR_SOCKET, SUPERVISOR_SOCKET, *COORDINATOR_FILES)
 _BACKLOG = 65535  # The kernel lowers it to `net.core.somaxconn`.
 # A fleet that was killed a moment ago holds its ports until its guardian has ended its children.
-_LEFTOVER_WAIT, _BUSY_WAIT = 5.0, 0.5
+_LEFTOVER_WAIT = 5.0
+_BUSY_WAIT = 0.5
 
 
 class RuntimeResources:
-    """Takes the lock first where it can, so that a refused start touches nothing of the fleet that has it."""
+    """Acquires all of them, or none. The lock comes first if it can, so a refused start disturbs no other fleet."""
 
     def __init__(self, settings: Settings) -> None:
         self.listeners: list[socket.socket] = []
@@ -40,9 +40,10 @@ class RuntimeResources:
     def _claim(self, settings: Settings) -> None:
         if settings.run_dir or settings.port:
             self._lock(Path(settings.run_dir or default_run_dir(settings.port)), default=not settings.run_dir)
-        # Any process of ours could join a SO_REUSEPORT group unnoticed. A plain bind notices one that is there.
+        # Test the port with a plain bind. With SO_REUSEPORT, the bind would silently share another fleet's port.
         with self._bind(settings.host, settings.port, "--port") as probe:
-            self._family, self._address = probe.family, probe.getsockname()
+            self._family = probe.family
+            self._address = probe.getsockname()
             self.port: int = self._address[1]
         self._cleanup.callback(self.close_listeners)
         self.add_listeners(1)
@@ -52,7 +53,8 @@ class RuntimeResources:
             self._bind(settings.coordinator_host, settings.coordinator_port, "--coordinator-port")
         )
         self.admin.listen(_BACKLOG)
-        self.coordinator, self.control = self._listen_at(COORDINATOR_SOCKET), self._listen_at(SUPERVISOR_SOCKET)
+        self.coordinator = self._listen_at(COORDINATOR_SOCKET)
+        self.control = self._listen_at(SUPERVISOR_SOCKET)
         self.state_dir = settings.state_dir or str(default_state_dir(settings.port))
         self.node_file = ""
         if settings.cluster.is_node:
@@ -62,7 +64,7 @@ class RuntimeResources:
                 raise StartError(f"cannot keep this node's id in {self.state_dir}: {error.strerror or error}") from None
 
     def add_listeners(self, count: int) -> None:
-        """All or none: a listener that no frontend is given would swallow its share of the clients."""
+        """Opens listeners until there are `count`. A failure adds none, as one with no frontend would hold clients."""
         with contextlib.ExitStack() as undo:
             try:
                 added = [undo.enter_context(_tcp_socket(self._family)) for _ in range(count - len(self.listeners))]
@@ -108,7 +110,7 @@ class RuntimeResources:
         self._cleanup.callback(self._remove_stale_files)
 
     def _remove_stale_files(self) -> None:
-        """The directory may be one that the user keeps other things in, so only dead sockets and our files go."""
+        """Removes only our own files and dead sockets, as the user may keep other things in the directory."""
         with contextlib.suppress(OSError):
             for path in self.run_dir.path.iterdir():
                 ours = path.name in _FILES or path.suffix == ".kv-address"
@@ -147,7 +149,7 @@ class RuntimeResources:
 
 
 def _lock_node_file(state_dir: str, cleanup: contextlib.ExitStack) -> str:
-    """The file that remembers this node's id. Fleets that share a state directory each lock their own."""
+    """Locks and returns the first free file for a node id, so that fleets can share a state directory."""
     Path(state_dir).mkdir(0o700, parents=True, exist_ok=True)
     for index in itertools.count():
         path = Path(state_dir, f"node.{index}.json" if index else "node.json")

@@ -45,6 +45,8 @@ class _Tree:
 
 
 class Spawner:
+    """Runs each child in a session of its own, and tells the guardian which sessions exist."""
+
     def __init__(self) -> None:
         self._mark = f"{secrets.token_hex(8)}/"
         # Children get neither systemd's messages to us nor our settings, which may hold secrets.
@@ -117,7 +119,7 @@ class Spawner:
     def close(self) -> None:
         self._loop.remove_signal_handler(signal.SIGCHLD)
         guardian.kill_tree(self._trees, self._mark)
-        # What is left is the guardian, and any orphan that hid from the search and has fallen to us.
+        # Kill the rest: the guardian, and any orphan that the search missed and that was reparented to us.
         left = psutil.Process().children(recursive=True)
         for process in left:
             with contextlib.suppress(psutil.Error):
@@ -127,7 +129,8 @@ class Spawner:
         self._close_guardian()
 
     def _reap_descendants(self, tree: _Tree, deadline: float) -> None:
-        pid, now = tree.popen.pid, time.monotonic()
+        pid = tree.popen.pid
+        now = time.monotonic()
         search = guardian.find_tree if now < tree.grace_until else guardian.kill_tree
         if search([pid], tree.mark) and now < deadline:
             self._loop.call_later(0.05, self._reap_descendants, tree, deadline)
@@ -153,7 +156,7 @@ class Spawner:
 
     def _tell_guardian(self, line: str) -> None:
         assert self._guardian.stdin
-        with contextlib.suppress(OSError, ValueError):  # Its successor is told everything again.
+        with contextlib.suppress(OSError, ValueError):  # A restarted guardian is sent all sessions again.
             self._guardian.stdin.write(f"{line}\n".encode())
 
     def _close_guardian(self) -> None:
@@ -174,7 +177,8 @@ def read_proc_stat(pid: int) -> ProcStat | None:
     try:
         process = psutil.Process(pid)
         with process.oneshot():
-            status, times = process.status(), process.cpu_times()
+            status = process.status()
+            times = process.cpu_times()
     except psutil.Error:
         return None
     used = times.user + times.system
