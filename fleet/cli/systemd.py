@@ -11,13 +11,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import click
-from msgspec.structs import asdict
 
 import fleet
 from fleet.cli.options import settings_errors_as_exit, settings_options
 from fleet.deploy.systemd import render_unit
+from fleet.schema.fields import paths_in
 from fleet.settings.load import LoadedSettings, load, model_source
-from fleet.settings.sources import CONFIG_VARIABLE, FLAGS, Sources
+from fleet.settings.sources import CONFIG_VARIABLE, FLAGS, Sources, all_settings
 from fleet.supervisor.planner.installed import find_program, missing_programs
 from ipc.logs import printable
 
@@ -76,8 +76,9 @@ def _program() -> list[str]:
 
 
 def _flags(loaded: LoadedSettings, sources: Sources) -> Iterator[str]:
+    fields = dict(all_settings())
     for name, given in sources.flags.items():
-        if name.endswith(("-dir", "-file")):
+        if fields[FLAGS[name].setting].kind == "path":
             given = getattr(loaded.settings, FLAGS[name].setting)
         for value in [given] if isinstance(given, str) else given:
             yield from [f"--{name}", value] if FLAGS[name].metavar else [f"--{name}"]
@@ -99,11 +100,9 @@ def _dirs_on_path(programs: list[str]) -> list[str]:
 
 def _files(loaded: LoadedSettings) -> Iterator[str]:
     settings = loaded.settings
-    named = [model_source(loaded), settings.api_keys_file, settings.admin_token_file, *settings.tokenizers.values()]
-    named += [settings.http.tls_cert, settings.http.tls_key, *(worker.ca_file for worker in loaded.upstreams)]
-    named += [value for name, value in asdict(settings.cluster).items() if name.endswith("_file")]
-    named += [word for entry in settings.engines for word in (*entry.command, entry.working_dir)]
-    return (path for path in named if path)
+    yield from (model_source(loaded), *settings.tokenizers.values(), *paths_in(settings))
+    for entry in settings.engines:
+        yield from (*entry.command, *entry.env.values())
 
 
 def _notes(loaded: LoadedSettings, sources: Sources, name: str, user: str, programs: list[str]) -> Iterator[str]:
@@ -113,7 +112,7 @@ def _notes(loaded: LoadedSettings, sources: Sources, name: str, user: str, progr
     except KeyError:
         uid = None
         yield f"create the unit's user with: useradd --system --no-create-home --shell /usr/sbin/nologin {user}"
-    if variables := sorted(sources.variables.keys() - {CONFIG_VARIABLE}):
+    if variables := sorted({*sources.variables, *loaded.secret_variables} - {CONFIG_VARIABLE}):
         yield f"the unit does not inherit {', '.join(variables)}; put them in /etc/{name}/environment"
     for error in missing_programs(loaded):
         yield f"{error}; activate its environment and make the unit again, or give the program's whole path"

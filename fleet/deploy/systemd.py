@@ -46,7 +46,7 @@ StateDirectoryMode=0700
 CacheDirectory={name}
 # Models and compiled kernels go to the cache directory.
 Environment=HOME=%S/{name} XDG_CACHE_HOME=%C/{name} HF_HOME=%C/{name}/huggingface
-{search_path}# For FLEET_* variables and HF_TOKEN.
+{search_path}# For FLEET_* variables, HF_TOKEN, and the variables that secrets in the settings refer to.
 EnvironmentFile=-/etc/{name}/environment
 
 # PrivateDevices, DevicePolicy, ProtectClock and ProcSubset would hide GPUs, and MemoryDenyWriteExecute would

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, field
 
 from fleet.schema.workers import Port, WorkerOptions
+from ipc.settings.kinds import COMMAND, ENVIRONMENT, PATH
 
 Accelerator = Literal["cuda", "rocm", "gaudi", "xpu", "cpu"]
 Count = Annotated[int, Meta(ge=1, le=1024)]
@@ -46,15 +47,17 @@ class PresetEntry(WorkerOptions, frozen=True, kw_only=True):
     host: Annotated[Text, Meta(description="The address that it listens on, and that its peers dial.")] = "127.0.0.1"
     port: Annotated[Port | None, Meta(description="The first instance's HTTP port. The others count up.")] = None
     cache_events: Annotated[bool, Meta(description="Have the engine publish its cache events, for routing.")] = False
-    command: Annotated[tuple[str, ...], Meta(description="The program, in place of the preset's own.")] = ()
+    command: Annotated[
+        tuple[str, ...], Meta(description="The program, in place of the preset's own.", extra=COMMAND)
+    ] = ()
     args: Annotated[tuple[str, ...], Meta(description="Arguments to add.")] = ()
     options: Annotated[dict[str, Any], Meta(description="TensorRT-LLM: more keys for its YAML file.")] = field(
         default_factory=dict
     )
-    env: Annotated[dict[str, str], Meta(description="Variables to add to its environment.")] = field(
+    env: Annotated[dict[str, str], Meta(description="Variables to add to its environment.", extra=ENVIRONMENT)] = field(
         default_factory=dict
     )
-    working_dir: Annotated[str | None, Meta(description="As for any supervised engine.")] = None
+    working_dir: Annotated[str | None, Meta(description="As for any supervised engine.", extra=PATH)] = None
     start_timeout: Annotated[float | None, Meta(description="As for any supervised engine.")] = None
     liveness_timeout: Annotated[float | None, Meta(description="As for any supervised engine.")] = None
     stop_timeout: Annotated[float | None, Meta(description="As for any supervised engine.")] = None

@@ -14,12 +14,13 @@ from fleet.launcher.rules import check_entry, check_pair
 from fleet.schema.convert import convert
 from fleet.schema.fields import fields_of
 from fleet.schema.settings import Settings
-from fleet.schema.tree import ConfigNode
+from fleet.schema.tree import ConfigNode, overlay
 from fleet.schema.workers import EngineCommand, WorkerOptions
 from ipc.addresses import AddressError, Endpoint, parse_addresses
 
-# These keys go to the plain entry as they were written, so that a mistake in one keeps its line.
-_COPIED_KEYS = {*fields_of(WorkerOptions), "working_dir", "start_timeout", "liveness_timeout", "stop_timeout"}
+# These keys go to the plain entry as they were written, so that a mistake keeps its line
+# and a secret is expanded only once.
+_COPIED_KEYS = {*fields_of(WorkerOptions), "env", "working_dir", "start_timeout", "liveness_timeout", "stop_timeout"}
 _RENDEZVOUS_PORT = {"any": 5300, "prefill": 6300, "decode": 7300}
 
 
@@ -188,14 +189,14 @@ def _entries(layout: _Layout, layouts: list[_Layout]) -> Iterator[ConfigNode]:
     with layout.located_errors() as entry:
         engine = PRESETS[entry.preset]
         master = _master(entry, layouts)
-    copied = _only(layout.node, _COPIED_KEYS).value
+    copied = _only(layout.node, _COPIED_KEYS)
     for index, (instance, devices) in enumerate(zip(layout.instances, _shares(layout), strict=True)):
         launch = engine.launch(replace(instance, master=master))
         settings = {
             "name": f"{entry.label}-{index}",
             "numbered": False,
             "command": [*(entry.command or engine.program), *launch.args, *entry.args],
-            "env": launch.env | entry.env,
+            "env": launch.env,
             "host": instance.dial_host,
             "port": instance.port,
             "role": entry.worker_role,
@@ -204,6 +205,4 @@ def _entries(layout: _Layout, layouts: list[_Layout]) -> Iterator[ConfigNode]:
             "device_variable": VARIABLES.get(layout.accelerator),
             **launch.settings,
         }
-        made = layout.node.with_data(settings).value
-        assert isinstance(made, dict) and isinstance(copied, dict)
-        yield replace(layout.node, value=made | copied)
+        yield overlay(layout.node.with_data(settings), copied)

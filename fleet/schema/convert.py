@@ -3,14 +3,16 @@
 import math
 import os
 import re
-import shlex
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from msgspec import Struct, inspect
 
-from fleet.schema.fields import SettingField, alternatives, describe_type, fields_of, is_path, is_secret
+from fleet.schema.fields import SettingField, alternatives, describe_type, fields_of
+from fleet.schema.secrets import expand_variables, looks_secret
+from fleet.schema.shell import ShellSyntaxError, split_command
 from fleet.schema.tree import ConfigNode, SettingsError, nearest
+from ipc.settings.kinds import Kind
 
 S = TypeVar("S", bound=Struct)
 
@@ -19,10 +21,11 @@ _INTEGER = re.compile(r"[-+]?[0-9]{1,19}")
 _NUMBER = re.compile(r"[-+]?([0-9]+(_[0-9]+)*\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 
 
-def convert(node: ConfigNode, struct: type[S], name: str = "") -> S:
-    """`name` is the struct's own place among the settings, such as `engines[0]`."""
+def convert(node: ConfigNode, struct: type[S], name: str = "", variables: set[str] | None = None) -> S:
+    """`name` is the struct's place, such as `engines[0]`. `variables` gains the names that secrets refer to."""
+    variables = set() if variables is None else variables
     fields = fields_of(struct)
-    values = dict[str, Any]()
+    values: dict[str, Any] = {}
     if isinstance(node.value, str) and (first := _shorthand(fields)):
         node = replace(node, value={first: node})
     if not isinstance(node.value, dict | None):
@@ -39,8 +42,8 @@ def convert(node: ConfigNode, struct: type[S], name: str = "") -> S:
         seen[field.name] = item
         label = f"{name}.{field.name}".lstrip(".")
         if item.value is not None:
-            values[field.name] = _value(item, field.type, label, field.name)
-        elif is_secret(field.name):
+            values[field.name] = _value(item, field.type, label, field.kind, variables)
+        elif field.kind == "secret":
             raise item.error(f"{label} has no value; remove the line to go without it")
     for field in fields.values():
         if field.required and field.name not in values:
@@ -87,73 +90,81 @@ def _unknown(key: str, item: ConfigNode, fields: dict[str, SettingField], name: 
     return item.error(f"unknown setting{shown}{f' in {name}' if name else ''}; {hint}")
 
 
-def _value(node: ConfigNode, kind: inspect.Type, label: str, field: str) -> Any:
-    members = alternatives(kind)
-    if field == "command" and isinstance(node.value, str) and isinstance(members[0], inspect.CollectionType):
-        try:
-            node = node.with_data(shlex.split(node.value))
-        except ValueError:
-            raise node.error(f"{label} has a quote that is not closed") from None
+def _value(node: ConfigNode, type_: inspect.Type, label: str, kind: Kind, variables: set[str]) -> Any:
+    members = alternatives(type_)
     if isinstance(members[0], inspect.AnyType):
         return untyped(node)
+    if kind == "command" and isinstance(node.value, str):
+        try:
+            node = node.with_data(split_command(node.value, folded=node.folded))
+        except ShellSyntaxError as error:
+            raise node.error(f"{label} {error}") from None
+    is_secret = kind in ("secret", "url_with_secret")
     for member in members:
-        if (value := _structured(node, member, label, field)) is not None:
+        if (value := _structured(node, member, label, kind, variables)) is not None:
             return value
-        if isinstance(node.value, str) and (value := _scalar(node.value, member)) is not None:
-            return _path(node, value, label) if is_path(field) and isinstance(value, str) else value
+        if isinstance(node.value, str):
+            text = expand_variables(node.value, node, label, variables) if is_secret else node.value
+            if (value := _scalar(text, member)) is not None:
+                return _path(node, value, label) if kind == "path" else value
     if isinstance(node.value, str):
-        found = "" if is_secret(field) else f", not {node.value[:80]!r}"
+        found = "" if is_secret else f", not {node.value[:80]!r}"
     else:
         found = ", not a map" if isinstance(node.value, dict) else ", not a list" if node.value else ", not empty"
-    raise node.error(f"{label} must be {describe_type(kind)}{found}")
+    raise node.error(f"{label} must be {describe_type(type_)}{found}")
 
 
-def _structured(node: ConfigNode, kind: inspect.Type, label: str, field: str) -> Any:
-    if isinstance(kind, inspect.StructType) and node.value is not None:
-        return convert(node, kind.cls, label)
-    if isinstance(kind, inspect.DictType) and isinstance(node.value, dict):
-        return {
-            _value(replace(item, value=key), kind.key_type, f"a key of {label}", ""): _value(
-                item, kind.value_type, f"{label}.{key}", field
-            )
-            for key, item in node.value.items()
-        }
-    if isinstance(kind, inspect.CollectionType) and node.value is not None:
+def _structured(node: ConfigNode, type_: inspect.Type, label: str, kind: Kind, variables: set[str]) -> Any:
+    """Converts to a struct, a map or a list. None when the type is none of those, or the node does not fit."""
+    if isinstance(type_, inspect.StructType) and node.value is not None:
+        return convert(node, type_.cls, label, variables)
+    if isinstance(type_, inspect.DictType) and isinstance(node.value, dict):
+        entries = {}
+        for key, item in node.value.items():
+            typed_key = _value(replace(item, value=key), type_.key_type, f"a key of {label}", "plain", variables)
+            item_kind: Kind = "secret" if kind == "environment" and looks_secret(key) else "plain"
+            entries[typed_key] = _value(item, type_.value_type, f"{label}.{key}", item_kind, variables)
+        return entries
+    if isinstance(type_, inspect.CollectionType) and node.value is not None:
         items = node.value if isinstance(node.value, list) else [node]
-        if len(items) >= (kind.min_length or 0):
-            values = [_value(item, kind.item_type, f"{label}[{index}]", field) for index, item in enumerate(items)]
-            return values if isinstance(kind, inspect.ListType) else tuple(values)
+        if len(items) >= (type_.min_length or 0):
+            item_kind = "plain" if kind == "command" else kind
+            values = [
+                _value(item, type_.item_type, f"{label}[{index}]", item_kind, variables)
+                for index, item in enumerate(items)
+            ]
+            return values if isinstance(type_, inspect.ListType) else tuple(values)
     return None
 
 
-def _scalar(text: str, kind: inspect.Type) -> Any:
+def _scalar(text: str, type_: inspect.Type) -> Any:
     """None when the text is not of that type."""
     word = text.strip().lower()
-    match kind:
+    match type_:
         case inspect.StrType():
-            fits = len(text) >= (kind.min_length or 0) and (not kind.pattern or re.fullmatch(kind.pattern, text))
+            fits = len(text) >= (type_.min_length or 0) and (not type_.pattern or re.fullmatch(type_.pattern, text))
             return text if fits and not re.search(r"[\0\ud800-\udfff]", text) else None
         case inspect.BoolType():
             return _BOOLEANS.get(word)
         case inspect.LiteralType():
-            return next((value for value in kind.values if str(value).lower() == word), None)
+            return next((value for value in type_.values if str(value).lower() == word), None)
         case inspect.IntType() | inspect.FloatType() if _NUMBER.fullmatch(word):
             number: float = int(word) if _INTEGER.fullmatch(word) else float(word)
-            if not math.isfinite(number) or abs(number) >= 2**63 or not _within(number, kind):
+            if not math.isfinite(number) or abs(number) >= 2**63 or not _within(number, type_):
                 return None
-            if isinstance(kind, inspect.FloatType):
+            if isinstance(type_, inspect.FloatType):
                 return float(number)
             # "8.000" is eight thousand to some and eight to others.
             return int(number) if number == int(number) and not re.fullmatch(r".*\.[0-9]{3}", word) else None
     return None
 
 
-def _within(number: float, kind: inspect.IntType | inspect.FloatType) -> bool:
+def _within(number: float, type_: inspect.IntType | inspect.FloatType) -> bool:
     return (
-        (kind.gt is None or number > kind.gt)
-        and (kind.ge is None or number >= kind.ge)
-        and (kind.lt is None or number < kind.lt)
-        and (kind.le is None or number <= kind.le)
+        (type_.gt is None or number > type_.gt)
+        and (type_.ge is None or number >= type_.ge)
+        and (type_.lt is None or number < type_.lt)
+        and (type_.le is None or number <= type_.le)
     )
 
 

@@ -1,15 +1,13 @@
-"""What a struct's fields mean as settings. A field with a description is one; its name says how it is handled."""
+"""What a struct's fields mean as settings. A field is a setting if it has a description."""
 
 import builtins
 import functools
-import re
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from msgspec import NODEFAULT, Struct, inspect
 
-_PATH = re.compile(r".*_(file|dir)|tls_cert|tls_key")
-SECRET_WORDS = "key|keys|token|secret|password|headers"
-_SECRET = re.compile(rf"(.*[_-])?({SECRET_WORDS})", re.IGNORECASE)
+from ipc.settings.kinds import Kind
 
 
 class SettingField(NamedTuple):
@@ -19,6 +17,7 @@ class SettingField(NamedTuple):
     type: inspect.Type
     description: str
     default: Any  # `NODEFAULT` when it is required
+    kind: Kind
 
     @property
     def required(self) -> bool:
@@ -29,22 +28,14 @@ class SettingField(NamedTuple):
         return self.type.cls if isinstance(self.type, inspect.StructType) else None
 
 
-def is_path(name: str) -> bool:
-    return bool(_PATH.fullmatch(name))
+def unwrap(type_: inspect.Type) -> inspect.Type:
+    return unwrap(type_.type) if isinstance(type_, inspect.Metadata) else type_
 
 
-def is_secret(name: str) -> bool:
-    return bool(_SECRET.fullmatch(name)) and not is_path(name)
-
-
-def unwrap(kind: inspect.Type) -> inspect.Type:
-    return unwrap(kind.type) if isinstance(kind, inspect.Metadata) else kind
-
-
-def alternatives(kind: inspect.Type) -> list[inspect.Type]:
+def alternatives(type_: inspect.Type) -> list[inspect.Type]:
     """The types that a value may have, None aside."""
-    kind = unwrap(kind)
-    members = [unwrap(member) for member in kind.types] if isinstance(kind, inspect.UnionType) else [kind]
+    type_ = unwrap(type_)
+    members = [unwrap(member) for member in type_.types] if isinstance(type_, inspect.UnionType) else [type_]
     return [member for member in members if not isinstance(member, inspect.NoneType)]
 
 
@@ -55,28 +46,42 @@ def fields_of(struct: type[Struct]) -> dict[str, SettingField]:
     assert isinstance(info, inspect.StructType)
     fields = {}
     for field in info.fields:
-        schema = field.type.extra_json_schema if isinstance(field.type, inspect.Metadata) else None
-        default = field.default if field.default_factory is NODEFAULT else field.default_factory()
+        meta = field.type if isinstance(field.type, inspect.Metadata) else inspect.Metadata(field.type)
         fields[field.name] = SettingField(
-            field.name, unwrap(field.type), (schema or {}).get("description", ""), default
+            name=field.name,
+            type=unwrap(field.type),
+            description=(meta.extra_json_schema or {}).get("description", ""),
+            default=field.default if field.default_factory is NODEFAULT else field.default_factory(),
+            kind=(meta.extra or {}).get("kind", "plain"),
         )
     return {name: field for name, field in fields.items() if field.description} or fields
 
 
-def describe_type(kind: inspect.Type) -> str:
+def paths_in(value: object) -> Iterator[str]:
+    """The value of every path setting in a struct, its sections and its lists of entries."""
+    if isinstance(value, tuple):
+        for item in value:
+            yield from paths_in(item)
+    elif isinstance(value, Struct):
+        for field in fields_of(type(value)).values():
+            item = getattr(value, field.name)
+            yield from [item] if item and field.kind == "path" else paths_in(item)
+
+
+def describe_type(type_: inspect.Type) -> str:
     """A type in an operator's words."""
-    kind = unwrap(kind)
-    match kind:
+    type_ = unwrap(type_)
+    match type_:
         case inspect.UnionType():
-            return " or ".join(describe_type(member) for member in alternatives(kind))
+            return " or ".join(describe_type(member) for member in alternatives(type_))
         case inspect.BoolType():
             return "true or false"
         case inspect.IntType() | inspect.FloatType():
-            return ("a whole number" if isinstance(kind, inspect.IntType) else "a number") + _range(kind)
+            return ("a whole number" if isinstance(type_, inspect.IntType) else "a number") + _range(type_)
         case inspect.LiteralType():
-            return "one of " + ", ".join(str(value) for value in kind.values)
+            return "one of " + ", ".join(str(value) for value in type_.values)
         case inspect.StrType():
-            return f"text that matches {kind.pattern}" if kind.pattern else "text"
+            return f"text that matches {type_.pattern}" if type_.pattern else "text"
         case inspect.CollectionType():
             return "a list"
         case inspect.DictType() | inspect.StructType():
@@ -84,9 +89,9 @@ def describe_type(kind: inspect.Type) -> str:
     return "any value"
 
 
-def _range(kind: inspect.IntType | inspect.FloatType) -> str:
-    if kind.ge is not None and kind.le is not None:
-        return f" from {kind.ge} to {kind.le}"
-    limits = {"above": kind.gt, "at least": kind.ge, "below": kind.lt, "at most": kind.le}
+def _range(type_: inspect.IntType | inspect.FloatType) -> str:
+    if type_.ge is not None and type_.le is not None:
+        return f" from {type_.ge} to {type_.le}"
+    limits = {"above": type_.gt, "at least": type_.ge, "below": type_.lt, "at most": type_.le}
     stated = " and ".join(f"{words} {limit}" for words, limit in limits.items() if limit is not None)
     return f", {stated}" if stated else ""

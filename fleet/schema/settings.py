@@ -9,6 +9,7 @@ from ipc.logs import LogSettings
 from ipc.settings.cluster import ClusterSettings
 from ipc.settings.frontend import HttpSettings, RelaySettings, Timeouts
 from ipc.settings.generator import BatchingSettings, KvTransferSettings, Precision
+from ipc.settings.kinds import PATH, SECRET
 from ipc.settings.routing import KeyLimits, Limits, RoutingSettings
 from ipc.settings.store import StoreSettings
 from ipc.settings.tracing import TracingSettings
@@ -25,7 +26,7 @@ Text = Annotated[str, Meta(min_length=1)]
 class KeyEntry(KeyLimits, frozen=True, kw_only=True):
     """An entry of `api_keys`."""
 
-    key: Annotated[str, Meta(description="The secret that a client sends.")]
+    key: Annotated[str, Meta(description="The secret that a client sends.", extra=SECRET)]
     name: Annotated[
         Annotated[str, Meta(pattern=r"^[^\x00-\x1f\x7f]{1,64}$")] | None,
         Meta(description="Stands for it in logs, limits and stored responses. By default, made from a hash of it."),
@@ -43,9 +44,12 @@ class Settings(Struct, frozen=True, kw_only=True):
     ] = "127.0.0.1"
     coordinator_port: Annotated[ListenPort, Meta(description="Its port. 0 picks a free one.")] = 8001
     run_dir: Annotated[
-        str | None, Meta(description="A private directory for sockets and the lock. The default differs per port.")
+        str | None,
+        Meta(description="A private directory for sockets and the lock. The default differs per port.", extra=PATH),
     ] = None
-    state_dir: Annotated[str | None, Meta(description="A directory for data that outlives a restart.")] = None
+    state_dir: Annotated[str | None, Meta(description="A directory for data that outlives a restart.", extra=PATH)] = (
+        None
+    )
     drain_timeout: Annotated[
         float, Meta(ge=0, le=10**7, description="Seconds that a stop or reload waits for running requests.")
     ] = 60
@@ -92,13 +96,15 @@ class Settings(Struct, frozen=True, kw_only=True):
     ] = {}
 
     api_keys: Annotated[
-        tuple[KeyEntry, ...], Meta(description="Keys that clients must send. With none, anyone may call.")
+        tuple[KeyEntry, ...], Meta(description="Keys that clients must send. With none, anyone may call.", extra=SECRET)
     ] = ()
     api_keys_file: Annotated[
-        str | None, Meta(description="A file of more keys: one per line, or a YAML list like `api_keys`.")
+        str | None, Meta(description="A file of more keys: one per line, or a YAML list like `api_keys`.", extra=PATH)
     ] = None
-    admin_token: Annotated[str | None, Meta(description="Allows admin calls on the coordinator's TCP port.")] = None
-    admin_token_file: Annotated[str | None, Meta(description="A file that holds that token.")] = None
+    admin_token: Annotated[
+        str | None, Meta(description="Allows admin calls on the coordinator's TCP port.", extra=SECRET)
+    ] = None
+    admin_token_file: Annotated[str | None, Meta(description="A file that holds that token.", extra=PATH)] = None
 
     http: Annotated[HttpSettings, Meta(description="The public HTTP server.")] = HttpSettings()
     timeouts: Annotated[Timeouts, Meta(description="How long each wait of a request may last.")] = Timeouts()

@@ -25,6 +25,7 @@ class ConfigNode:
     where: str  # such as "fleet.yaml:3", "--port" or "FLEET_PORT"
     base: Path  # what a relative path here starts from
     quoted: bool = False
+    folded: bool = False  # The text was written on several lines, which YAML has joined.
 
     def error(self, message: str) -> SettingsError:
         return SettingsError(f"{self.where}: {message}")

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from ipc.settings.kinds import COMMAND, ENVIRONMENT, FILE_CONTENTS, PATH, SECRET
 from ipc.workers import Dialect, EngineName, KvEventSource, Role
 
 Port = Annotated[int, Meta(ge=1, le=65535)]
@@ -16,10 +17,12 @@ class WorkerOptions(Struct, frozen=True, kw_only=True):
     """The fields of `WorkerSpec` that a user may set, under the same names."""
 
     models: Annotated[tuple[str, ...], Meta(description="The models it serves. By default, the engine is asked.")] = ()
-    api_key: Annotated[str | None, Meta(description="The key that the engine expects.")] = None
+    api_key: Annotated[str | None, Meta(description="The key that the engine expects.", extra=SECRET)] = None
     api_key_env: Annotated[str | None, Meta(description="The environment variable that holds that key.")] = None
     forward_client_key: Annotated[bool, Meta(description="Pass each client's own key on to the engine.")] = False
-    ca_file: Annotated[str | None, Meta(description="PEM certificates to trust for an https:// engine.")] = None
+    ca_file: Annotated[
+        str | None, Meta(description="PEM certificates to trust for an https:// engine.", extra=PATH)
+    ] = None
     max_in_flight: Annotated[
         Annotated[int, Meta(gt=0)] | None, Meta(description="Its own limit, over `limits.max_in_flight_per_worker`.")
     ] = None
@@ -36,7 +39,9 @@ class WorkerOptions(Struct, frozen=True, kw_only=True):
     schedule_style: Annotated[
         Literal["context_first", "generation_first"], Meta(description="Which leg TensorRT-LLM gets first.")
     ] = "context_first"
-    internal_auth_key: Annotated[str | None, Meta(description="TensorRT-LLM's key for disaggregated requests.")] = None
+    internal_auth_key: Annotated[
+        str | None, Meta(description="TensorRT-LLM's key for disaggregated requests.", extra=SECRET)
+    ] = None
     kv_events: Annotated[
         KvEventSource | None,
         Meta(description="Its cache events: `transport`, `endpoint`, `replay_endpoint`, `topic`, `block_size`."),
@@ -56,14 +61,21 @@ class EngineCommand(WorkerOptions, frozen=True, kw_only=True):
     name: Annotated[Name, Meta(description="Its replicas are `NAME-0`, `NAME-1` and so on.")]
     command: Annotated[
         tuple[str, ...],
-        Meta(min_length=1, description="The program and its arguments, as a list or one line; no shell runs it."),
+        Meta(
+            min_length=1,
+            description="The program and its arguments, as a list or as text; no shell runs it.",
+            extra=COMMAND,
+        ),
     ]
-    env: Annotated[dict[str, str], Meta(description="Variables to add to its environment.")] = {}
+    env: Annotated[dict[str, str], Meta(description="Variables to add to its environment.", extra=ENVIRONMENT)] = {}
     files: Annotated[
-        dict[Name, str], Meta(description="Files to write before it starts, by name. `{file:NAME}` is one's path.")
+        dict[Name, str],
+        Meta(description="Files to write before it starts, by name. `{file:NAME}` is one's path.", extra=FILE_CONTENTS),
     ] = {}
     numbered: Annotated[bool, Meta(description="If false, its only replica is called `NAME`.")] = True
-    working_dir: Annotated[str | None, Meta(description="Where it runs. By default, where `fleetctl up` does.")] = None
+    working_dir: Annotated[
+        str | None, Meta(description="Where it runs. By default, where `fleetctl up` does.", extra=PATH)
+    ] = None
     replicas: Annotated[int, Meta(ge=0, le=256, description="How many to run.")] = 1
     devices: Annotated[tuple[str, ...], Meta(description="Accelerators, split evenly among the replicas.")] = ()
     device_variable: Annotated[str, Meta(description="The variable that tells a replica its devices.")] = (

@@ -13,10 +13,10 @@ from fleet.schema.tree import ConfigNode, SettingsError
 from fleet.settings.yaml_file import parse_yaml, read_text
 
 
-def resolve_access(settings: Settings, tree: ConfigNode) -> Settings:
-    """Brings the secrets in from their files, and gives every key a name."""
+def resolve_access(settings: Settings, tree: ConfigNode, variables: set[str]) -> Settings:
+    """Brings the secrets in from their files, and gives every key a name. `variables` is as for `convert`."""
     _check_tls(settings, tree.find("http", "tls_cert"))
-    return replace(settings, api_keys=_keys(settings, tree), admin_token=_admin_token(settings, tree))
+    return replace(settings, api_keys=_keys(settings, tree, variables), admin_token=_admin_token(settings, tree))
 
 
 def header_safe(secret: str, node: ConfigNode, what: str) -> str:
@@ -33,11 +33,11 @@ def check_ca_file(path: str, node: ConfigNode) -> None:
         raise node.error(f"cannot use {path}: {cause}") from None
 
 
-def _keys(settings: Settings, tree: ConfigNode) -> tuple[KeyEntry, ...]:
+def _keys(settings: Settings, tree: ConfigNode, variables: set[str]) -> tuple[KeyEntry, ...]:
     found = [(entry, tree.find("api_keys", index)) for index, entry in enumerate(settings.api_keys)]
     if settings.api_keys_file:
         nodes = _key_file(Path(settings.api_keys_file))
-        found += [(convert(node, KeyEntry, "a key"), node) for node in nodes]
+        found += [(convert(node, KeyEntry, "a key", variables), node) for node in nodes]
     keys: dict[str, KeyEntry] = {}
     by_name: dict[str, KeyEntry] = {}
     for entry, node in found:

@@ -31,6 +31,7 @@ class LoadedSettings:
     upstreams: tuple[WorkerSpec, ...]
     tree: ConfigNode  # for the place of a setting in an error
     warnings: list[str]
+    secret_variables: set[str]  # the environment variables that secrets were taken from
 
     @property
     def names_workers(self) -> bool:
@@ -42,8 +43,9 @@ class LoadedSettings:
 def load(sources: Sources) -> LoadedSettings:
     warnings: list[str] = []
     tree = expand_presets(sources.with_overrides(translate_router_config(sources.file_tree(), warnings), warnings))
-    settings = convert(tree, Settings)
-    settings = resolve_access(_decide_generators(settings, tree), tree)
+    variables: set[str] = set()
+    settings = convert(tree, Settings, variables=variables)
+    settings = resolve_access(_decide_generators(settings, tree), tree, variables)
     hosts = {key: _host(getattr(settings, key), key, tree.find(key)) for key in ("host", "coordinator_host")}
     settings = replace(settings, **hosts)
     upstreams = upstream_workers(settings, tree, warnings)
@@ -56,7 +58,9 @@ def load(sources: Sources) -> LoadedSettings:
         warnings.append(
             f"serving on {settings.host} with no API keys: anyone who can reach it can use it; set api_keys"
         )
-    return LoadedSettings(settings, upstreams, tree, warnings)
+    engines = (*settings.upstreams, *settings.prefill, *settings.decode, *settings.engines)
+    variables.update(entry.api_key_env for entry in engines if entry.api_key_env)
+    return LoadedSettings(settings, upstreams, tree, warnings, variables)
 
 
 def load_address(sources: Sources) -> tuple[str | None, int]:

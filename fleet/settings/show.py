@@ -7,8 +7,10 @@ from typing import Any
 import yaml
 from msgspec import Struct
 
-from fleet.schema.fields import SECRET_WORDS, fields_of, is_secret
+from fleet.schema.fields import fields_of
+from fleet.schema.secrets import SECRET_WORDS, looks_secret
 from fleet.schema.settings import Settings
+from ipc.settings.kinds import Kind
 
 HIDDEN = "***"
 _CREDENTIALS = re.compile(r"(?<=://)\S*@(?![0-9]+/?$)")
@@ -22,24 +24,27 @@ _NAMED_VALUE = re.compile(
 
 def show(settings: Settings) -> str:
     """Only what differs from the defaults."""
-    return yaml.safe_dump(_shown(settings, ""), sort_keys=False, allow_unicode=True, width=120)
+    return yaml.safe_dump(_shown(settings, "plain"), sort_keys=False, allow_unicode=True, width=120)
 
 
-def _shown(value: Any, name: str) -> Any:
+def _shown(value: Any, kind: Kind, key: str = "") -> Any:
+    """`key` is the name that the user gave the value, in a map such as `env`."""
     if isinstance(value, Struct):
         fields = [field for field in fields_of(type(value)).values() if getattr(value, field.name) != field.default]
-        return {field.name: _shown(getattr(value, field.name), field.name) for field in fields}
+        return {field.name: _shown(getattr(value, field.name), field.kind) for field in fields}
     if isinstance(value, tuple | list):
-        return hide_arguments(value) if name == "command" else [_shown(item, name) for item in value]
+        return hide_arguments(value) if kind == "command" else [_shown(item, kind, key) for item in value]
     if isinstance(value, dict):
-        opaque = is_secret(name) or name == "files"
-        return {key: HIDDEN if opaque else _shown(item, str(key)) for key, item in sorted(value.items())}
-    return hide(value, name) if isinstance(value, str) else value
+        opaque = kind == "file_contents" or looks_secret(key)
+        return {name: HIDDEN if opaque else _shown(item, "plain", str(name)) for name, item in sorted(value.items())}
+    if isinstance(value, str):
+        return HIDDEN if kind == "secret" else hide(value, key)
+    return value
 
 
 def hide(text: str, name: str = "") -> str:
     """All of the text if its `name` is a secret's, else the secrets in its URLs, options and `name: value` pairs."""
-    if is_secret(name):
+    if looks_secret(name):
         return HIDDEN
     text = _CREDENTIALS.sub(lambda match: HIDDEN + "@" * match[0].endswith("@"), text)
     return _NAMED_VALUE.sub(lambda match: match[1] + HIDDEN, text)

@@ -1,6 +1,6 @@
-"""Reads YAML, however it was saved, into a tree that knows its lines."""
+"""Reads YAML into a tree that knows its lines."""
 
-import codecs
+import io
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -14,16 +14,10 @@ _MAX_NODES = 200_000  # Aliases let a small file stand for a huge one.
 _MAX_DEPTH = 32
 _NULL = "tag:yaml.org,2002:null"
 _MERGE = "tag:yaml.org,2002:merge"
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def read_text(path: Path, name: str) -> str:
-    """A small text file in UTF-8, -16 or -32, with any line ends. `name` stands for it in errors."""
+    """A small text file, in the encoding that the YAML library finds. `name` stands for it in errors."""
     try:
         with path.open("rb") as file:
             data = file.read(_MAX_FILE_BYTES + 1)
@@ -31,14 +25,13 @@ def read_text(path: Path, name: str) -> str:
         raise SettingsError(f"cannot read {name}: {error.strerror}") from None
     if len(data) > _MAX_FILE_BYTES:
         raise SettingsError(f"{name} is larger than {_MAX_FILE_BYTES // 2**20} MiB")
-    unmarked = "utf-16-le" if data[1:4:2] == b"\0\0" else "utf-16-be" if data[0:3:2] == b"\0\0" else "utf-8-sig"
-    encoding = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), unmarked)
     try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise SettingsError(f"{name}:{line}: this is not UTF-8 text; save the file as UTF-8") from None
-    return re.sub(r"\r+\n|\r", "\n", text).lstrip("\ufeff").rstrip("\x1a")
+        encoding = yaml.reader.Reader(data).encoding
+    except yaml.reader.ReaderError as error:
+        line = data.count(b"\n", 0, error.position) + 1
+        problem = "it holds a control character" if error.encoding == "unicode" else "this is not UTF-8 text"
+        raise SettingsError(f"{name}:{line}: {problem}; save the file as UTF-8") from None
+    return io.TextIOWrapper(io.BytesIO(data), encoding).read().lstrip("\ufeff")
 
 
 def parse_yaml(text: str, name: str, base: Path, *, numbered: bool = True) -> ConfigNode:
@@ -57,7 +50,8 @@ def parse_yaml(text: str, name: str, base: Path, *, numbered: bool = True) -> Co
             raise here.error("YAML tags are not supported; quote a value that starts with '!'")
         if isinstance(node, yaml.ScalarNode):
             quoted = node.style is not None
-            return here if node.tag == _NULL else replace(here, value=node.value, quoted=quoted)
+            folded = node.style != "|" and node.end_mark.line > node.start_mark.line
+            return here if node.tag == _NULL else replace(here, value=node.value, quoted=quoted, folded=folded)
         if isinstance(node, yaml.SequenceNode):
             return replace(here, value=[build(item, depth + 1) for item in node.value])
         own: dict[str, ConfigNode] = {}

@@ -4,6 +4,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
 
+from ipc.settings.kinds import PATH, SECRET
+
 Text = Annotated[str, Meta(min_length=1)]
 Floor = Annotated[int, Meta(ge=0)]
 
@@ -15,11 +17,13 @@ class ClusterSettings(Struct, frozen=True, kw_only=True):
     """The `cluster` section."""
 
     etcd: Annotated[tuple[str, ...], Meta(description="etcd's client URLs. Makes this fleet a node of a cluster.")] = ()
-    etcd_ca_file: Annotated[str | None, Meta(description="PEM certificates to trust for an https:// etcd.")] = None
-    etcd_cert_file: Annotated[str | None, Meta(description="A PEM client certificate for etcd.")] = None
-    etcd_key_file: Annotated[str | None, Meta(description="Its PEM key, unless that file holds it.")] = None
+    etcd_ca_file: Annotated[
+        str | None, Meta(description="PEM certificates to trust for an https:// etcd.", extra=PATH)
+    ] = None
+    etcd_cert_file: Annotated[str | None, Meta(description="A PEM client certificate for etcd.", extra=PATH)] = None
+    etcd_key_file: Annotated[str | None, Meta(description="Its PEM key, unless that file holds it.", extra=PATH)] = None
     etcd_user: Annotated[Text | None, Meta(description="A user name, for an etcd with authentication on.")] = None
-    etcd_password: Annotated[str | None, Meta(description="That user's password.")] = None
+    etcd_password: Annotated[str | None, Meta(description="That user's password.", extra=SECRET)] = None
     coordinator_url: Annotated[
         Text | None, Meta(description="Joins another fleet with no etcd: its `HOST:PORT`, with its `cluster.port`.")
     ] = None
@@ -28,9 +32,10 @@ class ClusterSettings(Struct, frozen=True, kw_only=True):
         str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$", description="The cluster's name, and its part of etcd.")
     ] = "default"
     secret: Annotated[
-        str | None, Meta(description="16 characters or more, the same on every node. Needed beyond loopback.")
+        str | None,
+        Meta(description="16 characters or more, the same on every node. Needed beyond loopback.", extra=SECRET),
     ] = None
-    secret_file: Annotated[str | None, Meta(description="A file that holds that secret.")] = None
+    secret_file: Annotated[str | None, Meta(description="A file that holds that secret.", extra=PATH)] = None
     advertise: Annotated[
         Text | None,
         Meta(description="This machine's address for other nodes. By default, the one that leads to etcd."),
@@ -64,7 +69,8 @@ class ClusterSettings(Struct, frozen=True, kw_only=True):
         "http"
     )
     kubeconfig_file: Annotated[
-        str | None, Meta(description="A kubeconfig. By default the pod's service account, else `$KUBECONFIG`.")
+        str | None,
+        Meta(description="A kubeconfig. By default the pod's service account, else `$KUBECONFIG`.", extra=PATH),
     ] = None
 
     trtllm_uri: Annotated[
@@ -75,9 +81,13 @@ class ClusterSettings(Struct, frozen=True, kw_only=True):
     trtllm_schedule_style: Annotated[
         Literal["context_first", "generation_first"], Meta(description="Which leg they get first.")
     ] = "context_first"
-    trtllm_auth_key: Annotated[str | None, Meta(description="Their key for disaggregated requests.")] = None
+    trtllm_auth_key: Annotated[str | None, Meta(description="Their key for disaggregated requests.", extra=SECRET)] = (
+        None
+    )
 
-    engine_api_key: Annotated[str | None, Meta(description="The key that discovered engines expect.")] = None
+    engine_api_key: Annotated[str | None, Meta(description="The key that discovered engines expect.", extra=SECRET)] = (
+        None
+    )
     min_prefill: Annotated[Floor, Meta(description="Healthy prefill workers that the fleet needs to be ready.")] = 0
     min_decode: Annotated[Floor, Meta(description="Healthy decode workers that the fleet needs to be ready.")] = 0
 

@@ -6,6 +6,7 @@ from msgspec import Meta, Struct
 
 from ipc.settings.cluster import LinkSettings
 from ipc.settings.generation import LocalModel
+from ipc.settings.kinds import PATH
 from ipc.settings.routing import KeyLimits, Limits
 from ipc.settings.store import StoreSettings
 from ipc.settings.tracing import TracingSettings
@@ -44,8 +45,10 @@ class HttpSettings(Struct, frozen=True, kw_only=True):
     cors_origins: Annotated[
         tuple[str, ...], Meta(description="Web origins that may call the API, or `*`. None by default.")
     ] = ()
-    tls_cert: Annotated[str | None, Meta(description="A PEM certificate chain. Turns TLS on.")] = None
-    tls_key: Annotated[str | None, Meta(description="Its PEM key, unless the chain's file holds it.")] = None
+    tls_cert: Annotated[str | None, Meta(description="A PEM certificate chain. Turns TLS on.", extra=PATH)] = None
+    tls_key: Annotated[str | None, Meta(description="Its PEM key, unless the chain's file holds it.", extra=PATH)] = (
+        None
+    )
 
 
 class RelaySettings(Struct, frozen=True, kw_only=True):

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from ipc.settings.kinds import SECRET
 from ipc.workers import Role
 
 Precision = Literal["int8", "fp32"]
@@ -44,7 +45,8 @@ class KvTransferSettings(Struct, frozen=True, kw_only=True):
         int, Meta(ge=0, le=65535, description="The TCP port of `prefill-0`; the others count on from it. 0: any.")
     ] = 0
     secret: Annotated[
-        str | None, Meta(description="Authenticates TCP peers. Needed only between machines, which must share it.")
+        str | None,
+        Meta(description="Authenticates TCP peers. Needed only between machines, which must share it.", extra=SECRET),
     ] = None
     timeout: Annotated[
         float, Meta(gt=0, le=10**7, description="Seconds that one side of a transfer waits for a silent other side.")

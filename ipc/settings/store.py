@@ -5,12 +5,18 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from ipc.settings.kinds import URL_WITH_SECRET
+
 
 class StoreSettings(Struct, frozen=True, kw_only=True):
     """The `store` section."""
 
     url: Annotated[
-        str | None, Meta(description="A postgresql:// URL. Needs the `postgres` extra. Without it, SQLite is used.")
+        str | None,
+        Meta(
+            description="A postgresql:// URL. Needs the `postgres` extra. Without it, SQLite is used.",
+            extra=URL_WITH_SECRET,
+        ),
     ] = None
     retention_days: Annotated[float, Meta(gt=0, le=36500, description="Days that a response or a job is kept.")] = 30
     max_bytes: Annotated[

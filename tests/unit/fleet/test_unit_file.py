@@ -60,3 +60,11 @@ def test_a_program_that_the_unit_cannot_run_gets_a_note(make_unit, tmp_path):
     notes = make_unit(f"engines: [{{name: a, command: absent, port: 1}}, {{name: b, command: {program}, port: 2}}]")
     assert "a needs absent, which is not on PATH" in notes.stderr
     assert f"under {program.parent}, which is closed" in notes.stderr
+
+
+def test_the_variables_that_secrets_need_get_a_note_and_stay_out_of_the_unit(make_unit, monkeypatch):
+    monkeypatch.setenv("TEAM_KEY", "hush")
+    monkeypatch.setenv("GPU_KEY", "hush")
+    result = make_unit("api_keys: ['${TEAM_KEY}']\nupstreams: [{url: a, api_key_env: GPU_KEY}]")
+    assert "does not inherit GPU_KEY, TEAM_KEY; put them in /etc/fleet/environment" in result.stderr
+    assert "hush" not in result.output

@@ -7,8 +7,12 @@ import trustme
 from click.testing import CliRunner
 
 from fleet.cli.main import main
-from fleet.schema.settings import DEFAULT_MODEL
+from fleet.launcher.entry import PresetEntry
+from fleet.schema.fields import describe_type, fields_of
+from fleet.schema.secrets import looks_secret
+from fleet.schema.settings import DEFAULT_MODEL, KeyEntry, Settings
 from fleet.schema.tree import SettingsError
+from fleet.schema.workers import EngineCommand, Upstream
 from fleet.settings import directories, reference
 from fleet.settings.load import load, load_address, model_source
 from fleet.settings.sources import Sources
@@ -67,7 +71,7 @@ def test_a_clean_file(read):
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
         CLEAN.replace("\n", "\r\n").encode("utf-16"),
-        CLEAN.encode("utf-16-be"),
+        codecs.BOM_UTF16_BE + CLEAN.encode("utf-16-be"),
         CLEAN.rstrip(),
         CLEAN.replace(" ", "\xa0"),
         f"---\n{CLEAN}...\n---\n",
@@ -113,6 +117,9 @@ ENGINE = "engines:\n- name: e\n  command: [x, '{port}']\n"
         ("- a\n- b", "fleet.yaml:1: the file must be a map"),
         ("port: 1\n---\nport: 2", "fleet.yaml:3: a second YAML document"),
         (b"host: a\n# caf\xe9\n", "fleet.yaml:2: this is not UTF-8"),
+        (CLEAN.encode("utf-16-be"), "fleet.yaml:1: it holds a control character; save the file as UTF-8"),
+        (CLEAN.encode("utf-32"), "save the file as UTF-8"),
+        ("timeouts: {first_token: soon}", "not 'soon'"),
         ("a: &a [*a]", "nested or repeated too much"),
         ("- " * 1500, "nested too deeply"),
         ("host: 0.0.0.0:8000", "fleet.yaml:1: host must be a host name or an IP address"),
@@ -142,9 +149,19 @@ def test_a_mistake_gets_its_place_and_its_cause(read, text, message):
     assert message in error_of(read, text)
 
 
-def test_a_command_may_be_one_line(read):
-    (entry,) = read("engines:\n- name: e\n  command: serve --name 'a b' --port {port}").settings.engines
-    assert entry.command == ("serve", "--name", "a b", "--port", "{port}")
+def test_an_empty_setting_has_its_default_whatever_its_name(read):
+    assert read("timeouts:\n  first_token:\n  headers:\nstore:\n  url:\n").settings == read().settings
+
+
+@pytest.mark.parametrize("struct", [Settings, KeyEntry, Upstream, EngineCommand, PresetEntry])
+def test_no_secret_or_path_is_left_undeclared(struct):
+    top = list(fields_of(struct).values())
+    nested = [inner for outer in top if outer.section for inner in fields_of(outer.section).values()]
+    for field in top + nested:
+        if field.name.endswith(("_file", "_dir")):
+            assert field.kind == "path", field.name
+        elif looks_secret(field.name) and describe_type(field.type).startswith("text"):
+            assert field.kind in ("secret", "path"), field.name
 
 
 def test_flags_win_over_variables_and_variables_over_the_file(read):
@@ -294,4 +311,4 @@ def test_the_examples_in_the_docs_load(read, page):
     examples = re.findall(r"```yaml\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
     assert examples
     for example in examples:
-        assert read(example, GPU_KEY="k").names_workers
+        assert read(example, GPU_KEY="k", SEARCH_KEY="s").names_workers
