@@ -1,15 +1,15 @@
 """The coordinator's process: `python -m coordinator FD`, started by the supervisor."""
 
 import asyncio
+import contextlib
 import gc
 import socket
 import time
 
-import aiohttp
 import uvloop
 from starlette.types import ASGIApp
 
-from coordinator.core import Coordinator
+from coordinator.core.coordinator import Coordinator, WorkerNaming
 from coordinator.server.app import create_app
 from coordinator.server.http_server import HttpServer
 from coordinator.workers.client import open_session
@@ -20,20 +20,22 @@ _LAST_REPLIES_SECONDS = 1.0
 
 
 class CoordinatorProcess:
+    """Starts the coordinator, passes it the supervisor's messages, and stops it in order."""
+
     def __init__(self, child: Child[CoordinatorSettings]) -> None:
         self._child = child
         self._inbox: asyncio.Queue[ToChild] = asyncio.Queue()
 
     async def run(self) -> None:
         self._child.attach(self._inbox.put_nowait, _LAST_REPLIES_SECONDS)
-        # Until the process table is here, a topology would tell frontends that the supervised workers are gone.
-        while not isinstance(process_table := await self._inbox.get(), ProcessTable):
-            if isinstance(process_table, Drain):
+        # Wait for the process table. A topology made without it would say that the supervised workers are gone.
+        while not isinstance(message := await self._inbox.get(), ProcessTable):
+            if isinstance(message, Drain):
                 return
-            if isinstance(process_table, Reconfigure):
-                self._child.settings = self._child.decode_settings(process_table.settings)
-        async with open_session() as session:
-            coordinator, app = await self._start(process_table, session)
+            if isinstance(message, Reconfigure):
+                self._child.settings = self._child.decode_settings(message.settings)
+        async with contextlib.AsyncExitStack() as cleanup:
+            coordinator, app = await self._start(message, cleanup)
             server = HttpServer()
             sockets = [socket.socket(fileno=descriptor) for descriptor in self._child.boot.sockets]
             await server.start(coordinator, app, sockets)
@@ -43,25 +45,26 @@ class CoordinatorProcess:
             server.stop_accepting()
             coordinator.shutdown()
             await server.finish(_LAST_REPLIES_SECONDS)
-            await coordinator.close()
 
-    async def _start(self, process_table: ProcessTable, session: aiohttp.ClientSession) -> tuple[Coordinator, ASGIApp]:
+    async def _start(self, table: ProcessTable, cleanup: contextlib.AsyncExitStack) -> tuple[Coordinator, ASGIApp]:
+        session = await cleanup.enter_async_context(open_session())
         if self._child.settings.cluster.active:
-            from coordinator.cluster.start import start  # One machine never loads it.
+            from coordinator.cluster.start import start  # Imported late, so that one machine never loads it.
 
-            return await start(self._child, process_table, session)
-        coordinator = Coordinator(self._child, process_table, session)
+            return await start(self._child, table, session, cleanup)
+        coordinator = Coordinator(self._child, table, session, WorkerNaming())
+        coordinator.start()
         return coordinator, create_app(coordinator)
 
     async def _serve(self, coordinator: Coordinator) -> None:
-        """Until a successor takes over or, when the fleet stops, until its frontends have gone."""
+        """Returns when a successor takes over or, if the fleet stops, when its frontends have gone."""
         while not isinstance(message := await self._inbox.get(), Drain):
             self._handle(coordinator, message)
         if message.replaced:
             return
         coordinator.stop()
         deadline = time.monotonic() + message.timeout
-        while any(link.pid is not None for link in coordinator.links) and time.monotonic() < deadline:
+        while any(link.frontend for link in coordinator.publisher.links) and time.monotonic() < deadline:
             await asyncio.sleep(0.05)
             while not self._inbox.empty():
                 if isinstance(later := self._inbox.get_nowait(), Drain):

@@ -2,11 +2,12 @@
 
 import asyncio
 import logging
+from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 
-from ipc.rundir import RunDir
+from ipc.state_file import StateFile
 
 _VERSION = 1
 _DELAY_SECONDS = 0.1  # One write covers a burst of changes.
@@ -21,16 +22,12 @@ class _File(msgspec.Struct):
 
 
 class LastKnown:
-    def __init__(self, folder: RunDir, name: str) -> None:
-        self._folder, self._name = folder, name
-        self._parts: dict[str, bytes] = {}
+    """Named parts, each decoded by its own reader. A part that is missing or unreadable is None."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = StateFile(path, _File, version=_VERSION)
+        self._parts = self._file.read_or(_File(_VERSION, {})).parts
         self._timer: asyncio.TimerHandle | None = None
-        try:
-            saved = msgspec.msgpack.decode((folder.path / name).read_bytes(), type=_File)
-        except (OSError, ValueError):
-            return
-        if saved.version == _VERSION:
-            self._parts = saved.parts
 
     def get(self, part: str, kind: type[T]) -> T | None:
         try:
@@ -48,6 +45,6 @@ class LastKnown:
             self._timer.cancel()
             self._timer = None
             try:
-                self._folder.write(self._name, msgspec.msgpack.encode(_File(_VERSION, self._parts)))
+                self._file.write(_File(_VERSION, self._parts))
             except OSError as error:
-                log.warning("cannot write %s, so the next coordinator will know less: %s", self._name, error)
+                log.warning("cannot write %s, so the next coordinator will know less: %s", self._file.path.name, error)

@@ -5,44 +5,46 @@ import contextlib
 import logging
 import os
 from collections.abc import Sequence
+from pathlib import Path
 
 import aiohttp
-from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from coordinator.cluster.discovery.coordinator import DiscoveringCoordinator
 from coordinator.cluster.discovery.kubeconfig import KubeconfigError
 from coordinator.cluster.discovery.result import Feed
+from coordinator.cluster.discovery.service import Discovery
 from coordinator.cluster.discovery.sources import DiscoverySources
 from coordinator.cluster.etcd.client import Etcd
 from coordinator.cluster.last_known import LastKnown
-from coordinator.core import Coordinator
+from coordinator.core.coordinator import Coordinator, WorkerNaming
+from coordinator.net.server import json_reply
 from coordinator.server.app import create_app
-from coordinator.server.replies import json_reply
 from ipc.addresses import host_port
 from ipc.child import Child, ProcessTable
-from ipc.rundir import RunDir
+from ipc.rundir import DISCOVERY_FILE
 from ipc.settings.coordinator import CoordinatorSettings
 
-# For first answers. It is short, since frontends route by themselves until we serve.
+# How long to wait for etcd, Kubernetes or the leader. It is short, since frontends route alone until we serve.
 _FIRST_ANSWER_SECONDS = 0.75
 
 log = logging.getLogger(__name__)
 
 
 async def start(
-    child: Child[CoordinatorSettings], process_table: ProcessTable, session: aiohttp.ClientSession
+    child: Child[CoordinatorSettings],
+    table: ProcessTable,
+    session: aiohttp.ClientSession,
+    cleanup: contextlib.AsyncExitStack,
 ) -> tuple[Coordinator, ASGIApp]:
-    settings, node, cleanup = child.settings.cluster, child.settings.node, contextlib.AsyncExitStack()
-    # A node keeps it through a restart, as it has to be able to start while etcd is down.
-    known = (
-        LastKnown(RunDir(node.state_dir), f"known-{node.id}.msgpack")
-        if node
-        else LastKnown(child.run_dir, "discovered.msgpack")
-    )
+    settings = child.settings.cluster
+    node_settings = child.settings.node
+    if node_settings:  # A node keeps this file through a restart, so that it can start while etcd is down.
+        known = LastKnown(Path(node_settings.state_dir, f"known-{node_settings.id}.msgpack"))
+    else:
+        known = LastKnown(child.run_dir.path / DISCOVERY_FILE)
     cleanup.callback(known.flush)
     try:
         etcd = Etcd(settings.etcd, settings) if settings.etcd else None
@@ -51,58 +53,51 @@ async def start(
         sources = DiscoverySources(settings, etcd, known, cleanup)
     except (KubeconfigError, OSError) as error:
         child.cannot_boot(str(error))
-    if node:
-        return await _start_node(child, process_table, session, sources, etcd, known, cleanup)
-    await _run(sources.feeds, cleanup)
-    coordinator = DiscoveringCoordinator(child, process_table, session, sources)
-    coordinator.cleanup = cleanup
-    return coordinator, _create_app(coordinator)
+    if not node_settings:
+        await _run_feeds(sources.feeds, cleanup)
+        coordinator = Coordinator(child, table, session, WorkerNaming())
+        discovery = Discovery(coordinator, sources)
+        coordinator.start()
+        return coordinator, create_app(coordinator, _discovery_routes(discovery))
 
-
-async def _start_node(
-    child: Child[CoordinatorSettings],
-    process_table: ProcessTable,
-    session: aiohttp.ClientSession,
-    sources: DiscoverySources,
-    etcd: Etcd | None,
-    known: LastKnown,
-    cleanup: contextlib.AsyncExitStack,
-) -> tuple[Coordinator, ASGIApp]:
-    # Discovery alone needs none of these, nor cryptography.
-    from coordinator.cluster.nodes.coordinator import NodeCoordinator
+    # Imported late: discovery alone needs none of these, nor cryptography.
     from coordinator.cluster.nodes.election import Election
+    from coordinator.cluster.nodes.naming import ClusterNaming
+    from coordinator.cluster.nodes.node import Node
     from coordinator.cluster.nodes.peer_server import PeerServer
     from coordinator.cluster.nodes.routes import ForwardToLeader, NodeRoutes
+    from coordinator.cluster.nodes.status import cluster_status
     from coordinator.cluster.nodes.tls import contexts
 
-    settings, node = child.settings.cluster, child.settings.node
-    assert node
     client_tls, server_tls = contexts(settings.name, settings.secret or "")
-    election = Election(settings, node, etcd, known)
-
-    async def leave() -> None:
-        if election.membership and coordinator.stopping:  # A successor would keep our keys and our place.
-            await election.membership.leave()
-
-    cleanup.push_async_callback(leave)
-    await _run([*sources.feeds, *election.feeds], cleanup)
-    coordinator = NodeCoordinator(child, process_table, session, sources, election, client_tls)
-    coordinator.cleanup, coordinator.app = cleanup, (app := _create_app(coordinator))
-    app.router.routes += NodeRoutes(coordinator).routes()
+    election = Election(settings, node_settings, etcd, known)
+    if election.membership:
+        cleanup.push_async_callback(election.membership.close)  # It runs after the feeds are cancelled.
+    await _run_feeds([*sources.feeds, *election.feeds], cleanup)
+    naming = ClusterNaming(node_settings, child.run_dir)
+    coordinator = Coordinator(child, table, session, naming)
+    discovery = Discovery(coordinator, sources)
+    node = Node(coordinator, discovery, election, naming, client_tls)
+    routes = [*_discovery_routes(discovery), *NodeRoutes(node).routes()]
+    node.app = create_app(coordinator, routes, lambda: cluster_status(node))
+    coordinator.start()
     if not settings.coordinator_url:
         try:
-            cleanup.callback((await PeerServer(coordinator).open(server_tls)).close)
+            server = await PeerServer(node, settings).listen(server_tls)
         except OSError as error:
+            address = host_port(node_settings.address, node_settings.link_port)
             cause = os.strerror(error.errno) if error.errno else error
-            child.cannot_boot(f"cannot listen for other nodes on {host_port(node.address, node.link_port)}: {cause}")
+            child.cannot_boot(f"cannot listen for other nodes on {address}: {cause}")
+        cleanup.callback(server.close)
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(_FIRST_ANSWER_SECONDS):
-            while coordinator.dialer.undecided:  # noqa: ASYNC110
+            while node.dialer.first_calls_pending:  # noqa: ASYNC110
                 await asyncio.sleep(0.02)
-    return coordinator, ForwardToLeader(coordinator, app)
+    return coordinator, ForwardToLeader(node, node.app)
 
 
-async def _run(feeds: Sequence[Feed], cleanup: contextlib.AsyncExitStack) -> None:
+async def _run_feeds(feeds: Sequence[Feed], cleanup: contextlib.AsyncExitStack) -> None:
+    """Starts the feeds, and waits briefly for their first answers."""
     for feed in feeds:
         task = asyncio.create_task(feed.run())
         task.add_done_callback(_exit_on_bug)
@@ -114,16 +109,15 @@ async def _run(feeds: Sequence[Feed], cleanup: contextlib.AsyncExitStack) -> Non
 
 
 def _exit_on_bug(task: asyncio.Task[None]) -> None:
-    """A coordinator that has gone deaf to changes must be replaced, not trusted."""
+    """Exits when a feed crashes, so that the supervisor replaces a coordinator that would miss all changes."""
     if not task.cancelled() and task.exception():
         log.error("following the cluster failed", exc_info=task.exception())
         os._exit(1)
 
 
-def _create_app(coordinator: DiscoveringCoordinator) -> Starlette:
+def _discovery_routes(discovery: Discovery) -> list[Route]:
     async def cluster_info(request: Request) -> Response:
-        return json_reply(coordinator.cluster_info())
+        return json_reply(discovery.cluster_info())
 
-    app, registrations = create_app(coordinator), coordinator.sources.registrations
-    app.router.routes += [Route("/cluster_info", cluster_info), *(registrations.routes() if registrations else ())]
-    return app
+    store = discovery.sources.trtllm_store
+    return [Route("/cluster_info", cluster_info), *(store.routes() if store else ())]

@@ -2,11 +2,12 @@
 
 import contextlib
 from collections.abc import Iterable
+from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 
-from ipc.rundir import RunDir
+from ipc.state_file import StateFile
 
 
 class Reading(NamedTuple):
@@ -24,20 +25,20 @@ class _State(msgspec.Struct, tag=1, tag_field="version"):
 class PersistentCounter:
     """Its state is a file, so that the next coordinator counts on from the same totals."""
 
-    def __init__(self, run_dir: RunDir, name: str) -> None:
-        self._run_dir, self._name = run_dir, name
+    def __init__(self, path: Path) -> None:
+        self._file = StateFile(path, _State)
 
     def advance(self, readings: Iterable[Reading]) -> dict[str, float]:
-        try:
-            state = msgspec.json.decode((self._run_dir.path / self._name).read_bytes(), type=_State)
-        except (OSError, ValueError):
-            state = _State()
-        totals, meters = state.totals, {}
+        """Adds what each meter has counted since its last reading, and returns the totals."""
+        state = self._file.read_or(_State())
+        totals = state.totals
+        meters = {}
         for series, meter, value, wraps_at in readings:
             last = state.meters.get(meter, value if wraps_at else 0)
             step = value - last if value >= last else max(0, value + wraps_at - last)
-            totals[series], meters[meter] = totals.get(series, 0) + step, value
+            totals[series] = totals.get(series, 0) + step
+            meters[meter] = value
         if meters:
             with contextlib.suppress(OSError):
-                self._run_dir.write(self._name, msgspec.json.encode(_State(totals, meters)))
+                self._file.write(_State(totals, meters))
         return totals

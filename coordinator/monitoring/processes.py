@@ -29,7 +29,7 @@ def measure(pid: int, with_descendants: bool = False) -> ResourceUsage | None:
 
 
 def measure_all(processes: Sequence[ProcessInfo]) -> list[ResourceUsage | None]:
-    """An engine does its work in processes of its own, so those count as it."""
+    """An engine's figures include its descendants, since they do its work."""
     return [measure(process.pid, process.role == "engine") if process.pid else None for process in processes]
 
 

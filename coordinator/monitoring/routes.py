@@ -1,10 +1,11 @@
-"""The routes that only look: health, status, metrics and recent requests."""
+"""The read-only routes: health, status, metrics and recent requests."""
 
 import asyncio
 import re
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import msgspec
 from starlette.exceptions import HTTPException
@@ -12,15 +13,18 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from coordinator.core import Coordinator
+from coordinator.core.coordinator import Coordinator
 from coordinator.monitoring import exposition
 from coordinator.monitoring.energy import read_energy
 from coordinator.monitoring.page import page
 from coordinator.monitoring.persistent_counter import PersistentCounter, Reading
 from coordinator.monitoring.processes import measure_all
 from coordinator.monitoring.status import Snapshot, Totals, status_document
-from coordinator.server.replies import json_reply
+from coordinator.net.server import json_reply
 from ipc.counters import CounterReader
+from ipc.rundir import CPU_FILE, ENERGY_FILE
+
+ClusterStatus = Callable[[], dict[str, Any] | None]
 
 _ENERGY_SECONDS = 30
 _MAX_TIMELINES = 1024
@@ -31,12 +35,13 @@ _SWITCH_SECONDS = 0.0001
 class MonitoringRoutes:
     """Summing counters, reading `/proc` and rendering happen on a thread, so that selections go on."""
 
-    def __init__(self, coordinator: Coordinator) -> None:
+    def __init__(self, coordinator: Coordinator, cluster_status: ClusterStatus) -> None:
         self._coordinator = coordinator
+        self._cluster_status = cluster_status
         self._counters = CounterReader(coordinator.child.boot.counters_fd)
-        self._cpu = PersistentCounter(coordinator.child.run_dir, "cpu.json")
-        self._energy = PersistentCounter(coordinator.child.run_dir, "energy.json")
-        self._thread = ThreadPoolExecutor(1, "views")
+        self._cpu = PersistentCounter(coordinator.child.run_dir.path / CPU_FILE)
+        self._energy = PersistentCounter(coordinator.child.run_dir.path / ENERGY_FILE)
+        self._thread = ThreadPoolExecutor(1, "monitoring")
         sys.setswitchinterval(_SWITCH_SECONDS)
         if read_energy():
             self._follow_energy()
@@ -77,7 +82,8 @@ class MonitoringRoutes:
         return json_reply(explanation)
 
     async def _off_loop(self, render: Callable[[Snapshot], bytes]) -> bytes:
-        return await asyncio.wrap_future(self._thread.submit(render, Snapshot.of(self._coordinator)))
+        snapshot = Snapshot.of(self._coordinator, self._cluster_status())
+        return await asyncio.wrap_future(self._thread.submit(render, snapshot))
 
     def _totals(self, snapshot: Snapshot) -> Totals:
         return self._counters.read({p.shard for p in snapshot.process_table.processes if p.pid and p.shard is not None})

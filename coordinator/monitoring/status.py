@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from coordinator.core import Coordinator
+from coordinator.core.coordinator import Coordinator
 from coordinator.monitoring.processes import ResourceUsage
 from ipc import metrics
 from ipc.child import FleetState, ProcessTable
@@ -28,6 +28,8 @@ _LATENCIES = {"first_token": metrics.FIRST_TOKEN_SECONDS, "inter_token": metrics
 
 @dataclass(frozen=True)
 class Snapshot:
+    """The coordinator's state at one moment, safe to read from another thread."""
+
     state: FleetState
     process_table: ProcessTable
     workers: list[dict[str, Any]]
@@ -39,17 +41,17 @@ class Snapshot:
     cluster: dict[str, Any] | None
 
     @classmethod
-    def of(cls, coordinator: Coordinator) -> "Snapshot":
+    def of(cls, coordinator: Coordinator, cluster: dict[str, Any] | None) -> "Snapshot":
         return cls(
             coordinator.state,
             coordinator.process_table,
-            coordinator.worker_entries(),
+            coordinator.authority.worker_entries(),
             list(coordinator.topology.model_cards),
-            coordinator.queued(),
+            coordinator.authority.queue_length(),
             coordinator.warnings(),
             coordinator.settings.public_url,
             coordinator.settings.policy,
-            coordinator.cluster_status(),
+            cluster,
         )
 
 

@@ -1,1 +1,1 @@
-"""The coordinator's two sockets: the frontends' link, the msgpack calls and the admin routes."""
+"""The coordinator's two sockets: the upgrade to a frontend's link, the msgpack calls and the admin routes."""

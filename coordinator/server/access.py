@@ -45,7 +45,7 @@ def check_access(scope: Scope, token: str | None, loopback_only: bool) -> Denial
 
 
 def _names_loopback(host: str) -> bool:
-    """A page whose own name was pointed at 127.0.0.1 (DNS rebinding) still sends that name."""
+    """Checks the Host header, since a page whose name was pointed at 127.0.0.1 (DNS rebinding) sends that name."""
     name, colon, port = host.rpartition(":")
     return not host or is_loopback(name if colon and port.isdigit() else host)
 

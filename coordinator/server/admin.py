@@ -12,15 +12,14 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from coordinator.core import Coordinator
-from coordinator.server.bodies import read_body
-from coordinator.server.replies import json_reply
+from coordinator.core.coordinator import Coordinator
+from coordinator.net.server import json_reply, read_body
 from coordinator.workers.declaration import ROLE_ALIASES, WorkerDeclaration
 from coordinator.workers.overrides import OverrideError
 from ipc.addresses import AddressError, parse_addresses
 from ipc.workers import WorkerSpec
 
-# It ends up in a header.
+# Printable ASCII only, because the key goes into a header.
 _Token = Annotated[str, Meta(pattern=r"\A[!-~]+\Z", max_length=8192)]
 
 
@@ -33,8 +32,11 @@ class NewWorker(WorkerDeclaration, kw_only=True, forbid_unknown_fields=True):
 
 
 class AdminRoutes:
+    """Changes the workers through the coordinator's `OverrideStore`."""
+
     def __init__(self, coordinator: Coordinator) -> None:
-        self._coordinator, self._changes = coordinator, coordinator.overrides
+        self._coordinator = coordinator
+        self._overrides = coordinator.overrides
 
     def routes(self) -> list[Route]:
         # An id holds slashes when its engine's URL has a path prefix.
@@ -47,37 +49,38 @@ class AdminRoutes:
         ]
 
     async def _list(self, request: Request) -> Response:
-        return json_reply({"workers": self._coordinator.worker_entries()})
+        return json_reply({"workers": self._coordinator.authority.worker_entries()})
 
     async def _add(self, request: Request) -> Response:
         try:
             specs = self._specs(msgspec.json.decode(await read_body(request), type=NewWorker))
         except (ValueError, RecursionError) as error:
             raise HTTPException(400, str(error)[:500]) from None
-        return self._change(lambda: self._changes.add(specs), 201)
+        return self._change(lambda: self._overrides.add(specs), 201)
 
     async def _drain(self, request: Request) -> Response:
-        return self._change(lambda: self._changes.drain(request.path_params["id"], True))
+        return self._change(lambda: self._overrides.drain(request.path_params["id"], True))
 
     async def _resume(self, request: Request) -> Response:
-        return self._change(lambda: self._changes.drain(request.path_params["id"], False))
+        return self._change(lambda: self._overrides.drain(request.path_params["id"], False))
 
     async def _remove(self, request: Request) -> Response:
-        return self._change(lambda: self._changes.remove(request.path_params["id"]))
+        return self._change(lambda: self._overrides.remove(request.path_params["id"]))
 
     def _change(self, change: Callable[[], list[str]], status: int = 200) -> Response:
         """Answers with the workers that it touched; a removed one as it last was."""
-        before = self._coordinator.worker_entries()
+        before = self._coordinator.authority.worker_entries()
         try:
             ids = change()
         except OverrideError as error:
             raise HTTPException(error.status, str(error)) from None
         self._coordinator.publish()
-        entries = {entry["id"]: entry for entry in (*before, *self._coordinator.worker_entries())}
+        entries = {entry["id"]: entry for entry in (*before, *self._coordinator.authority.worker_entries())}
         return json_reply({"workers": [entries[name] for name in ids if name in entries]}, status)
 
     def _specs(self, new: NewWorker) -> list[WorkerSpec]:
-        addresses, settings = parse_addresses(new.url), self._coordinator.settings
+        addresses = parse_addresses(new.url)
+        settings = self._coordinator.settings
         if new.id and len(addresses) > 1:
             raise AddressError(f"`url` names {len(addresses)} workers, which cannot share one `id`")
         if new.ca_file and not (os.path.isabs(new.ca_file) and os.path.isfile(new.ca_file)):

@@ -1,22 +1,28 @@
 """All the coordinator's routes."""
 
+from collections.abc import Sequence
+
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.routing import Route
 
-from coordinator.core import Coordinator
-from coordinator.monitoring.routes import MonitoringRoutes
+from coordinator.core.coordinator import Coordinator
+from coordinator.monitoring.routes import ClusterStatus, MonitoringRoutes
+from coordinator.net.server import json_reply
 from coordinator.server.admin import AdminRoutes
-from coordinator.server.replies import json_reply
 from coordinator.server.reservations import ReservationRoutes
 
 
-def create_app(coordinator: Coordinator) -> Starlette:
+def create_app(
+    coordinator: Coordinator, cluster_routes: Sequence[Route] = (), cluster_status: ClusterStatus = lambda: None
+) -> Starlette:
     routes = [
         *ReservationRoutes(coordinator).routes(),
-        *MonitoringRoutes(coordinator).routes(),
+        *MonitoringRoutes(coordinator, cluster_status).routes(),
         *AdminRoutes(coordinator).routes(),
+        *cluster_routes,
     ]
     app = Starlette(routes=routes, exception_handlers={HTTPException: _refusal})
     app.router.redirect_slashes = False

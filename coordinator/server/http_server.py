@@ -12,9 +12,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.server import ServerState
 
-from coordinator.core import Coordinator
+from coordinator.core.coordinator import Coordinator
+from coordinator.net.server import json_reply
 from coordinator.server.access import Denial, check_access
-from coordinator.server.replies import json_reply
 from ipc.addresses import is_loopback
 from ipc.link import LINK_PATH, LINK_PROTOCOL
 
@@ -30,7 +30,8 @@ class _Listener:
     """One listening socket and its rules. It is the ASGI application of that socket."""
 
     def __init__(self, coordinator: Coordinator, routes: ASGIApp, sock: socket.socket) -> None:
-        self.coordinator, self._routes = coordinator, routes
+        self.coordinator = coordinator
+        self._routes = routes
         self.private = sock.family == socket.AF_UNIX
         self._loopback_only = not self.private and is_loopback(sock.getsockname()[0])
         self.state = ServerState()
@@ -104,7 +105,8 @@ class _Protocol(HttpToolsProtocol):
     def _head_arrived(self) -> None:
         if self._head_timer:
             self._head_timer.cancel()
-        self._head_timer, self._head_bytes = None, 0
+        self._head_timer = None
+        self._head_bytes = 0
 
     def _should_upgrade(self) -> bool:
         if self.url != LINK_PATH.encode() or self._get_upgrade() != LINK_PROTOCOL.encode():
@@ -114,14 +116,11 @@ class _Protocol(HttpToolsProtocol):
     def _become_link(self, first_frames: bytes) -> None:
         self.connections.discard(self)
         self.transport.write(_SWITCHING)
-        link = self._listener.coordinator.new_link()
-        self.transport.set_protocol(link)
-        link.connection_made(self.transport)
-        link.data_received(first_frames)
+        self._listener.coordinator.accept_link(self.transport).data_received(first_frames)
 
 
 class HttpServer:
-    """Not `uvicorn.Server`, which takes over the signals and wakes ten times a second."""
+    """Stands in for `uvicorn.Server`, which would take over the signals and wake ten times a second."""
 
     def __init__(self) -> None:
         self._servers: list[asyncio.Server] = []
@@ -133,7 +132,7 @@ class HttpServer:
             listener = _Listener(coordinator, routes, sock)
             listener.config.load()
             self._listeners.append(listener)
-            # `create_unix_server` would remove the socket's file on close, and the supervisor owns that.
+            # Not `create_unix_server`: on close it would remove the socket's file, which the supervisor owns.
             self._servers.append(
                 await loop.create_server(functools.partial(_Protocol, listener), sock=sock, backlog=2048)
             )

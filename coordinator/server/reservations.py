@@ -8,6 +8,7 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Annotated, Any, Literal, TypeVar
 
+import msgpack
 import msgspec
 from msgspec import Meta, Struct
 from starlette.exceptions import HTTPException
@@ -15,23 +16,17 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from coordinator.core import Coordinator
-from coordinator.server.bodies import read_body
+from coordinator.core.coordinator import Coordinator
+from coordinator.net.server import read_body
 from ipc.generation.messages import PROXY_SOCKET
 from ipc.link import Finish, Outcome, Refusal, Refused, Select, Selected
 from ipc.routing_key import RoutingKey
 from ipc.snowflake import IdGenerator
-from ipc.workers import Role
+from ipc.workers import DECODE, PREFILL, Role
 
 LEASE_SECONDS = 180
 _MEDIA_TYPE = "application/msgpack"
-_ROLES: dict[str, Role] = {
-    "any": "any",
-    "context": "context",
-    "ctx": "context",
-    "generation": "generation",
-    "gen": "generation",
-}
+_ROLES: dict[str, Role] = {"any": "any", "context": PREFILL, "ctx": PREFILL, "generation": DECODE, "gen": DECODE}
 
 _RoleName = Literal["any", "context", "ctx", "generation", "gen"]
 _Unsigned = Annotated[int, Meta(ge=0)]  # msgpack itself ends at 64 bits
@@ -59,8 +54,11 @@ class _Reservation(Struct):
 
 
 class ReservationRoutes:
+    """Passes these calls to the router, all in one session."""
+
     def __init__(self, coordinator: Coordinator) -> None:
-        self._coordinator, self._router = coordinator, coordinator.router
+        self._coordinator = coordinator
+        self._router = coordinator.router
         self._session = self._router.open(self._deliver, lease=LEASE_SECONDS)
         self._waiting: dict[tuple[int, Role], asyncio.Future[Selected | Refused | None]] = {}
         child = coordinator.child
@@ -76,7 +74,7 @@ class ReservationRoutes:
         ]
 
     async def _select(self, call: _Select, request: Request) -> dict[str, Any]:
-        await self._coordinator.admitting.wait()
+        await self._coordinator.gate.opened.wait()
         key = call.routing_key or _Key()
         select = Select(
             self._ids.next_id() if call.req_id is None else call.req_id,
@@ -116,7 +114,7 @@ class ReservationRoutes:
         return model
 
     async def _wait(self, select: Select, request: Request) -> Selected | Refused:
-        """For a place, in the admission queue, which bounds the wait."""
+        """Waits in the admission queue, which bounds the wait. A caller that hangs up leaves the queue."""
         name = select.req_id, select.role
         waiter = self._waiting[name] = asyncio.Future[Selected | Refused | None]()
 
@@ -149,7 +147,7 @@ class ReservationRoutes:
         return {}
 
     async def _finish(self, call: _Reservation, request: Request) -> dict[str, Any]:
-        # `success: false` covers a 4xx and a hang-up too, so these callers have no say in a worker's health.
+        # `success: false` covers a 4xx and a hang-up too, so it does not count against the worker's health.
         self._release(call.req_id, _ROLES[call.role], Outcome.OK if call.success else Outcome.CANCELLED)
         return {}
 
@@ -160,17 +158,17 @@ class ReservationRoutes:
 
 
 def _route(path: str, body_type: type[T], handler: Callable[[T, Request], Awaitable[dict[str, Any]]]) -> Route:
-    decode = msgspec.msgpack.Decoder(body_type).decode
-
     async def endpoint(request: Request) -> Response:
         try:
             try:
-                call = decode(await read_body(request))
-            except (ValueError, RecursionError) as error:
-                raise HTTPException(400, f"malformed msgpack body: {str(error)[:300]}") from None
-            return Response(msgspec.msgpack.encode(await handler(call, request)), media_type=_MEDIA_TYPE)
+                call = msgspec.convert(msgpack.unpackb(await read_body(request), strict_map_key=False), body_type)
+            except (ValueError, TypeError, RecursionError) as error:
+                raise HTTPException(
+                    400, f"malformed msgpack body: {str(error)[:300] or type(error).__name__}"
+                ) from None
+            return Response(msgpack.packb(await handler(call, request)), media_type=_MEDIA_TYPE)
         except HTTPException as error:
-            body = msgspec.msgpack.encode({"error": error.detail})
+            body = msgpack.packb({"error": error.detail})
             return Response(body, error.status_code, error.headers, _MEDIA_TYPE)
 
     return Route(path, endpoint, methods=["POST"])

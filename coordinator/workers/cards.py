@@ -1,21 +1,47 @@
-"""The fleet's `/v1/models` entries."""
+"""Model cards: the entries of an engine's `/v1/models`."""
 
-from collections.abc import Collection, Mapping
+from typing import Any
 
 import msgspec
 
-from coordinator.workers.registry import WorkerRecord
+from coordinator.workers.client import EngineClient, ProbeError
+
+# Model names become metric labels, so their number and length are bounded.
+MAX_MODELS = 512
+MAX_MODEL_NAME = 512
+_TIMEOUT = 5.0
 
 
-def model_cards(records: Collection[WorkerRecord], previous: Mapping[str, bytes], unix_time: int) -> dict[str, bytes]:
-    """An engine's own entry where there is one, else a plain one that keeps its date."""
-    listed: dict[str, bytes] = {}
-    for record in records:
-        for model in record.worker.models:
-            listed[model] = listed.get(model) or (record.host.cards.get(model, b"") if record.host else b"")
-    return {
-        model: card
-        or previous.get(model)
-        or msgspec.json.encode({"id": model, "object": "model", "created": unix_time, "owned_by": "fleet"})
-        for model, card in listed.items()
-    }
+class _Listing(msgspec.Struct):
+    data: list[msgspec.Raw]
+
+
+class _Card(msgspec.Struct):
+    id: str
+    owned_by: Any = None
+
+
+async def list_models(client: EngineClient) -> dict[str, bytes]:
+    """Each model's card as the engine wrote it. Raises `ProbeError` if there is none."""
+    status, body = await client.get("/v1/models", _TIMEOUT)
+    if status in (401, 403):
+        raise ProbeError(f"GET /v1/models answered {status}; check this worker's `api_key`, or list its `models`")
+    if status >= 500 or status == 429:
+        raise ProbeError(f"GET /v1/models answered {status}")
+    try:
+        entries = msgspec.json.decode(body, type=_Listing).data[:MAX_MODELS] if status == 200 else []
+        named = {msgspec.json.decode(entry, type=_Card).id: bytes(entry) for entry in entries}
+    except (ValueError, RecursionError):
+        named = {}
+    if cards := {name: card for name, card in named.items() if 0 < len(name) <= MAX_MODEL_NAME}:
+        return cards
+    raise ProbeError(f"GET /v1/models answered {status} and named no model; check the URL, or list its `models`")
+
+
+def owner_of(card: bytes) -> str:
+    return str(msgspec.json.decode(card, type=_Card).owned_by)
+
+
+def plain_card(model: str, unix_time: int) -> bytes:
+    """For a model whose workers have no card of their own."""
+    return msgspec.json.encode({"id": model, "object": "model", "created": unix_time, "owned_by": "fleet"})

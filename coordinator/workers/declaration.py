@@ -4,10 +4,10 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from coordinator.workers.inspection import MAX_MODEL_NAME, MAX_MODELS
-from ipc.workers import Dialect, EngineName, KvEventSource, Role
+from coordinator.workers.cards import MAX_MODEL_NAME, MAX_MODELS
+from ipc.workers import DECODE, PREFILL, Dialect, EngineName, KvEventSource, Role
 
-ROLE_ALIASES: dict[str, Role] = {"prefill": "context", "decode": "generation"}
+ROLE_ALIASES: dict[str, Role] = {"prefill": PREFILL, "decode": DECODE}
 _Model = Annotated[str, Meta(min_length=1, max_length=MAX_MODEL_NAME)]
 
 

@@ -1,23 +1,47 @@
 """Keeps a model's name working while a reload moves it to other workers. No I/O."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 
-from coordinator.workers.registry import WorkerRecord
+from coordinator.workers.registry import Registry, WorkerRecord
 from ipc.workers import Worker, WorkerSpec
 
+SOURCE = "settings"
+# How long to wait for the process table that names a dropped upstream's successor. It follows the settings at once.
+_TABLE_SECONDS = 0.2
+# How long the supervisor gets to go back to the old settings once a successor has failed.
+_ROLLBACK_SECONDS = 0.4
 
-def any_arriving(records: Iterable[WorkerRecord]) -> bool:
-    """Some worker's models are not known yet. Its start time-out, or its first probe, bounds the wait."""
-    return any(m.process == "starting" or (m.host and m.host.running and not m.host.probed) for m in records)
 
+class StaticUpstreams:
+    """The settings' upstreams. One that a reload drops serves on until its models' new workers can."""
 
-def irreplaceable(removed: Collection[WorkerSpec], records: Collection[WorkerRecord]) -> tuple[WorkerSpec, ...]:
-    """Those of `removed` that serve a model which no remaining worker does."""
-    ids = {spec.id for spec in removed}
-    healthy = [record for record in records if record.worker.state == "healthy"]
-    covered = {job for record in healthy if record.declared_id not in ids for job in _jobs(record.worker)}
-    needed = {record.declared_id for record in healthy if not _jobs(record.worker) <= covered}
-    return tuple(spec for spec in removed if spec.id in needed)
+    def __init__(self, registry: Registry, declare: Callable[[str, Iterable[WorkerSpec]], None]) -> None:
+        self._registry = registry
+        self._declare = declare
+        self._configured: tuple[WorkerSpec, ...] = ()
+        self._outgoing: tuple[WorkerSpec, ...] = ()
+        self._outgoing_until = 0.0
+
+    def configure(self, upstreams: tuple[WorkerSpec, ...], now: float) -> None:
+        kept = {name for spec in upstreams for name in (spec.id, spec.url)}
+        removed = [spec for spec in self._registry.declared(SOURCE) if not {spec.id, spec.url} & kept]
+        self._configured = upstreams
+        self._outgoing_until = now + _TABLE_SECONDS
+        self._set_outgoing(_irreplaceable(removed, self._registry.records.values()))
+
+    def tick(self, now: float) -> None:
+        if not self._outgoing:
+            return
+        records = self._registry.records.values()
+        if any(record.arriving for record in records):
+            self._outgoing_until = now + _ROLLBACK_SECONDS
+        needed = _irreplaceable(self._outgoing, records) if now < self._outgoing_until else ()
+        if needed != self._outgoing:
+            self._set_outgoing(needed)
+
+    def _set_outgoing(self, outgoing: tuple[WorkerSpec, ...]) -> None:
+        self._outgoing = outgoing
+        self._declare(SOURCE, (*self._configured, *outgoing))
 
 
 def live_aliases(wanted: Mapping[str, str], before: Mapping[str, str], workers: Iterable[Worker]) -> dict[str, str]:
@@ -29,5 +53,10 @@ def live_aliases(wanted: Mapping[str, str], before: Mapping[str, str], workers: 
     }
 
 
-def _jobs(worker: Worker) -> set[tuple[str, str]]:
-    return {(model, worker.spec.role) for model in worker.models}
+def _irreplaceable(removed: Collection[WorkerSpec], records: Collection[WorkerRecord]) -> tuple[WorkerSpec, ...]:
+    """Those of `removed` that serve a model which no remaining worker does."""
+    ids = {spec.id for spec in removed}
+    healthy = [record for record in records if record.worker.state == "healthy"]
+    covered = {pool for record in healthy if record.declared_id not in ids for pool in record.pools}
+    needed = {record.declared_id for record in healthy if not record.pools <= covered}
+    return tuple(spec for spec in removed if spec.id in needed)

@@ -3,15 +3,15 @@
 import logging
 from collections.abc import Collection, Sequence
 
-import msgspec
+from msgspec import Struct
 from msgspec.structs import replace
 
-from coordinator.workers.registry import Registry, WorkerRecord
+from coordinator.workers.registry import SUPERVISOR, Registry, WorkerRecord
 from ipc.addresses import Address
-from ipc.rundir import RunDir
+from ipc.rundir import WORKER_OVERRIDES_FILE, RunDir
+from ipc.state_file import StateFile, StateFileError
 from ipc.workers import WorkerSpec
 
-CHANGES_FILE = "workers.json"
 SOURCE = "admin"
 MAX_ADDED = 4096
 _VERSION = 1
@@ -20,12 +20,14 @@ log = logging.getLogger(__name__)
 
 
 class OverrideError(Exception):
+    """A change is refused. `status` is the HTTP status for the caller."""
+
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
 
 
-class Overrides(msgspec.Struct, frozen=True, kw_only=True):
+class Overrides(Struct, frozen=True, kw_only=True):
     version: int = _VERSION
     added: tuple[WorkerSpec, ...] = ()
     removed: frozenset[str] = frozenset()
@@ -33,15 +35,17 @@ class Overrides(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class OverrideStore:
-    """Each change is on disk before it takes effect."""
+    """Adds, removes and drains workers for the operator. Each change is on disk before it takes effect."""
 
     def __init__(self, registry: Registry, run_dir: RunDir) -> None:
-        self._registry, self._run_dir = registry, run_dir
+        self._registry = registry
+        self._file = StateFile(run_dir.path / WORKER_OVERRIDES_FILE, Overrides, version=_VERSION)
         self._apply(self._load())
 
     def add(self, specs: Sequence[WorkerSpec]) -> list[str]:
         """Returns the workers' ids. Adding a worker that was removed from its source brings that one back."""
-        overrides, records = self.current, self._registry.records.values()
+        overrides = self.current
+        records = self._registry.records.values()
         taken = {name for record in records for name in (record.worker.spec.id, record.declared_id)}
         addresses = {_address(record.worker.spec): record.worker.spec.id for record in records}
         for spec in specs:
@@ -57,8 +61,9 @@ class OverrideStore:
         return ids
 
     def remove(self, name: str) -> list[str]:
-        records, overrides = self._find(name), self.current
-        if any(record.source == "supervisor" for record in records):
+        records = self._find(name)
+        overrides = self.current
+        if any(record.source == SUPERVISOR for record in records):
             raise OverrideError(409, f"this fleet runs {name}; drain it, or change the settings and reload")
         names = self._names(records)
         dropped = {spec.id for spec in overrides.added} & names
@@ -68,14 +73,15 @@ class OverrideStore:
         return [record.worker.spec.id for record in records]
 
     def drain(self, name: str, draining: bool) -> list[str]:
-        records, drained = self._find(name), self.current.drained
+        records = self._find(name)
+        drained = self.current.drained
         ids = [record.worker.spec.id for record in records]
         drained = drained.union(ids) if draining else drained.difference(ids, [records[0].declared_id])
         self.save(replace(self.current, drained=drained))
         return ids
 
     def forget(self, ids: Collection[str]) -> None:
-        """For workers that their source no longer declares: should it declare them again, they start afresh."""
+        """Drops the overrides of workers that have left their source, so that they start afresh if they return."""
         overrides = self.current
         kept = replace(overrides, removed=_without(overrides.removed, ids), drained=_without(overrides.drained, ids))
         if kept != overrides:
@@ -99,29 +105,26 @@ class OverrideStore:
         raise OverrideError(404, f"there is no worker {name!r}; `fleetctl workers list` shows their ids")
 
     def _names(self, records: Sequence[WorkerRecord]) -> set[str]:
-        """The declared id once its last rank goes, so that the engine is no longer probed."""
-        ids, declared_id = {record.worker.spec.id for record in records}, records[0].declared_id
+        """The ids to remove: the engine's own once its last rank goes, so that it is no longer probed."""
+        ids = {record.worker.spec.id for record in records}
+        declared_id = records[0].declared_id
         ranks = {name for name, record in self._registry.records.items() if record.declared_id == declared_id}
         return {declared_id} if ids == ranks else ids
 
     def _load(self) -> Overrides:
-        path = self._run_dir.path / CHANGES_FILE
         try:
-            overrides = msgspec.json.decode(path.read_bytes(), type=Overrides)
-            if overrides.version != _VERSION:
-                raise ValueError(f"it has format {overrides.version}, and this release reads {_VERSION}")
-        except FileNotFoundError:
+            return self._file.read() or Overrides()
+        except StateFileError as error:
+            log.error("the changes to workers in %s are ignored: %s", self._file.path, error)
             return Overrides()
-        except (OSError, ValueError) as error:
-            log.error("the changes to workers in %s are ignored: %s", path, error)
-            return Overrides()
-        return overrides
 
     def save(self, overrides: Overrides) -> None:
         try:
-            self._run_dir.write(CHANGES_FILE, msgspec.json.encode(overrides))
+            self._file.write(overrides)
         except OSError as error:
-            raise OverrideError(507, f"nothing was changed, as {CHANGES_FILE} cannot be written: {error}") from None
+            raise OverrideError(
+                507, f"nothing was changed, as {self._file.path.name} cannot be written: {error}"
+            ) from None
         self._apply(overrides)
 
     def _apply(self, overrides: Overrides) -> None:
@@ -135,5 +138,5 @@ def _address(spec: WorkerSpec) -> tuple[Address, str]:
 
 
 def _without(names: frozenset[str], ids: Collection[str]) -> frozenset[str]:
-    """Also without the ranks of those ids."""
+    """`names` without `ids` and without the ranks of those ids."""
     return frozenset(name for name in names if name not in ids and name.rpartition("@")[0] not in ids)

@@ -7,18 +7,22 @@ import time
 
 import aiohttp
 
+from coordinator.workers.cards import list_models
 from coordinator.workers.client import EngineClient, ProbeError, RefusedError, SilenceError, is_final
 from coordinator.workers.health import MAX_PROBE_TIMEOUT, MIN_PROBE_TIMEOUT
-from coordinator.workers.inspection import describe, list_models
+from coordinator.workers.probes import describe
 from coordinator.workers.registry import Registry
 from coordinator.workers.upstream_host import UpstreamHost
+from ipc.engines import PROFILES
 
 REFRESH_SECONDS = 10.0  # Adapters come and go in a running engine's list of models.
 _MIN_PAUSE_SECONDS = 0.1
-_SGLANG_SECONDS = 1.2  # It looks for its check's token once a second.
+_GENERATION_SECONDS = 1.2  # It looks for its check's token once a second.
 # Beyond this many engines the pauses stretch, up to a limit, so that probing costs little in any fleet.
 _ENGINES_AT_FULL_PACE = 32
 _MAX_STRETCH = 4
+
+_GENERATING = {name for name, profile in PROFILES.items() if profile.health_generates}
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +34,7 @@ class Prober:
         self._watches: dict[UpstreamHost, _ProbeTask] = {}
         self.tokenized_models: frozenset[str] = frozenset()
 
-    def follow(self) -> None:
+    def sync_tasks(self) -> None:
         """Starts and stops tasks so that there is one for each running engine."""
         wanted = {host for host in self._registry.hosts.values() if host.running}
         for host in self._watches.keys() - wanted:
@@ -98,7 +102,7 @@ class _ProbeTask:
     async def _probe(self) -> float:
         """Returns how long the answer took. Any answer below 500 shows life."""
         started, path = time.monotonic(), self._health_path
-        if self._host.description.facts.name == "sglang":
+        if self._host.description.facts.name in _GENERATING:
             status = await self._await_generation(path)
         else:
             status, _ = await self._client.get(path, self._host.liveness.probe_timeout)
@@ -114,7 +118,7 @@ class _ProbeTask:
         """SGLang's check queues behind any long prefill, so it gets its time while the server itself answers."""
         check = asyncio.create_task(self._client.get(path, MAX_PROBE_TIMEOUT))
         try:
-            while not (await asyncio.wait([check], timeout=_SGLANG_SECONDS))[0]:
+            while not (await asyncio.wait([check], timeout=_GENERATION_SECONDS))[0]:
                 await self._client.get("/v1/models", MIN_PROBE_TIMEOUT)
             return check.result()[0]
         finally:

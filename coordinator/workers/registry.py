@@ -7,16 +7,20 @@ A source (the settings, the supervisor's process table, admin calls, discovery) 
 import logging
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from msgspec.structs import replace
 
+from coordinator.workers.cards import plain_card
 from coordinator.workers.health import CircuitBreaker, Liveness
 from coordinator.workers.upstream_host import UpstreamHost
 from ipc.addresses import Address
 from ipc.child import ProcessState
+from ipc.engines import PROFILES
 from ipc.link import Outcome
-from ipc.workers import EngineFacts, Topology, Worker, WorkerSpec, WorkerState
+from ipc.workers import EngineFacts, Role, Topology, Worker, WorkerSpec, WorkerState
 
+SUPERVISOR = "supervisor"  # the source of the workers that this fleet runs
 _PROCESS_STATES: dict[ProcessState, WorkerState] = {"starting": "starting", "backoff": "unhealthy"}
 
 log = logging.getLogger(__name__)
@@ -35,8 +39,39 @@ class WorkerRecord:
     up: bool = False  # it answers, even if it is draining or ejected
     breaker: CircuitBreaker = field(default_factory=CircuitBreaker)
 
+    @property
+    def pools(self) -> set[tuple[str, Role]]:
+        """The models that it serves, each with its role."""
+        return {(model, self.worker.spec.role) for model in self.worker.models}
+
+    @property
+    def arriving(self) -> bool:
+        """Its models are not known yet. Its start time-out, or its first probe, bounds the wait."""
+        return self.process == "starting" or bool(self.host and self.host.running and not self.host.probed)
+
+    def entry(self, load: Mapping[str, Any]) -> dict[str, Any]:
+        """The worker as `/workers` shows it. Fields are listed one by one, so that no secret can slip in."""
+        worker = self.worker
+        return {
+            "id": worker.spec.id,
+            "role": worker.spec.role,
+            "state": worker.state,
+            **load,
+            "detail": self.detail,
+            "kind": worker.spec.kind,
+            "url": worker.spec.url or None,
+            "dp_rank": worker.spec.dp_rank,
+            "models": worker.models,
+            "engine": worker.facts.name if self.host else None,
+            "version": worker.facts.version or None,
+            "source": self.source,
+            "incarnation": worker.incarnation,
+        }
+
 
 class Registry:
+    """All workers by id, and the HTTP servers behind them. `previous` is the last coordinator's topology."""
+
     def __init__(self, on_change: Callable[[], None], previous: Topology | None = None) -> None:
         self._on_change = on_change
         self._previous = previous or Topology()
@@ -50,7 +85,7 @@ class Registry:
             w.spec.id: WorkerRecord(w, up=w.state in ("healthy", "draining")) for w in self._previous.workers
         }
         self.hosts: dict[str, UpstreamHost] = {}  # by base URL
-        self.conflicts: list[str] = []
+        self.warnings: list[str] = []
         self.ejections = 0
 
     def replace(
@@ -64,8 +99,9 @@ class Registry:
         self._on_change()
 
     def override(self, removed: Collection[str], drained: Collection[str]) -> None:
-        """The operator's word on workers, by id, whatever their sources say."""
-        self._removed, self._drained = removed, drained
+        """Removes or drains workers by id, whatever their sources say."""
+        self._removed = removed
+        self._drained = drained
         self._on_change()
 
     def declared(self, source: str) -> tuple[WorkerSpec, ...]:
@@ -78,7 +114,7 @@ class Registry:
         return next((spec for spec in specs if spec.id == worker_id or (spec.dp_aware and spec.id == parent)), None)
 
     def probed(self, host: UpstreamHost) -> None:
-        """Compares with the last `refresh`, which may have come while the probe was on its way."""
+        """Reports a change if the probe's findings differ from the last `refresh`, which may have come meanwhile."""
         host.probed = True
         if host.findings() != self._findings.get(host):
             self._on_change()
@@ -117,8 +153,11 @@ class Registry:
                 self._on_change()
 
     def refresh(self, now: float) -> tuple[Worker, ...]:
-        known, self.records = self.records, {}
-        hosts, self.hosts, self.conflicts = self.hosts, {}, []
+        known = self.records
+        hosts = self.hosts
+        self.records = {}
+        self.hosts = {}
+        self.warnings = []
         before = {worker_id: record.worker.state for worker_id, record in known.items()}
         addresses: dict[tuple[Address, str], str] = {}
         needed: set[str] = set()
@@ -131,25 +170,36 @@ class Registry:
                 for spec in host.expand(declared) if host else [declared]:
                     if spec.id not in self._removed and self._is_new(spec, source, addresses):
                         record = self.records[spec.id] = known.get(spec.id) or WorkerRecord(Worker(spec=spec))
-                        record.source, record.declared_id = source, declared.id
-                        record.process, record.host = process, host
+                        record.source = source
+                        record.declared_id = declared.id
+                        record.process = process
+                        record.host = host
                         self._update(record, spec)
                         needed.add(spec.url)
-                    elif spec is not declared:  # Forgetting its ranks would bring it back as a whole.
+                    elif spec is not declared:
+                        # Keep the host of a removed rank. Without its rank count it would return as one worker.
                         needed.add(spec.url)
         self.hosts = {url: host for url, host in self.hosts.items() if url in needed}
         self._findings = {host: host.findings() for host in self.hosts.values()}
         self._apply_ejections()
-        self._report(before)
+        self._log_changes(before)
         self._previous = Topology()
         return tuple(record.worker for record in self.records.values())
+
+    def model_cards(self, previous: Mapping[str, bytes], unix_time: int) -> dict[str, bytes]:
+        """The fleet's `/v1/models`: an engine's own card where there is one, else a plain one that keeps its date."""
+        listed: dict[str, bytes] = {}
+        for record in self.records.values():
+            for model in record.worker.models:
+                listed[model] = listed.get(model) or (record.host.cards.get(model, b"") if record.host else b"")
+        return {model: card or previous.get(model) or plain_card(model, unix_time) for model, card in listed.items()}
 
     def _is_new(self, spec: WorkerSpec, source: str, addresses: dict[tuple[Address, str], str]) -> bool:
         twin = spec.id if spec.id in self.records else None
         if twin is None and spec.kind == "http":
             twin = addresses.setdefault((Address(spec.url, spec.dp_rank).identity, spec.role), spec.id)
         if twin in self.records:
-            self.conflicts.append(f"{spec.id} ({source}) is ignored: it repeats {twin} ({self.records[twin].source})")
+            self.warnings.append(f"{spec.id} ({source}) is ignored: it repeats {twin} ({self.records[twin].source})")
         return twin not in self.records
 
     def _host(
@@ -159,30 +209,38 @@ class Registry:
             return self.hosts[spec.url]
         host = known.get(spec.url)
         if host is None or host.spec.spawn_serial != spec.spawn_serial:
-            predecessor, host = host, UpstreamHost(spec, now)
+            predecessor = host
+            host = UpstreamHost(spec, now)
             if predecessor:
-                host.cards, host.description = predecessor.cards, predecessor.description
+                host.cards = predecessor.cards
+                host.description = predecessor.description
             elif workers := [worker for worker in self._previous.workers if worker.spec.url == spec.url]:
                 host.restore(workers, self._previous.model_cards, now)
                 if workers[0].spec.spawn_serial != spec.spawn_serial:
                     host.liveness = Liveness("starting", now)
-        host.spec, host.running = spec, process not in _PROCESS_STATES
+        host.spec = spec
+        host.running = process not in _PROCESS_STATES
         if not host.running:
             host.liveness = Liveness("starting", now)
         self.hosts[spec.url] = host
         return host
 
     def _update(self, record: WorkerRecord, spec: WorkerSpec) -> None:
-        host, old = record.host, record.worker
+        host = record.host
+        old = record.worker
         state = _PROCESS_STATES.get(record.process) or (host.liveness.state if host else "healthy")
         record.detail = host.liveness.cause if host else ""
-        models, facts = spec.models, EngineFacts()
+        models = spec.models
+        facts = EngineFacts()
         if host:
-            models, facts = models or tuple(host.cards), host.description.facts_of(spec.dp_rank)
+            models = models or tuple(host.cards)
+            facts = host.description.facts_of(spec.dp_rank)
             spec = replace(spec, kv_events=spec.kv_events or host.description.event_source_of(spec.dp_rank))
-            if spec.dp_rank is not None and facts.name == "sglang" and spec.dp_rank >= facts.dp_size:
-                state, record.detail = "unhealthy", f"it has no DP rank {spec.dp_rank}, only {facts.dp_size} ranks"
-        up, incarnation = state == "healthy", old.incarnation
+            if spec.dp_rank is not None and PROFILES[facts.name].reports_ranks and spec.dp_rank >= facts.dp_size:
+                state = "unhealthy"
+                record.detail = f"it has no DP rank {spec.dp_rank}, only {facts.dp_size} ranks"
+        up = state == "healthy"
+        incarnation = old.incarnation
         if (up and not record.up) or (spec.url, spec.spawn_serial) != (old.spec.url, old.spec.spawn_serial):
             incarnation = self._incarnation = self._incarnation + 1
             record.breaker = CircuitBreaker()
@@ -199,18 +257,18 @@ class Registry:
         )
 
     def _apply_ejections(self) -> None:
-        """A worker stays in while some model has no other: its errors tell a client more than our 503 would."""
+        """Ejects the workers whose breaker is open, but never a model's last: its errors say more than our 503."""
         healthy = [record for record in self.records.values() if record.worker.state == "healthy"]
-        sound = [record.worker for record in healthy if record.breaker.ejected_until is None]
-        covered = {(model, worker.spec.role) for worker in sound for model in worker.models}
+        covered = {pool for record in healthy if record.breaker.ejected_until is None for pool in record.pools}
         for record in healthy:
-            worker = record.worker
-            if record.breaker.ejected_until is not None and {(m, worker.spec.role) for m in worker.models} <= covered:
-                record.worker, record.detail = replace(worker, state="unhealthy"), "its requests keep failing"
+            if record.breaker.ejected_until is not None and record.pools <= covered:
+                record.worker = replace(record.worker, state="unhealthy")
+                record.detail = "its requests keep failing"
 
-    def _report(self, before: Mapping[str, WorkerState]) -> None:
+    def _log_changes(self, before: Mapping[str, WorkerState]) -> None:
         for worker_id, record in self.records.items():
-            state, old = record.worker.state, before.get(worker_id, "starting")
+            state = record.worker.state
+            old = before.get(worker_id, "starting")
             if state == old:
                 continue
             self.ejections += (old, state) == ("healthy", "unhealthy")

@@ -26,16 +26,18 @@ class EngineDescription(Struct, frozen=True, kw_only=True):
         return replace(self.facts, engine_id=_of_rank(self.engine_ids, rank) or "")
 
     def event_source_of(self, rank: int | None) -> KvEventSource | None:
-        # The events of one rank say nothing of where the engine itself will place a request.
+        # Use no events for an engine that picks the rank itself: a request may land on any rank's cache.
         return None if rank is None and len(self.event_sources) > 1 else _of_rank(self.event_sources, rank)
 
 
 def _of_rank(by_rank: Mapping[int, T], rank: int | None) -> T | None:
-    """A process that is a single rank of a larger group lists itself under its rank in that group."""
+    """No rank means the lowest, since a process that is one rank of a larger group lists its rank in that group."""
     return by_rank.get(min(by_rank, default=0) if rank is None else rank)
 
 
 class UpstreamHost:
+    """What probing has learnt of one server."""
+
     def __init__(self, spec: WorkerSpec, now: float) -> None:
         self.spec = spec  # of one of its workers: says how to reach it
         self.liveness = Liveness("starting", now)

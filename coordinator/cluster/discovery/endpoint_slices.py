@@ -43,8 +43,9 @@ class EndpointSlice(Struct, rename="camel"):
 
 
 def read_slices(slices: Iterable[EndpointSlice], port_name: str, template: WorkerSpec) -> DiscoveryResult:
-    found, workers = DiscoveryResult(), dict[str, WorkerSpec]()
-    # A pod is in two slices of a dual-stack Service, and for a moment whenever it moves between slices.
+    found = DiscoveryResult()
+    workers: dict[str, WorkerSpec] = {}
+    # A pod can be in two slices: those of a dual-stack Service, or while it moves. Prefer its IPv4 address.
     for one in sorted(slices, key=lambda one: (one.address_type != "IPv4", one.metadata.name)):
         ports = one.ports or []
         port = ports[0] if len(ports) == 1 else next((port for port in ports if port.name == port_name), None)
@@ -57,8 +58,10 @@ def read_slices(slices: Iterable[EndpointSlice], port_name: str, template: Worke
             continue
         scheme = "https" if port.app_protocol == "https" else "http"
         for endpoint in (endpoint for endpoint in one.endpoints or () if endpoint.addresses):
-            url, pod = f"{scheme}://{host_port(endpoint.addresses[0], port.port)}", endpoint.target_ref or Metadata()
-            name, state = pod.name or Address(url).name, _state(endpoint.conditions)
+            url = f"{scheme}://{host_port(endpoint.addresses[0], port.port)}"
+            pod = endpoint.target_ref or Metadata()
+            name = pod.name or Address(url).name
+            state = _state(endpoint.conditions)
             if name not in workers or (state == "draining" and workers[name].url == url):
                 workers[name] = replace(template, id=name, url=url, spawn_serial=zlib.crc32(pod.uid.encode()))
                 found.states[name] = state

@@ -1,4 +1,4 @@
-"""The values of `/fleet/<cluster>/workers/<id>`, which nodes write and so may anybody else. No I/O."""
+"""The values of `/fleet/<cluster>/workers/<id>`, which nodes and outside programs write. No I/O."""
 
 import re
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ _MAX_VALUE_BYTES = 2**16
 
 
 class Registration(WorkerDeclaration, kw_only=True, omit_defaults=True):
-    """No key or file name: etcd is no place for the one, and its writers have no say in the other."""
+    """One value. It names no API key, since etcd is not private, and no file, since its writers are not trusted."""
 
     state: ProcessState = "ready"
     # Only nodes write these.
@@ -39,7 +39,7 @@ def read_workers(entries: Mapping[str, KeyValue], template: WorkerSpec) -> dict[
     """By the node that runs them; under None, those that others registered."""
     by_node: dict[int | None, DiscoveryResult] = {None: DiscoveryResult()}
     addresses: set[tuple[Address, Role]] = set()
-    # Of two keys for one address, the older is a predecessor's, whose lease has yet to run out.
+    # The newest key of an address wins. An older one is a predecessor's, whose lease has yet to run out.
     for name, entry in sorted(entries.items(), key=lambda item: -item[1].create_revision):
         try:
             value, workers = _read(name, entry.value, template)

@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from coordinator.cluster.http import load_identity
+from coordinator.net.client import load_identity
 from ipc.addresses import host_port
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
@@ -69,12 +69,14 @@ def _read(path: Path) -> ApiAccess:
         return (path.parent / section[key]).read_bytes() if section.get(key) else b""
 
     context = named("context", config["current-context"])
-    cluster, user = named("cluster", context["cluster"]), named("user", context["user"]) if context.get("user") else {}
+    cluster = named("cluster", context["cluster"])
+    user = named("user", context["user"]) if context.get("user") else {}
     if user.get("exec") or user.get("auth-provider"):
         raise ValueError("Fleet runs no credential plug-in; give it a token, a tokenFile or a client certificate")
     tls = ssl.create_default_context(cadata=pem(cluster, "certificate-authority").decode() or None)
     if cluster.get("insecure-skip-tls-verify"):
-        tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
+        tls.check_hostname = False
+        tls.verify_mode = ssl.CERT_NONE
     if certificate := pem(user, "client-certificate"):
         load_identity(tls, certificate + b"\n" + pem(user, "client-key"))
     token_file = path.parent / user["tokenFile"] if user.get("tokenFile") else None

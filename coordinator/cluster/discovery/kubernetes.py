@@ -11,12 +11,13 @@ from msgspec import Struct
 
 from coordinator.cluster.discovery.endpoint_slices import EndpointSlice, Metadata
 from coordinator.cluster.discovery.kubeconfig import ApiAccess
-from coordinator.cluster.http import FAILURES, describe, read_all, read_lines
 from coordinator.cluster.last_known import LastKnown
+from coordinator.net.client import FAILURES, describe, read_all, read_lines
 
 _LIST_SECONDS = 15
 _WATCH_SECONDS = 240
-_FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 0.25, 8.0
+_FIRST_RETRY_SECONDS = 0.25
+_LAST_RETRY_SECONDS = 8.0
 
 
 class _Listing(Struct):
@@ -34,6 +35,8 @@ class _Status(Struct):
 
 
 class SliceWatch:
+    """A `Feed` of the slices that match one selector."""
+
     def __init__(
         self,
         session: aiohttp.ClientSession,
@@ -42,8 +45,11 @@ class SliceWatch:
         known: LastKnown,
         on_change: Callable[[], None],
     ) -> None:
-        self._session, self._access, self._selector = session, access, selector
-        self._known, self._on_change = known, on_change
+        self._session = session
+        self._access = access
+        self._selector = selector
+        self._known = known
+        self._on_change = on_change
         self._url = f"{access.server}/apis/discovery.k8s.io/v1/namespaces/{access.namespace}/endpointslices"
         self._cache_key = f"{self._url}?{selector}"
         self.slices = known.get(self._cache_key, dict[str, EndpointSlice]) or {}
@@ -60,7 +66,7 @@ class SliceWatch:
                     await asyncio.sleep(pause)
             except FAILURES as error:
                 self._report(f"{self._access.server}: {describe(error)}")
-            # Spread out, since every client of an API server that restarts comes back at once.
+            # Pause at random, or all clients of a restarted API server would come back at once.
             await asyncio.sleep(pause * random.uniform(0.5, 1))
             pause = min(2 * pause, _LAST_RETRY_SECONDS)
 

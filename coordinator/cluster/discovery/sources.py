@@ -16,14 +16,16 @@ from coordinator.cluster.discovery.result import DiscoveryResult, Feed
 from coordinator.cluster.discovery.trtllm_store import TrtllmStore
 from coordinator.cluster.etcd.client import Etcd
 from coordinator.cluster.etcd.mirror import Mirror
-from coordinator.cluster.http import open_session
 from coordinator.cluster.last_known import LastKnown
+from coordinator.net.client import open_session
 from ipc.settings.cluster import ClusterSettings
 from ipc.settings.coordinator import CoordinatorSettings
-from ipc.workers import Role, WorkerSpec
+from ipc.workers import DECODE, PREFILL, Role, WorkerSpec
 
 
 class DiscoverySources:
+    """etcd's worker keys, TensorRT-LLM's registrations and Kubernetes' EndpointSlices."""
+
     def __init__(
         self, settings: ClusterSettings, etcd: Etcd | None, known: LastKnown, cleanup: contextlib.AsyncExitStack
     ) -> None:
@@ -32,32 +34,34 @@ class DiscoverySources:
         self.feeds: list[Feed] = []
         self._settings = settings
         self._required: list[tuple[str, Feed]] = []
-        self._registered = self._trtllm = self.registrations = None
+        self._registered: Mirror | None = None
+        self._trtllm: Mirror | None = None
+        self.trtllm_store: TrtllmStore | None = None
         self._slices: dict[Role, SliceWatch] = {}
         if etcd:
             self._registered = Mirror(etcd, f"/fleet/{settings.name}/workers/", known, self._changed)
-            self._add("etcd", self._registered)
+            self._require("etcd", self._registered)
         if settings.takes_registrations:
-            self.registrations = TrtllmStore(known, self._changed)
-            self.feeds.append(self.registrations)
+            self.trtllm_store = TrtllmStore(known, self._changed)
+            self.feeds.append(self.trtllm_store)
         elif settings.trtllm_uri:
             scheme = "https" if settings.etcd_ca_file or settings.etcd_cert_file else "http"
-            theirs = Etcd([settings.trtllm_uri.replace("etcd", scheme, 1)], settings)
-            cleanup.push_async_callback(theirs.aclose)
-            self._trtllm = Mirror(theirs, trtllm.prefix(settings), known, self._changed)
-            self._add("etcd", self._trtllm)
-        elif etcd:  # Nobody asked for these, so it is no fault if etcd's roles keep us from them.
+            trtllm_etcd = Etcd([settings.trtllm_uri.replace("etcd", scheme, 1)], settings)
+            cleanup.push_async_callback(trtllm_etcd.aclose)
+            self._trtllm = Mirror(trtllm_etcd, trtllm.prefix(settings), known, self._changed)
+            self._require("etcd", self._trtllm)
+        elif etcd:  # Watched without being asked for, so it is no outage if etcd denies access to these keys.
             self._trtllm = Mirror(etcd, trtllm.prefix(settings), known, self._changed)
             self.feeds.append(self._trtllm)
         if settings.on_kubernetes:
             self._watch_kubernetes(known, cleanup)
 
-    def found(self, settings: CoordinatorSettings) -> tuple[dict[str, DiscoveryResult], dict[int, DiscoveryResult]]:
-        """By source; and, by node, the workers that nodes have registered."""
+    def results(self, settings: CoordinatorSettings) -> tuple[dict[str, DiscoveryResult], dict[int, DiscoveryResult]]:
+        """Returns the engines by source, and the workers that nodes have registered, by node."""
         key = self._settings.engine_api_key
         template = WorkerSpec(id="", dialect=settings.dialect, dp_aware=settings.dp_aware, api_key=key)
         by_node = read_workers(self._registered.entries() if self._registered else {}, template)
-        by_source = {"etcd": by_node[None], "trtllm": self.trtllm_records().found(template, self._settings)}
+        by_source = {"etcd": by_node[None], "trtllm": self.trtllm_workers().result(template, self._settings)}
         pods = by_source["kubernetes"] = DiscoveryResult()
         for role, watch in self._slices.items():
             part = read_slices(watch.slices.values(), self._settings.kubernetes_port_name, replace(template, role=role))
@@ -66,15 +70,15 @@ class DiscoverySources:
             pods.warnings += part.warnings
         return by_source, {node: found for node, found in by_node.items() if node is not None}
 
-    def trtllm_records(self) -> trtllm.TrtllmWorkers:
-        if self.registrations:
-            values = self.registrations.under(trtllm.prefix(self._settings))
+    def trtllm_workers(self) -> trtllm.TrtllmWorkers:
+        if self.trtllm_store:
+            values = self.trtllm_store.under(trtllm.prefix(self._settings))
             return trtllm.TrtllmWorkers((key, value.encode()) for key, value in values.items())
         entries = self._trtllm.entries() if self._trtllm else {}
         return trtllm.TrtllmWorkers((key, entry.value) for key, entry in entries.items())
 
-    def problems(self) -> dict[str, str]:
-        """Why a system's word may be out of date, by its name."""
+    def outages(self) -> dict[str, str]:
+        """The systems that cannot be reached, by name, each with the cause."""
         return {name: feed.problem for name, feed in self._required if feed.problem}
 
     def _watch_kubernetes(self, known: LastKnown, cleanup: contextlib.AsyncExitStack) -> None:
@@ -85,15 +89,15 @@ class DiscoverySources:
         cleanup.push_async_callback(session.close)
         selectors: dict[Role, str | None] = {
             "any": settings.kubernetes_selector,
-            "context": settings.kubernetes_prefill_selector,
-            "generation": settings.kubernetes_decode_selector,
+            PREFILL: settings.kubernetes_prefill_selector,
+            DECODE: settings.kubernetes_decode_selector,
         }
         for role, selector in selectors.items():
             if selector:
                 self._slices[role] = SliceWatch(session, access, selector, known, self._changed)
-                self._add("Kubernetes", self._slices[role])
+                self._require("Kubernetes", self._slices[role])
 
-    def _add(self, system: str, feed: Feed) -> None:
+    def _require(self, system: str, feed: Feed) -> None:
         self.feeds.append(feed)
         self._required.append((system, feed))
 

@@ -11,9 +11,9 @@ from msgspec.structs import asdict, replace
 from coordinator.cluster.discovery.result import DiscoveryResult
 from ipc.addresses import Address, host_port, parse_addresses
 from ipc.settings.cluster import ClusterSettings
-from ipc.workers import Role, WorkerSpec
+from ipc.workers import DECODE, PREFILL, Role, WorkerSpec
 
-_ROLES: dict[int, Role] = {0: "context", 1: "generation"}  # Its other roles take no completions.
+_ROLES: dict[int, Role] = {0: PREFILL, 1: DECODE}  # Its other roles take no completions.
 
 
 class TrtllmWorker(Struct, frozen=True):
@@ -28,6 +28,8 @@ def prefix(settings: ClusterSettings) -> str:
 
 
 class TrtllmWorkers:
+    """The registered workers, one for each address."""
+
     def __init__(self, values: Iterable[tuple[str, bytes]]) -> None:
         """`values` are the keys and their values, the oldest first."""
         self._records: dict[Address, TrtllmWorker] = {}
@@ -39,10 +41,10 @@ class TrtllmWorkers:
             except (ValueError, RecursionError) as error:
                 self._entry_warnings.append(f"the TensorRT-LLM worker {key[:200]!r} is ignored: {str(error)[:200]}")
             else:
-                # A restarted worker has a new key. It replaces the old one now, and outlives its expiry.
+                # The newest key of an address wins: a restarted worker has a new key before its old one expires.
                 self._records[address] = record
 
-    def found(self, template: WorkerSpec, settings: ClusterSettings) -> DiscoveryResult:
+    def result(self, template: WorkerSpec, settings: ClusterSettings) -> DiscoveryResult:
         template = replace(
             template,
             engine="trtllm",

@@ -14,8 +14,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from coordinator.cluster.last_known import LastKnown
-from coordinator.server.bodies import read_body
-from coordinator.server.replies import json_reply
+from coordinator.net.server import json_reply, read_body
 
 _MAX_KEYS = 4096
 _SWEEP_SECONDS = 1.0
@@ -37,8 +36,11 @@ class _Query(Struct):
 
 
 class TrtllmStore:
+    """A `Feed` whose keys are written over HTTP, and expire unless they are renewed."""
+
     def __init__(self, known: LastKnown, on_change: Callable[[], None]) -> None:
-        self._known, self._on_change = known, on_change
+        self._known = known
+        self._on_change = on_change
         # A key's value and its time to live, the oldest first. A new coordinator gives each its full time again.
         self._items = known.get("registrations", dict[str, tuple[str, int]]) or {}
         self._expiries = {key: _expiry(ttl) for key, (_, ttl) in self._items.items()}
@@ -77,7 +79,8 @@ class TrtllmStore:
             return _result(False)
         if item.key not in self._items and len(self._items) >= _MAX_KEYS:
             raise HTTPException(507, f"the store holds {_MAX_KEYS} keys, which is its limit")
-        self._items[item.key], self._expiries[item.key] = (item.value, item.ttl), _expiry(item.ttl)
+        self._items[item.key] = item.value, item.ttl
+        self._expiries[item.key] = _expiry(item.ttl)
         self._changed()
         return _result(True)
 
@@ -107,7 +110,7 @@ def _result(result: object) -> Response:
 
 
 def _need_unix_socket(request: Request) -> None:
-    """They come through the frontends. On the TCP port, any web page could send the GET that expires a worker."""
+    """Takes only calls that frontends relay. On the TCP port, any web page could send the GET that expires a worker."""
     if request.client:
         raise HTTPException(404, "workers register on the fleet's public port")
 

@@ -9,15 +9,15 @@ import aiohttp
 import msgspec
 from msgspec import Struct, field
 
-from coordinator.cluster.http import FAILURES, describe, open_session, read_all, read_lines
+from coordinator.net.client import FAILURES, describe, open_session, read_all, read_lines
 from ipc.settings.cluster import ClusterSettings
 
 _CALL = aiohttp.ClientTimeout(total=3, sock_connect=1.5)
 _STREAM = aiohttp.ClientTimeout(total=None, connect=3)
 _QUIET_SECONDS = 2
-# A member that is cut off from the others then says so, rather than serving a watch that never moves.
+# Makes a member that is cut off from the others answer with an error, rather than with a watch that never moves.
 _NEED_LEADER = {"grpc-metadata-hasleader": "true"}
-_INVALID_ARGUMENT, _PERMISSION_DENIED, _UNAUTHENTICATED = 3, 7, 16
+_DENIED_CODES = (3, 7, 16)  # gRPC's INVALID_ARGUMENT, PERMISSION_DENIED and UNAUTHENTICATED
 
 
 class EtcdError(Exception):
@@ -69,7 +69,7 @@ class _Reply(_Result):
         if not (message := str(error.get("message", "")).removeprefix("etcdserver: ")):
             return self.result or self
         code = error.get("grpc_code") or error.get("code") or self.code
-        denied = code in (_INVALID_ARGUMENT, _PERMISSION_DENIED, _UNAUTHENTICATED)
+        denied = code in _DENIED_CODES
         if "user name is empty" in message:
             raise DeniedError("it needs cluster.etcd_user and cluster.etcd_password")
         raise (DeniedError if denied else EtcdError)(message)
@@ -99,7 +99,8 @@ class Etcd:
     """Keeps to one member until it fails. Make it inside the event loop."""
 
     def __init__(self, urls: Sequence[str], settings: ClusterSettings) -> None:
-        self._urls, self._url = list(urls), urls[0]
+        self._urls = list(urls)
+        self._url = urls[0]
         self._credentials = {"name": settings.etcd_user, "password": settings.etcd_password}
         self._token = ""
         tls: ssl.SSLContext | bool = True
@@ -134,7 +135,8 @@ class Etcd:
         """Ends when it may have missed something, as after a compaction; the caller then lists again."""
         url = self._url
 
-        async def check() -> None:  # A frozen member keeps its connections open.
+        async def check() -> None:
+            """Tests a quiet watch with a call, because a frozen member keeps its connections open."""
             await self._call("kv/range", {"key": prefix.encode(), "count_only": True})
             if self._url != url:
                 raise TimeoutError
@@ -152,7 +154,8 @@ class Etcd:
             raise EtcdError(f"{url}: {describe(error)}") from None
 
     async def _call(self, method: str, body: dict[str, Any]) -> _Result:
-        start, failure = self._urls.index(self._url), EtcdError()
+        start = self._urls.index(self._url)
+        failure = EtcdError()
         for url in self._urls[start:] + self._urls[:start]:
             try:
                 result = await self._authorized(url, method, body)

@@ -1,4 +1,4 @@
-"""A copy of the keys under a prefix. It stands as it is while etcd is away."""
+"""A copy of the keys under a prefix. It keeps its last content while etcd is away."""
 
 import asyncio
 import contextlib
@@ -12,8 +12,13 @@ _DENIED_SECONDS = 5
 
 
 class Mirror:
+    """A `Feed` that lists a prefix, watches it, and lists it again whenever the watch ends."""
+
     def __init__(self, etcd: Etcd, prefix: str, known: LastKnown, on_change: Callable[[], None]) -> None:
-        self._etcd, self._prefix, self._known, self._on_change = etcd, prefix, known, on_change
+        self._etcd = etcd
+        self._prefix = prefix
+        self._known = known
+        self._on_change = on_change
         self._entries = {entry.key: entry for entry in known.get(prefix, list[KeyValue]) or ()}
         self.problem = ""  # why the copy may be out of date
         self.current = False
@@ -31,12 +36,12 @@ class Mirror:
                 revision, entries = await self._etcd.list(self._prefix)
             except EtcdError as error:
                 self._report(str(error))
-                if isinstance(error, DeniedError):  # Each try costs etcd a password hash.
+                if isinstance(error, DeniedError):  # Wait longer, as each try costs etcd a password hash.
                     await asyncio.sleep(_DENIED_SECONDS)
             else:
                 self._entries = {entry.key: entry for entry in entries}
                 self._report("")
-                # Whatever ends a watch, the next listing makes up for it, or says what is wrong.
+                # Ignore why a watch ends: the next listing catches up, or reports what is wrong.
                 with contextlib.suppress(EtcdError):
                     await self._follow(revision)
             await asyncio.sleep(RETRY_SECONDS)
@@ -52,7 +57,8 @@ class Mirror:
                 self._report("")
 
     def _report(self, problem: str) -> None:
-        self.problem, self.current = problem, not problem
+        self.problem = problem
+        self.current = not problem
         self._known.put(self._prefix, list(self._entries.values()))
         self._on_change()
         self.tried.set()

@@ -1,6 +1,5 @@
 """Claims on node ids. A claim has no lease: it lasts until an operator releases it."""
 
-import os
 from pathlib import Path
 from typing import Protocol
 
@@ -9,6 +8,7 @@ from msgspec import Struct
 
 from coordinator.cluster.etcd.client import Etcd, absent, delete, put
 from ipc.snowflake import NODE_IDS
+from ipc.state_file import StateFile, StateFileError
 
 _VERSION = 1
 
@@ -23,6 +23,8 @@ class Claim(Struct, frozen=True):
 
 
 class Claims(Protocol):
+    """Where a cluster keeps its claims."""
+
     async def all(self) -> dict[int, Claim]: ...
 
     async def take(self, node: int, claim: Claim) -> bool:
@@ -52,13 +54,16 @@ async def acquire(claims: Claims, claim: Claim, wanted: int | None) -> int:
 
 
 async def holds(claims: Claims, node: int, claim: Claim) -> bool:
-    """Makes the claim again if its record has been lost."""
+    """Whether the claim holds the id. It is made again if its record has been lost."""
     return await claims.take(node, claim) or (await claims.all()).get(node, Claim()).token == claim.token
 
 
 class EtcdClaims:
+    """Claims as the keys `/fleet/<cluster>/nodes/<id>`."""
+
     def __init__(self, etcd: Etcd, cluster: str) -> None:
-        self._etcd, self._folder = etcd, f"/fleet/{cluster}/nodes/"
+        self._etcd = etcd
+        self._folder = f"/fleet/{cluster}/nodes/"
 
     async def all(self) -> dict[int, Claim]:
         found = {}
@@ -68,7 +73,7 @@ class EtcdClaims:
                 try:
                     found[int(name)] = msgspec.json.decode(entry.value, type=Claim)
                 except (ValueError, RecursionError):
-                    found[int(name)] = Claim()  # Unreadable, but somebody's.
+                    found[int(name)] = Claim()  # An unreadable claim still takes its id.
         return found
 
     async def take(self, node: int, claim: Claim) -> bool:
@@ -88,47 +93,31 @@ class FileClaims:
     """With no etcd, the fleet that the others join keeps the claims. It is node 0 itself."""
 
     def __init__(self, state_dir: str, own: Claim) -> None:
-        self._path, self._own = Path(state_dir, "claims.json"), own
+        self._file = StateFile(Path(state_dir, "claims.json"), _File, version=_VERSION, durable=True)
+        self._own = own
 
     async def all(self) -> dict[int, Claim]:
         return self._read()
 
     async def take(self, node: int, claim: Claim) -> bool:
-        if free := node not in (claims := self._read()):
-            self._write(claims | {node: claim})
-        return free
+        claims = self._read()
+        if node in claims:
+            return False
+        self._write(claims | {node: claim})
+        return True
 
     async def release(self, node: int) -> None:
         self._write({other: claim for other, claim in self._read().items() if other != node})
 
     def _read(self) -> dict[int, Claim]:
         try:
-            saved = msgspec.json.decode(self._path.read_bytes(), type=_File)
-            if saved.version != _VERSION:
-                raise ValueError(f"it has format {saved.version}, and this release reads {_VERSION}")
-        except FileNotFoundError:
-            return {0: self._own}
-        except (OSError, ValueError) as error:
-            raise ClaimError(f"cannot read the node ids in {self._path}: {error}") from None
-        return saved.claims | {0: self._own}
+            saved = self._file.read()
+        except StateFileError as error:
+            raise ClaimError(f"cannot read the node ids in {self._file.path}: {error}") from None
+        return (saved.claims if saved else {}) | {0: self._own}
 
     def _write(self, claims: dict[int, Claim]) -> None:
         try:
-            write_durably(self._path, msgspec.json.encode(_File(_VERSION, claims)))
+            self._file.write(_File(_VERSION, claims))
         except OSError as error:
-            raise ClaimError(f"cannot write {self._path}: {error.strerror}") from None
-
-
-def write_durably(path: Path, content: bytes) -> None:
-    """Old content or new, also after a power cut."""
-    partial = path.with_name(f".{path.name}.partial")
-    with partial.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
+            raise ClaimError(f"cannot write {self._file.path}: {error.strerror}") from None

@@ -5,15 +5,18 @@ import random
 import ssl
 from collections.abc import Callable, Sequence
 
-from coordinator.cluster.nodes.channel import JoinError, NodeChannel, call
+from coordinator.cluster.nodes.channel import JoinError, NodeChannel, dial
 from coordinator.cluster.nodes.election_order import Peer
 from coordinator.cluster.nodes.messages import Hello
 
 _AT_ONCE = 4
-_FIRST_PAUSE_SECONDS, _LAST_PAUSE_SECONDS = 0.05, 0.5
+_FIRST_PAUSE_SECONDS = 0.05
+_LAST_PAUSE_SECONDS = 0.5
 
 
 class LeaderDialer:
+    """One task per target. `on_failure` is called when the reason why a target fails has changed."""
+
     def __init__(
         self,
         tls: ssl.SSLContext,
@@ -21,12 +24,15 @@ class LeaderDialer:
         on_answer: Callable[[Peer, NodeChannel], None],
         on_failure: Callable[[], None],
     ) -> None:
-        self._tls, self._hello, self._on_answer, self._on_failure = tls, hello, on_answer, on_failure
+        self._tls = tls
+        self._hello = hello
+        self._on_answer = on_answer
+        self._on_failure = on_failure
         self._calls: dict[Peer, asyncio.Task[None]] = {}
         self.failures: dict[Peer, JoinError] = {}
 
     @property
-    def undecided(self) -> bool:
+    def first_calls_pending(self) -> bool:
         """True until the first call to each peer has ended."""
         return not self._calls.keys() <= self.failures.keys()
 
@@ -42,13 +48,14 @@ class LeaderDialer:
     async def _call(self, peer: Peer) -> None:
         pause = _FIRST_PAUSE_SECONDS
         while True:
-            # The spread also parts two nodes that call each other while they disagree about the order.
+            # Pause at random, so that two nodes that disagree about the order do not keep calling each other at once.
             await asyncio.sleep(pause * random.uniform(0.5, 1))
             pause = min(2 * pause, _LAST_PAUSE_SECONDS)
             try:
-                channel, _ = await call(peer.url, self._tls, self._hello())
+                channel, _ = await dial(peer.url, self._tls, self._hello())
             except JoinError as error:
-                before, self.failures[peer] = self.failures.get(peer), error
+                before = self.failures.get(peer)
+                self.failures[peer] = error
                 if str(before) != str(error):
                     self._on_failure()
             else:

@@ -1,4 +1,4 @@
-"""Where this node stands: in etcd's order, behind the fleet that it joined, or first as the fleet that others join."""
+"""The election order as this node knows it."""
 
 import socket
 from collections.abc import Callable
@@ -15,6 +15,8 @@ from ipc.settings.cluster import ClusterSettings, NodeSettings
 
 
 class Election:
+    """The order comes from etcd. With no etcd, the fleet that the others join is first, and the only candidate."""
+
     def __init__(self, settings: ClusterSettings, node: NodeSettings, etcd: Etcd | None, known: LastKnown) -> None:
         self.on_change: Callable[[], None] = lambda: None
         self.peer = Peer(node.id, f"https://{host_port(node.address, node.link_port)}", node.boot_id)
@@ -27,16 +29,22 @@ class Election:
         if etcd:
             self._mirror = Mirror(etcd, f"/fleet/{settings.name}/coordinators/", known, self._mirrored)
             self.membership = Membership(etcd, settings, self.peer, self.claim, self._changed)
-            self.claims, self.feeds = EtcdClaims(etcd, settings.name), [self._mirror, self.membership]
+            self.claims = EtcdClaims(etcd, settings.name)
+            self.feeds = [self._mirror, self.membership]
             self._changed()
         elif settings.coordinator_url:
             self.order = [Peer(0, settings.coordinator_url)]
         else:
-            self.claims, self.order = FileClaims(node.state_dir, self.claim), [self.peer]
+            self.claims = FileClaims(node.state_dir, self.claim)
+            self.order = [self.peer]
 
     @property
     def ahead(self) -> list[Peer]:
         return ahead_of(self.peer.node, self.order)
+
+    @property
+    def id_taken(self) -> bool:
+        return bool(self.membership and self.membership.id_taken)
 
     @property
     def problem(self) -> str:
@@ -47,8 +55,11 @@ class Election:
         """Whether a node that is missing from the order has really left."""
         return self._mirror.current if self._mirror else self.claims is not None
 
-    def hear(self, order: list[Peer]) -> None:
-        """Another node's word on the order. It counts while etcd is out of reach, which we may have yet to notice."""
+    def accept_gossip(self, order: list[Peer]) -> None:
+        """Stores the order that a peer reported. It is used only while our etcd watch is down.
+
+        Store it even while the watch seems fine, because the watch may have failed without our knowing yet.
+        """
         if self._mirror:
             self._gossiped_order = order
             self._changed()
@@ -61,6 +72,6 @@ class Election:
     def _changed(self) -> None:
         assert self._mirror
         order = (not self.current and self._gossiped_order) or read_order(self._mirror.entries().values())
-        # An entry from an earlier run of this fleet is not ours: we will come last.
+        # Leave out the entry of an earlier run of this fleet. This run's entry will come last.
         self.order = [peer for peer in order if peer.node != self.peer.node or peer == self.peer]
         self.on_change()

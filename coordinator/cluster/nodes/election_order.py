@@ -1,4 +1,4 @@
-"""The order of coordinators in etcd, and whom a node should follow. No I/O."""
+"""The order of the coordinators in etcd, and whom a node should follow. No I/O."""
 
 from collections.abc import Iterable, Sequence
 from typing import Annotated
@@ -19,6 +19,7 @@ class Peer(Struct, frozen=True):
 
 
 def read_order(entries: Iterable[KeyValue]) -> list[Peer]:
+    """The oldest key first. Malformed entries are skipped."""
     order = []
     for entry in sorted(entries, key=lambda entry: entry.create_revision):
         try:
@@ -37,4 +38,5 @@ def ahead_of(node: int, order: Sequence[Peer]) -> list[Peer]:
 
 
 def better_than(following: Peer | None, ahead: Sequence[Peer]) -> Sequence[Peer]:
+    """Those of `ahead` that come before the peer being followed."""
     return ahead[: ahead.index(following)] if following in ahead else ahead

@@ -1,36 +1,48 @@
-"""The deciding coordinator's end of a node link: one other node, with its frontends and its generators."""
+"""The leader's end of a node channel: one follower, with its frontends and its generators."""
 
 import asyncio
 import itertools
 import logging
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
+from starlette.types import ASGIApp
 from starlette.types import Message as AsgiMessage
 
-from coordinator.cache_events.events import Event
+from coordinator.cache_events.events import Apply, Warn
 from coordinator.cluster.nodes import messages
 from coordinator.cluster.nodes.channel import NodeChannel
-from coordinator.server.link import FrontendLink
-
-if TYPE_CHECKING:
-    from coordinator.cluster.nodes.coordinator import NodeCoordinator
+from coordinator.cluster.nodes.election_order import Peer
+from coordinator.core.link import FrontendId, FrontendLink, LinkHandler
 
 log = logging.getLogger(__name__)
 
 
+class FollowerListener(Protocol):
+    def follower_reported(self, state: messages.NodeState) -> None: ...
+
+    def follower_outvoted_us(self, order: list[Peer]) -> None: ...
+
+    def follower_left(self, follower: "FollowerConnection") -> None: ...
+
+
 class _Tunnel(asyncio.Transport):
-    """Stands for the connection of a frontend on the other node."""
+    """The transport of a frontend on the follower's node. Its bytes travel inside the node channel."""
 
     def __init__(self, channel: NodeChannel, number: int, on_close: Callable[[int], None]) -> None:
         super().__init__()
-        self._channel, self._number, self._on_close = channel, number, on_close
+        self._channel = channel
+        self._number = number
+        self._on_close = on_close
+
+    def set_write_buffer_limits(self, high: int | None = None, low: int | None = None) -> None:
+        """The channel's own limit applies."""
 
     def write(self, data: Any) -> None:
         self._channel.send(messages.LinkData(self._number, data))
 
     def is_closing(self) -> bool:
-        return bool(self._channel.closed)
+        return bool(self._channel.close_reason)
 
     def close(self) -> None:
         self._channel.send(messages.LinkClosed(self._number))
@@ -39,40 +51,38 @@ class _Tunnel(asyncio.Transport):
     abort = close
 
 
-class RemoteLink(FrontendLink):
-    def __init__(self, coordinator: "NodeCoordinator", frontend: tuple[int, int], tunnel: _Tunnel) -> None:
-        super().__init__(coordinator)
-        self.frontend, self._transport = frontend, tunnel  # the node and the pid
-
-    def write(self, data: bytes) -> None:
-        """Its own node tells it the topology."""
-        self._flush()
-
-
 class FollowerConnection:
-    def __init__(self, coordinator: "NodeCoordinator", node: int, channel: NodeChannel) -> None:
-        self.node, self.channel = node, channel
-        self._coordinator = coordinator
-        self._links: dict[int, RemoteLink] = {}
-        self._asks: dict[int, tuple[asyncio.Task[None], asyncio.Event]] = {}
+    """Gives a follower's relayed links to `authority`, and its forwarded HTTP requests to `app`."""
+
+    def __init__(
+        self, listener: FollowerListener, authority: LinkHandler, app: ASGIApp, node: int, channel: NodeChannel
+    ) -> None:
+        self.node = node
+        self.channel = channel
+        self._listener = listener
+        self._authority = authority
+        self._app = app
+        self._links: dict[int, FrontendLink] = {}
+        # By serial: the task that answers a forwarded request, and an event that is set when its client hangs up.
+        self._requests: dict[int, tuple[asyncio.Task[None], asyncio.Event]] = {}
         self._feeds: dict[int, Callable[[messages.KvEventBatch], None]] = {}
         self._serials = itertools.count()
-        self._told: dict[type, messages.Message] = {}
+        self._last_sent: dict[type, messages.Message] = {}
 
     def start(self) -> None:
         self.channel.attach(self._on_message, self._on_close)
 
-    def tell(self, news: messages.TopologyUpdate | messages.ClusterState | messages.Drained) -> None:
-        """Sends it unless it is what was last sent."""
-        if self._told.get(type(news)) != news:
-            self._told[type(news)] = news
+    def send_if_changed(self, message: messages.TopologyUpdate | messages.ClusterState | messages.Drained) -> None:
+        if self._last_sent.get(type(message)) != message:
+            self._last_sent[type(message)] = message
             for link in self._links.values():
-                link.write(b"")  # Answers go first, as they name workers of the topology they were made under.
-            self.channel.send(news)
+                link.flush()  # Queued answers go first, because they name workers of the previous topology.
+            self.channel.send(message)
 
-    async def follow_cache(self, name: str, apply: Callable[[list[Event]], None], warn: Callable[[str], None]) -> None:
+    async def follow_cache(self, name: str, apply: Apply, warn: Warn) -> None:
+        """Passes on the cache events of one of the follower's generators, until it is cancelled."""
         serial = next(self._serials)
-        self._feeds[serial] = lambda news: warn(news.fault) if news.fault else apply(news.events)
+        self._feeds[serial] = lambda batch: warn(batch.fault) if batch.fault else apply(batch.events)
         self.channel.send(messages.Subscribe(serial, name))
         try:
             await asyncio.Future()
@@ -87,35 +97,35 @@ class FollowerConnection:
             case messages.KvEventBatch() if feed := self._feeds.get(message.serial):
                 feed(message)
             case messages.LinkOpened():
-                tunnel = _Tunnel(self.channel, message.link, self._drop)
-                link = self._links[message.link] = RemoteLink(self._coordinator, (self.node, message.pid), tunnel)
-                self._coordinator.link_opened(link)
+                link = self._links[message.link] = FrontendLink(self._authority, FrontendId(message.pid, self.node))
+                link.connection_made(_Tunnel(self.channel, message.link, self._drop_link))
             case messages.LinkClosed():
-                self._drop(message.link)
+                self._drop_link(message.link)
             case messages.NodeState() if message.node == self.node:
-                self._coordinator.node_reported(message)
+                self._listener.follower_reported(message)
             case messages.StepDown():
-                self._coordinator.election.hear(message.order)
+                self._listener.follower_outvoted_us(message.order)
             case messages.ForwardedRequest():
                 hung_up = asyncio.Event()
-                self._asks[message.serial] = asyncio.create_task(self._answer(message, hung_up)), hung_up
-            case messages.Cancel() if message.serial in self._asks:
-                self._asks[message.serial][1].set()
+                self._requests[message.serial] = asyncio.create_task(self._answer(message, hung_up)), hung_up
+            case messages.Cancel() if message.serial in self._requests:
+                _, hung_up = self._requests[message.serial]
+                hung_up.set()
 
     def _on_close(self) -> None:
-        for _, hung_up in self._asks.values():
+        for _, hung_up in self._requests.values():
             hung_up.set()
-        # First, so that the room which its requests leave is not given to its own generators.
-        self._coordinator.follower_left(self)
+        # The follower's workers leave before its links do, or the freed capacity could go to those very workers.
+        self._listener.follower_left(self)
         for number in list(self._links):
-            self._drop(number)
+            self._drop_link(number)
 
-    def _drop(self, number: int) -> None:
+    def _drop_link(self, number: int) -> None:
         if link := self._links.pop(number, None):
             link.connection_lost(None)
 
-    async def _answer(self, ask: messages.ForwardedRequest, hung_up: asyncio.Event) -> None:
-        incoming: list[AsgiMessage] = [{"type": "http.request", "body": ask.body}]
+    async def _answer(self, request: messages.ForwardedRequest, hung_up: asyncio.Event) -> None:
+        incoming: list[AsgiMessage] = [{"type": "http.request", "body": request.body}]
         outgoing: list[AsgiMessage] = []
 
         async def receive() -> AsgiMessage:
@@ -126,13 +136,13 @@ class FollowerConnection:
         async def send(message: AsgiMessage) -> None:
             outgoing.append(message)
 
-        scope = {"type": "http", "method": ask.method, "path": ask.path, "query_string": ask.query, "headers": []}
+        scope = {"type": "http", "method": request.method, "path": request.path, "query_string": request.query}
         try:
-            await self._coordinator.app(scope, receive, send)
-        except Exception:  # Starlette has sent its 500.
-            log.exception("%s %s from another node failed", ask.method, ask.path)
+            await self._app({**scope, "headers": []}, receive, send)
+        except Exception:  # Starlette has already sent its 500.
+            log.exception("%s %s from another node failed", request.method, request.path)
         finally:
-            del self._asks[ask.serial]
+            del self._requests[request.serial]
         head, *parts = outgoing
         body = b"".join(part.get("body", b"") for part in parts)
-        self.channel.send(messages.ForwardedResponse(ask.serial, head["status"], head["headers"], body))
+        self.channel.send(messages.ForwardedResponse(request.serial, head["status"], head["headers"], body))

@@ -1,110 +1,139 @@
-"""A standby's end of a node link: the coordinator that decides for it."""
+"""A follower's end of a node channel: the leader, which is the authority for this node's frontends."""
 
 import asyncio
 import itertools
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+from msgspec.structs import replace
 
 from coordinator.cache_events.service import follow_generator
 from coordinator.cluster.nodes import messages
 from coordinator.cluster.nodes.channel import NodeChannel
 from coordinator.cluster.nodes.election_order import Peer
-from coordinator.server.link import FrontendLink
+from coordinator.cluster.nodes.naming import ClusterNaming
+from coordinator.core.coordinator import Coordinator
+from coordinator.core.link import FrontendLink
+from ipc.child import ProcessState
+from ipc.link import ToCoordinator
+from ipc.wire import frame
 from ipc.workers import Topology
 
-if TYPE_CHECKING:
-    from coordinator.cluster.nodes.coordinator import NodeCoordinator
 
+class LeaderListener(Protocol):
+    def leader_reported(self, state: messages.ClusterState) -> None: ...
 
-class RelayedLink(FrontendLink):
-    """A frontend's link, passed on unread. It ends with the node link, and the frontend then declares afresh."""
-
-    def __init__(self, coordinator: "NodeCoordinator", leader: "LeaderConnection", number: int) -> None:
-        super().__init__(coordinator)
-        self._leader, self._number = leader, number
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        super().connection_made(transport)
-        self._leader.links[self._number] = self
-        self._leader.channel.send(messages.LinkOpened(self._number, self.pid or 0))
-
-    def data_received(self, data: bytes) -> None:
-        self._leader.channel.send(messages.LinkData(self._number, data))
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        del self._leader.links[self._number]
-        self._leader.channel.send(messages.LinkClosed(self._number))
-        super().connection_lost(exc)
+    def leader_lost(self, leader: "LeaderConnection") -> None: ...
 
 
 class LeaderConnection:
-    def __init__(self, coordinator: "NodeCoordinator", peer: Peer, channel: NodeChannel) -> None:
-        self.peer, self.channel = peer, channel
-        self.links: dict[int, RelayedLink] = {}
+    """An `Authority` that relays frontends' calls to the leader, and takes the leader's word on workers and load."""
+
+    def __init__(
+        self,
+        listener: LeaderListener,
+        coordinator: Coordinator,
+        naming: ClusterNaming,
+        peer: Peer,
+        channel: NodeChannel,
+    ) -> None:
+        self.peer = peer
+        self.channel = channel
         self.topology: Topology | None = None
-        self.drained: tuple[str, ...] = ()
+        self.status: dict[str, Any] = {}  # the leader's `/status`, as last fetched for our own
+        self._listener = listener
         self._coordinator = coordinator
+        self._naming = naming
         self._serials = itertools.count()
-        self._asks: dict[int, asyncio.Future[messages.ForwardedResponse]] = {}
+        self._links: dict[int, FrontendLink] = {}
+        self._link_numbers: dict[FrontendLink, int] = {}
+        self._requests: dict[int, asyncio.Future[messages.ForwardedResponse]] = {}
         self._feeds: dict[int, asyncio.Task[None]] = {}
+        self._drained: tuple[str, ...] = ()
         self._reported: messages.NodeState | None = None
 
     def start(self) -> None:
         self.channel.attach(self._on_message, self._on_close)
 
-    def new_link(self) -> FrontendLink:
-        return RelayedLink(self._coordinator, self, next(self._serials))
+    def link_opened(self, link: FrontendLink) -> None:
+        number = self._link_numbers[link] = next(self._serials)
+        self._links[number] = link
+        self.channel.send(messages.LinkOpened(number, link.frontend.pid if link.frontend else 0))
 
-    def report(self, report: messages.NodeState) -> None:
-        if report != self._reported:
-            self._reported = report
-            self.channel.send(report)
+    def calls_received(self, link: FrontendLink, calls: list[ToCoordinator]) -> None:
+        self.channel.send(messages.LinkData(self._link_numbers[link], frame(calls)))
 
-    async def ask(self, method: str, path: str, query: bytes = b"", body: bytes = b"") -> messages.ForwardedResponse:
-        """Raises `ConnectionError` when the link ends first, which a silent leader's soon does."""
-        if self.channel.closed:
-            raise ConnectionError(self.channel.closed)
+    def link_closed(self, link: FrontendLink) -> None:
+        number = self._link_numbers.pop(link)
+        del self._links[number]
+        self.channel.send(messages.LinkClosed(number))
+
+    def frontend_topology(self, own: Topology) -> Topology:
+        return replace(self._naming.inward_topology(self.topology), ready=own.ready) if self.topology else own
+
+    def drained(self, states: Mapping[str, ProcessState], now: float) -> tuple[str, ...]:
+        return tuple(name for name in self._drained if states.get(name) == "draining")
+
+    def worker_entries(self) -> list[dict[str, Any]]:
+        return self.status.get("workers") or self._coordinator.local_authority.worker_entries()
+
+    def queue_length(self) -> int:
+        return int(self.status.get("queued", 0))
+
+    def report(self, state: messages.NodeState) -> None:
+        if state != self._reported:
+            self._reported = state
+            self.channel.send(state)
+
+    async def forward(
+        self, method: str, path: str, query: bytes = b"", body: bytes = b""
+    ) -> messages.ForwardedResponse:
+        """Raises `ConnectionError` if the channel closes first. Heartbeats soon close that of a silent leader."""
+        if self.channel.close_reason:
+            raise ConnectionError(self.channel.close_reason)
         serial = next(self._serials)
-        answer = self._asks[serial] = asyncio.Future[messages.ForwardedResponse]()
+        response = self._requests[serial] = asyncio.Future[messages.ForwardedResponse]()
         self.channel.send(messages.ForwardedRequest(serial, method, path, query, body))
         try:
-            return await answer
+            return await response
         finally:
-            if self._asks.pop(serial, None):
+            if self._requests.pop(serial, None):
                 self.channel.send(messages.Cancel(serial))
 
     def _on_message(self, message: messages.Message) -> None:
         match message:
-            case messages.LinkData() if link := self.links.get(message.link):
+            case messages.LinkData() if link := self._links.get(message.link):
                 link.write(message.data)
-            case messages.LinkClosed() if link := self.links.get(message.link):
+            case messages.LinkClosed() if link := self._links.get(message.link):
                 link.close()
             case messages.TopologyUpdate():
                 self.topology = message.topology
-                self._coordinator.publish()  # At once: the next answers may name its workers.
+                self._coordinator.publish()  # At once, because the next answers may name the new workers.
             case messages.ClusterState():
-                self._coordinator.adopt(message)
+                self._listener.leader_reported(message)
             case messages.Drained():
-                self.drained = message.workers
+                self._drained = message.workers
                 self._coordinator.changed()
-            case messages.ForwardedResponse() if (answer := self._asks.pop(message.serial, None)) and not answer.done():
-                answer.set_result(message)
+            case messages.ForwardedResponse() if response := self._requests.pop(message.serial, None):
+                if not response.done():
+                    response.set_result(message)
             case messages.Subscribe():
-                self._feeds[message.serial] = asyncio.create_task(self._pass_on_cache_events(message))
+                self._feeds[message.serial] = asyncio.create_task(self._relay_cache_events(message))
             case messages.Cancel() if feed := self._feeds.pop(message.serial, None):
                 feed.cancel()
 
     def _on_close(self) -> None:
         for feed in self._feeds.values():
             feed.cancel()
-        for answer in self._asks.values():
-            if not answer.done():
-                answer.set_exception(ConnectionError(self.channel.closed))
-        self._coordinator.leader_lost(self)
+        for response in self._requests.values():
+            if not response.done():
+                response.set_exception(ConnectionError(self.channel.close_reason))
+        self._listener.leader_lost(self)
 
-    async def _pass_on_cache_events(self, wish: messages.Subscribe) -> None:
+    async def _relay_cache_events(self, subscription: messages.Subscribe) -> None:
         await follow_generator(
             self._coordinator.child.run_dir,
-            wish.name,
-            lambda events: self.channel.send(messages.KvEventBatch(wish.serial, events)),
-            lambda fault: self.channel.send(messages.KvEventBatch(wish.serial, fault=fault)),
+            subscription.name,
+            lambda events: self.channel.send(messages.KvEventBatch(subscription.serial, events)),
+            lambda fault: self.channel.send(messages.KvEventBatch(subscription.serial, fault=fault)),
         )

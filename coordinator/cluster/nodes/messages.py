@@ -1,4 +1,4 @@
-"""What coordinators say to each other. A frame is the list of one event-loop turn's messages."""
+"""What coordinators say to each other. A tag or field name in quotes is the one on the wire."""
 
 from msgspec import Struct, field
 
@@ -16,7 +16,7 @@ class _Message(Struct, tag=True):
 
 
 class NodeState(_Message, tag="Report"):
-    """What a node has to offer, with the engines' keys, which etcd never sees."""
+    """A node's frontends and workers. It holds the engines' keys, which etcd never sees."""
 
     node: int
     host: str
@@ -28,9 +28,9 @@ class NodeState(_Message, tag="Report"):
 
 
 class Hello(_Message):
-    """Opens a link. Answered by `Welcome` or `Rejected`."""
+    """Opens a channel. Answered by `Welcome` or `Rejected`."""
 
-    report: NodeState
+    state: NodeState = field(name="report")
     claim: Claim
     by_etcd: bool
     wire_version: int = WIRE_VERSION
@@ -58,7 +58,7 @@ class NodeHeartbeat(_Message, tag="Beat"):
 
 
 class StepDown(_Message, tag="Outvoted"):
-    """A follower's last word to a leader that has left the order, and may be unable to see that in etcd."""
+    """Tells a leader that it has left the election order, in case it cannot reach etcd to see that itself."""
 
     order: list[Peer] = field(name="line")
 
@@ -66,9 +66,9 @@ class StepDown(_Message, tag="Outvoted"):
 class ClusterState(_Message, tag="Overview"):
     """All that a standby needs in order to take over."""
 
-    reports: tuple[NodeState, ...]
+    nodes: tuple[NodeState, ...] = field(name="reports")
     linked: tuple[int, ...]
-    changes: Overrides
+    overrides: Overrides = field(name="changes")
 
 
 class TopologyUpdate(_Message, tag="Decided"):
@@ -98,7 +98,7 @@ class LinkClosed(_Message, tag="Closed"):
 
 
 class ForwardedRequest(_Message, tag="Ask"):
-    """An HTTP request for the coordinator that decides. The follower has checked its credentials."""
+    """An HTTP request for the leader. The follower has checked its credentials."""
 
     serial: int
     method: str
@@ -115,7 +115,7 @@ class ForwardedResponse(_Message, tag="Answer"):
 
 
 class Subscribe(_Message):
-    """To the cache events of one of the follower's generators."""
+    """Subscribes to the cache events of one of the follower's generators."""
 
     serial: int
     name: str

@@ -6,11 +6,12 @@ import msgspec
 from msgspec.structs import replace
 
 from coordinator.cluster.nodes.claims import node_name
+from coordinator.core.coordinator import WorkerNaming
 from ipc.addresses import Endpoint, host_port
 from ipc.child import ProcessTable
 from ipc.rundir import RunDir
 from ipc.settings.cluster import NodeSettings
-from ipc.workers import Topology, WorkerSpec
+from ipc.workers import PREFILL, Topology, WorkerSpec
 
 _THIS_MACHINE = re.compile(r"(?<=://)(0\.0\.0\.0|\[::\]|\*|127\.0\.0\.1|localhost)(?=:[0-9]+$)")
 
@@ -19,24 +20,26 @@ class _KvAddress(msgspec.Struct):
     port: int
 
 
-def local_name(worker_id: str) -> str:
-    return worker_id.rpartition("/")[2]
+class ClusterNaming(WorkerNaming):
+    """Prefixes ids with the node's name, and replaces addresses that mean "this machine"."""
 
-
-class ClusterNaming:
     def __init__(self, node: NodeSettings, run_dir: RunDir) -> None:
-        self._node, self._run_dir = node, run_dir
+        self._node = node
+        self._run_dir = run_dir
         self._prefix = f"{node_name(node.id)}/"
 
-    def process_table(self, process_table: ProcessTable) -> ProcessTable:
+    def local_name(self, worker_id: str) -> str:
+        return worker_id.rpartition("/")[2]
+
+    def qualify(self, table: ProcessTable) -> ProcessTable:
         return replace(
-            process_table,
-            workers=tuple(map(self._named, process_table.workers)),
-            worker_states={self._prefix + name: state for name, state in process_table.worker_states.items()},
+            table,
+            workers=tuple(map(self._named, table.workers)),
+            worker_states={self._prefix + name: state for name, state in table.worker_states.items()},
         )
 
     def outward(self, worker: WorkerSpec) -> WorkerSpec:
-        """On its own node a generator has no URL, so that frontends there use the proxy's Unix socket."""
+        """Gives a generator its proxy's URL. On its own node it has none, so that frontends use the Unix socket."""
         return worker if worker.url else replace(worker, url=self._node.proxy_url)
 
     def outward_topology(self, topology: Topology) -> Topology:
@@ -48,7 +51,7 @@ class ClusterNaming:
         return replace(topology, workers=tuple(workers))
 
     def _named(self, worker: WorkerSpec) -> WorkerSpec:
-        if worker.kind == "generator" and worker.role == "context":
+        if worker.kind == "generator" and worker.role == PREFILL:
             worker = replace(worker, kv_endpoint=self._kv_endpoint(worker.id))
         elif worker.kind == "http" and Endpoint.of(worker.url).host in ("0.0.0.0", "::"):
             events = worker.kv_events and replace(
@@ -66,5 +69,5 @@ class ClusterNaming:
         try:
             port = msgspec.json.decode((self._run_dir.path / f"{name}.kv-address").read_bytes(), type=_KvAddress).port
         except (OSError, ValueError):
-            return ""  # It is still starting.
+            return ""  # The generator is still starting.
         return host_port(self._node.address, port)

@@ -2,35 +2,32 @@
 
 import asyncio
 import ipaddress
-import logging
 import ssl
-from typing import TYPE_CHECKING
 
 from coordinator.cluster.nodes.channel import NodeChannel
 from coordinator.cluster.nodes.claims import ClaimError, acquire, holds
 from coordinator.cluster.nodes.messages import Hello, IdRequest, Message, Rejected, Welcome
+from coordinator.cluster.nodes.node import Node
+from ipc.settings.cluster import ClusterSettings
 from ipc.wire import WIRE_VERSION
-
-if TYPE_CHECKING:
-    from coordinator.cluster.nodes.coordinator import NodeCoordinator
 
 _HANDSHAKE_SECONDS = 3
 
-log = logging.getLogger(__name__)
-
 
 class PeerServer:
-    def __init__(self, coordinator: "NodeCoordinator") -> None:
-        self._coordinator, self._settings = coordinator, coordinator.settings.cluster
-        self._networks = [ipaddress.ip_network(network, strict=False) for network in self._settings.allow]
+    """Accepts followers, and gives out node ids in a cluster that has no etcd."""
+
+    def __init__(self, node: Node, settings: ClusterSettings) -> None:
+        self._node = node
+        self._by_etcd = bool(settings.etcd)
+        self._networks = [ipaddress.ip_network(network, strict=False) for network in settings.allow]
         self._greetings: set[asyncio.Task[None]] = set()
 
-    async def open(self, tls: ssl.SSLContext) -> asyncio.Server:
-        node = self._coordinator.node
+    async def listen(self, tls: ssl.SSLContext) -> asyncio.Server:
         return await asyncio.get_running_loop().create_server(
             lambda: NodeChannel(self._connected),
-            node.address,
-            node.link_port,
+            self._node.settings.address,
+            self._node.settings.link_port,
             ssl=tls,
             ssl_handshake_timeout=_HANDSHAKE_SECONDS,
             backlog=1024,
@@ -43,35 +40,34 @@ class PeerServer:
 
     async def _greet(self, channel: NodeChannel) -> None:
         try:
-            greeting = await channel.first()
+            greeting = await channel.first_message()
             answer = await self._authorize(greeting, channel.peer_address)
         except OSError:
-            channel.close()
+            channel.disconnect()
             return
         except ClaimError as error:
             answer = Rejected(str(error), permanent=True)
         channel.send(answer)
         if isinstance(answer, Welcome) and isinstance(greeting, Hello):
-            self._coordinator.follower_came(greeting.report, channel)
+            self._node.follower_joined(greeting.state, channel)
         else:
-            channel.close(politely=True)
+            channel.disconnect(flush=True)
 
-    async def _authorize(self, greeting: Message, peer: str) -> Welcome | Rejected:
-        coordinator, by_etcd = self._coordinator, bool(self._settings.etcd)
-        if self._networks and not (peer and any(ipaddress.ip_address(peer) in net for net in self._networks)):
-            return Rejected(f"{peer} is not in its `cluster.allow`", permanent=True)
-        if by_etcd != (isinstance(greeting, Hello) and greeting.by_etcd):
-            return Rejected(
-                "its cluster runs on etcd; join with --etcd" if by_etcd else "it uses no etcd", permanent=True
-            )
-        assert coordinator.claims
+    async def _authorize(self, greeting: Message, address: str) -> Welcome | Rejected:
+        if self._networks and not (address and any(ipaddress.ip_address(address) in net for net in self._networks)):
+            return Rejected(f"{address} is not in its `cluster.allow`", permanent=True)
+        if self._by_etcd != (isinstance(greeting, Hello) and greeting.by_etcd):
+            reason = "its cluster runs on etcd; join with --etcd" if self._by_etcd else "it uses no etcd"
+            return Rejected(reason, permanent=True)
+        claims = self._node.election.claims
+        assert claims
         if isinstance(greeting, IdRequest):
-            return Welcome(await acquire(coordinator.claims, greeting.claim, greeting.wanted))
+            return Welcome(await acquire(claims, greeting.claim, greeting.wanted))
         if not isinstance(greeting, Hello) or greeting.wire_version != WIRE_VERSION:
             return Rejected(f"it runs a release with another wire version, {WIRE_VERSION}", permanent=True)
-        node = greeting.report.node
-        if not by_etcd and not await holds(coordinator.claims, node, greeting.claim):
-            return Rejected(f"it has given id {node} to another node", permanent=True, id_taken=True)
-        if not coordinator.can_lead or node == coordinator.node.id:
+        caller = greeting.state.node
+        if not self._by_etcd and not await holds(claims, caller, greeting.claim):
+            return Rejected(f"it has given id {caller} to another node", permanent=True, id_taken=True)
+        if not self._node.can_lead or caller == self._node.id:
             return Rejected("it does not decide")
-        return Welcome(coordinator.node.id)
+        return Welcome(self._node.id)

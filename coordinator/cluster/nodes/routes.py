@@ -1,4 +1,4 @@
-"""The coordinator's routes on a node: `/nodes`, and a standby's way of passing calls to the one that decides."""
+"""The coordinator's routes on a node: `/nodes`, and the forwarding of a standby's calls to the leader."""
 
 import asyncio
 import contextlib
@@ -12,32 +12,35 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from coordinator.cluster.etcd.client import EtcdError
-from coordinator.cluster.nodes import status
 from coordinator.cluster.nodes.claims import Claim, ClaimError, Claims, node_name
-from coordinator.cluster.nodes.coordinator import NodeCoordinator
 from coordinator.cluster.nodes.leader_connection import LeaderConnection
-from coordinator.server.bodies import read_body
-from coordinator.server.replies import json_reply
+from coordinator.cluster.nodes.node import Node
+from coordinator.net.server import json_reply, read_body
 
-# What only the coordinator that decides knows or does. Health, metrics and processes are each node's own.
-_DECIDERS = re.compile(r"/(workers|nodes|explain|perf_metrics|select|first_token|finish|renew)(/|$)")
+# What only the leader knows or does. Health, metrics and processes are each node's own.
+_LEADER_PATHS = re.compile(r"/(workers|nodes|explain|perf_metrics|select|first_token|finish|renew)(/|$)")
 _STATUS_SECONDS = 1
 
 
 class ForwardToLeader:
-    def __init__(self, coordinator: NodeCoordinator, app: ASGIApp) -> None:
-        self._coordinator, self._app = coordinator, app
+    """ASGI middleware that has the leader answer what this node cannot."""
+
+    def __init__(self, node: Node, app: ASGIApp) -> None:
+        self._node = node
+        self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        coordinator, app, path = self._coordinator, self._app, scope["path"]
-        if (leader := coordinator.leader) and _DECIDERS.match(path):
+        app = self._app
+        leader = self._node.leader
+        path = scope["path"]
+        if leader and _LEADER_PATHS.match(path):
             app = await _forward(leader, Request(scope, receive))
         elif leader and path == "/status":
             with contextlib.suppress(OSError):
                 async with asyncio.timeout(_STATUS_SECONDS):
-                    if (answer := await leader.ask("GET", path)).status == 200:
-                        coordinator.leaders_status = msgspec.json.decode(answer.body)
-        elif path.startswith("/workers") and scope["method"] != "GET" and status.role(coordinator) == "acting":
+                    if (answer := await leader.forward("GET", path)).status == 200:
+                        leader.status = msgspec.json.decode(answer.body)
+        elif path.startswith("/workers") and scope["method"] != "GET" and self._node.role == "acting":
             app = json_reply({"error": "the leader cannot be reached, and would undo this change on its return"}, 503)
         await app(scope, receive, send)
 
@@ -47,7 +50,9 @@ async def _forward(leader: LeaderConnection, request: Request) -> Response:
         body = await read_body(request)
     except HTTPException as error:
         return json_reply({"error": error.detail}, error.status_code)
-    asking = asyncio.create_task(leader.ask(request.method, request.scope["path"], request.scope["query_string"], body))
+    asking = asyncio.create_task(
+        leader.forward(request.method, request.scope["path"], request.scope["query_string"], body)
+    )
     hanging_up = asyncio.ensure_future(request.receive())
     try:
         await asyncio.wait((asking, hanging_up), return_when=asyncio.FIRST_COMPLETED)
@@ -63,8 +68,10 @@ async def _forward(leader: LeaderConnection, request: Request) -> Response:
 
 
 class NodeRoutes:
-    def __init__(self, coordinator: NodeCoordinator) -> None:
-        self._coordinator = coordinator
+    """Lists the claimed node ids, and releases that of a retired node."""
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
 
     def routes(self) -> list[Route]:
         return [Route("/nodes", self._list), Route("/nodes/{id:int}", self._release, methods=["DELETE"])]
@@ -86,9 +93,9 @@ class NodeRoutes:
         return json_reply({"nodes": [entry | {"state": "released"}]})
 
     def _claims(self) -> Claims:
-        if self._coordinator.claims is None:
+        if self._node.election.claims is None:
             raise HTTPException(503, "the fleet that keeps the node ids cannot be reached")
-        return self._coordinator.claims
+        return self._node.election.claims
 
     async def _read(self) -> dict[int, Claim]:
         try:
@@ -97,10 +104,9 @@ class NodeRoutes:
             raise HTTPException(503, f"the node ids cannot be read: {error}") from None
 
     def _entry(self, node: int, claim: Claim) -> dict[str, object]:
-        coordinator = self._coordinator
-        state = "unlinked" if any(peer.node == node for peer in coordinator.election.order) else "away"
-        if node == coordinator.node.id:
-            state = status.role(coordinator)
-        elif node in coordinator.followers:
+        state = "unlinked" if any(peer.node == node for peer in self._node.election.order) else "away"
+        if node == self._node.id:
+            state = self._node.role
+        elif node in self._node.followers:
             state = "standby"
         return {"id": node, "name": node_name(node), "host": claim.host, "state": state}

@@ -1,50 +1,37 @@
 """What `/status` says about a node's place in its cluster."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from coordinator.cluster.nodes.claims import node_name
-from ipc.addresses import Endpoint
-
-if TYPE_CHECKING:
-    from coordinator.cluster.nodes.coordinator import NodeCoordinator
+from coordinator.cluster.nodes.node import Node
 
 
-def role(coordinator: "NodeCoordinator") -> str:
-    """An acting leader decides because it cannot reach the elected one."""
-    return "standby" if coordinator.leader else "acting" if coordinator.election.ahead else "leader"
-
-
-def status(coordinator: "NodeCoordinator") -> dict[str, Any]:
-    election, table, own = coordinator.election, coordinator.table, coordinator.node.id
-    deciding = coordinator.leader.peer.node if coordinator.leader else own
-    elected = election.ahead[0].node if election.ahead else own
-    hosts = {peer.node: "" for peer in election.order} | {node: r.host for node, r in table.reports.items()}
-    hosts[own] = election.claim.host
-    nodes = [
-        {"id": node, "name": node_name(node), "host": host, "linked": node == own or node in table.linked}
-        for node, host in sorted(hosts.items())
-    ]
-    does = f"follows {node_name(deciding)}" if coordinator.leader else "leads" if elected == own else "acts as leader"
-    linked = sum(bool(node["linked"]) for node in nodes)
-    summary = f"cluster {coordinator.settings.cluster.name}: {node_name(own)} {does}"
-    summary += f"; {linked} of {len(nodes)} nodes linked" + "; etcd is unavailable" * bool(election.problem)
+def cluster_status(node: Node) -> dict[str, Any]:
+    election = node.election
+    name = node.coordinator.settings.cluster.name
+    deciding = node.leader.peer.node if node.leader else node.id
+    elected = election.ahead[0].node if election.ahead else node.id
+    hosts = {peer.node: "" for peer in election.order}
+    hosts |= {number: state.host for number, state in node.table.nodes.items()}
+    hosts[node.id] = election.claim.host
+    linked = node.table.linked | {node.id}
+    activity = {"standby": f"follows {node_name(deciding)}", "leader": "leads", "acting": "acts as leader"}[node.role]
+    summary = f"cluster {name}: {node_name(node.id)} {activity}; {len(linked)} of {len(hosts)} nodes linked"
+    etcd = "connected" if election.membership else None
+    if election.problem:
+        etcd = "unavailable"
+        summary += "; etcd is unavailable"
     return {
-        "name": coordinator.settings.cluster.name,
-        "node": own,
-        "role": role(coordinator),
+        "name": name,
+        "node": node.id,
+        "role": node.role,
         "leader": elected,
         "deciding": deciding,
-        "etcd": None if election.membership is None else "unavailable" if election.problem else "connected",
+        "etcd": etcd,
         "degraded": bool(election.problem) or deciding != elected,
         "summary": summary,
-        "nodes": nodes,
+        "nodes": [
+            {"id": number, "name": node_name(number), "host": host, "linked": number in linked}
+            for number, host in sorted(hosts.items())
+        ],
     }
-
-
-def warnings(coordinator: "NodeCoordinator") -> list[str]:
-    found, ahead, leader = [], coordinator.election.ahead, coordinator.leader
-    if ahead and (failure := coordinator.dialer.failures.get(ahead[0])):
-        where = f"{node_name(ahead[0].node)} at {Endpoint.of(ahead[0].url).authority}"
-        deciding = node_name(leader.peer.node) if leader else "this node"
-        found.append(f"the leader, {where}, cannot be reached ({failure}); {deciding} decides meanwhile")
-    return found

@@ -4,65 +4,69 @@ from collections.abc import Collection, Iterable, Mapping
 
 from coordinator.cluster.discovery.result import DiscoveryResult
 from coordinator.cluster.nodes.messages import NodeState
+from coordinator.core.link import FrontendId
 from ipc.workers import WorkerSpec
 
 
 class NodeTable:
-    def __init__(self, own: int, reports: Iterable[NodeState] = ()) -> None:
+    """The last state that each other node reported."""
+
+    def __init__(self, own: int, nodes: Iterable[NodeState] = ()) -> None:
         self._own = own
-        self._absent_since: dict[int, float] = {}
-        self.reports: dict[int, NodeState] = {}
-        self.linked: set[int] = set()  # with the coordinator that decides for us
-        self.adopt(reports, ())
+        self._unlinked_since: dict[int, float] = {}
+        self.nodes: dict[int, NodeState] = {}
+        self.linked: set[int] = set()  # the nodes that have a channel to our leader, or to us if we lead
+        self.replace(nodes, ())
 
-    def adopt(self, reports: Iterable[NodeState], linked: Collection[int]) -> None:
-        self.reports = {report.node: report for report in reports if report.node != self._own}
-        self.linked = self.reports.keys() & linked
-        self._absent_since.clear()
+    def replace(self, nodes: Iterable[NodeState], linked: Collection[int]) -> None:
+        self.nodes = {state.node: state for state in nodes if state.node != self._own}
+        self.linked = self.nodes.keys() & linked
+        self._unlinked_since.clear()
 
-    def heard(self, report: NodeState) -> None:
-        self.reports[report.node] = report
-        self.linked.add(report.node)
-        self._absent_since.pop(report.node, None)
+    def update(self, state: NodeState) -> None:
+        self.nodes[state.node] = state
+        self.linked.add(state.node)
+        self._unlinked_since.pop(state.node, None)
 
-    def left(self, node: int) -> None:
+    def unlink(self, node: int) -> None:
+        """A node that said it was stopping is forgotten at once."""
         self.linked.discard(node)
-        if node in self.reports and self.reports[node].stopping:
-            del self.reports[node]
+        if node in self.nodes and self.nodes[node].stopping:
+            del self.nodes[node]
 
     def expire(self, candidates: Collection[int], grace_seconds: float, now: float) -> bool:
-        """Forgets the nodes that have left. Call it only while `candidates` is current. True when it forgot any."""
-        absent = self.reports.keys() - self.linked
-        self._absent_since = {node: self._absent_since.get(node, now) for node in absent}
-        gone = [
-            node
-            for node, since in self._absent_since.items()
-            if node not in candidates and now - since >= grace_seconds
-        ]
+        """Forgets the nodes that have long been unlinked and have left the election. True when it forgot any."""
+        unlinked = self.nodes.keys() - self.linked
+        self._unlinked_since = {node: self._unlinked_since.get(node, now) for node in unlinked}
+        overdue = {node for node, since in self._unlinked_since.items() if now - since >= grace_seconds}
+        gone = overdue.difference(candidates)
         for node in gone:
-            del self.reports[node], self._absent_since[node]
+            del self.nodes[node]
+            del self._unlinked_since[node]
         return bool(gone)
 
-    def models(self) -> set[str]:
-        """Those that the other nodes' generators run."""
-        workers = (worker for report in self.reports.values() for worker in report.workers)
+    def frontends(self, nodes: Iterable[int]) -> set[FrontendId]:
+        return {FrontendId(pid, node) for node in nodes for pid in self.nodes[node].frontends}
+
+    def generated_models(self) -> set[str]:
+        """The models that the other nodes' generators run."""
+        workers = (worker for state in self.nodes.values() for worker in state.workers)
         return {model for worker in workers if worker.kind == "generator" for model in worker.models}
 
-    def workers(
-        self, registered: Mapping[int, DiscoveryResult], own_upstreams: Iterable[WorkerSpec]
-    ) -> DiscoveryResult:
-        """A node's own report is fuller and fresher than what it `registered` in etcd."""
-        found = DiscoveryResult()
-        for node in sorted((self.reports.keys() | registered.keys()) - {self._own}):
-            part = self.reports.get(node) or registered[node]
-            found.workers += part.workers
-            found.states |= part.states
-            if node not in self.linked:  # Engines have probes. A generator has only its node's word.
-                doubtful = (w.id for w in part.workers if w.kind == "generator" and part.states[w.id] == "ready")
-                found.states |= dict.fromkeys(doubtful, "backoff" if node in self.reports else "starting")
-        # Nodes with one config file all list the same upstreams.
+    def workers(self, in_etcd: Mapping[int, DiscoveryResult], own_upstreams: Iterable[WorkerSpec]) -> DiscoveryResult:
+        """Prefers a node's reported state to its keys in etcd, which are older and lack its engines' secrets."""
+        result = DiscoveryResult()
+        for node in sorted((self.nodes.keys() | in_etcd.keys()) - {self._own}):
+            part = self.nodes.get(node) or in_etcd[node]
+            result.workers += part.workers
+            result.states |= part.states
+            if node not in self.linked:
+                # Probes tell whether an unlinked node's engines are up. Nothing tells that of its generators.
+                unknown = (w.id for w in part.workers if w.kind == "generator" and part.states[w.id] == "ready")
+                result.states |= dict.fromkeys(unknown, "backoff" if node in self.nodes else "starting")
+        # Add each upstream once: nodes that share a config file all list the same ones.
         listed = {worker.id for worker in own_upstreams}
-        for _, report in sorted(self.reports.items()):
-            found.workers += (worker for worker in report.upstreams if worker.id not in listed)
-            listed.update(worker.id for worker in report.upstreams)
-        return found
+        for _, state in sorted(self.nodes.items()):
+            result.workers += (worker for worker in state.upstreams if worker.id not in listed)
+            listed.update(worker.id for worker in state.upstreams)
+        return result

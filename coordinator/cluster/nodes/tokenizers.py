@@ -6,23 +6,31 @@ from ipc.child import NeedsTokenizers, ProcessTable
 
 
 class MissingTokenizers:
-    def __init__(self, loaded: Iterable[str], ask: Callable[[NeedsTokenizers], None]) -> None:
+    """Asks the supervisor for the tokenizers that are needed and not loaded."""
+
+    def __init__(self, loaded: Iterable[str], request: Callable[[NeedsTokenizers], None]) -> None:
         self.missing: tuple[str, ...] = ()
-        self._loaded = self._coming = frozenset(loaded)
-        self._ask = ask
-        self._outdated: set[int | None] = set()
+        self._loaded = frozenset(loaded)
+        self._configured = self._loaded
+        self._request = request
+        self._old_frontends: set[int] = set()
 
-    def configure(self, models: Iterable[str], process_table: ProcessTable) -> None:
-        """New settings reach us before they reach any frontend, so they count once today's frontends have gone."""
-        self._coming, self._outdated = frozenset(models), _accepting(process_table)
+    def configure(self, models: Iterable[str], table: ProcessTable) -> None:
+        """New settings reach us before any frontend, so `models` count as loaded once today's frontends drain."""
+        self._configured = frozenset(models)
+        self._old_frontends = _accepting_frontends(table)
 
-    def update(self, needed: set[str], process_table: ProcessTable) -> None:
-        if self._outdated.isdisjoint(_accepting(process_table)):
-            self._loaded = self._coming
-        if (missing := tuple(sorted(needed - self._loaded))) != self.missing:
-            self.missing = missing
-            self._ask(NeedsTokenizers(missing))
+    def update(self, needed: set[str], table: ProcessTable) -> bool:
+        """True when `missing` has changed."""
+        if self._old_frontends.isdisjoint(_accepting_frontends(table)):
+            self._loaded = self._configured
+        missing = tuple(sorted(needed - self._loaded))
+        if missing == self.missing:
+            return False
+        self.missing = missing
+        self._request(NeedsTokenizers(missing))
+        return True
 
 
-def _accepting(process_table: ProcessTable) -> set[int | None]:
-    return {p.pid for p in process_table.processes if p.role == "frontend" and p.pid and p.state != "draining"}
+def _accepting_frontends(table: ProcessTable) -> set[int]:
+    return {p.pid for p in table.processes if p.role == "frontend" and p.pid and p.state != "draining"}

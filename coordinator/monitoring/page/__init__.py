@@ -20,7 +20,8 @@ def _assemble() -> tuple[str, dict[str, str]]:
     def read(name: str) -> str:
         return (files(__name__) / name).read_text(encoding="utf-8")
 
-    style, script = read("style.css"), "\n".join(map(read, _SCRIPTS))
+    style = read("style.css")
+    script = "\n".join(map(read, _SCRIPTS))
     document = read("index.html").replace("<style></style>", f"<style>{style}</style>")
     policy = (
         f"default-src 'none'; script-src {_source(script)}; style-src {_source(style)}; connect-src 'self'; "

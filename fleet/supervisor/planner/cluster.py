@@ -33,8 +33,6 @@ def join_cluster(
     progress: Callable[[str], None],
 ) -> tuple[LoadedSettings, NodeSettings]:
     """Runs in the planner. `node_state` and `ports` gain what must stay the same through reloads."""
-    from fleet.supervisor.planner.node_id import claim_id  # One machine loads neither aiohttp nor cryptography.
-
     settings = loaded.settings
     section = loaded.tree.find("cluster")
     cluster = settings.cluster
@@ -47,7 +45,7 @@ def join_cluster(
     if not (cluster.secret or is_loopback(address)):
         raise section.error(f"this node's address, {address}, is beyond loopback, so the cluster needs a secret")
     if "id" not in node_state:
-        node_state["id"], node_state["token"] = claim_id(cluster, address, Path(node_file), section, progress)
+        node_state["id"], node_state["token"] = _claim_id(cluster, address, Path(node_file), section, progress)
         node_state["life"] = secrets.token_hex(8)
     link_port, proxy_port = (cluster.port, cluster.port + 1) if cluster.port else _pick_ports(settings, ports)
     # Derive the KV secret with a slow hash: KV peers use a fast one, which must not expose the cluster's secret.
@@ -92,6 +90,23 @@ def _pick_ports(settings: Settings, ports: dict[str, int]) -> tuple[int, int]:
     for name in ("/link", "/proxy"):
         ports[name] = ports.get(name) or next(free)
     return ports["/link"], ports["/proxy"]
+
+
+def _claim_id(
+    cluster: ClusterSettings, address: str, path: Path, section: ConfigNode, progress: Callable[[str], None]
+) -> tuple[int, str]:
+    """Raises `SettingsError`, or `StartError` while nobody answers."""
+    # Imported late, so that one machine loads neither aiohttp nor cryptography.
+    from coordinator.cluster.node_id import NodeIdError, claim_node_id
+
+    try:
+        return claim_node_id(cluster, address, path, progress)
+    except NodeIdError as error:
+        if not error.permanent:
+            raise StartError(str(error)) from None
+        raise section.find("etcd" if cluster.etcd else "coordinator_url").error(str(error)) from None
+    except OSError as error:
+        raise section.error(f"cannot keep this node's id in {path}: {error.strerror}") from None
 
 
 def _address(cluster: ClusterSettings, section: ConfigNode) -> str:

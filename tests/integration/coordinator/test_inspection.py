@@ -4,8 +4,9 @@ import asyncio
 
 import pytest
 
+from coordinator.workers.cards import MAX_MODELS, list_models
 from coordinator.workers.client import EngineClient, ProbeError, open_session
-from coordinator.workers.inspection import MAX_MODELS, describe, list_models
+from coordinator.workers.probes import describe
 from ipc.workers import EngineFacts, KvEventSource
 from tests.support.coordinator_process import upstream
 from tests.support.scripted_engine import Scripted, listing

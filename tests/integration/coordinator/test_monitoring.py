@@ -22,7 +22,6 @@ from fleet.cli.top import quantile, view
 from ipc import metrics
 from ipc.child import FleetState, ProcessTable, Restart
 from ipc.counters import Counters
-from ipc.rundir import RunDir
 from tests.support.coordinator_process import MODEL, Supervised, frontend, generator, roster
 from tests.support.fleet import wait_until
 from tests.support.paths import ROOT
@@ -94,7 +93,7 @@ def test_lanes_add_up_and_no_counter_falls_when_processes_are_replaced(coordinat
 
 def test_a_persistent_counter_counts_on_through_new_meters_and_wraps(tmp_path):
     def advance(*readings):
-        return PersistentCounter(RunDir(tmp_path), "state").advance(readings)
+        return PersistentCounter(tmp_path / "state.json").advance(readings)
 
     assert advance(Reading("cpu", "pid 1", 5), Reading("joules", "zone", 90, 100)) == {"cpu": 5, "joules": 0}
     assert advance(Reading("cpu", "pid 1", 4), Reading("joules", "zone", 20, 100)) == {"cpu": 5, "joules": 30}

@@ -68,7 +68,7 @@ def test_a_restarted_trtllm_worker_keeps_its_id_and_gets_a_new_generation():
     def workers(*names):
         values = [(n, json.dumps({"worker_id": n, "host": "gen0", "port": 8002, "role": 1}).encode()) for n in names]
         other = ("encoder", b'{"worker_id":"e","host":"e","port":1,"role":2}')
-        return trtllm.TrtllmWorkers([*values, other]).found(TEMPLATE, ClusterSettings()).workers
+        return trtllm.TrtllmWorkers([*values, other]).result(TEMPLATE, ClusterSettings()).workers
 
     (old,), (new,) = workers("first"), workers("first", "second")
     assert (old.id, old.role, old.dialect) == ("gen0:8002", "generation", "trtllm")
@@ -130,8 +130,8 @@ def report(node, **fields):
 
 def test_an_unlinked_node_keeps_its_engines_until_both_its_lease_and_our_patience_have_ended():
     table = NodeTable(0)
-    table.heard(report(1))
-    table.left(1)
+    table.update(report(1))
+    table.unlink(1)
     assert table.workers({}, ()).states == {"node-1/generator-0": "backoff", "node-1/engine": "ready"}
     assert not table.expire((), 10, now=100) and not table.expire((), 10, now=109)
     assert not table.expire({1}, 10, now=500)
@@ -142,8 +142,8 @@ def test_a_node_that_stops_is_forgotten_at_once_and_shared_upstreams_count_once(
     shared, own = WorkerSpec(id="shared"), WorkerSpec(id="own")
     table = NodeTable(0)
     for node in 1, 2, 3:
-        table.heard(report(node, upstreams=(shared, own), stopping=node == 3))
-    table.left(3)
+        table.update(report(node, upstreams=(shared, own), stopping=node == 3))
+    table.unlink(3)
     assert [worker.id for worker in table.workers({}, [own]).workers if "engine" not in worker.id] == [
         "node-1/generator-0",
         "node-2/generator-0",

@@ -157,7 +157,7 @@ def test_the_first_source_wins_an_id_or_an_address():
     registry = registry_of(upstream("127.0.0.1:1"))
     registry.replace("etcd", [upstream("localhost:1"), upstream("b:1", id="127.0.0.1:1"), upstream("c:1")])
     assert list(states(registry)) == ["127.0.0.1:1", "c:1"]
-    assert len(registry.conflicts) == 2 and "localhost:1 (etcd)" in registry.conflicts[0]
+    assert len(registry.warnings) == 2 and "localhost:1 (etcd)" in registry.warnings[0]
     assert list(registry.hosts) == ["http://127.0.0.1:1", "http://c:1"]
 
 

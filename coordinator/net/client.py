@@ -1,4 +1,4 @@
-"""What the clients of etcd and Kubernetes share: connections that notice a dead peer, and bounded reads."""
+"""Helpers for aiohttp clients: connections that notice a dead peer, bounded reads, and short error texts."""
 
 import asyncio
 import os
@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 
 import aiohttp
 
-from coordinator.keepalive import keep_alive
+from coordinator.net.keepalive import keep_alive
 
 MAX_REPLY_BYTES = 64 * 2**20
 # What a request can raise. aiohttp's time-outs are `OSError`s.
@@ -16,30 +16,31 @@ FAILURES = (aiohttp.ClientError, OSError, ValueError)
 
 
 def open_session(tls: ssl.SSLContext | bool = True) -> aiohttp.ClientSession:
-    connector = aiohttp.TCPConnector(ssl=tls, socket_factory=_watchful_socket)
+    connector = aiohttp.TCPConnector(ssl=tls, socket_factory=_keepalive_socket)
     return aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
 
 
-def _watchful_socket(address: aiohttp.AddrInfoType) -> socket.socket:
-    """A watch is silent for hours, and a machine that vanishes closes nothing."""
+def _keepalive_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    """Turns keep-alive on, because a watch can be silent for hours and a machine that vanishes closes nothing."""
     created = socket.socket(*address[:3])
     keep_alive(created, idle=5, interval=2, timeout=10)
     return created
 
 
 def load_identity(context: ssl.SSLContext, pem: bytes) -> None:
-    """A certificate and its key. The ssl module reads them from paths only, and a key must not touch a disk."""
+    """Loads a certificate and its key through a memory file: `ssl` reads only paths, and a key must stay off disk."""
     with open(os.memfd_create("identity"), "wb", buffering=0) as file:
         file.write(pem)
         context.load_cert_chain(f"/proc/self/fd/{file.fileno()}", password="")
 
 
-async def read_all(reply: aiohttp.ClientResponse) -> bytes:
+async def read_all(reply: aiohttp.ClientResponse, max_bytes: int = MAX_REPLY_BYTES) -> bytes:
+    """Raises `ValueError` for a longer reply."""
     body = bytearray()
     async for chunk in reply.content.iter_any():
         body += chunk
-        if len(body) > MAX_REPLY_BYTES:
-            raise ValueError(f"its reply is over {MAX_REPLY_BYTES >> 20} MiB")
+        if len(body) > max_bytes:
+            raise ValueError(f"its reply is over {max_bytes >> 20} MiB")
     return bytes(body)
 
 
@@ -48,6 +49,7 @@ async def read_lines(
     quiet_seconds: float | None = None,
     on_quiet: Callable[[], Awaitable[object]] | None = None,
 ) -> AsyncIterator[bytes]:
+    """Yields the lines of a streamed reply, and awaits `on_quiet` after each `quiet_seconds` with no data."""
     buffer = b""
     while True:
         try:

@@ -1,0 +1,1 @@
+"""The coordinator itself: it joins workers, routing and the frontends' links, and publishes what changes."""

@@ -1,0 +1,261 @@
+"""Wires the registry, the router and the links together, and tells frontends and the supervisor what changed."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Iterable, Mapping
+from typing import final
+
+import aiohttp
+
+from coordinator.cache_events.service import CacheEvents
+from coordinator.core.authority import Authority, LocalAuthority
+from coordinator.core.gate import AdmissionGate
+from coordinator.core.link import FrontendId, FrontendLink, open_link
+from coordinator.core.publisher import TopologyPublisher
+from coordinator.routing.router import Router
+from coordinator.workers import handover
+from coordinator.workers.overrides import OverrideStore
+from coordinator.workers.prober import Prober
+from coordinator.workers.readiness import Readiness, assess
+from coordinator.workers.registry import SUPERVISOR, Registry
+from ipc import metrics
+from ipc.child import Child, FleetState, ProcessState, ProcessTable
+from ipc.settings.coordinator import CoordinatorSettings
+from ipc.settings.routing import KeyLimits
+from ipc.workers import Topology, WorkerSpec
+
+TICK_SECONDS = 0.2
+
+log = logging.getLogger(__name__)
+
+
+class WorkerNaming:
+    """Translates between the supervisor's names for its workers and the fleet's. On one machine they are the same."""
+
+    def qualify(self, table: ProcessTable) -> ProcessTable:
+        return table
+
+    def local_name(self, worker_id: str) -> str:
+        return worker_id
+
+
+@final
+class Coordinator:
+    """One coordinator, with or without a cluster. Discovery and nodes attach to it before `start`."""
+
+    def __init__(
+        self,
+        child: Child[CoordinatorSettings],
+        process_table: ProcessTable,
+        session: aiohttp.ClientSession,
+        naming: WorkerNaming,
+    ) -> None:
+        self.child = child
+        self._naming = naming
+        self._loop = asyncio.get_running_loop()
+        self.process_table = naming.qualify(process_table)
+        self.state = FleetState(ready=False)
+        self.readiness = Readiness(False, "starting")
+        self.stale = False  # A change has not been published yet.
+        self.stopping = False
+        self.shut_down = False
+        self.fenced = ""  # why this node must not serve at all
+        self._logged_warnings: set[str] = set()
+
+        self.publisher = TopologyPublisher(child.run_dir)
+        self.router = Router(child.counters)
+        self.cache_events = CacheEvents(self.router, child.run_dir, self.changed, session)
+        self.registry = Registry(self.changed, self.topology)
+        self._prober = Prober(session, self.registry)
+        self.gate = AdmissionGate(self._has_limits)
+        self.local_authority = LocalAuthority(self.router, self.registry, self._prober, self.gate)
+        # Sources take precedence in the order of their first declarations.
+        self.registry.replace(SUPERVISOR, self.process_table.workers, self.process_table.worker_states)
+        self.registry.replace(handover.SOURCE, child.settings.upstreams)
+        self.overrides = OverrideStore(self.registry, child.run_dir)
+        self._upstreams = handover.StaticUpstreams(self.registry, self.declare_workers)
+
+        # What discovery and nodes replace or add to.
+        self.authority: Authority = self.local_authority
+        self.remote_frontends = 0
+        self.follows_cache_of: Callable[[WorkerSpec], bool] = lambda spec: True
+        self.readiness_checks: list[Callable[[], str]] = [self._not_ready_reason]  # Each returns "" or a reason.
+        self.warning_sources: list[Callable[[], Iterable[str]]] = []
+        self.on_configure: list[Callable[[], None]] = []
+        self.on_publish: list[Callable[[], None]] = []
+        self.on_shutdown: list[Callable[[], None]] = []
+
+        self.configure(child.settings)
+        self.gate.expect(self._serving_frontends(), time.monotonic())
+
+    @property
+    def topology(self) -> Topology:
+        return self.publisher.topology
+
+    def start(self) -> None:
+        self.publish()
+        self._timer = self._loop.call_later(TICK_SECONDS, self._tick)
+
+    def configure(self, settings: CoordinatorSettings) -> None:
+        now = time.monotonic()
+        self.router.configure(settings.policy, settings.routing, settings.limits, settings.key_limits, now)
+        self.settings = settings
+        self._prober.tokenized_models = frozenset(settings.tokenized_models)
+        self._upstreams.configure(settings.upstreams, now)
+        for callback in self.on_configure:
+            callback()
+
+    def set_process_table(self, table: ProcessTable) -> None:
+        self.process_table = self._naming.qualify(table)
+        self.declare_workers(SUPERVISOR, self.process_table.workers, self.process_table.worker_states)
+        self.gate.set_local_frontends(self._serving_frontends())
+
+    def declare_workers(
+        self, source: str, specs: Iterable[WorkerSpec], states: Mapping[str, ProcessState] | None = None
+    ) -> None:
+        """Replaces all the workers of a source, and forgets the operator's overrides of those that have left it."""
+        specs = tuple(specs)
+        self.overrides.forget({spec.id for spec in self.registry.declared(source)} - {spec.id for spec in specs})
+        self.registry.replace(source, specs, states)
+
+    def accept_link(self, transport: asyncio.Transport) -> FrontendLink:
+        link = open_link(self.authority, transport)
+        self.publisher.subscribe(link)
+        if self.shut_down:
+            link.close()
+        return link
+
+    def fence(self, reason: str) -> None:
+        """Takes all workers away from this node's frontends, for good."""
+        self.fenced = reason
+        self.changed()
+
+    def stop(self) -> None:
+        """The fleet is stopping. The coordinator reports that it is not ready, and serves on while frontends drain."""
+        self.stopping = True
+        self.publish()
+
+    def shutdown(self) -> None:
+        """Stops all output and all writes to files, because a successor may be deciding from here on."""
+        self.shut_down = True
+        self._timer.cancel()
+        self._prober.close()
+        self.cache_events.close()
+        self.publisher.close_links()
+        for callback in self.on_shutdown:
+            callback()
+
+    def changed(self) -> None:
+        """Publishes once for all the changes of this turn of the loop."""
+        if not self.stale:
+            self.stale = True
+            self._loop.call_soon(self._publish_if_stale)
+
+    def _publish_if_stale(self) -> None:
+        if self.stale:
+            self.publish()
+
+    def publish(self) -> None:
+        self.stale = False
+        if self.shut_down:
+            return
+        now = time.monotonic()
+        ejections = self.registry.ejections
+        workers = self.registry.refresh(now)
+        self.child.counters.add(metrics.EJECTIONS, amount=self.registry.ejections - ejections)
+        self._prober.sync_tasks()
+        self.readiness = assess(self.registry.records.values())
+        topology = Topology(
+            ready=not self.not_ready_reason(),
+            workers=workers,
+            model_cards=self.registry.model_cards(self.topology.model_cards, int(time.time())),
+            token_blocks=self.cache_events.token_blocks(),
+            frontends=max(1, self._ready_frontends() + self.remote_frontends),
+            aliases=handover.live_aliases(self.settings.aliases, self.topology.aliases, workers),
+        )
+        self.publisher.publish(Topology() if self.fenced else self.authority.frontend_topology(topology))
+        for callback in self.on_publish:
+            callback()
+        # The router hears last. It may admit queued requests to a new worker, which frontends must know by then.
+        self.router.set_workers(workers, now)
+        followed = [worker for worker in workers if self.follows_cache_of(worker.spec)]
+        self.cache_events.set_workers(followed, self.settings.tokenized_models)
+        self._log_new_warnings()
+        self._report_state(now)
+
+    def not_ready_reason(self) -> str:
+        """What keeps a frontend from serving; empty when nothing does."""
+        return self.fenced or next(filter(None, (check() for check in self.readiness_checks)), "")
+
+    def warnings(self) -> list[str]:
+        return [*self._worker_warnings(), *self.router.warnings(), *self.cache_events.warnings()]
+
+    def _not_ready_reason(self) -> str:
+        if self.stopping or self.process_table.stopping:
+            return "stopping"
+        if not self.readiness.ready:
+            return self.readiness.summary
+        # Wait for every engine's first probe, or the first requests would all go to the engine that answered first.
+        unprobed = any(host.running and not host.probed for host in self.registry.hosts.values())
+        if unprobed and not self.topology.ready and self.gate.in_grace_period:
+            return "waiting for the engines' first answers"
+        proxies = [process.state for process in self.process_table.processes if process.role == "proxy"]
+        needs_proxy = not any(record.host and record.up for record in self.registry.records.values())
+        if proxies and "ready" not in proxies and needs_proxy:
+            return "the proxy is not ready"
+        return ""
+
+    def _report_state(self, now: float) -> None:
+        reason = self.not_ready_reason()
+        if not reason and not self._ready_frontends():
+            reason = "no frontend is ready"
+        drained = self.authority.drained(self.process_table.worker_states, now)
+        state = FleetState(
+            ready=not reason,
+            summary=reason or self.readiness.summary,
+            drained=tuple(map(self._naming.local_name, drained)),
+        )
+        if state != self.state:
+            self.state = state
+            self.child.send(state)
+
+    def _worker_warnings(self) -> list[str]:
+        attached = [warning for source in self.warning_sources for warning in source()]
+        return [*attached, *self.readiness.problems, *self.registry.warnings]
+
+    def _log_new_warnings(self) -> None:
+        # A cause in brackets may change from try to try, so the text before it identifies a warning.
+        warnings = {warning.partition(" (")[0]: warning for warning in self._worker_warnings()}
+        for key, warning in warnings.items():
+            if key not in self._logged_warnings:
+                log.warning("%s", warning)
+        self._logged_warnings = set(warnings)
+
+    def _ready_frontends(self) -> int:
+        return sum(process.role == "frontend" and process.state == "ready" for process in self.process_table.processes)
+
+    def _serving_frontends(self) -> set[FrontendId]:
+        frontends = (process for process in self.process_table.processes if process.role == "frontend")
+        return {FrontendId(one.pid) for one in frontends if one.pid and one.state in ("ready", "draining")}
+
+    def _has_limits(self) -> bool:
+        limits = self.settings.limits
+        return (
+            bool(limits.max_in_flight or limits.max_in_flight_per_worker)
+            or any(key != KeyLimits() for key in self.settings.key_limits.values())
+            or any(worker.spec.max_in_flight for worker in self.topology.workers)
+        )
+
+    def _tick(self) -> None:
+        self._timer = self._loop.call_later(TICK_SECONDS, self._tick)
+        now = time.monotonic()
+        self.local_authority.report_successes(now)
+        self.router.tick(now)
+        self.registry.tick(now)
+        self._upstreams.tick(now)
+        if self.gate.expire(now):
+            self.changed()
+        # Report drains only when nothing is unpublished: until then the router may still choose a draining worker.
+        if "draining" in self.process_table.worker_states.values() and not self.stale:
+            self._report_state(now)

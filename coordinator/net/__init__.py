@@ -1,0 +1,1 @@
+"""HTTP and socket helpers that the rest of the coordinator shares."""

@@ -1,0 +1,42 @@
+"""SGLang."""
+
+from typing import Any
+
+from coordinator.workers.probes.base import MAX_RANKS, EngineProbe, Inspection, as_count, as_text
+from coordinator.workers.upstream_host import EngineDescription
+from ipc.workers import EngineFacts, KvEventSource
+
+
+class SglangProbe(EngineProbe):
+    name = "sglang"
+    server_info_keys = frozenset({"disaggregation_mode", "dp_size", "internal_states"})
+    owned_by = "sglang"
+
+    async def describe(self, inspection: Inspection) -> EngineDescription:
+        info = await inspection.server_info()
+        ranks = min((as_count(info.get("dp_size")) or 1) * (as_count(info.get("attn_dp_size")) or 1), MAX_RANKS)
+        reported_port = as_count(info.get("disaggregation_bootstrap_port"))
+        facts = EngineFacts(
+            name=self.name,
+            version=as_text(info.get("version")),
+            dp_size=ranks,
+            bootstrap_port=inspection.spec.bootstrap_port or reported_port or None,
+        )
+        return EngineDescription(facts=facts, event_sources=_event_sources(inspection, info.get("kv_events"), ranks))
+
+
+def _event_sources(inspection: Inspection, events: Any, ranks: int) -> dict[int, KvEventSource]:
+    """Each rank publishes on the base port plus its rank."""
+    if not isinstance(events, dict) or not (base_port := as_count(events.get("endpoint_port_base"))):
+        return {}
+    host = as_text(events.get("endpoint_host")) or "*"
+    replay_port = as_count(events.get("replay_endpoint_port_base"))
+    return {
+        rank: KvEventSource(
+            endpoint=inspection.tcp_endpoint(host, base_port + rank),
+            replay_endpoint=inspection.tcp_endpoint(host, replay_port + rank) if replay_port else "",
+            topic=as_text(events.get("topic")),
+            block_size=as_count(events.get("block_size")),
+        )
+        for rank in range(ranks)
+    }

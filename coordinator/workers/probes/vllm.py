@@ -1,0 +1,83 @@
+"""vLLM."""
+
+import re
+from typing import Any
+from urllib.parse import urlsplit
+
+from coordinator.workers.client import ProbeError
+from coordinator.workers.probes.base import INSPECTION_TIMEOUT, MAX_RANKS, EngineProbe, Inspection, as_text
+from coordinator.workers.upstream_host import EngineDescription
+from ipc.addresses import host_port
+from ipc.workers import PREFILL, EngineFacts, KvEventSource
+
+_MOONCAKE_PORT = 8998
+
+
+class VllmProbe(EngineProbe):
+    name = "vllm"
+    owned_by = "vllm"
+
+    async def recognizes(self, inspection: Inspection) -> bool:
+        if "vllm_config" in await inspection.server_info():
+            return True
+        # Many servers have `/version`. But of the engines that disaggregate, the others have been ruled out by now.
+        return inspection.spec.role != "any" and "version" in await inspection.ask("/version")
+
+    async def describe(self, inspection: Inspection) -> EngineDescription:
+        spec = inspection.spec
+        bootstrap_port = spec.bootstrap_port
+        engine_ids = {}
+        if spec.kv_connector == "mooncake" and spec.role == PREFILL:
+            bootstrap_port = bootstrap_port or _MOONCAKE_PORT
+            engine_ids = await _mooncake_engine_ids(inspection, bootstrap_port)
+        publishers = {}
+        if inspection.with_events or spec.dp_aware:
+            publishers = _by_rank(await inspection.ask("/kv_event_sources"))
+        sources = {
+            rank: KvEventSource(
+                endpoint=endpoint,
+                replay_endpoint=_dialable(inspection, entry.get("replay_endpoint")),
+                topic=as_text(entry.get("topic")),
+            )
+            for rank, entry in publishers.items()
+            if (endpoint := _dialable(inspection, entry.get("endpoint")))
+        }
+        facts = EngineFacts(
+            name=self.name,
+            version=as_text((await inspection.ask("/version")).get("version")),
+            dp_size=min(len(publishers) or await _count_ranks(inspection), MAX_RANKS) if spec.dp_aware else 1,
+            bootstrap_port=bootstrap_port,
+        )
+        return EngineDescription(facts=facts, engine_ids=engine_ids, event_sources=sources)
+
+
+async def _mooncake_engine_ids(inspection: Inspection, port: int) -> dict[int, str]:
+    origin = f"http://{host_port(inspection.host, port)}"
+    ranks = _by_rank(await inspection.client.get_map("/query", INSPECTION_TIMEOUT, origin))
+    engine_ids = {rank: found for rank, entry in ranks.items() if (found := as_text(entry.get("engine_id")))}
+    if not engine_ids:
+        raise ProbeError(f"Mooncake's {origin}/query names no engine id; check `bootstrap_port`")
+    return engine_ids
+
+
+async def _count_ranks(inspection: Inspection) -> int:
+    """Counts the `engine` labels of its metrics, since no other route always tells how many ranks it has."""
+    status, body = await inspection.client.get("/metrics", INSPECTION_TIMEOUT)
+    if status >= 500 and status != 501:
+        raise ProbeError(f"GET /metrics answered {status}")
+    return len(set(re.findall(rb'(?m)^vllm:num_requests_running\{[^\n]*?\bengine="(\d+)"', body))) or 1
+
+
+def _dialable(inspection: Inspection, endpoint: object) -> str:
+    """Empty for an endpoint that is not TCP."""
+    try:
+        parts = urlsplit(as_text(endpoint))
+        port = parts.port
+    except ValueError:
+        return ""
+    return inspection.tcp_endpoint(parts.hostname or "*", port) if parts.scheme == "tcp" and port else ""
+
+
+def _by_rank(answer: dict[str, Any]) -> dict[int, dict[str, Any]]:
+    ranked = ((key, entry) for key, entry in answer.items() if re.fullmatch(r"[0-9]{1,6}", key))
+    return {int(key): entry for key, entry in ranked if isinstance(entry, dict)}
