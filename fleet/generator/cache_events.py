@@ -24,8 +24,8 @@ class CacheEventPublisher:
         self._events.bind(run_dir.zmq_endpoint(f"{name}.events"))
         self._replay.bind(run_dir.zmq_endpoint(f"{name}.replay"))
         self._next = 0
-        self._kept: deque[tuple[bytes, bytes]] = deque()
-        self._kept_bytes = 0
+        self._history: deque[tuple[bytes, bytes]] = deque()
+        self._history_bytes = 0
         self.publish([AllBlocksCleared()])
 
     def fileno(self) -> int:
@@ -36,15 +36,15 @@ class CacheEventPublisher:
         number, payload = self._next.to_bytes(8, "big"), msgspec.msgpack.encode((time.time(), events, 0))
         self._next += 1
         self._events.send_multipart([b"", number, payload])
-        self._kept.append((number, payload))
-        self._kept_bytes += len(payload)
-        while len(self._kept) > _REPLAY_BATCHES or self._kept_bytes > _REPLAY_BYTES:
-            self._kept_bytes -= len(self._kept.popleft()[1])
+        self._history.append((number, payload))
+        self._history_bytes += len(payload)
+        while len(self._history) > _REPLAY_BATCHES or self._history_bytes > _REPLAY_BYTES:
+            self._history_bytes -= len(self._history.popleft()[1])
 
     def answer_replays(self) -> None:
         while readable(self._replay):
             peer, *_, start = self._replay.recv_multipart()
-            for number, payload in self._kept:
+            for number, payload in self._history:
                 if number >= start:
                     self._replay.send_multipart([peer, b"", b"", number, payload])
             self._replay.send_multipart([peer, *_END_OF_REPLAY])

@@ -6,15 +6,15 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from fleet.generator.mailbox import Mailbox
+from fleet.generator.call_queue import CallQueue
 
 T = TypeVar("T")
 
 
 class EngineThread:
-    def __init__(self, mailbox: Mailbox) -> None:
+    def __init__(self, main_loop: CallQueue) -> None:
         self.busy_since: float | None = None
-        self._mailbox = mailbox
+        self._main_loop = main_loop
         self._jobs: SimpleQueue[tuple[Callable[[], Any], Callable[[Any], None]]] = SimpleQueue()
         self._thread = threading.Thread(target=self._work, name="engine", daemon=True)
         self._thread.start()
@@ -32,9 +32,9 @@ class EngineThread:
         while True:
             job, then = self._jobs.get()
             try:
-                self._mailbox.post(self._finish, then, job())
+                self._main_loop.post(self._finish, then, job())
             except BaseException as error:
-                self._mailbox.post(_raise, error)
+                self._main_loop.post(_raise, error)
 
     def _finish(self, then: Callable[[T], None], result: T) -> None:
         self.busy_since = None

@@ -11,7 +11,7 @@ from typing import Any
 
 from fleet.generator.errors import ModelError
 
-Report = Callable[[str], None]
+ProgressCallback = Callable[[str], None]
 
 TOKENIZER = "tokenizer.json"
 CONFIG = "config.json"
@@ -32,7 +32,7 @@ _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _REPORT_SECONDS = 1.0
 
 
-def fetch_model(model: str, *, weights: bool | None, progress: Report = lambda text: None) -> Path:
+def fetch_model(model: str, *, weights: bool | None, progress: ProgressCallback = lambda text: None) -> Path:
     """Blocks while it downloads, and may call `progress` from another thread. A cached model needs no network.
 
     With `weights=None` they are fetched if the model has any.
@@ -126,20 +126,20 @@ def _missing(folder: Path, weights: bool | None) -> list[str]:
 
 def _require(folder: Path, weights: bool | None, name: str) -> None:
     if missing := _missing(folder, weights):
-        raise ModelError(_lacks(name, missing))
+        raise ModelError(_missing_files_message(name, missing))
 
 
-def _lacks(name: str, missing: Iterable[str]) -> str:
+def _missing_files_message(name: str, missing: Iterable[str]) -> str:
     return f"{name} has no {', '.join(missing)}: Fleet reads Hugging Face models with {TOKENIZER} and safetensors"
 
 
-def _download(model: str, weights: bool | None, progress: Report) -> Path:
+def _download(model: str, weights: bool | None, progress: ProgressCallback) -> Path:
     from huggingface_hub import HfApi, hf_hub_download
 
     progress(f"looking up {model}")
     listed = {file.rfilename for file in HfApi().model_info(model, timeout=20).siblings or ()}
     if TOKENIZER not in listed:
-        raise ModelError(_lacks(f"the model {model}", [TOKENIZER]))
+        raise ModelError(_missing_files_message(f"the model {model}", [TOKENIZER]))
 
     def download(name: str, revision: str | None) -> Path:
         bar = _progress_bar(f"downloading {model}: {name}", progress)
@@ -158,7 +158,7 @@ def _download(model: str, weights: bool | None, progress: Report) -> Path:
     return folder
 
 
-def _progress_bar(title: str, progress: Report) -> Any:
+def _progress_bar(title: str, progress: ProgressCallback) -> Any:
     from tqdm import tqdm  # type: ignore[import-untyped]
 
     class Bar(tqdm):  # type: ignore[misc]

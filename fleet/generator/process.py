@@ -10,11 +10,11 @@ import time
 import traceback
 from typing import NoReturn
 
+from fleet.generator.call_queue import CallQueue
+from fleet.generator.core import EngineBroken, GeneratorCore
 from fleet.generator.engine import Engine, ModelError
 from fleet.generator.engine_thread import EngineThread
 from fleet.generator.loading import load_engine
-from fleet.generator.mailbox import Mailbox
-from fleet.generator.worker import EngineBroken, Worker
 from ipc.child import EXIT_CANNOT_BOOT, HEARTBEAT_SECONDS, CannotBoot, Child, Drain, Leaving, Progress, Ready
 from ipc.settings.generator import GeneratorSettings
 
@@ -35,15 +35,15 @@ def _exit(code: int) -> NoReturn:
 class _Process:
     def __init__(self, child: Child[GeneratorSettings]) -> None:
         self._child = child
-        self._mailbox = Mailbox()
-        self._thread = EngineThread(self._mailbox)
-        self._drain_ends: float | None = None
+        self._main_loop = CallQueue()
+        self._thread = EngineThread(self._main_loop)
+        self._drain_deadline: float | None = None
         for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda *_: self._mailbox.post(self._leave))
+            signal.signal(number, lambda *_: self._main_loop.post(self._leave))
 
     def run(self) -> NoReturn:
         try:
-            worker = Worker(self._child, self._load(), self._thread, self._mailbox)
+            core = GeneratorCore(self._child, self._load(), self._thread, self._main_loop)
         except ModelError as error:
             self._cannot_boot(str(error))
         except Exception as error:
@@ -52,7 +52,7 @@ class _Process:
             self._cannot_boot(f"the {self._child.settings.engine} engine failed: {type(error).__name__}: {cause}")
         gc.freeze()
         try:
-            self._serve(worker)
+            self._serve(core)
         except EngineBroken as error:
             log.error("%s", error)
         except BaseException:
@@ -67,40 +67,40 @@ class _Process:
 
     def _load(self) -> Engine:
         def report(text: str) -> None:
-            self._mailbox.post(self._child.send, Progress(text))
+            self._main_loop.post(self._child.send, Progress(text))
 
         loaded: list[Engine] = []
         self._thread.start(lambda: load_engine(self._child.settings, report), loaded.append)
         while not loaded:
-            select.select([self._child.fileno(), self._mailbox.fileno()], [], [], HEARTBEAT_SECONDS)
-            self._attend()
-            if self._drain_ends is not None:
+            select.select([self._child.fileno(), self._main_loop.fileno()], [], [], HEARTBEAT_SECONDS)
+            self._handle_control()
+            if self._drain_deadline is not None:
                 _exit(0)
         return loaded[0]
 
-    def _serve(self, worker: Worker) -> None:
+    def _serve(self, core: GeneratorCore) -> None:
         ready = False
         while True:
-            self._attend()
-            worker.turn(accepting=self._drain_ends is None)
-            if worker.connected and not ready:
+            self._handle_control()
+            core.run_once(accepting=self._drain_deadline is None)
+            if core.connected and not ready:
                 ready = True
                 self._child.send(Ready())
             now = time.monotonic()
             self._check_progress(now)
             timeout = HEARTBEAT_SECONDS
-            if self._drain_ends is not None:
-                if worker.idle or now >= self._drain_ends:
-                    return worker.close()
-                timeout = min(timeout, self._drain_ends - now)
-            worker.wait(timeout, self._child.fileno(), self._mailbox.fileno())
+            if self._drain_deadline is not None:
+                if core.idle or now >= self._drain_deadline:
+                    return core.close()
+                timeout = min(timeout, self._drain_deadline - now)
+            core.wait(timeout, self._child.fileno(), self._main_loop.fileno())
 
-    def _attend(self) -> None:
+    def _handle_control(self) -> None:
         self._child.beat()
         for message in self._child.receive():
             if isinstance(message, Drain):
                 self._drain(message.timeout)
-        self._mailbox.run()
+        self._main_loop.run()
 
     def _leave(self) -> None:
         self._child.send(Leaving())
@@ -108,7 +108,7 @@ class _Process:
 
     def _drain(self, timeout: float) -> None:
         ends = time.monotonic() + timeout
-        self._drain_ends = min(ends, self._drain_ends or ends)
+        self._drain_deadline = min(ends, self._drain_deadline or ends)
 
     def _check_progress(self, now: float) -> None:
         """The main loop beats during a step, so it has to be the one that notices a step that never ends."""

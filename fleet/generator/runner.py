@@ -6,50 +6,50 @@ from contextlib import contextmanager
 
 from fleet.generator.engine import Engine, KvBytes, Page, Prediction
 from fleet.generator.scheduling.sequence import Sequence
-from fleet.generator.scheduling.step import Outcome, Step
+from fleet.generator.scheduling.step import Step, StepResult
 
 _PAGE_WAIT_SECONDS = 30
 log = logging.getLogger(__name__)
 
 
-def run_step(engine: Engine, step: Step) -> Outcome:
-    outcome = Outcome()
-    failed = outcome.failed
+def run_step(engine: Engine, step: Step) -> StepResult:
+    result = StepResult()
+    failed = result.failed
     for sequence in step.close:
-        with _failing(outcome, sequence):
+        with _fail_on_error(result, sequence):
             engine.close(sequence.number)
     for sequence in step.open:
-        with _failing(outcome, sequence):
+        with _fail_on_error(result, sequence):
             engine.open(sequence.number)
     for sequence, pages in step.load:
         if sequence not in failed:
-            with _failing(outcome, sequence):
+            with _fail_on_error(result, sequence):
                 engine.load_kv(sequence.number, [_read(page) for page in pages])
     if batch := [sequence for sequence in step.decode if sequence not in failed] if failed else step.decode:
-        with _failing(outcome, *batch):
+        with _fail_on_error(result, *batch):
             last_tokens = [sequence.tokens[-1] for sequence in batch]
-            _sample(batch, engine.decode([sequence.number for sequence in batch], last_tokens), outcome)
+            _sample(batch, engine.decode([sequence.number for sequence in batch], last_tokens), result)
     for sequence, tokens, sample in step.prefill:
         if sequence not in failed:
-            with _failing(outcome, sequence):
+            with _fail_on_error(result, sequence):
                 prediction = engine.prefill(sequence.number, tokens)
                 if sample:
-                    _sample([sequence], prediction, outcome)
+                    _sample([sequence], prediction, result)
     for save in step.save:
         if save.sequence not in failed:
-            with _failing(outcome, save.sequence):
-                outcome.saved.append((save, engine.save_kv(save.sequence.number, save.start, save.end)))
-    return outcome
+            with _fail_on_error(result, save.sequence):
+                result.saved.append((save, engine.save_kv(save.sequence.number, save.start, save.end)))
+    return result
 
 
 @contextmanager
-def _failing(outcome: Outcome, *sequences: Sequence) -> Iterator[None]:
+def _fail_on_error(result: StepResult, *sequences: Sequence) -> Iterator[None]:
     try:
         yield
     except Exception as error:
         log.exception("the engine failed on %d sequence(s)", len(sequences))
         # The error's text is for the log only: in a batch it could quote another client's tokens.
-        outcome.failed.update(dict.fromkeys(sequences, f"The engine failed with {type(error).__name__}."))
+        result.failed.update(dict.fromkeys(sequences, f"The engine failed with {type(error).__name__}."))
 
 
 def _read(page: Page) -> KvBytes:
@@ -59,11 +59,11 @@ def _read(page: Page) -> KvBytes:
     return data
 
 
-def _sample(batch: list[Sequence], prediction: Prediction, outcome: Outcome) -> None:
+def _sample(batch: list[Sequence], prediction: Prediction, result: StepResult) -> None:
     if prediction.ndim == 1:
         tokens = zip(batch, prediction.tolist(), strict=True)
-        outcome.sampled += [(sequence, sequence.sampler.certain(token)) for sequence, token in tokens]
+        result.sampled += [(sequence, sequence.sampler.forced(token)) for sequence, token in tokens]
         return
     for sequence, logits in zip(batch, prediction, strict=True):
-        with _failing(outcome, sequence):
-            outcome.sampled.append((sequence, sequence.sampler.sample(logits)))
+        with _fail_on_error(result, sequence):
+            result.sampled.append((sequence, sequence.sampler.sample(logits)))

@@ -38,7 +38,7 @@ class Sampler:
             self._seen.add(token)
         return token, logprobs
 
-    def certain(self, token: int) -> Sampled:
+    def forced(self, token: int) -> Sampled:
         """For an engine that puts all the probability on one token, which no parameter can then change."""
         wanted = self._sampling.logprobs
         if wanted is None:
@@ -70,7 +70,7 @@ class Sampler:
         groups = -(-len(scores) // _GROUP)
         padded = np.zeros(groups * _GROUP, np.float32)
         weights = np.exp((scores - scores.max()) / np.float32(self._sampling.temperature), out=padded[: len(scores)])
-        if floor := self._least_weight(weights):
+        if floor := self._min_weight(weights):
             weights[weights < floor] = 0
         # The raw stream of a bit generator is the part that numpy keeps the same between releases.
         bits = np.random.Philox(key=self._sampling.seed % 2**64, counter=self._position << 64).random_raw(
@@ -81,7 +81,7 @@ class Sampler:
         group = int((table.sum(axis=1) / clocks[:groups]).argmax())
         return group * _GROUP + int((table[group] / clocks[groups:]).argmax())
 
-    def _least_weight(self, weights: Logits) -> float:
+    def _min_weight(self, weights: Logits) -> float:
         """Applies top-k, top-p and min-p, in that order. The likeliest token weighs 1."""
         sampling, floor = self._sampling, 0.0
         if 0 < sampling.top_k < len(weights):

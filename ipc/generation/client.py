@@ -10,15 +10,15 @@ from typing import Protocol
 import msgspec
 import zmq
 
-from ipc.generation.connection import Connection, ConnectionLost, Context, Socket, readable
-from ipc.generation.control import MAX_MESSAGE_BYTES, Directory, Gone, Hello, Welcome
+from ipc.generation.connection import ConnectionLost, Context, ProxyConnection, Socket, readable
+from ipc.generation.control import MAX_MESSAGE_BYTES, Directory, Gone, Register, Registered
 from ipc.generation.messages import WINDOW, Cancel, Credit, Delta, Submit, ToGenerator
 from ipc.wire import WIRE_VERSION
 
 # After a proxy's restart, a generator in the middle of a long step joins later than we do.
 REJOIN_SECONDS = 3.0
 _REFUSED_PAUSE_SECONDS = 0.25
-_MESSAGES_PER_TURN = 16
+_MESSAGES_PER_POLL = 16
 _decode = msgspec.msgpack.Decoder(list[Delta]).decode
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ class Loss(Enum):
     LISTENER_FAILED = "its output could not be handled"
 
 
-class Listener(Protocol):
+class StreamListener(Protocol):
     """Gets deltas until one has an `end`, or until `on_loss`. Nothing comes after `Stream.cancel`."""
 
     def on_delta(self, delta: Delta) -> None: ...
@@ -40,14 +40,14 @@ class Listener(Protocol):
 
 
 class Stream:
-    __slots__ = ("_end", "number", "listener", "address", "owed", "paused")
+    __slots__ = ("_client", "number", "listener", "address", "used_credit", "paused")
 
-    def __init__(self, end: "GeneratorClient", number: int, listener: Listener) -> None:
-        self._end = end
+    def __init__(self, client: "GeneratorClient", number: int, listener: StreamListener) -> None:
+        self._client = client
         self.number = number
         self.listener = listener
         self.address = b""  # its generator's, once it has been submitted
-        self.owed = 0  # credit that was used and not yet given back
+        self.used_credit = 0  # credit that was used and not yet given back
         self.paused = False
 
     def pause(self) -> None:
@@ -56,28 +56,28 @@ class Stream:
 
     def resume(self) -> None:
         self.paused = False
-        self._end.renew(self)
+        self._client.return_credit(self)
 
     def cancel(self) -> None:
-        self._end.cancel(self)
+        self._client.cancel(self)
 
 
 class GeneratorClient:
     def __init__(
-        self, context: Context, endpoint: str, patience: float, secure: Callable[[Socket], None] | None = None
+        self, context: Context, endpoint: str, timeout: float, secure: Callable[[Socket], None] | None = None
     ) -> None:
-        """New streams wait for a proxy that has been away for less than `patience` seconds."""
+        """New streams wait for a proxy that has been away for less than `timeout` seconds."""
         self._loop = asyncio.get_running_loop()
-        self._context, self._endpoint, self._patience, self._secure = context, endpoint, patience, secure
+        self._context, self._endpoint, self._timeout, self._secure = context, endpoint, timeout, secure
         self._numbers = count(1)
         self._streams: dict[int, Stream] = {}
         self._waiting: dict[int, tuple[str, Submit]] = {}
         self._outbox: dict[bytes, list[ToGenerator]] = {}
         self._generators: dict[str, bytes] = {}
-        self._connection: Connection | None = None
+        self._connection: ProxyConnection | None = None
         self.connected = False
-        self._wait_until = self._loop.time() + patience
-        self._turn_due = False
+        self._wait_until = self._loop.time() + timeout
+        self._poll_scheduled = False
         self._expiry: asyncio.TimerHandle | None = None
         self._redial: asyncio.TimerHandle | None = None
         self._connect()
@@ -86,22 +86,22 @@ class GeneratorClient:
     def idle(self) -> bool:
         return not self._streams
 
-    def open(self, generator: str, submit: Submit, listener: Listener) -> Stream:
+    def open(self, generator: str, submit: Submit, listener: StreamListener) -> Stream:
         """Fills in `submit.stream`. The listener is never called from in here."""
         number = submit.stream = next(self._numbers)
         stream = self._streams[number] = Stream(self, number, listener)
         self._waiting[number] = generator, submit
-        self._schedule()
+        self._schedule_poll()
         return stream
 
-    def renew(self, stream: Stream) -> None:
-        if stream.owed and stream.number in self._streams:
-            self._post(stream.address, Credit(stream.number, stream.owed))
-            stream.owed = 0
+    def return_credit(self, stream: Stream) -> None:
+        if stream.used_credit and stream.number in self._streams:
+            self._enqueue(stream.address, Credit(stream.number, stream.used_credit))
+            stream.used_credit = 0
 
     def cancel(self, stream: Stream) -> None:
         if self._streams.pop(stream.number, None) and not self._waiting.pop(stream.number, None):
-            self._post(stream.address, Cancel(stream.number))
+            self._enqueue(stream.address, Cancel(stream.number))
 
     def close(self) -> None:
         """Generators drop our streams when the connection closes."""
@@ -113,10 +113,12 @@ class GeneratorClient:
         self._disconnect()
 
     def _connect(self) -> None:
-        connection = self._connection = Connection(self._context, self._endpoint, Hello(WIRE_VERSION), self._secure)
+        connection = self._connection = ProxyConnection(
+            self._context, self._endpoint, Register(WIRE_VERSION), self._secure
+        )
         for socket in (connection.socket, connection.monitor):
-            self._loop.add_reader(socket.getsockopt(zmq.FD), self._turn)  # type: ignore[arg-type]
-        self._schedule()
+            self._loop.add_reader(socket.getsockopt(zmq.FD), self._poll)  # type: ignore[arg-type]
+        self._schedule_poll()
 
     def _disconnect(self) -> None:
         if connection := self._connection:
@@ -127,20 +129,20 @@ class GeneratorClient:
         self._generators = {}
         self._outbox.clear()
 
-    def _post(self, address: bytes, message: ToGenerator) -> None:
+    def _enqueue(self, address: bytes, message: ToGenerator) -> None:
         self._outbox.setdefault(address, []).append(message)
-        self._schedule()
+        self._schedule_poll()
 
-    def _schedule(self) -> None:
-        if not self._turn_due:
-            self._turn_due = True
-            self._loop.call_soon(self._scheduled_turn)
+    def _schedule_poll(self) -> None:
+        if not self._poll_scheduled:
+            self._poll_scheduled = True
+            self._loop.call_soon(self._scheduled_poll)
 
-    def _scheduled_turn(self) -> None:
-        self._turn_due = False
-        self._turn()
+    def _scheduled_poll(self) -> None:
+        self._poll_scheduled = False
+        self._poll()
 
-    def _turn(self) -> None:
+    def _poll(self) -> None:
         # Reading comes first, so that nothing is sent down a connection that is known to be broken.
         try:
             if self._connection:
@@ -155,10 +157,10 @@ class GeneratorClient:
                 for batch in _batches(messages):
                     self._connection.send(address, batch)
             if readable(self._connection.socket):  # A send can swallow the descriptor's edge.
-                self._schedule()
+                self._schedule_poll()
 
-    def _read(self, connection: Connection) -> None:
-        for _ in range(_MESSAGES_PER_TURN):
+    def _read(self, connection: ProxyConnection) -> None:
+        for _ in range(_MESSAGES_PER_POLL):
             message = connection.receive()
             if message is None:
                 connection.check()
@@ -168,11 +170,13 @@ class GeneratorClient:
             elif isinstance(message, Directory):
                 self._generators = message.generators
             elif isinstance(message, Gone):
-                self._lose([s for s in self._streams.values() if s.address == message.address], Loss.GENERATOR_GONE)
-            elif isinstance(message, Welcome):
+                self._fail_streams(
+                    [s for s in self._streams.values() if s.address == message.address], Loss.GENERATOR_GONE
+                )
+            elif isinstance(message, Registered):
                 self.connected = True
                 self._wait_until = self._loop.time() + REJOIN_SECONDS
-        self._schedule()
+        self._schedule_poll()
 
     def _deliver(self, payload: bytes) -> None:
         try:
@@ -187,9 +191,9 @@ class GeneratorClient:
             if delta.end is not None:
                 del streams[delta.stream]
             else:
-                stream.owed += len(delta.tokens) or bool(delta.data)
-                if stream.owed >= WINDOW // 2 and not stream.paused:
-                    self.renew(stream)
+                stream.used_credit += len(delta.tokens) or bool(delta.data)
+                if stream.used_credit >= WINDOW // 2 and not stream.paused:
+                    self.return_credit(stream)
             try:
                 stream.listener.on_delta(delta)
             except Exception:
@@ -211,12 +215,12 @@ class GeneratorClient:
             return
         left = self._wait_until - self._loop.time()
         if left > 0:
-            self._expiry = self._loop.call_later(left + 0.002, self._turn)
+            self._expiry = self._loop.call_later(left + 0.002, self._poll)
         else:
             loss = Loss.NO_GENERATOR if self.connected else Loss.NO_PROXY
-            self._lose([self._streams[number] for number in self._waiting], loss)
+            self._fail_streams([self._streams[number] for number in self._waiting], loss)
 
-    def _lose(self, streams: list[Stream], loss: Loss) -> None:
+    def _fail_streams(self, streams: list[Stream], loss: Loss) -> None:
         for stream in streams:
             # A listener that was told earlier may have cancelled it.
             if self._streams.pop(stream.number, None):
@@ -228,12 +232,12 @@ class GeneratorClient:
         self._disconnect()
         if was_connected:
             log.warning("lost the proxy at %s: %s", self._endpoint, cause)
-            self._wait_until = self._loop.time() + self._patience
+            self._wait_until = self._loop.time() + self._timeout
             self._connect()
         else:
             log.log(logging.WARNING if self._waiting else logging.DEBUG, "%s refused us: %s", self._endpoint, cause)
             self._redial = self._loop.call_later(_REFUSED_PAUSE_SECONDS, self._connect)
-        self._lose([stream for stream in self._streams.values() if stream.address], Loss.PROXY_GONE)
+        self._fail_streams([stream for stream in self._streams.values() if stream.address], Loss.PROXY_GONE)
 
 
 def _batches(messages: list[ToGenerator]) -> list[list[ToGenerator]]:

@@ -1,11 +1,11 @@
-"""One connection to a proxy, from its `Hello` until it breaks. Both ends make a new one to go on."""
+"""One connection to a proxy, from its `Register` until it breaks. Both ends make a new one to go on."""
 
 from collections.abc import Callable
 
 import msgspec
 import zmq
 
-from ipc.generation.control import MAX_MESSAGE_BYTES, PROXY, FromProxy, Hello, Reset
+from ipc.generation.control import MAX_MESSAGE_BYTES, PROXY, FromProxy, Register, Reset
 
 _decode_control = msgspec.msgpack.Decoder(FromProxy).decode
 _encode = msgspec.msgpack.Encoder().encode
@@ -25,9 +25,9 @@ def readable(socket: Socket) -> bool:
     return bool(socket.get(_EVENTS) & _POLLIN)  # type: ignore[operator]
 
 
-class Connection:
+class ProxyConnection:
     def __init__(
-        self, context: Context, endpoint: str, hello: Hello, secure: Callable[[Socket], None] | None = None
+        self, context: Context, endpoint: str, registration: Register, secure: Callable[[Socket], None] | None = None
     ) -> None:
         socket = self.socket = context.socket(zmq.DEALER)
         socket.linger = 0
@@ -39,7 +39,7 @@ class Connection:
             secure(socket)
         self.monitor: Socket = socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
         socket.connect(endpoint)
-        self.send(PROXY, hello)
+        self.send(PROXY, registration)
 
     def send(self, address: bytes, message: object) -> None:
         payload = _encode(message)

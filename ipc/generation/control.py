@@ -17,7 +17,7 @@ class _Message(Struct, array_like=True):
     pass
 
 
-class Hello(_Message, tag=1):
+class Register(_Message, tag=1):
     """A connection's first message."""
 
     version: int
@@ -25,12 +25,12 @@ class Hello(_Message, tag=1):
     spawn_serial: int = 0  # Of two generators with one name, the higher gets the new work.
 
 
-class Welcome(_Message, tag=2):
+class Registered(_Message, tag=2):
     pass
 
 
 class Directory(_Message, tag=3):
-    """To frontends, before `Welcome` and at every change: where each generator's name leads."""
+    """To frontends, before `Registered` and at every change: where each generator's name leads."""
 
     generators: dict[str, bytes]
 
@@ -41,7 +41,7 @@ class Gone(_Message, tag=4):
     address: bytes
 
 
-class Probe(_Message, tag=5):
+class Ping(_Message, tag=5):
     """Needs no answer: the proxy learns whether a peer is there from whether it can be sent."""
 
 
@@ -51,4 +51,4 @@ class Reset(_Message, tag=6):
     reason: str
 
 
-FromProxy = Welcome | Directory | Gone | Probe | Reset
+FromProxy = Registered | Directory | Gone | Ping | Reset

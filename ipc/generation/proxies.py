@@ -5,7 +5,7 @@ from functools import partial
 
 import zmq
 
-from ipc.generation.client import GeneratorClient, Listener, Stream
+from ipc.generation.client import GeneratorClient, Stream, StreamListener
 from ipc.generation.connection import Context
 from ipc.generation.messages import Submit
 from ipc.generation.remote import SILENCE_SECONDS, configure_client
@@ -20,43 +20,43 @@ def generator_name(worker: WorkerSpec) -> str:
 
 
 class Proxies:
-    def __init__(self, local_endpoint: str, patience: float, secret: str) -> None:
-        """Streams wait `patience` seconds for the local proxy, as a supervisor will bring it back."""
-        self._local_endpoint, self._patience, self._secret = local_endpoint, patience, secret
+    def __init__(self, local_endpoint: str, timeout: float, secret: str) -> None:
+        """Streams wait `timeout` seconds for the local proxy, as a supervisor will bring it back."""
+        self._local_endpoint, self._timeout, self._secret = local_endpoint, timeout, secret
         self._context: Context | None = None
-        self._ends: dict[str, GeneratorClient] = {}
+        self._clients: dict[str, GeneratorClient] = {}
         self._recently_used: set[str] = set()
 
     def connect(self, url: str = "") -> GeneratorClient:
-        if end := self._ends.get(url):
-            return end
+        if client := self._clients.get(url):
+            return client
         self._context = self._context or zmq.Context()
         if url:
             secure = partial(configure_client, endpoint=url, secret=self._secret)
-            end = GeneratorClient(self._context, url, SILENCE_SECONDS, secure)
+            client = GeneratorClient(self._context, url, SILENCE_SECONDS, secure)
             asyncio.get_running_loop().call_later(_IDLE_SECONDS, self._close_if_idle, url)
         else:
-            end = GeneratorClient(self._context, self._local_endpoint, self._patience)
-        self._ends[url] = end
-        return end
+            client = GeneratorClient(self._context, self._local_endpoint, self._timeout)
+        self._clients[url] = client
+        return client
 
-    def open(self, worker: WorkerSpec, submit: Submit, listener: Listener) -> Stream:
+    def open(self, worker: WorkerSpec, submit: Submit, listener: StreamListener) -> Stream:
         self._recently_used.add(worker.url)
         return self.connect(worker.url).open(generator_name(worker), submit, listener)
 
     def close(self) -> None:
-        while self._ends:
-            self._ends.popitem()[1].close()
+        while self._clients:
+            self._clients.popitem()[1].close()
         if self._context:
             self._context.term()
             self._context = None
 
     def _close_if_idle(self, url: str) -> None:
         """Or a node that has left would be dialled for ever."""
-        if (end := self._ends.get(url)) is None:
+        if (client := self._clients.get(url)) is None:
             return
-        if end.idle and url not in self._recently_used:
-            self._ends.pop(url).close()
+        if client.idle and url not in self._recently_used:
+            self._clients.pop(url).close()
         else:
             self._recently_used.discard(url)
             asyncio.get_running_loop().call_later(_IDLE_SECONDS, self._close_if_idle, url)

@@ -9,18 +9,18 @@ import zmq
 
 from ipc.addresses import is_loopback
 from ipc.child import HEARTBEAT_SECONDS, Child, Drain, Ready
+from ipc.generation.broker import Broker, SendResult
 from ipc.generation.connection import DONTWAIT, MORE, readable
 from ipc.generation.control import MAX_MESSAGE_BYTES
 from ipc.generation.messages import PROXY_SOCKET
-from ipc.generation.remote import Gatekeeper, configure_server
-from ipc.generation.switchboard import Sent, Switchboard
+from ipc.generation.remote import ZapAuthenticator, configure_server
 from ipc.settings.generation import ProxySettings
 
 # Messages queued for one peer. Credit keeps a live peer far below it; a peer that reaches it is dropped.
 QUEUE_MESSAGES = 2**17
 _BATCH = 1024
 # ZMQ reports a closed connection before sends to it fail, so probes repeat at growing gaps.
-_FIRST_PROBE_SECONDS, _LAST_PROBE_SECONDS = 0.005, 10
+_FIRST_PING_SECONDS, _LAST_PING_SECONDS = 0.005, 10
 _EHOSTUNREACH, _EAGAIN = int(zmq.EHOSTUNREACH), int(zmq.EAGAIN)
 
 
@@ -33,10 +33,10 @@ class Proxy:
         router.maxmsgsize = MAX_MESSAGE_BYTES
         router.backlog = 1024
         self._monitor = router.get_monitor_socket(zmq.EVENT_DISCONNECTED)
-        self._switchboard = Switchboard(self._send)
-        self._gatekeeper: Gatekeeper | None = None
+        self._broker = Broker(self._send)
+        self._authenticator: ZapAuthenticator | None = None
         self._poller = zmq.Poller()
-        self._probe_due, self._probe_gap = float("inf"), 0.0
+        self._ping_due, self._ping_gap = float("inf"), 0.0
         self.watch(router)
         self.watch(self._monitor)
         try:
@@ -48,26 +48,26 @@ class Proxy:
             raise
 
     def watch(self, source: object) -> None:
-        """Makes `turn` return when this descriptor is readable."""
+        """Makes `poll` return when this descriptor is readable."""
         self._poller.register(source, zmq.POLLIN)
 
-    def turn(self, timeout: float) -> list[object]:
+    def poll(self, timeout: float) -> list[object]:
         """Waits for work and does it. Returns the sources that were readable."""
-        timeout = min(timeout, self._probe_due - time.monotonic(), 0.05 if self._switchboard.unsettled else timeout)
+        timeout = min(timeout, self._ping_due - time.monotonic(), 0.05 if self._broker.has_failed_peers else timeout)
         ready = [source for source, _ in self._poller.poll(max(0, int(timeout * 1000) + 1))]
-        if self._gatekeeper and self._gatekeeper.socket in ready:
-            self._gatekeeper.answer()
+        if self._authenticator and self._authenticator.socket in ready:
+            self._authenticator.answer()
         if self._monitor in ready:
             self._monitor.recv_multipart()
-            self._probe_gap = _FIRST_PROBE_SECONDS
-            self._probe_due = min(self._probe_due, time.monotonic() + self._probe_gap)
-        if (now := time.monotonic()) >= self._probe_due:
-            self._switchboard.probe()
-            self._probe_gap *= 2
-            self._probe_due = now + self._probe_gap if self._probe_gap < _LAST_PROBE_SECONDS else float("inf")
+            self._ping_gap = _FIRST_PING_SECONDS
+            self._ping_due = min(self._ping_due, time.monotonic() + self._ping_gap)
+        if (now := time.monotonic()) >= self._ping_due:
+            self._broker.ping_all()
+            self._ping_gap *= 2
+            self._ping_due = now + self._ping_gap if self._ping_gap < _LAST_PING_SECONDS else float("inf")
         self._forward()
-        if self._switchboard.unsettled:
-            self._switchboard.settle()
+        if self._broker.has_failed_peers:
+            self._broker.drop_failed_peers()
         return ready
 
     def close(self) -> None:
@@ -79,13 +79,13 @@ class Proxy:
     def _listen(self, settings: ProxySettings) -> None:
         if not settings.secret and not is_loopback(settings.listen.removeprefix("tcp://").rpartition(":")[0]):
             raise ValueError("a listener beyond loopback needs the cluster's secret")
-        self._gatekeeper = Gatekeeper(self._context, settings.secret, settings.allow)
-        self.watch(self._gatekeeper.socket)
+        self._authenticator = ZapAuthenticator(self._context, settings.secret, settings.allow)
+        self.watch(self._authenticator.socket)
         configure_server(self._router, settings.listen, settings.secret)
         self._router.bind(settings.listen)
 
     def _forward(self) -> None:
-        router, route = self._router, self._switchboard.route
+        router, route = self._router, self._broker.route
         for _ in range(_BATCH):
             if not readable(router):
                 return
@@ -95,16 +95,16 @@ class Proxy:
             if len(frames) == 3:
                 route(frames[0].bytes, frames[1].bytes, frames[2].bytes)
 
-    def _send(self, recipient: bytes, sender: bytes, payload: bytes) -> Sent:
+    def _send(self, recipient: bytes, sender: bytes, payload: bytes) -> SendResult:
         try:
             self._router.send(recipient, MORE | DONTWAIT)
         except zmq.ZMQError as error:
             if error.errno not in (_EHOSTUNREACH, _EAGAIN):
                 raise
-            return Sent.FULL if error.errno == _EAGAIN else Sent.CLOSED
+            return SendResult.FULL if error.errno == _EAGAIN else SendResult.CLOSED
         self._router.send(sender, MORE)
         self._router.send(payload)
-        return Sent.OK
+        return SendResult.OK
 
 
 def main() -> None:
@@ -127,7 +127,7 @@ def main() -> None:
         if (now := time.monotonic()) >= beat_due:
             child.beat()
             beat_due = now + HEARTBEAT_SECONDS
-        if child.fileno() in proxy.turn(beat_due - now):
+        if child.fileno() in proxy.poll(beat_due - now):
             stopping = any(isinstance(message, Drain) for message in child.receive())
     proxy.close()
     with contextlib.suppress(FileNotFoundError):

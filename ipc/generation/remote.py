@@ -47,14 +47,14 @@ def configure_client(socket: Socket, endpoint: str, secret: str) -> None:
 
 
 def configure_server(socket: Socket, endpoint: str, secret: str) -> None:
-    """Applies to later `bind` calls only. Make the `Gatekeeper` first."""
+    """Applies to later `bind` calls only. Make the `ZapAuthenticator` first."""
     _configure(socket, endpoint)
     socket.curve_server = True
     socket.curve_secretkey = _keys(secret)[0].secret
     socket.zap_domain = b"fleet"
 
 
-class Gatekeeper:
+class ZapAuthenticator:
     """Answers libzmq's authentication requests (ZAP). CURVE alone admits whoever knows the server's public key."""
 
     def __init__(self, context: Context, secret: str, networks: Sequence[str]) -> None:

@@ -1,11 +1,11 @@
 """A generator's end of the proxy. It is synchronous, for a loop such as:
 
 while True:
-    end.wait(0 if scheduler.has_work else 1, child.fileno())
-    for stream in end.receive():
+    server.wait(0 if scheduler.has_work else 1, child.fileno())
+    for stream in server.receive():
         scheduler.remove(stream) if stream.ended else scheduler.add(stream)
     scheduler.step()  # `emit` on streams that are `writable`; `finish` on those that are done
-    end.flush()
+    server.flush()
 """
 
 import logging
@@ -14,8 +14,8 @@ import time
 import msgspec
 import zmq
 
-from ipc.generation.connection import Connection, ConnectionLost
-from ipc.generation.control import Gone, Hello, Welcome
+from ipc.generation.connection import ConnectionLost, ProxyConnection
+from ipc.generation.control import Gone, Register, Registered
 from ipc.generation.messages import GENERATE, Credit, Delta, End, Logprobs, Submit, ToGenerator
 from ipc.wire import WIRE_VERSION
 
@@ -24,7 +24,7 @@ _decode = msgspec.msgpack.Decoder(list[ToGenerator]).decode
 log = logging.getLogger(__name__)
 
 
-class Stream:
+class ServerStream:
     """One submitted sequence. After its end, from whichever side, `emit` and `finish` do nothing."""
 
     __slots__ = ("submit", "credit", "cached_tokens", "ended", "_frontend")
@@ -68,7 +68,7 @@ class Stream:
 
 class _Frontend:
     def __init__(self) -> None:
-        self.streams: dict[int, Stream] = {}
+        self.streams: dict[int, ServerStream] = {}
         self.unsent: dict[int, Delta] = {}
 
 
@@ -78,11 +78,11 @@ class GeneratorServer:
     def __init__(self, endpoint: str, name: str, spawn_serial: int = 0) -> None:
         self.connected = False
         self._endpoint = endpoint
-        self._hello = Hello(WIRE_VERSION, name, spawn_serial)
+        self._registration = Register(WIRE_VERSION, name, spawn_serial)
         self._context = zmq.Context()
-        self._connection = Connection(self._context, endpoint, self._hello)
+        self._connection = ProxyConnection(self._context, endpoint, self._registration)
         self._frontends: dict[bytes, _Frontend] = {}
-        self._news: dict[Stream, None] = {}
+        self._changed: dict[ServerStream, None] = {}
 
     def wait(self, timeout: float, *descriptors: int) -> None:
         """Sleeps until `receive` may have something, a descriptor is readable or `timeout` seconds pass."""
@@ -92,7 +92,7 @@ class GeneratorServer:
                 poller.register(source, zmq.POLLIN)
             poller.poll(max(1, round(timeout * 1000)))
 
-    def receive(self) -> list[Stream]:
+    def receive(self) -> list[ServerStream]:
         """The streams that are new, and those known ones that have `ended` from outside. Never blocks.
 
         A stream ends from outside when it is cancelled, or its frontend or the proxy goes away.
@@ -100,16 +100,16 @@ class GeneratorServer:
         try:
             while (message := self._connection.receive()) is not None:
                 if isinstance(message, tuple):
-                    self._take(*message)
+                    self._handle_batch(*message)
                 elif isinstance(message, Gone):
-                    self._forget(message.address)
-                elif isinstance(message, Welcome):
+                    self._drop_frontend(message.address)
+                elif isinstance(message, Registered):
                     self.connected = True
             self._connection.check()
         except ConnectionLost as cause:
             self._reconnect(cause)
-        news, self._news = self._news, {}
-        return list(news)
+        changed, self._changed = self._changed, {}
+        return list(changed)
 
     def flush(self) -> None:
         """Sends what was emitted and finished since the last call: one message to each frontend."""
@@ -124,7 +124,7 @@ class GeneratorServer:
         self._connection.close(linger_ms=1000 if self.connected else 0)
         self._context.term()
 
-    def _take(self, address: bytes, payload: bytes) -> None:
+    def _handle_batch(self, address: bytes, payload: bytes) -> None:
         frontend = self._frontends.get(address)
         if frontend is None:
             frontend = self._frontends[address] = _Frontend()
@@ -144,20 +144,20 @@ class GeneratorServer:
                 self._cancel(stream)
 
     def _start(self, submit: Submit, frontend: _Frontend) -> None:
-        stream = frontend.streams[submit.stream] = Stream(submit, frontend)
+        stream = frontend.streams[submit.stream] = ServerStream(submit, frontend)
         if submit.task == GENERATE:
-            self._news[stream] = None
+            self._changed[stream] = None
         else:
             stream.finish(End.REJECTED, f"This generator cannot run the task {submit.task!r}.")
 
-    def _cancel(self, stream: Stream) -> None:
+    def _cancel(self, stream: ServerStream) -> None:
         stream.finish(End.CANCELLED)
-        if stream in self._news:  # The caller has yet to hear of it, and now never needs to.
-            del self._news[stream]
+        if stream in self._changed:  # The caller has yet to hear of it, and now never needs to.
+            del self._changed[stream]
         else:
-            self._news[stream] = None
+            self._changed[stream] = None
 
-    def _forget(self, address: bytes) -> None:
+    def _drop_frontend(self, address: bytes) -> None:
         if frontend := self._frontends.pop(address, None):
             for stream in list(frontend.streams.values()):
                 self._cancel(stream)
@@ -165,9 +165,9 @@ class GeneratorServer:
     def _reconnect(self, cause: ConnectionLost) -> None:
         log.warning("lost the proxy (%s); dropping the running work and reconnecting", cause)
         for address in list(self._frontends):
-            self._forget(address)
+            self._drop_frontend(address)
         self._connection.close()
         if not self.connected:
             time.sleep(_REFUSED_PAUSE_SECONDS)
         self.connected = False
-        self._connection = Connection(self._context, self._endpoint, self._hello)
+        self._connection = ProxyConnection(self._context, self._endpoint, self._registration)

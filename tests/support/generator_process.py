@@ -14,8 +14,8 @@ import zmq
 
 from ipc import counters
 from ipc.child import Boot, CannotBoot, Ready, ToSupervisor
-from ipc.generation.connection import Connection
-from ipc.generation.control import Directory, Gone, Hello
+from ipc.generation.connection import ProxyConnection
+from ipc.generation.control import Directory, Gone, Register
 from ipc.generation.messages import PROXY_SOCKET, Cancel, Credit, Delta, End, Sampling, Submit, Transfer
 from ipc.rundir import RunDir
 from ipc.settings.generation import ProxySettings
@@ -71,7 +71,9 @@ class Rig:
         self._generators = {}
         self._spawn("ipc.generation.proxy", "proxy", "proxy", ProxySettings())
         self.context = zmq.Context()
-        self._connection = Connection(self.context, self.run_dir.zmq_endpoint(PROXY_SOCKET), Hello(WIRE_VERSION))
+        self._connection = ProxyConnection(
+            self.context, self.run_dir.zmq_endpoint(PROXY_SOCKET), Register(WIRE_VERSION)
+        )
 
     def __enter__(self):
         return self

@@ -25,7 +25,7 @@ def running_proxy(endpoint, settings=None, **options):
 
     def run():
         while not stop.is_set():
-            proxy.turn(0.01)
+            proxy.poll(0.01)
 
     thread = threading.Thread(target=run)
     thread.start()

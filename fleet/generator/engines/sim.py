@@ -28,14 +28,14 @@ _CATCH_UP_SECONDS = 0.002
 
 def continuation(directory: str | Path, prompt: Sequence[int], count: int) -> list[int]:
     """The next `count` tokens that the engine gives after `prompt`, with `mean_reply_tokens` at 0."""
-    words, state, tokens = _vocabulary(Path(directory))[0], _roll(0, prompt), []
+    words, state, tokens = _vocabulary(Path(directory))[0], _rolling_hash(0, prompt), []
     for _ in range(count):
         tokens.append(words[state % len(words)])
-        state = _roll(state, tokens[-1:])
+        state = _rolling_hash(state, tokens[-1:])
     return tokens
 
 
-def _roll(state: int, tokens: Iterable[int]) -> int:
+def _rolling_hash(state: int, tokens: Iterable[int]) -> int:
     for token in tokens:
         state = (state + token + 1) * _MULTIPLIER % _MODULUS
     return state
@@ -58,7 +58,7 @@ def _vocabulary(directory: Path) -> tuple[list[int], int]:
 
 
 @dataclass(slots=True)
-class _Text:
+class _SequenceState:
     tokens: "array[int]" = field(default_factory=lambda: array("q"))
     state: int = 0
 
@@ -73,7 +73,7 @@ class SimEngine:
         if options.mean_reply_tokens and not isinstance(self._end_token, int):
             raise ModelError(f"mean_reply_tokens needs an eos_token_id in {config.directory / CONFIG}")
         self._width = options.kv_bytes_per_token // 8
-        self._texts: dict[int, _Text] = {}
+        self._states: dict[int, _SequenceState] = {}
         self._free_at = 0.0
         self.info = EngineInfo(
             vocab_size=max(vocab_size, model.get("vocab_size") or 0),
@@ -85,32 +85,32 @@ class SimEngine:
         )
 
     def open(self, sequence: int) -> None:
-        self._texts[sequence] = _Text()
+        self._states[sequence] = _SequenceState()
 
     def close(self, sequence: int) -> None:
-        del self._texts[sequence]
+        del self._states[sequence]
 
     def prefill(self, sequence: int, tokens: Sequence[int]) -> Prediction:
-        self._spend(len(tokens) / self._options.prefill_tokens_per_second)
+        self._pace(len(tokens) / self._options.prefill_tokens_per_second)
         return self._predict([self._extend(sequence, tokens)])
 
     def decode(self, sequences: Sequence[int], tokens: Sequence[int]) -> Prediction:
-        self._spend(1 / self._options.decode_tokens_per_second)
+        self._pace(1 / self._options.decode_tokens_per_second)
         return self._predict(
             [self._extend(sequence, (token,)) for sequence, token in zip(sequences, tokens, strict=True)]
         )
 
     def save_kv(self, sequence: int, start: int, end: int) -> Page:
-        return Page(np.repeat(np.array(self._texts[sequence].tokens[start:end]), self._width))
+        return Page(np.repeat(np.array(self._states[sequence].tokens[start:end]), self._width))
 
     def load_kv(self, sequence: int, pages: Sequence[KvBytes]) -> None:
         for page in pages:
             self._extend(sequence, page.view(np.int64).reshape(-1, self._width).max(axis=1).tolist())
 
     def _extend(self, sequence: int, tokens: Sequence[int]) -> int:
-        text = self._texts[sequence]
+        text = self._states[sequence]
         text.tokens.extend(tokens)
-        text.state = _roll(text.state, tokens)
+        text.state = _rolling_hash(text.state, tokens)
         return text.state
 
     def _predict(self, states: list[int]) -> Prediction:
@@ -119,7 +119,7 @@ class SimEngine:
             [self._end_token if mean and not (state >> 24) % mean else words[state % len(words)] for state in states]
         )
 
-    def _spend(self, seconds: float) -> None:
+    def _pace(self, seconds: float) -> None:
         now = time.monotonic()
         self._free_at = max(self._free_at, now - _CATCH_UP_SECONDS) + seconds
         if self._free_at > now:

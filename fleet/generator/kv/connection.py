@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import msgspec
 
-from fleet.generator.kv.messages import Message, PeerFailed, Refusal, Waiting
+from fleet.generator.kv.messages import KeepAlive, Message, PeerFailed, PullRefused
 from ipc.wire import frame
 
 M = TypeVar("M")
@@ -17,7 +17,7 @@ _MAX_MESSAGE_BYTES = 2**16
 _decode = msgspec.msgpack.Decoder(Message).decode
 
 
-class Connection:
+class KvConnection:
     def __init__(self, sock: socket.socket, timeout: float) -> None:
         self.socket = sock
         self.timeout = timeout
@@ -25,7 +25,7 @@ class Connection:
         self._lock = threading.Lock()  # Keeps `abort` off a descriptor that was closed and given out again.
 
     @contextmanager
-    def blaming_peer(self) -> Iterator[None]:
+    def raising_peer_failed(self) -> Iterator[None]:
         try:
             yield
         except TimeoutError:
@@ -37,7 +37,7 @@ class Connection:
         self.send_bytes(frame(message))
 
     def send_bytes(self, data: bytes | memoryview) -> None:
-        with self.blaming_peer():
+        with self.raising_peer_failed():
             self.socket.sendall(data)
 
     def receive(self, expected: type[M]) -> M:
@@ -52,9 +52,9 @@ class Connection:
                 raise PeerFailed(f"it sent a malformed message: {error}") from None
             if isinstance(message, expected):
                 return message
-            if isinstance(message, Refusal):
+            if isinstance(message, PullRefused):
                 raise PeerFailed(f"it refused: {message.reason}")
-            if not isinstance(message, Waiting):
+            if not isinstance(message, KeepAlive):
                 raise PeerFailed(f"it sent {type(message).__name__} in place of {expected.__name__}")
 
     def receive_bytes(self, size: int) -> bytes:
@@ -63,7 +63,7 @@ class Connection:
         return bytes(data)
 
     def receive_into(self, buffer: memoryview) -> None:
-        with self.blaming_peer():
+        with self.raising_peer_failed():
             while buffer:
                 if not (count := self.socket.recv_into(buffer)):
                     raise PeerFailed("it closed the connection")

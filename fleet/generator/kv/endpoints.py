@@ -11,7 +11,7 @@ from fleet.generator.errors import ModelError
 from fleet.generator.kv.messages import PeerFailed
 from fleet.generator.kv.shared_memory import SharedMemoryTransport
 from fleet.generator.kv.tcp import TcpTransport
-from fleet.generator.kv.transport import Transport
+from fleet.generator.kv.transport import KvTransport
 from ipc.addresses import host_port, is_loopback
 from ipc.rundir import RunDir
 from ipc.settings.generator import KvTransferSettings
@@ -27,9 +27,9 @@ class TcpAddress(Struct):
     secret: str
 
 
-def listen(settings: KvTransferSettings, run_dir: RunDir, name: str, slot: int) -> dict[socket.socket, Transport]:
+def listen(settings: KvTransferSettings, run_dir: RunDir, name: str, slot: int) -> dict[socket.socket, KvTransport]:
     shared = SharedMemoryTransport(run_dir.socket_path(f"{name}.kv"))
-    listeners: dict[socket.socket, Transport] = {}
+    listeners: dict[socket.socket, KvTransport] = {}
     if not settings.secret and not is_loopback(settings.host):
         raise ModelError(f"kv_transfer.host is {settings.host}, beyond loopback, so kv_transfer.secret must be set")
     if settings.transport == "tcp" or settings.secret:
@@ -52,7 +52,7 @@ def transport_name(settings: KvTransferSettings, endpoint: str) -> str:
     return "tcp" if endpoint else settings.transport
 
 
-def transport_to(settings: KvTransferSettings, run_dir: RunDir, peer: str, endpoint: str) -> Transport:
+def transport_to(settings: KvTransferSettings, run_dir: RunDir, peer: str, endpoint: str) -> KvTransport:
     """`endpoint` is `host:port` or `tcp://host:port`, and empty for a peer on this machine."""
     if endpoint and not settings.secret:
         raise ValueError("a transfer between machines needs kv_transfer.secret")

@@ -14,7 +14,7 @@ _SAMPLES = 256
 _SAMPLE_BYTES = 4096
 
 
-class Identity(Struct, frozen=True, kw_only=True):
+class KvIdentity(Struct, frozen=True, kw_only=True):
     model: str
     weights: str
     engine: str
@@ -26,7 +26,7 @@ class Identity(Struct, frozen=True, kw_only=True):
     def page_bytes(self) -> int:
         return self.page_tokens * self.kv_bytes_per_token
 
-    def differences(self, other: "Identity") -> str:
+    def differences(self, other: "KvIdentity") -> str:
         return ", ".join(
             f"{name} ({getattr(self, name)} against {getattr(other, name)})"
             for name in self.__struct_fields__
@@ -34,10 +34,10 @@ class Identity(Struct, frozen=True, kw_only=True):
         )
 
 
-def identify(settings: GeneratorSettings, info: EngineInfo) -> Identity:
+def identify(settings: GeneratorSettings, info: EngineInfo) -> KvIdentity:
     folder = Path(settings.directory)
     files = [folder / CONFIG, *(() if needs_weights(settings.engine) is False else weight_files(folder))]
-    return Identity(
+    return KvIdentity(
         model=settings.model,
         weights=_fingerprint([path for path in files if path.is_file()]),
         engine=settings.engine,

@@ -3,24 +3,24 @@
     decode                         prefill
       Pull     ----------------->            which sequence, and how much of it decode holds
                <-----------------  Accepted  once it has the same request
-               <-----------------  Waiting   while it queues or computes
+               <-----------------  KeepAlive   while it queues or computes
                <-----------------  PageSent  for each page, into a slot that decode has granted
       Grant    ----------------->            decode has copied a page out, and its slot is free
-               <-----------------  Refusal   in place of any of its messages
+               <-----------------  PullRefused   in place of any of its messages
 
 The last page's `Grant` ends it. A side that fails or is cancelled closes the connection.
 """
 
 from msgspec import Struct
 
-from fleet.generator.kv.identity import Identity
+from fleet.generator.kv.identity import KvIdentity
 
 VERSION = 1
 
 
 class Pull(Struct, tag=True, kw_only=True):
     version: int = VERSION
-    identity: Identity
+    identity: KvIdentity
     transfer: tuple[int, int]  # id and part
     tokens_hash: int
     start: int
@@ -32,7 +32,7 @@ class Accepted(Struct, tag=True):
     pass
 
 
-class Waiting(Struct, tag=True):
+class KeepAlive(Struct, tag="Waiting"):
     pass
 
 
@@ -45,11 +45,11 @@ class Grant(Struct, tag=True):
     pass
 
 
-class Refusal(Struct, tag=True):
+class PullRefused(Struct, tag="Refusal"):
     reason: str
 
 
-Message = Pull | Accepted | Waiting | PageSent | Grant | Refusal
+Message = Pull | Accepted | KeepAlive | PageSent | Grant | PullRefused
 
 
 class PeerFailed(Exception):

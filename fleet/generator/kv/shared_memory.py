@@ -15,7 +15,7 @@ import struct
 import numpy as np
 
 from fleet.generator.engine import KvBytes
-from fleet.generator.kv.connection import Connection
+from fleet.generator.kv.connection import KvConnection
 from fleet.generator.kv.messages import PeerFailed
 
 SEGMENT_NAME = "fleet-kv"
@@ -45,25 +45,25 @@ class SharedMemoryTransport:
             raise
         return sock
 
-    def authenticate(self, connection: Connection, dialled: bool) -> None:
+    def authenticate(self, connection: KvConnection, dialled: bool) -> None:
         credentials = connection.socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
         if _CREDENTIALS.unpack(credentials)[1] != os.geteuid():
             raise PeerFailed("it runs as another user")
 
-    def open_reader(self, connection: Connection, slots: int, slot_bytes: int) -> "_Segment":
+    def open_reader(self, connection: KvConnection, slots: int, slot_bytes: int) -> "_Segment":
         descriptor = os.memfd_create(SEGMENT_NAME, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
         try:
             os.fchmod(descriptor, 0o600)
             os.ftruncate(descriptor, slots * slot_bytes)
             fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
-            with connection.blaming_peer():
+            with connection.raising_peer_failed():
                 socket.send_fds(connection.socket, [b"\0"], [descriptor])
             return _Segment(connection, descriptor, slots, slot_bytes)
         finally:
             os.close(descriptor)
 
-    def open_writer(self, connection: Connection, slots: int, slot_bytes: int) -> "_Segment":
-        with connection.blaming_peer():
+    def open_writer(self, connection: KvConnection, slots: int, slot_bytes: int) -> "_Segment":
+        with connection.raising_peer_failed():
             descriptors = socket.recv_fds(connection.socket, 1, 1)[1]
         if not descriptors:
             raise PeerFailed("it sent no segment")
@@ -76,7 +76,7 @@ class SharedMemoryTransport:
 
 
 class _Segment:
-    def __init__(self, connection: Connection, descriptor: int, slots: int, slot_bytes: int) -> None:
+    def __init__(self, connection: KvConnection, descriptor: int, slots: int, slot_bytes: int) -> None:
         self._connection = connection
         # One call maps it all, which costs far less than a fault for every 4 KiB.
         self._memory = mmap.mmap(descriptor, slots * slot_bytes, mmap.MAP_SHARED | mmap.MAP_POPULATE)

@@ -5,7 +5,7 @@ import secrets
 import socket
 
 from fleet.generator.engine import KvBytes
-from fleet.generator.kv.connection import Connection
+from fleet.generator.kv.connection import KvConnection
 from fleet.generator.kv.messages import PeerFailed
 
 _NONCE_BYTES = 32
@@ -25,8 +25,8 @@ class TcpTransport:
     def dial(self, timeout: float) -> socket.socket:
         return socket.create_connection(self._address, timeout)
 
-    def authenticate(self, connection: Connection, dialled: bool) -> None:
-        with connection.blaming_peer():
+    def authenticate(self, connection: KvConnection, dialled: bool) -> None:
+        with connection.raising_peer_failed():
             connection.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         ours = secrets.token_bytes(_NONCE_BYTES)
         connection.send_bytes(ours)
@@ -43,16 +43,16 @@ class TcpTransport:
         if not accepted:
             raise PeerFailed("it has a different kv_transfer.secret")
 
-    def open_reader(self, connection: Connection, slots: int, slot_bytes: int) -> "_Stream":
-        return _Stream(connection)
+    def open_reader(self, connection: KvConnection, slots: int, slot_bytes: int) -> "_StreamSlots":
+        return _StreamSlots(connection)
 
     open_writer = open_reader
 
 
-class _Stream:
+class _StreamSlots:
     """The slots are places in the byte stream: a page follows its announcement."""
 
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: KvConnection) -> None:
         self._connection = connection
 
     def write(self, slot: int, data: KvBytes, announcement: bytes) -> None:

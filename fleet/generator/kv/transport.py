@@ -1,16 +1,16 @@
 """What a transport provides: a trusted connection, and a way for bytes to reach a slot.
 
-Identity, ordering, back-pressure, deadlines and the wait for a page's write all live above it, in `path`.
+KvIdentity, ordering, back-pressure, deadlines and the wait for a page's write all live above it, in `protocol`.
 """
 
 import socket
 from typing import Protocol
 
 from fleet.generator.engine import KvBytes
-from fleet.generator.kv.connection import Connection
+from fleet.generator.kv.connection import KvConnection
 
 
-class Lane(Protocol):
+class SlotBuffer(Protocol):
     """One side's view of one transfer's slots. A `write` goes with the `read` of the same slot and size."""
 
     def write(self, slot: int, data: KvBytes, announcement: bytes) -> None:
@@ -21,15 +21,15 @@ class Lane(Protocol):
     def close(self) -> None: ...
 
 
-class Transport(Protocol):
+class KvTransport(Protocol):
     name: str
 
     def listen(self) -> socket.socket: ...
 
     def dial(self, timeout: float) -> socket.socket: ...
 
-    def authenticate(self, connection: Connection, dialled: bool) -> None: ...
+    def authenticate(self, connection: KvConnection, dialled: bool) -> None: ...
 
-    def open_reader(self, connection: Connection, slots: int, slot_bytes: int) -> Lane: ...
+    def open_reader(self, connection: KvConnection, slots: int, slot_bytes: int) -> SlotBuffer: ...
 
-    def open_writer(self, connection: Connection, slots: int, slot_bytes: int) -> Lane: ...
+    def open_writer(self, connection: KvConnection, slots: int, slot_bytes: int) -> SlotBuffer: ...

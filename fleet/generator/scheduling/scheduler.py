@@ -13,16 +13,16 @@ from operator import attrgetter
 from fleet.generator.engine import EngineInfo, Page
 from fleet.generator.scheduling.prefix_cache import BLOCK_OVERHEAD_BYTES, PrefixCache
 from fleet.generator.scheduling.sequence import Sequence
-from fleet.generator.scheduling.step import Outcome, Prefill, Save, Step
+from fleet.generator.scheduling.step import Prefill, Save, Step, StepResult
 from ipc.generation.messages import End
 from ipc.settings.generator import BLOCK_TOKENS, BatchingSettings
 
-_LEAST_PREFILL_COST = 8  # in tokens: however few it has, a call reads all the weights
-_rank = attrgetter("rank")
+_MIN_PREFILL_COST = 8  # in tokens: however few it has, a call reads all the weights
+_queue_order = attrgetter("queue_order")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Bounds:
+class SchedulerLimits:
     vocab_size: int
     max_context: int
     max_sequences: int
@@ -33,7 +33,7 @@ class Bounds:
     queued_tokens: int = 2**24
 
     @classmethod
-    def of(cls, info: EngineInfo, batching: BatchingSettings, max_context: int | None = None) -> "Bounds":
+    def of(cls, info: EngineInfo, batching: BatchingSettings, max_context: int | None = None) -> "SchedulerLimits":
         block_bytes = info.kv_bytes_per_token * BLOCK_TOKENS + BLOCK_OVERHEAD_BYTES
         return cls(
             vocab_size=info.vocab_size,
@@ -46,9 +46,9 @@ class Bounds:
 
 
 class Scheduler:
-    def __init__(self, bounds: Bounds) -> None:
-        self.bounds = bounds
-        self.cache = PrefixCache(bounds.cache_blocks)
+    def __init__(self, limits: SchedulerLimits) -> None:
+        self.limits = limits
+        self.cache = PrefixCache(limits.cache_blocks)
         self.batch_size = 0
         self._waiting: list[Sequence] = []
         self._waiting_tokens = 0
@@ -57,40 +57,40 @@ class Scheduler:
         self._to_close: list[Sequence] = []
         self._shortest_first = False
 
-    def refusal(self, sequence: Sequence) -> tuple[End, str] | None:
+    def early_end(self, sequence: Sequence) -> tuple[End, str] | None:
         """How a new sequence ends at once, if it does."""
-        bounds, tokens, sampling = self.bounds, sequence.tokens, sequence.stream.submit.sampling
+        limits, tokens, sampling = self.limits, sequence.tokens, sequence.stream.submit.sampling
         length = len(tokens)
         if not length:
             return End.REJECTED, "The prompt is empty."
         for name, ids in (("prompt", tokens), ("logit_bias", sampling.logit_bias)):
-            if ids and not 0 <= min(ids) <= max(ids) < bounds.vocab_size:
-                return End.REJECTED, f"The {name} has a token id outside the model's 0 to {bounds.vocab_size - 1}."
+            if ids and not 0 <= min(ids) <= max(ids) < limits.vocab_size:
+                return End.REJECTED, f"The {name} has a token id outside the model's 0 to {limits.vocab_size - 1}."
         prompt = sequence.prompt_length
-        if prompt >= bounds.max_context:
-            return End.REJECTED, f"The prompt has {prompt} tokens, and the context length is {bounds.max_context}."
-        if prompt >= bounds.running_tokens:
+        if prompt >= limits.max_context:
+            return End.REJECTED, f"The prompt has {prompt} tokens, and the context length is {limits.max_context}."
+        if prompt >= limits.running_tokens:
             return End.REJECTED, (
-                f"The prompt has {prompt} tokens, and the generator's KV memory holds {bounds.running_tokens}. "
+                f"The prompt has {prompt} tokens, and the generator's KV memory holds {limits.running_tokens}. "
                 "The setting batching.running_bytes raises that."
             )
         if length >= self._max_length(sequence):
             return End.LENGTH, ""
         if self._waiting and (
-            len(self._waiting) >= bounds.queued_sequences or self._waiting_tokens + length > bounds.queued_tokens
+            len(self._waiting) >= limits.queued_sequences or self._waiting_tokens + length > limits.queued_tokens
         ):
             return End.BUSY, "The generator's queue is full."
         return None
 
     def add(self, sequence: Sequence) -> None:
         sequence.max_length = self._max_length(sequence)
-        insort(self._waiting, sequence, key=_rank)
+        insort(self._waiting, sequence, key=_queue_order)
         self._waiting_tokens += len(sequence.tokens)
 
     def remove(self, sequence: Sequence) -> None:
-        if sequence.gone:
+        if sequence.removed:
             return
-        sequence.gone = True
+        sequence.removed = True
         if sequence in self._running:
             self._close(sequence)
         else:
@@ -98,8 +98,8 @@ class Scheduler:
 
     def deliver(self, sequence: Sequence, page: Page) -> None:
         """The next page of a sequence that is `fetching`. Pages cover all of its tokens but the last."""
-        if not sequence.gone:
-            self._adopt(sequence, page, min(BLOCK_TOKENS, sequence.remaining - 1))
+        if not sequence.removed:
+            self._append_page(sequence, page, min(BLOCK_TOKENS, sequence.remaining - 1))
 
     def plan(self) -> Step:
         step = Step()
@@ -122,20 +122,20 @@ class Scheduler:
         if prefilling:
             self._plan_prefills(prefilling, step)
         for sequence in self._running:
-            if sequence.arrived:
-                step.load.append((sequence, sequence.arrived))
-                sequence.arrived = []
+            if sequence.pages_to_load:
+                step.load.append((sequence, sequence.pages_to_load))
+                sequence.pages_to_load = []
         step.close, self._to_close = self._to_close, []
         self.batch_size = len(step.decode) + len(step.prefill)
         return step
 
-    def complete(self, outcome: Outcome) -> list[Sequence]:
+    def complete(self, result: StepResult) -> list[Sequence]:
         """Returns the sequences that ended."""
-        ended = [self._finish(sequence, End.FAILED, error) for sequence, error in outcome.failed.items()]
-        for (sequence, start, end), page in outcome.saved:
-            self._keep(sequence, start, end, page)
-        for sequence, (token, logprobs) in outcome.sampled:
-            if sequence.gone:
+        ended = [self._finish(sequence, End.FAILED, error) for sequence, error in result.failed.items()]
+        for (sequence, start, end), page in result.saved:
+            self._publish_page(sequence, start, end, page)
+        for sequence, (token, logprobs) in result.sampled:
+            if sequence.removed:
                 continue
             sequence.tokens.append(token)
             self._running_tokens += 1
@@ -148,7 +148,7 @@ class Scheduler:
         return ended
 
     def _max_length(self, sequence: Sequence) -> int:
-        return min(sequence.max_length, self.bounds.max_context, self.bounds.running_tokens)
+        return min(sequence.max_length, self.limits.max_context, self.limits.running_tokens)
 
     def _finish(self, sequence: Sequence, end: End, error: str = "") -> Sequence:
         sequence.stream.finish(end, error)
@@ -156,7 +156,7 @@ class Scheduler:
         return sequence
 
     def _dequeue(self, sequence: Sequence) -> None:
-        index = bisect_left(self._waiting, sequence.rank, key=_rank)
+        index = bisect_left(self._waiting, sequence.queue_order, key=_queue_order)
         if self._waiting[index : index + 1] == [sequence]:  # One that a transfer holds back was never added.
             del self._waiting[index]
             self._waiting_tokens -= len(sequence.tokens)
@@ -169,19 +169,19 @@ class Scheduler:
     def _preempt(self, sequence: Sequence) -> None:
         self._close(sequence)
         sequence.computed = sequence.saved = 0
-        sequence.arrived = []
+        sequence.pages_to_load = []
         self.add(sequence)
 
     def _make_room_to_grow(self) -> None:
         # Only sequences that decode grow, so one that is not in a transfer is always there to be put back.
-        while self._running_tokens > self.bounds.running_tokens:
+        while self._running_tokens > self.limits.running_tokens:
             movable = (sequence for sequence in self._running if not sequence.transferring)
-            self._preempt(max(movable, key=lambda sequence: (not sequence.stream.writable, sequence.rank)))
+            self._preempt(max(movable, key=lambda sequence: (not sequence.stream.writable, sequence.queue_order)))
 
     def _fits(self, sequence: Sequence) -> bool:
         # A block to spare for each running sequence, lest the newcomer be put back a step later.
         needed = self._running_tokens + len(sequence.tokens) + len(self._running) * BLOCK_TOKENS
-        return len(self._running) < self.bounds.max_sequences and needed <= self.bounds.running_tokens
+        return len(self._running) < self.limits.max_sequences and needed <= self.limits.running_tokens
 
     def _admit(self, step: Step) -> None:
         while sequence := next((waiting for waiting in self._waiting if waiting.stream.writable), None):
@@ -189,7 +189,7 @@ class Scheduler:
                 paused = [other for other in self._running if not other.stream.writable and not other.transferring]
                 if not paused:
                     return
-                self._preempt(max(paused, key=_rank))
+                self._preempt(max(paused, key=_queue_order))
             self._dequeue(sequence)
             self._running[sequence] = None
             self._running_tokens += len(sequence.tokens)
@@ -206,33 +206,33 @@ class Scheduler:
             page = self.cache.find(*sequence.block(sequence.computed))
             if page is None:
                 return
-            self._adopt(sequence, page, BLOCK_TOKENS)
+            self._append_page(sequence, page, BLOCK_TOKENS)
             if not sequence.emitted:
                 stream = sequence.stream
                 stream.cached_tokens = min(stream.cached_tokens + BLOCK_TOKENS, sequence.prompt_length)
 
-    def _adopt(self, sequence: Sequence, page: Page, tokens: int) -> None:
+    def _append_page(self, sequence: Sequence, page: Page, tokens: int) -> None:
         start = sequence.computed
-        sequence.arrived.append(page)
+        sequence.pages_to_load.append(page)
         sequence.computed += tokens
         if tokens == BLOCK_TOKENS:
             sequence.saved = sequence.computed
-        self._keep(sequence, start, sequence.computed, page)
+        self._publish_page(sequence, start, sequence.computed, page)
 
-    def _keep(self, sequence: Sequence, start: int, end: int, page: Page) -> None:
+    def _publish_page(self, sequence: Sequence, start: int, end: int, page: Page) -> None:
         if end - start == BLOCK_TOKENS:
             self.cache.insert(*sequence.block(start), page)
-        if sequence.send_page and not sequence.gone:
+        if sequence.send_page and not sequence.removed:
             sequence.send_page(start, page)
 
     def _plan_prefills(self, prefilling: list[Sequence], step: Step) -> None:
         # By turns, so that a short prompt is not stuck behind a long one, and a long one is never starved.
         self._shortest_first = not self._shortest_first
         if self._shortest_first:
-            prefilling.sort(key=lambda sequence: (sequence.rank[0], sequence.remaining))
+            prefilling.sort(key=lambda sequence: (sequence.queue_order[0], sequence.remaining))
         else:
-            prefilling.sort(key=_rank)
-        budget = self.bounds.prefill_chunk
+            prefilling.sort(key=_queue_order)
+        budget = self.limits.prefill_chunk
         for sequence in prefilling:
             self._reuse_cached(sequence)  # Another sequence may have computed the same prefix since.
             start, end = sequence.computed, min(sequence.computed + budget, len(sequence.tokens))
@@ -242,7 +242,7 @@ class Scheduler:
             if start < end:
                 step.prefill.append(Prefill(sequence, sequence.tokens[start:end], whole and not sequence.send_page))
                 sequence.computed = end
-                budget -= max(end - start, _LEAST_PREFILL_COST)
+                budget -= max(end - start, _MIN_PREFILL_COST)
                 self._plan_saves(sequence, step)
 
     def _plan_saves(self, sequence: Sequence, step: Step) -> None:

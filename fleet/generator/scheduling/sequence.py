@@ -13,8 +13,8 @@ from ipc.settings.generator import BLOCK_TOKENS
 _numbers = count()
 
 
-class Outlet(Protocol):
-    """Where a sequence's tokens go; `ipc.generation.server.Stream` is one."""
+class OutputStream(Protocol):
+    """Where a sequence's tokens go; `ipc.generation.server.ServerStream` is one."""
 
     submit: Submit
     cached_tokens: int
@@ -29,11 +29,11 @@ class Outlet(Protocol):
 
 
 class Sequence:
-    def __init__(self, stream: Outlet, model: str) -> None:
+    def __init__(self, stream: OutputStream, model: str) -> None:
         submit = stream.submit
         self.stream = stream
         self.number = next(_numbers)
-        self.rank = (submit.priority, self.number)
+        self.queue_order = (submit.priority, self.number)
         self.tokens = submit.prompt + submit.output
         self.prompt_length = len(submit.prompt)
         self.sampler = Sampler(submit.sampling, submit.prompt, submit.output)
@@ -41,9 +41,9 @@ class Sequence:
         self.max_length = len(submit.prompt) + submit.sampling.max_tokens
         self.computed = 0  # leading tokens whose KV the engine has, or will have after the step in flight
         self.saved = 0  # leading tokens whose pages have been offered to the cache and to `send_page`
-        self.arrived: list[Page] = []  # for the engine to load in the next step
+        self.pages_to_load: list[Page] = []  # for the engine to load in the next step
         self.emitted = False
-        self.gone = False
+        self.removed = False
         # On the decode side of a transfer: gets the count of tokens held, once there is room for the rest.
         self.start_fetch: Callable[[int], None] | None = None
         self.fetching = False

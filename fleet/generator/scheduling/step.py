@@ -36,7 +36,7 @@ class Step:
 
 
 @dataclass(slots=True)
-class Outcome:
+class StepResult:
     sampled: list[tuple[Sequence, Sampled]] = field(default_factory=list)
     saved: list[tuple[Save, Page]] = field(default_factory=list)
     failed: dict[Sequence, str] = field(default_factory=dict)

@@ -15,15 +15,15 @@ import numpy as np
 
 from fleet.generator.engine import KvBytes, Page
 from fleet.generator.kv import endpoints
-from fleet.generator.kv.connection import Connection
-from fleet.generator.kv.identity import Identity
+from fleet.generator.kv.connection import KvConnection
+from fleet.generator.kv.identity import KvIdentity
 from fleet.generator.kv.messages import Pull
-from fleet.generator.kv.path import Sender, make_pull, receive_pages
+from fleet.generator.kv.protocol import PageSender, make_pull, receive_pages
 from ipc.rundir import RunDir
 from ipc.settings.generator import KvTransferSettings, TransportName
 
 # The default model's geometry.
-_IDENTITY = Identity(model="", weights="", engine="", kv_format="", kv_bytes_per_token=46_080)
+_IDENTITY = KvIdentity(model="", weights="", engine="", kv_format="", kv_bytes_per_token=46_080)
 _TOKENS = 4096
 _TIMEOUT = 30
 _PEER = "prefill-0"
@@ -51,7 +51,7 @@ def _sender(name: TransportName) -> Iterator[Callable[[], list[KvBytes]]]:
     def pull() -> list[KvBytes]:
         transport = endpoints.transport_to(KvTransferSettings(transport=name), RunDir(directory), _PEER, "")
         pages: list[KvBytes] = []
-        with closing(Connection(transport.dial(_TIMEOUT), _TIMEOUT)) as connection:
+        with closing(KvConnection(transport.dial(_TIMEOUT), _TIMEOUT)) as connection:
             transport.authenticate(connection, dialled=True)
             receive_pages(connection, transport, make_pull(_IDENTITY, (0, 0), 0, 0, _TOKENS), pages.append)
         return pages
@@ -77,9 +77,9 @@ def _serve(name: TransportName, directory: str) -> None:
         queue: SimpleQueue[Page] = SimpleQueue()
         for page in pages:
             queue.put(page)
-        with closing(Connection(listener.accept()[0], _TIMEOUT)) as connection:
+        with closing(KvConnection(listener.accept()[0], _TIMEOUT)) as connection:
             transport.authenticate(connection, dialled=False)
-            Sender(connection, transport, connection.receive(Pull)).send_pages(queue)
+            PageSender(connection, transport, connection.receive(Pull)).send_pages(queue)
 
 
 if __name__ == "__main__":

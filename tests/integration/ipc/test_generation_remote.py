@@ -9,8 +9,8 @@ import zmq
 
 from ipc.generation import proxies, remote
 from ipc.generation.client import Loss
-from ipc.generation.connection import Connection, readable
-from ipc.generation.control import Hello
+from ipc.generation.connection import ProxyConnection, readable
+from ipc.generation.control import Register
 from ipc.generation.messages import End
 from ipc.generation.proxies import Proxies
 from ipc.generation.proxy import Proxy
@@ -108,7 +108,7 @@ async def test_a_peer_without_the_clusters_key_is_not_admitted(endpoint, url, kn
         socket.curve_publickey, socket.curve_secretkey = zmq.curve_keypair()
 
     with running_proxy(endpoint, ProxySettings(listen=url, secret=SECRET)), zmq.Context() as context:
-        connection = Connection(context, url, Hello(WIRE_VERSION), own_key if knows_public_key else None)
+        connection = ProxyConnection(context, url, Register(WIRE_VERSION), own_key if knows_public_key else None)
         with contextlib.closing(connection), caplog.at_level(logging.WARNING):
             await until(lambda: readable(connection.monitor))
             assert connection.receive() is None

@@ -11,8 +11,8 @@ import zmq
 
 from ipc.generation import client
 from ipc.generation.client import GeneratorClient, Loss
-from ipc.generation.connection import Connection, ConnectionLost
-from ipc.generation.control import Directory, Hello
+from ipc.generation.connection import ConnectionLost, ProxyConnection
+from ipc.generation.control import Directory, Register
 from ipc.generation.messages import WINDOW, End
 from ipc.wire import WIRE_VERSION
 from tests.support.generator_wire import Generator, Heard, running_proxy, submit, until
@@ -25,8 +25,8 @@ def context():
     context.destroy(linger=0)
 
 
-def frontend(context, endpoint, patience=20):
-    return contextlib.closing(GeneratorClient(context, endpoint, patience))
+def frontend(context, endpoint, timeout=20):
+    return contextlib.closing(GeneratorClient(context, endpoint, timeout))
 
 
 async def test_each_frontend_gets_its_own_tokens_and_one_end(context, endpoint):
@@ -203,7 +203,7 @@ async def test_a_replacement_gets_the_new_work_while_the_old_generator_finishes(
 
 async def test_streams_that_cannot_be_submitted_are_lost_with_the_reason(context, endpoint, monkeypatch):
     monkeypatch.setattr(client, "REJOIN_SECONDS", 0.05)
-    with frontend(context, endpoint, patience=0.05) as end:
+    with frontend(context, endpoint, timeout=0.05) as end:
         heard = Heard()
         end.open("generator-0", submit(), heard)
         assert not heard.ends
@@ -250,10 +250,10 @@ async def test_an_unknown_task_is_rejected(context, endpoint):
 
 async def test_a_peer_of_another_wire_version_is_told_so(context, endpoint):
     with running_proxy(endpoint):
-        with contextlib.closing(Connection(context, endpoint, Hello(WIRE_VERSION))) as connection:
+        with contextlib.closing(ProxyConnection(context, endpoint, Register(WIRE_VERSION))) as connection:
             assert await until(connection.receive) == Directory({})
         with (
-            contextlib.closing(Connection(context, endpoint, Hello(WIRE_VERSION + 1))) as connection,
+            contextlib.closing(ProxyConnection(context, endpoint, Register(WIRE_VERSION + 1))) as connection,
             pytest.raises(ConnectionLost, match=f"version {WIRE_VERSION}, not {WIRE_VERSION + 1}"),
         ):
             await until(connection.receive)

@@ -57,10 +57,10 @@ class OnnxEngine:
 
     def prefill(self, sequence: int, tokens: Sequence[int]) -> Prediction:
         # Attention rounds a lone token differently from several, and int8 magnifies that into other text. With
-        # a filler after it, which the next token overwrites, a prompt goes through one kernel however it is cut.
-        filler = [0] if len(tokens) == 1 else []
-        last = self._kv.reserve(sequence, len(tokens)) + len(filler) - 1
-        row_tokens = np.array([[*tokens, *filler]], np.int64)
+        # a padding after it, which the next token overwrites, a prompt goes through one kernel however it is cut.
+        padding = [0] if len(tokens) == 1 else []
+        last = self._kv.reserve(sequence, len(tokens)) + len(padding) - 1
+        row_tokens = np.array([[*tokens, *padding]], np.int64)
         self._run(self._kv.rows[sequence], row_tokens, np.array([last], np.int32), len(tokens) - 1)
         return self._logits[:1].copy()
 

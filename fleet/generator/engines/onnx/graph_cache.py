@@ -28,7 +28,7 @@ def cached_graph(directory: Path, model: Architecture, precision: Precision, pro
     home = cache_directory() / "onnx" / f"{_digest(os.fsencode(directory.resolve()))}-{precision}"
     folder = home / _digest((FORMAT_VERSION, model, files))
     try:
-        if not _is_whole(folder):
+        if not _is_complete(folder):
             home.mkdir(parents=True, exist_ok=True)
             with (home / "lock").open("w") as lock:
                 try:
@@ -36,7 +36,7 @@ def cached_graph(directory: Path, model: Architecture, precision: Precision, pro
                 except BlockingIOError:
                     progress("waiting for another generator to convert the model")
                     fcntl.flock(lock, fcntl.LOCK_EX)
-                if not _is_whole(folder):
+                if not _is_complete(folder):
                     _convert(folder, model, checkpoint, precision, progress)
     except OSError as error:
         raise ModelError(
@@ -53,7 +53,7 @@ def _sizes(folder: Path) -> bytes:
     return msgspec.json.encode({file.name: file.stat().st_size for file in sorted(folder.glob("*.*"))})
 
 
-def _is_whole(folder: Path) -> bool:
+def _is_complete(folder: Path) -> bool:
     """A cache cleaner may have taken some of its files."""
     try:
         return (folder / "sizes").read_bytes() == _sizes(folder)

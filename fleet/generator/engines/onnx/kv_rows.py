@@ -36,15 +36,15 @@ class KvRows:
         )
         self.lengths: dict[int, int] = {}
         self.rows: dict[int, int] = {}
-        self._owners: list[int | None] = [None] * rows
+        self._sequence_by_row: list[int | None] = [None] * rows
 
     def open(self, sequence: int) -> None:
-        self._place(sequence, self._owners.index(None))
+        self._place(sequence, self._sequence_by_row.index(None))
         self.lengths[sequence] = 0
 
     def close(self, sequence: int) -> None:
         del self.lengths[sequence]
-        self._vacate(self.rows.pop(sequence))
+        self._clear_row(self.rows.pop(sequence))
 
     def reserve(self, sequence: int, tokens: int) -> int:
         """Counts `tokens` more in the sequence, and returns its new length."""
@@ -58,7 +58,7 @@ class KvRows:
         """Moves the sequences into the first rows, and returns the row of each."""
         if outside := [sequence for sequence in sequences if self.rows[sequence] >= len(sequences)]:
             batch = set(sequences)
-            spare = [row for row in range(len(sequences)) if self._owners[row] not in batch]
+            spare = [row for row in range(len(sequences)) if self._sequence_by_row[row] not in batch]
             for sequence, row in zip(outside, spare, strict=True):
                 self._exchange(sequence, row)
         return [self.rows[sequence] for sequence in sequences]
@@ -73,7 +73,7 @@ class KvRows:
         self.buffers[:, self.rows[sequence], :, end - values.shape[2] : end] = values
 
     def _exchange(self, sequence: int, row: int) -> None:
-        source, length, other = self.rows[sequence], self.lengths[sequence], self._owners[row]
+        source, length, other = self.rows[sequence], self.lengths[sequence], self._sequence_by_row[row]
         other_length = 0 if other is None else self.lengths[other]
         for number, buffer in enumerate(self.buffers):
             ours, theirs = buffer[source, :, :length].copy(), buffer[row, :, :other_length].copy()
@@ -81,18 +81,20 @@ class KvRows:
             if other_length > length:
                 self._free(number, row)
             buffer[row, :, :length], buffer[source, :, :other_length] = ours, theirs
-        self._owners[source] = None
+        self._sequence_by_row[source] = None
         self._place(sequence, row)
         if other is not None:
             self._place(other, source)
 
     def _place(self, sequence: int, row: int) -> None:
-        self.rows[sequence], self._owners[row] = row, sequence
+        self.rows[sequence], self._sequence_by_row[row] = row, sequence
 
-    def _vacate(self, row: int) -> None:
-        self._owners[row] = None
+    def _clear_row(self, row: int) -> None:
+        self._sequence_by_row[row] = None
         for number in range(len(self.buffers)):
             self._free(number, row)
 
     def _free(self, buffer: int, row: int) -> None:
-        self._memory.madvise(mmap.MADV_DONTNEED, (buffer * len(self._owners) + row) * self._row_bytes, self._row_bytes)
+        self._memory.madvise(
+            mmap.MADV_DONTNEED, (buffer * len(self._sequence_by_row) + row) * self._row_bytes, self._row_bytes
+        )

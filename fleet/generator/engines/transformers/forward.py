@@ -14,16 +14,16 @@ class Forward:
     def __init__(self, model: Any) -> None:
         self.model = model
         self.device = model.device
-        self._takes = set(inspect.signature(model.forward).parameters)
-        self._cache_name = next((name for name in _CACHE_NAMES if name in self._takes), _CACHE_NAMES[0])
+        self._parameters = set(inspect.signature(model.forward).parameters)
+        self._cache_name = next((name for name in _CACHE_NAMES if name in self._parameters), _CACHE_NAMES[0])
 
     @property
     def takes_positions(self) -> bool:
-        return "position_ids" in self._takes
+        return "position_ids" in self._parameters
 
     def __call__(self, tokens: Sequence[Sequence[int]], cache: Any, **inputs: Any) -> tuple[Any, Any]:
         """The last position's logits, as fp32 on the CPU, and the model's cache; None if it keeps none."""
-        if "logits_to_keep" in self._takes:
+        if "logits_to_keep" in self._parameters:
             inputs["logits_to_keep"] = 1
         if cache is not None:
             inputs[self._cache_name] = cache

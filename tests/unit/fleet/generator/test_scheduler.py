@@ -10,7 +10,7 @@ from fleet.generator.engine import EngineConfig, Page
 from fleet.generator.engines.sim import SimEngine, continuation
 from fleet.generator.runner import run_step
 from fleet.generator.scheduling.prefix_cache import BlockRemoved, PrefixCache
-from fleet.generator.scheduling.scheduler import Bounds, Scheduler
+from fleet.generator.scheduling.scheduler import Scheduler, SchedulerLimits
 from fleet.generator.scheduling.sequence import Sequence
 from ipc.generation.messages import End, Sampling, Submit
 from ipc.routing_key import namespace, token_hashes
@@ -61,19 +61,19 @@ class Engine(SimEngine):
 class Loop:
     def __init__(self, model, **bounds):
         self.model, self.engine = model, Engine(model)
-        self.scheduler = Scheduler(Bounds(**{**BOUNDS, **bounds}))
+        self.scheduler = Scheduler(SchedulerLimits(**{**BOUNDS, **bounds}))
 
     def add(self, prompt, max_tokens=10, credit=10**6, sampling=None, **fields):
         submit = Submit(stream=0, prompt=prompt, sampling=Sampling(max_tokens=max_tokens, **sampling or {}), **fields)
         sequence = Sequence(Stream(submit, credit), "tiny")
-        if refusal := self.scheduler.refusal(sequence):
-            sequence.stream.finish(*refusal)
+        if early_end := self.scheduler.early_end(sequence):
+            sequence.stream.finish(*early_end)
         else:
             self.scheduler.add(sequence)
         return sequence
 
     def step(self, meanwhile=lambda: None):
-        step, bounds = self.scheduler.plan(), self.scheduler.bounds
+        step, bounds = self.scheduler.plan(), self.scheduler.limits
         meanwhile()
         self.scheduler.complete(run_step(self.engine, step))
         assert sum(len(prefill.tokens) for prefill in step.prefill) <= bounds.prefill_chunk

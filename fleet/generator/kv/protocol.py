@@ -9,10 +9,10 @@ from typing import TypeVar
 import numpy as np
 
 from fleet.generator.engine import KvBytes, Page
-from fleet.generator.kv.connection import Connection
-from fleet.generator.kv.identity import Identity
-from fleet.generator.kv.messages import VERSION, Accepted, Grant, PageSent, PeerFailed, Pull, Waiting
-from fleet.generator.kv.transport import Transport
+from fleet.generator.kv.connection import KvConnection
+from fleet.generator.kv.identity import KvIdentity
+from fleet.generator.kv.messages import VERSION, Accepted, Grant, KeepAlive, PageSent, PeerFailed, Pull
+from fleet.generator.kv.transport import KvTransport
 from ipc.wire import frame
 
 T = TypeVar("T")
@@ -20,16 +20,16 @@ T = TypeVar("T")
 _STAGING_BYTES = 4 * 2**20
 _MAX_SLOTS = 64
 # How soon a sender that waits for a page notices that the transfer is over.
-_LOOK_UP_SECONDS = 0.1
+_POLL_SECONDS = 0.1
 
 
-def make_pull(identity: Identity, transfer: tuple[int, int], tokens_hash: int, start: int, end: int) -> Pull:
+def make_pull(identity: KvIdentity, transfer: tuple[int, int], tokens_hash: int, start: int, end: int) -> Pull:
     pages = len(range(start, end, identity.page_tokens))
     slots = max(1, min(max(2, _STAGING_BYTES // identity.page_bytes), pages, _MAX_SLOTS))
     return Pull(identity=identity, transfer=transfer, tokens_hash=tokens_hash, start=start, end=end, slots=slots)
 
 
-def objection(pull: Pull, identity: Identity, tokens_hash: int, length: int) -> str:
+def refusal_reason(pull: Pull, identity: KvIdentity, tokens_hash: int, length: int) -> str:
     """Why the prefill side cannot serve this pull; empty if it can."""
     if pull.version != VERSION:
         return f"the two sides have the transfer versions {VERSION} and {pull.version}"
@@ -50,32 +50,34 @@ def _pages(pull: Pull) -> list[PageSent]:
     ]
 
 
-def receive_pages(connection: Connection, transport: Transport, pull: Pull, deliver: Callable[[KvBytes], None]) -> None:
+def receive_pages(
+    connection: KvConnection, transport: KvTransport, pull: Pull, deliver: Callable[[KvBytes], None]
+) -> None:
     connection.send(pull)
     connection.receive(Accepted)
-    with closing(transport.open_reader(connection, pull.slots, pull.identity.page_bytes)) as lane:
+    with closing(transport.open_reader(connection, pull.slots, pull.identity.page_bytes)) as buffer:
         for number, expected in enumerate(_pages(pull)):
             if (announced := connection.receive(PageSent)) != expected:
                 raise PeerFailed(f"it sent {announced} in place of {expected}")
             data = np.empty(expected.size, np.uint8)
-            lane.read(number % pull.slots, data)
+            buffer.read(number % pull.slots, data)
             connection.send(Grant())
             deliver(data)
 
 
-class Sender:
-    def __init__(self, connection: Connection, transport: Transport, pull: Pull) -> None:
+class PageSender:
+    def __init__(self, connection: KvConnection, transport: KvTransport, pull: Pull) -> None:
         self._connection = connection
         self._transport = transport
         self._pull = pull
         self._unconfirmed = 0
-        self._spoke = time.monotonic()
+        self._last_sent_at = time.monotonic()
 
     def send_pages(self, pages: SimpleQueue[Page]) -> None:
         """Returns once the other side has every page. They come from `pages`, in order, as they are computed."""
         connection, pull = self._connection, self._pull
         connection.send(Accepted())
-        with closing(self._transport.open_writer(connection, pull.slots, pull.identity.page_bytes)) as lane:
+        with closing(self._transport.open_writer(connection, pull.slots, pull.identity.page_bytes)) as buffer:
             for number, announcement in enumerate(_pages(pull)):
                 page = self.wait_for(lambda timeout: _next(pages, timeout))
                 # The engine may still be writing the page. This wait comes before any transport sees it.
@@ -84,24 +86,24 @@ class Sender:
                     raise ValueError(f"the engine saved {data.size} bytes for a page of {announcement.size}")
                 while self._unconfirmed >= pull.slots:
                     self._take_grant()
-                lane.write(number % pull.slots, data, frame(announcement))
+                buffer.write(number % pull.slots, data, frame(announcement))
                 self._unconfirmed += 1
-                self._spoke = time.monotonic()
+                self._last_sent_at = time.monotonic()
             while self._unconfirmed:
                 self._take_grant()
 
     def wait_for(self, attempt: Callable[[float], T | None], limit: float | None = None) -> T:
         """Waits on this side, and meanwhile shows the other side that it lives and notices if that one leaves."""
         connection, began = self._connection, time.monotonic()
-        while (result := attempt(min(_LOOK_UP_SECONDS, connection.timeout / 4))) is None:
+        while (result := attempt(min(_POLL_SECONDS, connection.timeout / 4))) is None:
             while connection.readable():
                 self._take_grant()
             now = time.monotonic()
             if limit is not None and now - began > limit:
                 raise TimeoutError(f"it was not ready within {limit:g} s")
-            if now - self._spoke > connection.timeout / 4:
-                self._spoke = now
-                connection.send(Waiting())
+            if now - self._last_sent_at > connection.timeout / 4:
+                self._last_sent_at = now
+                connection.send(KeepAlive())
         return result
 
     def _take_grant(self) -> None:

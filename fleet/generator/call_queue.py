@@ -9,7 +9,7 @@ from typing import ParamSpec
 P = ParamSpec("P")
 
 
-class Mailbox:
+class CallQueue:
     def __init__(self) -> None:
         self._calls: deque[Callable[[], object]] = deque()
         self._descriptor = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)

@@ -15,14 +15,14 @@ import pytest
 from xxhash import xxh3_64_intdigest as checksum
 
 from fleet.generator.engine import Page
-from fleet.generator.kv.connection import Connection
-from fleet.generator.kv.identity import Identity
+from fleet.generator.kv.connection import KvConnection
+from fleet.generator.kv.identity import KvIdentity
 from fleet.generator.kv.messages import PeerFailed, Pull
-from fleet.generator.kv.path import Sender, make_pull, objection, receive_pages
+from fleet.generator.kv.protocol import PageSender, make_pull, receive_pages, refusal_reason
 from fleet.generator.kv.shared_memory import SEGMENT_NAME, SharedMemoryTransport
 from fleet.generator.kv.tcp import TcpTransport
 
-IDENTITY = Identity(model="m", weights="w", engine="e", kv_format="f", kv_bytes_per_token=2**15)
+IDENTITY = KvIdentity(model="m", weights="w", engine="e", kv_format="f", kv_bytes_per_token=2**15)
 # Twenty whole pages and a part of one, through eight slots.
 PULL = make_pull(IDENTITY, (1, 0), 0, 32, 32 + 20 * 16 + 5)
 CONTENT = [np.random.default_rng(n).integers(1, 256, 2**15 * (16 if n < 20 else 5), np.uint8) for n in range(21)]
@@ -44,8 +44,8 @@ class Pair:
         )
         with transport.listen() as listener:
             theirs = transport if kind == "shm" else TcpTransport(*listener.getsockname(), secret)
-            self.decode = Connection(theirs.dial(30), timeout)
-            self.prefill = Connection(listener.accept()[0], timeout)
+            self.decode = KvConnection(theirs.dial(30), timeout)
+            self.prefill = KvConnection(listener.accept()[0], timeout)
         self.pages, self.arrived = SimpleQueue(), SimpleQueue()
         self.sent = pool.submit(self._send, transport)
         self.received = pool.submit(self._receive, theirs, deliver or self.arrived.put)
@@ -53,7 +53,7 @@ class Pair:
     def _send(self, transport):
         with contextlib.closing(self.prefill):
             transport.authenticate(self.prefill, dialled=False)
-            Sender(self.prefill, transport, self.prefill.receive(Pull)).send_pages(self.pages)
+            PageSender(self.prefill, transport, self.prefill.receive(Pull)).send_pages(self.pages)
 
     def _receive(self, transport, deliver):
         with contextlib.closing(self.decode):
@@ -178,5 +178,5 @@ def test_a_tcp_peer_with_another_secret_gets_nothing(tmp_path, pool):
     ],
 )
 def test_the_handshake_names_what_differs(change, named):
-    assert objection(PULL, IDENTITY, 0, PULL.end) == ""
-    assert named in objection(msgspec.structs.replace(PULL, **change), IDENTITY, 0, PULL.end)
+    assert refusal_reason(PULL, IDENTITY, 0, PULL.end) == ""
+    assert named in refusal_reason(msgspec.structs.replace(PULL, **change), IDENTITY, 0, PULL.end)

@@ -4,15 +4,15 @@ import time
 from functools import partial
 
 from fleet.generator.cache_events import CacheEventPublisher
+from fleet.generator.call_queue import CallQueue
 from fleet.generator.engine import Engine
 from fleet.generator.engine_thread import EngineThread
 from fleet.generator.kv.identity import identify
-from fleet.generator.kv.transfers import Transfers
-from fleet.generator.mailbox import Mailbox
+from fleet.generator.kv.manager import TransferManager
 from fleet.generator.runner import run_step
-from fleet.generator.scheduling.scheduler import Bounds, Scheduler
-from fleet.generator.scheduling.sequence import Outlet, Sequence
-from fleet.generator.scheduling.step import Outcome
+from fleet.generator.scheduling.scheduler import Scheduler, SchedulerLimits
+from fleet.generator.scheduling.sequence import OutputStream, Sequence
+from fleet.generator.scheduling.step import StepResult
 from ipc import metrics
 from ipc.child import Child
 from ipc.generation.messages import PROXY_SOCKET, End
@@ -28,18 +28,20 @@ class EngineBroken(Exception):
     pass
 
 
-class Worker:
-    def __init__(self, child: Child[GeneratorSettings], engine: Engine, thread: EngineThread, mailbox: Mailbox) -> None:
+class GeneratorCore:
+    def __init__(
+        self, child: Child[GeneratorSettings], engine: Engine, thread: EngineThread, main_loop: CallQueue
+    ) -> None:
         settings, boot = child.settings, child.boot
         self._model = settings.model
         self._engine = engine
         self._thread = thread
-        self._scheduler = Scheduler(Bounds.of(engine.info, settings.batching, settings.max_context))
-        self._sequences: dict[Outlet, Sequence] = {}
+        self._scheduler = Scheduler(SchedulerLimits.of(engine.info, settings.batching, settings.max_context))
+        self._sequences: dict[OutputStream, Sequence] = {}
         self._failed_steps = 0
-        self._transfers = Transfers(
+        self._transfers = TransferManager(
             self._scheduler,
-            mailbox,
+            main_loop,
             identify(settings, engine.info),
             settings.kv_transfer,
             child.run_dir,
@@ -52,47 +54,47 @@ class Worker:
         self._gauges = child.counters.values
         self._batch_size = child.counters.index(metrics.BATCH_SIZE, boot.name)
         self._cache_use = child.counters.index(metrics.CACHE_USE, boot.name)
-        self._end = GeneratorServer(child.run_dir.zmq_endpoint(PROXY_SOCKET), boot.name, boot.spawn_serial)
+        self._server = GeneratorServer(child.run_dir.zmq_endpoint(PROXY_SOCKET), boot.name, boot.spawn_serial)
 
     @property
     def connected(self) -> bool:
-        return self._end.connected
+        return self._server.connected
 
     @property
     def idle(self) -> bool:
         return all(stream.ended for stream in self._sequences)
 
     def wait(self, timeout: float, *descriptors: int) -> None:
-        self._end.wait(timeout, self._publisher.fileno(), *descriptors)
+        self._server.wait(timeout, self._publisher.fileno(), *descriptors)
 
-    def turn(self, accepting: bool) -> None:
-        for stream in self._end.receive():
+    def run_once(self, accepting: bool) -> None:
+        for stream in self._server.receive():
             if stream.ended:
-                self._forget(stream)
+                self._remove(stream)
             elif accepting:
                 self._start(stream)
             else:
                 stream.finish(End.STOPPING, "The generator is stopping.")
         for sequence in self._transfers.take_ended(time.monotonic()):
-            self._forget(sequence.stream)
+            self._remove(sequence.stream)
         # The next step starts first, so that the engine computes while the last one's tokens are sent.
         if self._thread.busy_since is None and (step := self._scheduler.plan()):
             self._thread.start(partial(run_step, self._engine, step), self._complete)
-        self._end.flush()
-        self._report()
+        self._server.flush()
+        self._publish()
 
     def close(self) -> None:
         for stream in list(self._sequences):
             stream.finish(End.FAILED, "The generator was stopped.")
-            self._forget(stream)
-        self._end.close()
+            self._remove(stream)
+        self._server.close()
         self._transfers.close()
         self._publisher.close()
 
-    def _start(self, stream: Outlet) -> None:
+    def _start(self, stream: OutputStream) -> None:
         sequence = Sequence(stream, self._model)
-        if refusal := self._scheduler.refusal(sequence):
-            stream.finish(*refusal)
+        if early_end := self._scheduler.early_end(sequence):
+            stream.finish(*early_end)
             return
         self._sequences[stream] = sequence
         if stream.submit.transfer:
@@ -100,22 +102,22 @@ class Worker:
         else:
             self._scheduler.add(sequence)
 
-    def _forget(self, stream: Outlet) -> None:
+    def _remove(self, stream: OutputStream) -> None:
         if sequence := self._sequences.pop(stream, None):
             self._scheduler.remove(sequence)
             self._transfers.remove(sequence)
 
-    def _complete(self, outcome: Outcome) -> None:
-        for sequence in self._scheduler.complete(outcome):
-            self._forget(sequence.stream)
-        if outcome.sampled or outcome.saved:
+    def _complete(self, result: StepResult) -> None:
+        for sequence in self._scheduler.complete(result):
+            self._remove(sequence.stream)
+        if result.sampled or result.saved:
             self._failed_steps = 0
-        elif outcome.failed:
+        elif result.failed:
             self._failed_steps += 1
             if self._failed_steps >= _FAILED_STEPS:
                 raise EngineBroken(f"the engine has failed {_FAILED_STEPS} steps in a row")
 
-    def _report(self) -> None:
+    def _publish(self) -> None:
         cache, now = self._scheduler.cache, time.monotonic()
         self._gauges[self._batch_size] = float(self._scheduler.batch_size)
         self._gauges[self._cache_use] = len(cache) / (cache.capacity or 1)

@@ -7,13 +7,13 @@ from queue import SimpleQueue
 from xxhash import xxh3_64_intdigest
 
 from fleet.generator.engine import Page
-from fleet.generator.kv.connection import Connection
+from fleet.generator.kv.connection import KvConnection
 from fleet.generator.kv.messages import PeerFailed
 from fleet.generator.scheduling.sequence import Sequence
 from ipc.generation.messages import Transfer
 
 
-class Handoff:
+class TransferState:
     def __init__(self, sequence: Sequence, transfer: Transfer) -> None:
         self.sequence = sequence
         self.transfer = transfer
@@ -24,10 +24,10 @@ class Handoff:
         self.pages: SimpleQueue[Page] = SimpleQueue()  # on the prefill side
         self.first_page_at: float | None = None  # on the decode side
         self.cancelled = False
-        self._connection: Connection | None = None
+        self._connection: KvConnection | None = None
         self._lock = threading.Lock()
 
-    def attach(self, connection: Connection) -> None:
+    def attach(self, connection: KvConnection) -> None:
         with self._lock:
             if self.cancelled:
                 raise PeerFailed("the transfer was cancelled")
