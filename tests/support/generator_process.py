@@ -69,7 +69,7 @@ class Rig:
         self._numbers = count(1)
         self._replies = {}
         self._generators = {}
-        self._spawn("ipc.generation.proxy", "proxy", "proxy", ProxySettings())
+        self._spawn("fleet.proxy", "proxy", "proxy", ProxySettings())
         self.context = zmq.Context()
         self._connection = ProxyConnection(
             self.context, self.run_dir.zmq_endpoint(PROXY_SOCKET), Register(WIRE_VERSION)

@@ -9,10 +9,10 @@ from types import SimpleNamespace
 
 import msgspec
 
+from fleet.proxy.server import Proxy
 from frontends.generation.backend import GeneratorBackend
 from frontends.lifecycle.interfaces import Call
 from ipc.generation.messages import Sampling, Submit
-from ipc.generation.proxy import Proxy
 from ipc.generation.server import GeneratorServer
 from ipc.rundir import RunDir
 from ipc.settings.frontend import FrontendSettings

@@ -25,7 +25,7 @@ from ipc.wire import WIRE_VERSION
 _MODULES = {
     "frontend": "frontends",
     "coordinator": "coordinator",
-    "proxy": "ipc.generation.proxy",
+    "proxy": "fleet.proxy",
     "generator": "fleet.generator",
 }
 

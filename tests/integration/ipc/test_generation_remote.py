@@ -7,13 +7,13 @@ import logging
 import pytest
 import zmq
 
+from fleet.proxy.server import Proxy
 from ipc.generation import proxies, remote
 from ipc.generation.client import Loss
 from ipc.generation.connection import ProxyConnection, readable
 from ipc.generation.control import Register
 from ipc.generation.messages import End
 from ipc.generation.proxies import Proxies
-from ipc.generation.proxy import Proxy
 from ipc.settings.generation import ProxySettings
 from ipc.wire import WIRE_VERSION
 from ipc.workers import WorkerSpec
@@ -116,7 +116,7 @@ async def test_a_peer_without_the_clusters_key_is_not_admitted(endpoint, url, kn
 
 
 async def test_an_oversized_message_costs_its_sender_the_connection(endpoint, url, monkeypatch):
-    monkeypatch.setattr("ipc.generation.proxy.MAX_MESSAGE_BYTES", 2**16)
+    monkeypatch.setattr("fleet.proxy.server.MAX_MESSAGE_BYTES", 2**16)
     settings = ProxySettings(listen=url, secret=SECRET)
     with running_proxy(endpoint, settings), Generator(endpoint) as generator, dialler() as ends:
         await generator.joined()

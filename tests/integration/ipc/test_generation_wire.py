@@ -216,8 +216,8 @@ async def test_streams_that_cannot_be_submitted_are_lost_with_the_reason(context
 
 
 async def test_submits_that_together_pass_the_message_limit_all_arrive(context, endpoint, monkeypatch):
-    for module in ("client", "connection", "proxy"):
-        monkeypatch.setattr(f"ipc.generation.{module}.MAX_MESSAGE_BYTES", 2**20)
+    for module in ("ipc.generation.client", "ipc.generation.connection", "fleet.proxy.server"):
+        monkeypatch.setattr(f"{module}.MAX_MESSAGE_BYTES", 2**20)
     with running_proxy(endpoint), Generator(endpoint) as generator, frontend(context, endpoint) as end:
         for _ in range(20):
             end.open("generator-0", submit(prompt=[70000] * 50000), Heard())

@@ -1,0 +1,1 @@
+"""The process that passes ZMQ messages between all frontends and all generators."""

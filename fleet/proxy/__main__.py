@@ -1,0 +1,45 @@
+"""`python -m fleet.proxy FD`, as the supervisor starts it."""
+
+import contextlib
+import os
+import signal
+import time
+
+import zmq
+
+from fleet.proxy.server import Proxy
+from ipc.child import HEARTBEAT_SECONDS, Child, Drain, Ready
+from ipc.generation.messages import PROXY_SOCKET
+from ipc.settings.generation import ProxySettings
+
+
+def main() -> None:
+    child = Child(ProxySettings)
+    path = child.run_dir.socket_path(PROXY_SOCKET)
+    try:
+        proxy = Proxy(child.run_dir.zmq_endpoint(PROXY_SOCKET), child.settings)
+    except (zmq.ZMQError, ValueError) as error:
+        child.cannot_boot(f"cannot listen on {child.settings.listen or path}: {error}")
+    ours = os.stat(path)
+    signals: list[int] = []
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda received, _: signals.append(received))
+    proxy.watch(child.fileno())
+    child.send(Ready())
+    # It holds no state that is worth a drain: streams that still run resume through its successor.
+    stopping = any(isinstance(message, Drain) for message in child.receive())
+    beat_due = 0.0
+    while not stopping and not signals:
+        if (now := time.monotonic()) >= beat_due:
+            child.beat()
+            beat_due = now + HEARTBEAT_SECONDS
+        if child.fileno() in proxy.poll(beat_due - now):
+            stopping = any(isinstance(message, Drain) for message in child.receive())
+    proxy.close()
+    with contextlib.suppress(FileNotFoundError):
+        if os.path.samestat(ours, os.stat(path)):  # A successor may have taken the name.
+            os.unlink(path)
+
+
+if __name__ == "__main__":
+    main()
