@@ -1,12 +1,13 @@
 """Counters in shared memory, which the supervisor owns, so that they outlast their writers.
 
 The memory is cut into shards. A shard has one writer at a time, so an update needs no lock, and its next
-writer counts on from the same values, so sums never fall. Lanes below `PROCESS_IDS` double as the
+writer counts on from the same values, so sums never fall. Shard numbers below `PROCESS_IDS` double as the
 process field of request ids. A shard holds a header, the values, and an append-only directory that names
 them; the directory's length is written last, so readers never see half an entry.
 """
 
 import logging
+import math
 import mmap
 import os
 from bisect import bisect_left
@@ -20,7 +21,7 @@ _HEADER_BYTES = 64
 _VALUE_COUNT = 2**16
 _DIRECTORY_START = _HEADER_BYTES + _VALUE_COUNT * 8
 _SHARD_BYTES = 2**20
-# The first values belong to no series: they absorb the updates that no longer fit.
+# The first values belong to no series. When a shard is full, updates of new series go there and are never read.
 _SPARE_VALUES = 64
 
 Series = tuple[str, tuple[str, ...]]
@@ -66,7 +67,7 @@ class Counters:
         self._full = False
         for (name, _), (index, _) in self._shard.series.items():
             if name in CATALOG and CATALOG[name].kind == "gauge":
-                self.values[index] = float("nan")  # The previous writer's reading is not ours.
+                self.values[index] = float("nan")  # Unset the previous writer's gauges.
 
     def index(self, metric: Metric, *labels: str) -> int:
         known = self._shard.series.get((metric.name, labels))
@@ -86,7 +87,8 @@ class Counters:
     def _append(self, metric: Metric, labels: tuple[str, ...]) -> int:
         if len(labels) != len(metric.labels):
             raise ValueError(f"{metric.name} takes the labels {metric.labels}, not {labels}")
-        shard, index = self._shard, self._free
+        shard = self._shard
+        index = self._free
         entry = frame((metric.name, labels, index, metric.width))
         used = shard.header[0]
         if index + metric.width > _VALUE_COUNT or used + len(entry) > len(shard.directory):
@@ -119,7 +121,7 @@ class CounterReader:
                     continue
                 values = list(shard.values[index : index + width])
                 if metric.kind == "gauge":
-                    if number in live_shards and values[0] == values[0]:
+                    if number in live_shards and not math.isnan(values[0]):
                         totals[series] = max(values, totals.get(series, values))
                 elif series in totals:
                     totals[series] = [a + b for a, b in zip(totals[series], values, strict=True)]

@@ -10,6 +10,8 @@ _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.06, 0.1, 0.25, 0.5, 1, 2.5
 
 @dataclass(frozen=True)
 class Metric:
+    """A metric's name, type and labels, and how many values one of its series takes."""
+
     name: str
     kind: Kind
     help: str

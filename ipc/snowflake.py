@@ -19,6 +19,8 @@ _LAST_MS = 2**39 - 2
 
 
 class Snowflake(NamedTuple):
+    """The fields of a request id."""
+
     unix_ms: int
     node: int
     process: int
@@ -30,6 +32,8 @@ class Snowflake(NamedTuple):
 
 
 class IdGenerator:
+    """Makes rising ids for one process. `high_water[0]` keeps the last millisecond that was used."""
+
     def __init__(
         self,
         node: int,

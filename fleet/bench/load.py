@@ -27,17 +27,19 @@ _MAX_CAUSES = 20
 
 
 class LoadError(Exception):
-    pass
+    """A request failed, or the server cannot be used. The message is for the user."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Target:
+    """The server under load, and how to call it."""
+
     url: str  # the base, with no /v1
     model: str | None = None  # None: the first that it lists
     chat: bool = True
     api_key: str | None = None
     ignore_eos: bool = False
-    timeout: float = 300  # for each silence
+    timeout: float = 300  # for each read
 
 
 class Prompts:
@@ -55,7 +57,7 @@ class Prompts:
 
 @dataclass
 class Measurements:
-    """Of the requests that succeeded; the others are in `failures`, by cause."""
+    """Timings and token counts of the requests that succeeded. `failures` counts the others by cause."""
 
     seconds: float = 0.0
     first_token_seconds: list[float] = field(default_factory=list)
@@ -67,7 +69,8 @@ class Measurements:
     failures: Counter[str] = field(default_factory=Counter)
 
     def summary(self) -> dict[str, Any]:
-        seconds, succeeded = self.seconds or 1, len(self.request_seconds)
+        seconds = self.seconds or 1
+        succeeded = len(self.request_seconds)
         return {
             "succeeded": succeeded,
             "failed": self.failures.total(),
@@ -127,10 +130,11 @@ async def run_load(
     """Fills `measurements`, which stay valid if it is cancelled.
 
     With a `time_scale`, rows are sent at their times, that much faster, and are timed from then even if
-    `concurrency` holds them back, so that a slow server cannot hide its queue. Without, as slots come free.
+    `concurrency` holds them back, so that a slow server cannot hide its queue. Without one, a row is sent
+    whenever a slot is free.
     """
     async with aiohttp.ClientSession(
-        # Servers drop idle connections after a few seconds, and losing that race is not their failure.
+        # Reuse a connection for one second only. Servers close idle ones soon after, which would count as a failure.
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=1),
         headers={"authorization": f"Bearer {target.api_key}"} if target.api_key else None,
         timeout=aiohttp.ClientTimeout(sock_connect=min(10, target.timeout), sock_read=target.timeout),
@@ -154,7 +158,8 @@ async def run_load(
         try:
             async with asyncio.TaskGroup() as tasks:
                 for number, row in enumerate(rows):
-                    body, due_at = _body(target, model, prompts.text(number, row), row), None
+                    body = _body(target, model, prompts.text(number, row), row)
+                    due_at = None
                     if time_scale:
                         due_at = started_at + row.timestamp / 1000 / time_scale
                         await asyncio.sleep(due_at - time.monotonic())
@@ -203,7 +208,8 @@ async def _request(
     session: aiohttp.ClientSession, url: str, body: bytes, row: Row, sent_at: float, measurements: Measurements
 ) -> None:
     times: list[float] = []
-    usage, complete = _Usage(), False
+    usage = _Usage()
+    complete = False
     headers = {"content-type": "application/json"}
     async with session.post(url, data=aiohttp.BytesPayload(body), headers=headers, allow_redirects=False) as reply:
         if reply.status != 200:

@@ -14,10 +14,12 @@ _Tokens = Annotated[int, Meta(ge=0, le=2**24)]
 
 
 class TraceError(ValueError):
-    pass
+    """A trace cannot be read. The message names the file and the line."""
 
 
 class Row(Struct, frozen=True):
+    """One request of a trace."""
+
     timestamp: Annotated[float, Meta(ge=0, le=1e15)]  # milliseconds
     input_length: _Tokens
     output_length: _Tokens
@@ -26,7 +28,8 @@ class Row(Struct, frozen=True):
 
 def read_trace(path: Path, limit: int | None = None) -> list[Row]:
     """The first `limit` rows, in order of time, starting at 0."""
-    decode, rows = msgspec.json.Decoder(Row, strict=False).decode, []
+    decode = msgspec.json.Decoder(Row, strict=False).decode
+    rows = []
     try:
         with path.open("rb") as lines:
             for number, line in enumerate(lines, 1):
@@ -47,7 +50,8 @@ def read_trace(path: Path, limit: int | None = None) -> list[Row]:
 
 def block_names(row: Row, number: int, block_tokens: int) -> list[int]:
     """A name for each block of the `number`-th prompt that stands for the whole prefix up to it."""
-    names, name = [], 0
+    names = []
+    name = 0
     for index in range(-(-row.input_length // block_tokens)):
         own = (name, row.hash_ids[index]) if index < len(row.hash_ids) else (name, number, index)
         names.append(name := hash(own))
@@ -73,7 +77,8 @@ def synthetic_trace(
     Each opens with one of `prefixes` shared prefixes and has `turns` turns on average. A turn repeats the
     history and adds about `input_tokens`; lengths are log-normal, and exact with no `spread`.
     """
-    random, fresh = Random(seed), itertools.count()
+    random = Random(seed)
+    fresh = itertools.count()
     shared = [list(itertools.islice(fresh, prefix_tokens // block_tokens)) for _ in range(prefixes)]
 
     def length(mean: int) -> int:
@@ -81,10 +86,11 @@ def synthetic_trace(
 
     rows: list[Row] = []
     started_at = 0.0
-    # More than are needed, so that the traffic is as dense at its end as before.
+    # Make twice as many rows as needed and keep the earliest, so that the traffic does not thin out at the end.
     while len(rows) < (2 * requests if turns > 1 else requests):
         at = started_at = started_at + random.expovariate(rate / turns)
-        history, tokens = random.choice(shared), prefix_tokens
+        history = random.choice(shared)
+        tokens = prefix_tokens
         while True:
             tokens += length(input_tokens)
             ids = history + list(itertools.islice(fresh, -(-tokens // block_tokens) - len(history)))

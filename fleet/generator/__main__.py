@@ -2,7 +2,8 @@
 
 import os
 
-# The libraries read these on import. Their idle threads would spin on cores that the other processes need.
+# Stop the numeric libraries' idle threads from spinning on cores that other processes need. This must come before
+# the libraries are imported.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 

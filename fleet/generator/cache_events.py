@@ -16,6 +16,8 @@ _END_OF_REPLAY = [b"", b"", b"\xff" * 8, b""]
 
 
 class CacheEventPublisher:
+    """Sends each batch of events, and keeps the latest batches for subscribers that missed them."""
+
     def __init__(self, run_dir: RunDir, name: str) -> None:
         self._context = zmq.Context()
         self._events = self._context.socket(zmq.PUB)  # A subscriber that falls behind sees a gap, and replays.
@@ -23,18 +25,19 @@ class CacheEventPublisher:
         self._replay.sndhwm = 2 * _REPLAY_BATCHES
         self._events.bind(run_dir.zmq_endpoint(f"{name}.events"))
         self._replay.bind(run_dir.zmq_endpoint(f"{name}.replay"))
-        self._next = 0
+        self._next_number = 0
         self._history: deque[tuple[bytes, bytes]] = deque()
         self._history_bytes = 0
         self.publish([AllBlocksCleared()])
 
     def fileno(self) -> int:
-        """Signals edges only, so call `answer_replays` before each wait."""
+        """The replay socket's descriptor. It is edge-triggered, so call `answer_replays` before each wait."""
         return self._replay.fileno()
 
     def publish(self, events: list[CacheEvent]) -> None:
-        number, payload = self._next.to_bytes(8, "big"), msgspec.msgpack.encode((time.time(), events, 0))
-        self._next += 1
+        number = self._next_number.to_bytes(8, "big")
+        payload = msgspec.msgpack.encode((time.time(), events, 0))
+        self._next_number += 1
         self._events.send_multipart([b"", number, payload])
         self._history.append((number, payload))
         self._history_bytes += len(payload)

@@ -10,6 +10,8 @@ P = ParamSpec("P")
 
 
 class CallQueue:
+    """Calls that wait for the main loop. The descriptor is readable while there are any."""
+
     def __init__(self) -> None:
         self._calls: deque[Callable[[], object]] = deque()
         self._descriptor = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
@@ -18,7 +20,7 @@ class CallQueue:
         return self._descriptor
 
     def post(self, function: Callable[P, object], *arguments: P.args, **keywords: P.kwargs) -> None:
-        """From any thread, or from a signal handler."""
+        """Queues a call. Safe from any thread, and from a signal handler."""
         self._calls.append(partial(function, *arguments, **keywords))
         os.eventfd_write(self._descriptor, 1)
 

@@ -20,19 +20,22 @@ from ipc.generation.server import GeneratorServer
 from ipc.settings.generator import GeneratorSettings
 
 _PUBLISH_SECONDS = 0.02
-# Steps that fail with no token in between, after which only a new process can help.
+# The process exits after this many steps in a row have failed without yielding a token.
 _FAILED_STEPS = 8
 
 
 class EngineBroken(Exception):
-    pass
+    """The engine is stuck or keeps failing, so the process must be replaced."""
 
 
 class GeneratorCore:
+    """Takes streams from the proxy, runs the scheduler's steps, and sends the tokens back."""
+
     def __init__(
         self, child: Child[GeneratorSettings], engine: Engine, thread: EngineThread, main_loop: CallQueue
     ) -> None:
-        settings, boot = child.settings, child.boot
+        settings = child.settings
+        boot = child.boot
         self._model = settings.model
         self._engine = engine
         self._thread = thread
@@ -77,7 +80,7 @@ class GeneratorCore:
                 stream.finish(End.STOPPING, "The generator is stopping.")
         for sequence in self._transfers.take_ended(time.monotonic()):
             self._remove(sequence.stream)
-        # The next step starts first, so that the engine computes while the last one's tokens are sent.
+        # Start the next step before the flush, so that the engine computes while the last step's tokens are sent.
         if self._thread.busy_since is None and (step := self._scheduler.plan()):
             self._thread.start(partial(run_step, self._engine, step), self._complete)
         self._server.flush()
@@ -118,10 +121,11 @@ class GeneratorCore:
                 raise EngineBroken(f"the engine has failed {_FAILED_STEPS} steps in a row")
 
     def _publish(self) -> None:
-        cache, now = self._scheduler.cache, time.monotonic()
+        cache = self._scheduler.cache
+        now = time.monotonic()
         self._gauges[self._batch_size] = float(self._scheduler.batch_size)
         self._gauges[self._cache_use] = len(cache) / (cache.capacity or 1)
-        # Steps can be far more frequent than routing needs news; before a sleep, nothing is held back.
+        # Batch cache events while the engine is busy, since steps can be very short. Send them at once when it idles.
         if (now >= self._publish_at or self._thread.busy_since is None) and (events := cache.take_events()):
             self._publish_at = now + _PUBLISH_SECONDS
             self._publisher.publish(events)

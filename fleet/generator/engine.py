@@ -24,6 +24,8 @@ Prediction = NDArray[Any]
 
 @dataclass(frozen=True, kw_only=True)
 class EngineConfig:
+    """What Fleet passes to an engine's constructor."""
+
     directory: Path
     options: Mapping[str, Any] = field(default_factory=dict)
     precision: Precision | None = None  # None: the engine's choice
@@ -36,11 +38,13 @@ class EngineConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class EngineInfo:
+    """What a loaded engine tells Fleet about its model and its limits."""
+
     vocab_size: int
     max_context: int
     kv_bytes_per_token: int
-    # Geometry and dtype; two generators exchange KV only if theirs are equal. Empty: the engine needs no
-    # `save_kv` and `load_kv`, and goes without prefix caching and KV transfer.
+    # Names the KV's shape and dtype. Two generators exchange KV only if their formats are equal. An engine that
+    # leaves it empty needs no `save_kv` and `load_kv`, and gets no prefix caching and no KV transfer.
     kv_format: str = ""
     max_sequences: int = 32  # open at a time
     prefill_chunk: int = 128  # the default for the most tokens in one `prefill`
@@ -67,7 +71,7 @@ class Page:
         self._written = written
 
     def read(self, timeout: float) -> KvBytes | None:
-        """The only way to the bytes, so that nothing can skip the wait. None: they are not written yet."""
+        """Waits for the bytes to be written and returns them, or returns None after `timeout` seconds."""
         if (written := self._written) is not None:
             if not written.wait(timeout):
                 return None
@@ -84,7 +88,7 @@ class Engine(Protocol):
         """Starts an empty sequence."""
 
     def close(self, sequence: int) -> None:
-        """Frees it. Pages that were saved from it stay valid."""
+        """Frees the sequence. Pages that were saved from it stay valid."""
 
     def prefill(self, sequence: int, tokens: Sequence[int]) -> Prediction:
         """Appends tokens to one sequence, and predicts the next: a batch of one."""
@@ -96,4 +100,4 @@ class Engine(Protocol):
         """A copy of the KV of the tokens from `start` up to `end`."""
 
     def load_kv(self, sequence: int, pages: Sequence[KvBytes]) -> None:
-        """Appends saved pages, as if their tokens had been computed. It must not change them."""
+        """Appends saved pages, as if their tokens had been computed. The pages must not be changed."""

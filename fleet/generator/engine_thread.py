@@ -1,4 +1,4 @@
-"""The one thread that calls the engine, so that the main loop answers and beats during a long step."""
+"""The one thread that calls the engine, so that the main loop stays responsive during a long step."""
 
 import threading
 import time
@@ -12,6 +12,8 @@ T = TypeVar("T")
 
 
 class EngineThread:
+    """Runs one job at a time, and posts its result to the main loop."""
+
     def __init__(self, main_loop: CallQueue) -> None:
         self.busy_since: float | None = None
         self._main_loop = main_loop
@@ -24,7 +26,7 @@ class EngineThread:
         return self._thread.ident or 0
 
     def start(self, job: Callable[[], T], then: Callable[[T], None]) -> None:
-        """The main loop gets `then(result)`, or else has the job's exception raised in it."""
+        """Runs `job`. The main loop then calls `then(result)`, or raises the job's exception."""
         self.busy_since = time.monotonic()
         self._jobs.put((job, then))
 

@@ -17,7 +17,7 @@ TOKENIZER = "tokenizer.json"
 CONFIG = "config.json"
 _WEIGHTS = "model.safetensors"
 _WEIGHTS_INDEX = "model.safetensors.index.json"
-# In the order of download. The files that `_missing` asks for come last, so they prove that the rest is there.
+# In the order of download. The files that `_missing` checks come last, so that an interrupted download is noticed.
 _SMALL_FILES = (
     "chat_template.jinja",
     "chat_template.json",
@@ -33,9 +33,9 @@ _REPORT_SECONDS = 1.0
 
 
 def fetch_model(model: str, *, weights: bool | None, progress: ProgressCallback = lambda text: None) -> Path:
-    """Blocks while it downloads, and may call `progress` from another thread. A cached model needs no network.
+    """Returns the model's folder, after downloading it unless it is local or cached.
 
-    With `weights=None` they are fetched if the model has any.
+    `progress` may be called from another thread. With `weights=None`, weights are fetched if the model has any.
     """
     if cached := find_model(model, weights=weights):
         return cached
@@ -60,7 +60,7 @@ def fetch_model(model: str, *, weights: bool | None, progress: ProgressCallback 
 
 
 def find_model(model: str, *, weights: bool | None) -> Path | None:
-    """Never touches the network. None: it can only be a hub id, and is not cached yet."""
+    """Returns the model's folder without using the network, or None for a hub id that is not cached."""
     folder = Path(os.path.expanduser(model))
     if model and os.path.isdir(folder):
         _require(folder, weights, f"the model folder {folder}")
@@ -104,7 +104,7 @@ def cache_directory() -> Path:
 
 
 def _hub_cache() -> Path | None:
-    """None is the hub's own cache, which a service with no home cannot write to."""
+    """The folder for downloads. None means the hub's default, which a service with no home cannot write to."""
     chosen = any(os.environ.get(name) for name in ("HF_HOME", "HF_HUB_CACHE"))
     return cache_directory() / "hub" if os.environ.get("CACHE_DIRECTORY") and not chosen else None
 
@@ -145,7 +145,7 @@ def _download(model: str, weights: bool | None, progress: ProgressCallback) -> P
         bar = _progress_bar(f"downloading {model}: {name}", progress)
         return Path(hf_hub_download(model, name, revision=revision, cache_dir=_hub_cache(), tqdm_class=bar)).parent
 
-    # The first file settles the commit, so that a push during the download cannot mix two versions.
+    # Take the other files from the first file's commit, so that a push meanwhile cannot mix two versions.
     first, *rest = (name for name in _SMALL_FILES if name in listed)
     folder = download(first, None)
     for name in rest:
@@ -161,7 +161,7 @@ def _download(model: str, weights: bool | None, progress: ProgressCallback) -> P
 def _progress_bar(title: str, progress: ProgressCallback) -> Any:
     from tqdm import tqdm  # type: ignore[import-untyped]
 
-    class Bar(tqdm):  # type: ignore[misc]
+    class _Bar(tqdm):  # type: ignore[misc]
         def __init__(self, *arguments: Any, total: int | None = None, initial: int = 0, **_: Any) -> None:
             super().__init__(total=total, initial=initial, file=io.StringIO(), disable=True)
             self._due = 0.0
@@ -172,4 +172,4 @@ def _progress_bar(title: str, progress: ProgressCallback) -> Any:
                 self._due = time.monotonic() + _REPORT_SECONDS
                 progress(f"{title}, {self.n / 1e6:.0f} of {self.total / 1e6:.0f} MB")
 
-    return Bar
+    return _Bar

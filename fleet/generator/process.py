@@ -26,7 +26,7 @@ def main() -> NoReturn:
 
 
 def _exit(code: int) -> NoReturn:
-    # An orderly exit would tear a runtime down under the engine thread, which may be in the middle of a call.
+    # Skip the interpreter's shutdown. It would destroy the runtime while the engine thread may still be using it.
     logging.shutdown()
     sys.stdout.flush()
     os._exit(code)
@@ -87,7 +87,7 @@ class _Process:
                 ready = True
                 self._child.send(Ready())
             now = time.monotonic()
-            self._check_progress(now)
+            self._check_step_timeout(now)
             timeout = HEARTBEAT_SECONDS
             if self._drain_deadline is not None:
                 if core.idle or now >= self._drain_deadline:
@@ -110,9 +110,10 @@ class _Process:
         ends = time.monotonic() + timeout
         self._drain_deadline = min(ends, self._drain_deadline or ends)
 
-    def _check_progress(self, now: float) -> None:
-        """The main loop beats during a step, so it has to be the one that notices a step that never ends."""
-        limit, since = self._child.settings.batching.step_timeout, self._thread.busy_since
+    def _check_step_timeout(self, now: float) -> None:
+        """Raises if a step has timed out. The supervisor cannot notice that, as heartbeats go on during a step."""
+        limit = self._child.settings.batching.step_timeout
+        since = self._thread.busy_since
         if since is not None and now - since > limit:
             traceback.print_stack(sys._current_frames().get(self._thread.ident))
             raise EngineBroken(f"the engine is stuck: one step has taken over {limit:g} s (batching.step_timeout)")

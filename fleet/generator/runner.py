@@ -48,7 +48,7 @@ def _fail_on_error(result: StepResult, *sequences: Sequence) -> Iterator[None]:
         yield
     except Exception as error:
         log.exception("the engine failed on %d sequence(s)", len(sequences))
-        # The error's text is for the log only: in a batch it could quote another client's tokens.
+        # Tell the client only the error's type. In a batch, its text could quote another client's tokens.
         result.failed.update(dict.fromkeys(sequences, f"The engine failed with {type(error).__name__}."))
 
 

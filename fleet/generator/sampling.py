@@ -18,6 +18,8 @@ _LARGEST = float(np.finfo(np.float32).max)
 
 
 class Sampler:
+    """Picks one sequence's tokens, and keeps the counts that its penalties need."""
+
     def __init__(self, sampling: Sampling, prompt: Sequence[int], output: Sequence[int]) -> None:
         self._sampling = sampling
         self._position = len(prompt) + len(output)
@@ -39,7 +41,7 @@ class Sampler:
         return token, logprobs
 
     def forced(self, token: int) -> Sampled:
-        """For an engine that puts all the probability on one token, which no parameter can then change."""
+        """Takes a token that the engine chose itself. It has probability 1, so no sampling parameter applies."""
         wanted = self._sampling.logprobs
         if wanted is None:
             return token, None
@@ -52,7 +54,8 @@ class Sampler:
         scores = logits.copy()
         if self._seen:
             tokens = np.fromiter(self._seen, np.intp, len(self._seen))
-            seen, penalty = scores[tokens].astype(np.float64), sampling.repetition_penalty
+            seen = scores[tokens].astype(np.float64)
+            penalty = sampling.repetition_penalty
             scores[tokens] = np.where(seen > 0, seen / penalty, seen * penalty).clip(-_LARGEST, _LARGEST)
         if self._counts:
             counts = np.fromiter(self._counts.values(), np.float32, len(self._counts))
@@ -62,34 +65,36 @@ class Sampler:
         return scores
 
     def _draw(self, scores: Logits) -> int:
-        """Two races of exponential clocks: between groups of tokens, then within the winning group.
+        """Samples by the Gumbel-max trick: the largest weight divided by exponential noise wins.
 
-        Unlike a walk along the cumulative distribution, a race hardly ever changes its winner over the
-        rounding that differs between batches and machines. The groups save a random number per token.
+        Unlike a search in the cumulative distribution, the winner hardly ever changes with the rounding that
+        differs between batches and machines. A group of tokens is drawn first and then a token in that group,
+        which takes far fewer random numbers than one for each token.
         """
         groups = -(-len(scores) // _GROUP)
         padded = np.zeros(groups * _GROUP, np.float32)
         weights = np.exp((scores - scores.max()) / np.float32(self._sampling.temperature), out=padded[: len(scores)])
         if floor := self._min_weight(weights):
             weights[weights < floor] = 0
-        # The raw stream of a bit generator is the part that numpy keeps the same between releases.
+        # Use the generator's raw bits. numpy keeps those the same between releases, but not its distributions.
         bits = np.random.Philox(key=self._sampling.seed % 2**64, counter=self._position << 64).random_raw(
             groups + _GROUP
         )
-        clocks = -np.log(((bits >> 12) + 0.5) / 2**52)
+        noise = -np.log(((bits >> 12) + 0.5) / 2**52)
         table = padded.reshape(groups, _GROUP)
-        group = int((table.sum(axis=1) / clocks[:groups]).argmax())
-        return group * _GROUP + int((table[group] / clocks[groups:]).argmax())
+        group = int((table.sum(axis=1) / noise[:groups]).argmax())
+        return group * _GROUP + int((table[group] / noise[groups:]).argmax())
 
     def _min_weight(self, weights: Logits) -> float:
-        """Applies top-k, top-p and min-p, in that order. The likeliest token weighs 1."""
-        sampling, floor = self._sampling, 0.0
+        """The lowest weight that passes top-k, top-p and min-p, in that order. The likeliest token weighs 1."""
+        sampling = self._sampling
+        floor = 0.0
         if 0 < sampling.top_k < len(weights):
             weights = np.partition(weights, -sampling.top_k)[-sampling.top_k :]
             floor = float(weights[0])
         if sampling.top_p < 1:
             total = float(weights.sum(dtype=np.float64))
-            # All the tokens below this bound together weigh less than what top-p leaves out.
+            # Sort only the weights above this bound. The others together weigh less than top-p leaves out.
             bound = (1 - sampling.top_p) * total / len(weights) / 2
             ranked = np.sort(weights[weights >= bound])[::-1]
             last = int(np.searchsorted(ranked.cumsum(dtype=np.float64), sampling.top_p * total))
@@ -98,7 +103,7 @@ class Sampler:
 
 
 def _logprobs(logits: Logits, token: int, alternatives: int) -> Logprobs:
-    """Of the model's own distribution, before any penalty or temperature."""
+    """The log-probabilities of the model's own distribution, before any penalty or temperature."""
     shifted = logits - logits.max()
     logprobs = np.maximum(shifted - np.log(np.exp(shifted).sum()), _LOWEST_LOGPROB)
     count = min(alternatives, len(logits))

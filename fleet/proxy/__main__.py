@@ -20,13 +20,13 @@ def main() -> None:
         proxy = Proxy(child.run_dir.zmq_endpoint(PROXY_SOCKET), child.settings)
     except (zmq.ZMQError, ValueError) as error:
         child.cannot_boot(f"cannot listen on {child.settings.listen or path}: {error}")
-    ours = os.stat(path)
+    bound_socket = os.stat(path)
     signals: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda received, _: signals.append(received))
     proxy.watch(child.fileno())
     child.send(Ready())
-    # It holds no state that is worth a drain: streams that still run resume through its successor.
+    # Stop at once on `Drain`. The proxy holds no request state, and running streams resume through its successor.
     stopping = any(isinstance(message, Drain) for message in child.receive())
     beat_due = 0.0
     while not stopping and not signals:
@@ -37,7 +37,7 @@ def main() -> None:
             stopping = any(isinstance(message, Drain) for message in child.receive())
     proxy.close()
     with contextlib.suppress(FileNotFoundError):
-        if os.path.samestat(ours, os.stat(path)):  # A successor may have taken the name.
+        if os.path.samestat(bound_socket, os.stat(path)):  # A successor may have bound the path.
             os.unlink(path)
 
 

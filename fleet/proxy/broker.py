@@ -18,19 +18,23 @@ log = logging.getLogger(__name__)
 
 
 class SendResult(Enum):
+    """What came of a send. The value completes a log line."""
+
     OK = "ok"
     CLOSED = "its connection closed"
     FULL = "it stopped reading"
 
 
 class Broker:
+    """Routes messages between registered peers, through a `send` function that does the I/O."""
+
     def __init__(self, send: Callable[[bytes, bytes, bytes], SendResult]) -> None:
         """`send(recipient, sender, payload)` never blocks."""
         self._send = send
         self._peers: dict[bytes, Register] = {}
-        # A send to these failed. They get nothing more, so that no stream can have a hole in it.
+        # Peers to which a send has failed. They are sent nothing more, so that no stream can have a gap.
         self._failed: dict[bytes, SendResult] = {}
-        # Dropped while their queue was full: they hear of it once there is room.
+        # Peers that were dropped because their queue was full. They get a `Reset` once it has room.
         self._pending_resets: set[bytes] = set()
 
     @property
@@ -46,12 +50,12 @@ class Broker:
             self._send_control(sender, Gone(recipient))
 
     def ping_all(self) -> None:
-        """ZMQ says that a connection closed, but not whose."""
+        """Finds the closed connections by sending to every peer. ZMQ reports a disconnection, but not whose."""
         for address in self._peers:
             self._send_control(address, Ping())
 
     def drop_failed_peers(self) -> None:
-        """Drops the peers that could not be sent to. Call it after reading, so that their last words arrive."""
+        """Drops the peers that could not be sent to. Call it after reading, so that their last messages arrive."""
         for address in list(self._pending_resets):
             if self._send(address, PROXY, _encode(Reset("its queue overflowed"))) is not SendResult.FULL:
                 self._pending_resets.remove(address)

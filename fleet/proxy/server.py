@@ -14,24 +14,30 @@ from ipc.settings.generation import ProxySettings
 # Messages queued for one peer. Credit keeps a live peer far below it; a peer that reaches it is dropped.
 QUEUE_MESSAGES = 2**17
 _BATCH = 1024
-# ZMQ reports a closed connection before sends to it fail, so probes repeat at growing gaps.
-_FIRST_PING_SECONDS, _LAST_PING_SECONDS = 0.005, 10
-_EHOSTUNREACH, _EAGAIN = int(zmq.EHOSTUNREACH), int(zmq.EAGAIN)
+# After a disconnection, pings repeat at doubling gaps, because ZMQ reports it before sends to that peer fail.
+_FIRST_PING_SECONDS = 0.005
+_LAST_PING_SECONDS = 10
+_EHOSTUNREACH = int(zmq.EHOSTUNREACH)
+_EAGAIN = int(zmq.EAGAIN)
 
 
 class Proxy:
+    """A ROUTER socket for local peers and, in a cluster, for other nodes' frontends."""
+
     def __init__(self, endpoint: str, settings: ProxySettings, queue_messages: int = QUEUE_MESSAGES) -> None:
         self._context = zmq.Context()
         router = self._router = self._context.socket(zmq.ROUTER)
-        router.router_mandatory = True  # Or it would drop in silence what it cannot deliver.
-        router.sndhwm, router.rcvhwm = queue_messages, 0
+        router.router_mandatory = True  # Makes an undeliverable send raise, rather than drop the message.
+        router.sndhwm = queue_messages
+        router.rcvhwm = 0
         router.maxmsgsize = MAX_MESSAGE_BYTES
         router.backlog = 1024
         self._monitor = router.get_monitor_socket(zmq.EVENT_DISCONNECTED)
         self._broker = Broker(self._send)
         self._authenticator: ZapAuthenticator | None = None
         self._poller = zmq.Poller()
-        self._ping_due, self._ping_gap = float("inf"), 0.0
+        self._ping_due = float("inf")
+        self._ping_gap = 0.0
         self.watch(router)
         self.watch(self._monitor)
         try:
@@ -80,7 +86,8 @@ class Proxy:
         self._router.bind(settings.listen)
 
     def _forward(self) -> None:
-        router, route = self._router, self._broker.route
+        router = self._router
+        route = self._broker.route
         for _ in range(_BATCH):
             if not readable(router):
                 return

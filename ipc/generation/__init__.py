@@ -1,1 +1,1 @@
-"""How frontends reach generators: the messages, the ZMQ proxy between them, and its two ends."""
+"""How frontends reach generators: the messages, and the two ends of the ZMQ proxy in `fleet.proxy`."""

@@ -15,7 +15,7 @@ from ipc.generation.control import MAX_MESSAGE_BYTES, Directory, Gone, Register,
 from ipc.generation.messages import WINDOW, Cancel, Credit, Delta, Submit, ToGenerator
 from ipc.wire import WIRE_VERSION
 
-# After a proxy's restart, a generator in the middle of a long step joins later than we do.
+# How long a stream waits for its generator after a reconnect. The generator may rejoin a new proxy later than we do.
 REJOIN_SECONDS = 3.0
 _REFUSED_PAUSE_SECONDS = 0.25
 _MESSAGES_PER_POLL = 16
@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 
 
 class Loss(Enum):
+    """Why a stream ended with no final delta from its generator."""
+
     NO_PROXY = "its proxy cannot be reached"
     NO_GENERATOR = "it is not running"
     PROXY_GONE = "the connection to its proxy broke"
@@ -40,18 +42,20 @@ class StreamListener(Protocol):
 
 
 class Stream:
+    """A frontend's handle on one submitted sequence."""
+
     __slots__ = ("_client", "number", "listener", "address", "used_credit", "paused")
 
     def __init__(self, client: "GeneratorClient", number: int, listener: StreamListener) -> None:
         self._client = client
         self.number = number
         self.listener = listener
-        self.address = b""  # its generator's, once it has been submitted
+        self.address = b""  # the generator's address, once the stream has been submitted
         self.used_credit = 0  # credit that was used and not yet given back
         self.paused = False
 
     def pause(self) -> None:
-        """At most `WINDOW` more tokens will come."""
+        """Stops returning credit, so at most `WINDOW` more tokens will come."""
         self.paused = True
 
     def resume(self) -> None:
@@ -63,12 +67,17 @@ class Stream:
 
 
 class GeneratorClient:
+    """Sends streams to the generators behind one proxy, and reconnects when the connection breaks."""
+
     def __init__(
         self, context: Context, endpoint: str, timeout: float, secure: Callable[[Socket], None] | None = None
     ) -> None:
         """New streams wait for a proxy that has been away for less than `timeout` seconds."""
         self._loop = asyncio.get_running_loop()
-        self._context, self._endpoint, self._timeout, self._secure = context, endpoint, timeout, secure
+        self._context = context
+        self._endpoint = endpoint
+        self._timeout = timeout
+        self._secure = secure
         self._numbers = count(1)
         self._streams: dict[int, Stream] = {}
         self._waiting: dict[int, tuple[str, Submit]] = {}
@@ -87,7 +96,7 @@ class GeneratorClient:
         return not self._streams
 
     def open(self, generator: str, submit: Submit, listener: StreamListener) -> Stream:
-        """Fills in `submit.stream`. The listener is never called from in here."""
+        """Starts a stream, and fills in `submit.stream`. The listener is never called before this returns."""
         number = submit.stream = next(self._numbers)
         stream = self._streams[number] = Stream(self, number, listener)
         self._waiting[number] = generator, submit
@@ -104,7 +113,7 @@ class GeneratorClient:
             self._enqueue(stream.address, Cancel(stream.number))
 
     def close(self) -> None:
-        """Generators drop our streams when the connection closes."""
+        """Closes the connection, which makes the generators drop our streams."""
         for timer in (self._expiry, self._redial):
             if timer:
                 timer.cancel()
@@ -125,7 +134,8 @@ class GeneratorClient:
             for socket in (connection.socket, connection.monitor):
                 self._loop.remove_reader(socket.getsockopt(zmq.FD))  # type: ignore[arg-type]
             connection.close()
-        self._connection, self.connected = None, False
+        self._connection = None
+        self.connected = False
         self._generators = {}
         self._outbox.clear()
 
@@ -143,7 +153,7 @@ class GeneratorClient:
         self._poll()
 
     def _poll(self) -> None:
-        # Reading comes first, so that nothing is sent down a connection that is known to be broken.
+        # Read before sending, so that nothing is sent down a connection that is known to be broken.
         try:
             if self._connection:
                 self._read(self._connection)
@@ -152,11 +162,12 @@ class GeneratorClient:
         if self._waiting:
             self._submit_waiting()
         if self._outbox and self._connection:
-            outbox, self._outbox = self._outbox, {}
+            outbox = self._outbox
+            self._outbox = {}
             for address, messages in outbox.items():
                 for batch in _batches(messages):
                     self._connection.send(address, batch)
-            if readable(self._connection.socket):  # A send can swallow the descriptor's edge.
+            if readable(self._connection.socket):  # The descriptor is edge-triggered, and a send can consume the edge.
                 self._schedule_poll()
 
     def _read(self, connection: ProxyConnection) -> None:
@@ -197,7 +208,7 @@ class GeneratorClient:
             try:
                 stream.listener.on_delta(delta)
             except Exception:
-                # The rest of the message is other streams' tokens, which must not be lost with it.
+                # Fail only this stream. The rest of the message holds other streams' tokens.
                 log.exception("a stream's listener failed")
                 self.cancel(stream)
                 stream.listener.on_loss(Loss.LISTENER_FAILED)
@@ -222,7 +233,7 @@ class GeneratorClient:
 
     def _fail_streams(self, streams: list[Stream], loss: Loss) -> None:
         for stream in streams:
-            # A listener that was told earlier may have cancelled it.
+            # Skip a stream that an earlier listener in this loop has cancelled.
             if self._streams.pop(stream.number, None):
                 self._waiting.pop(stream.number, None)
                 stream.listener.on_loss(loss)
@@ -241,7 +252,7 @@ class GeneratorClient:
 
 
 def _batches(messages: list[ToGenerator]) -> list[list[ToGenerator]]:
-    """Cuts a turn's messages so that no piece comes near the size limit."""
+    """Splits messages into batches that stay far below the size limit."""
     batches: list[list[ToGenerator]] = [[]]
     size = 0
     for message in messages:

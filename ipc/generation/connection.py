@@ -9,32 +9,38 @@ from ipc.generation.control import MAX_MESSAGE_BYTES, PROXY, FromProxy, Register
 
 _decode_control = msgspec.msgpack.Decoder(FromProxy).decode
 _encode = msgspec.msgpack.Encoder().encode
-# As plain numbers, since arithmetic on pyzmq's enums costs more than the call that takes them.
-_EVENTS, _POLLIN, DONTWAIT, MORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.DONTWAIT), int(zmq.SNDMORE)
+# These are plain integers, since arithmetic on pyzmq's enums costs more than the call that takes them.
+_EVENTS = int(zmq.EVENTS)
+_POLLIN = int(zmq.POLLIN)
+DONTWAIT = int(zmq.DONTWAIT)
+MORE = int(zmq.SNDMORE)
 
 Socket = zmq.Socket[bytes]
 Context = zmq.Context[Socket]
 
 
 class ConnectionLost(Exception):
-    pass
+    """The connection to the proxy broke, or the proxy reset it."""
 
 
 def readable(socket: Socket) -> bool:
-    """Also re-arms the socket's descriptor, which signals only edges."""
+    """Whether a message is waiting. The check also re-arms the socket's edge-triggered descriptor."""
     return bool(socket.get(_EVENTS) & _POLLIN)  # type: ignore[operator]
 
 
 class ProxyConnection:
+    """A DEALER socket that has registered with the proxy, and the monitor that reports its disconnection."""
+
     def __init__(
         self, context: Context, endpoint: str, registration: Register, secure: Callable[[Socket], None] | None = None
     ) -> None:
         socket = self.socket = context.socket(zmq.DEALER)
         socket.linger = 0
-        # No marks here, so a send never fails: the proxy always reads, and credit bounds what comes back.
+        # Set no high-water marks, so that a send never fails. The proxy always reads, and credit bounds the replies.
         socket.sndhwm = socket.rcvhwm = 0
         socket.maxmsgsize = MAX_MESSAGE_BYTES
-        socket.reconnect_ivl, socket.reconnect_ivl_max = 20, 250
+        socket.reconnect_ivl = 20
+        socket.reconnect_ivl_max = 250
         if secure:
             secure(socket)
         self.monitor: Socket = socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
@@ -47,10 +53,11 @@ class ProxyConnection:
         self.socket.send(payload)
 
     def receive(self) -> tuple[bytes, bytes] | FromProxy | None:
-        """A peer's address and payload, a word from the proxy, or None when nothing is waiting."""
+        """A peer's address and payload, a control message from the proxy, or None when nothing is waiting."""
         if not readable(self.socket):
             return None
-        address, payload = self.socket.recv(DONTWAIT), self.socket.recv(DONTWAIT)
+        address = self.socket.recv(DONTWAIT)
+        payload = self.socket.recv(DONTWAIT)
         if address:
             return address, payload
         message: FromProxy = _decode_control(payload)

@@ -26,23 +26,23 @@ class Register(_Message, tag=1):
 
 
 class Registered(_Message, tag=2):
-    pass
+    """The proxy's answer to `Register`."""
 
 
 class Directory(_Message, tag=3):
-    """To frontends, before `Registered` and at every change: where each generator's name leads."""
+    """Each generator's address, by name. Frontends get it before `Registered`, and again at every change."""
 
     generators: dict[str, bytes]
 
 
 class Gone(_Message, tag=4):
-    """To generators about a frontend, and to frontends about a generator. Nothing more will come from it."""
+    """A peer has disconnected. Generators get it about frontends, and frontends about generators."""
 
     address: bytes
 
 
 class Ping(_Message, tag=5):
-    """Needs no answer: the proxy learns whether a peer is there from whether it can be sent."""
+    """Checks that a peer is connected. It needs no answer, since sending to a closed connection fails."""
 
 
 class Reset(_Message, tag=6):

@@ -27,7 +27,7 @@ class _Message(Struct, array_like=True, gc=False):
 
 
 class Sampling(_Message, kw_only=True):
-    """With the same values, the token at a position depends only on the tokens before it."""
+    """Sampling parameters. Given these, the token at a position depends only on the tokens before it."""
 
     max_tokens: int  # of the whole output, `Submit.output` included
     seed: int = 0  # unsigned, 64 bits
@@ -41,7 +41,7 @@ class Sampling(_Message, kw_only=True):
     logit_bias: dict[int, float] = {}
     logprobs: int | None = None  # how many alternatives to report; None: no log-probabilities at all
     ignore_eos: bool = False
-    # Complete: it has the model's end tokens unless `ignore_eos`. The token that stops a stream is sent too.
+    # Includes the model's end tokens, unless `ignore_eos` is set. The token that stops a stream is sent too.
     stop_token_ids: list[int] = []
 
 
@@ -56,6 +56,8 @@ class Transfer(_Message, kw_only=True):
 
 
 class Submit(_Message, tag=1, kw_only=True):
+    """Starts a stream, or resumes one after `output`."""
+
     stream: int  # unique among this frontend's streams
     request_id: int = 0  # for logs
     prompt: list[int]
@@ -69,11 +71,15 @@ class Submit(_Message, tag=1, kw_only=True):
 
 
 class Credit(_Message, tag=2):
+    """Lets the generator send `amount` more tokens on a stream."""
+
     stream: int
     amount: int
 
 
 class Cancel(_Message, tag=3):
+    """Ends a stream whose output is no longer wanted."""
+
     stream: int
 
 
@@ -81,6 +87,8 @@ ToGenerator = Submit | Credit | Cancel
 
 
 class End(IntEnum):
+    """How a stream ended."""
+
     STOP = 1
     LENGTH = 2
     CANCELLED = 3
@@ -88,11 +96,11 @@ class End(IntEnum):
     REJECTED = 5  # The request's fault: no other generator would take it either.
     BUSY = 6  # Not taken, as the queue is full.
     PEER_FAILED = 7  # The other side of the KV transfer went away or never came.
-    STOPPING = 8  # Not taken, as the generator is on its way out.
+    STOPPING = 8  # Not taken, as the generator is draining.
 
 
 class Logprobs(_Message):
-    """Of one sampled token and, likeliest first, of its alternatives."""
+    """The log-probabilities of one sampled token and of its alternatives, likeliest first."""
 
     logprob: float
     top_tokens: list[int] = []
@@ -100,6 +108,8 @@ class Logprobs(_Message):
 
 
 class Delta(_Message):
+    """What a stream has produced since its last delta."""
+
     stream: int
     tokens: list[int] = []
     cached_tokens: int = 0  # the leading tokens that did not have to be computed

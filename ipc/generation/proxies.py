@@ -15,14 +15,18 @@ _IDLE_SECONDS = 60
 
 
 def generator_name(worker: WorkerSpec) -> str:
-    """Its name on its own node. In a cluster, its id is `NODE/NAME`."""
+    """The generator's name on its own node. In a cluster, its worker id is `NODE/NAME`."""
     return worker.id.rpartition("/")[2]
 
 
 class Proxies:
+    """One `GeneratorClient` for each proxy, made on first use."""
+
     def __init__(self, local_endpoint: str, timeout: float, secret: str) -> None:
         """Streams wait `timeout` seconds for the local proxy, as a supervisor will bring it back."""
-        self._local_endpoint, self._timeout, self._secret = local_endpoint, timeout, secret
+        self._local_endpoint = local_endpoint
+        self._timeout = timeout
+        self._secret = secret
         self._context: Context | None = None
         self._clients: dict[str, GeneratorClient] = {}
         self._recently_used: set[str] = set()
@@ -52,7 +56,7 @@ class Proxies:
             self._context = None
 
     def _close_if_idle(self, url: str) -> None:
-        """Or a node that has left would be dialled for ever."""
+        """Closes an unused remote client. ZMQ would otherwise keep dialling a node that has left."""
         if (client := self._clients.get(url)) is None:
             return
         if client.idle and url not in self._recently_used:

@@ -27,9 +27,10 @@ class _KeyPair(NamedTuple):
 
 @lru_cache(maxsize=2)
 def _keys(secret: str) -> tuple[_KeyPair, _KeyPair]:
-    """The proxies' pair and the frontends'. Stretched, as a recorded handshake lets guesses be tested offline."""
+    """Derives the proxies' and the frontends' key pairs. scrypt slows offline guessing from a recorded handshake."""
     material = hashlib.scrypt(secret.encode(), salt=b"fleet generation proxy", n=2**14, r=8, p=1, dklen=64)
-    proxy, frontend = z85.encode(material[:32]), z85.encode(material[32:])
+    proxy = z85.encode(material[:32])
+    frontend = z85.encode(material[32:])
     return _KeyPair(zmq.curve_public(proxy), proxy), _KeyPair(zmq.curve_public(frontend), frontend)
 
 
@@ -47,7 +48,7 @@ def configure_client(socket: Socket, endpoint: str, secret: str) -> None:
 
 
 def configure_server(socket: Socket, endpoint: str, secret: str) -> None:
-    """Applies to later `bind` calls only. Make the `ZapAuthenticator` first."""
+    """Requires CURVE on the addresses that are bound after this call. Make the `ZapAuthenticator` first."""
     _configure(socket, endpoint)
     socket.curve_server = True
     socket.curve_secretkey = _keys(secret)[0].secret

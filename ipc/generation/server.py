@@ -55,11 +55,13 @@ class ServerStream:
             return
         self.ended = True
         delta = self._delta()
-        delta.end, delta.error = end, error
+        delta.end = end
+        delta.error = error
         del self._frontend.streams[self.submit.stream]
 
     def _delta(self) -> Delta:
-        unsent, number = self._frontend.unsent, self.submit.stream
+        unsent = self._frontend.unsent
+        number = self.submit.stream
         delta = unsent.get(number)
         if delta is None:
             delta = unsent[number] = Delta(number, [], self.cached_tokens)
@@ -73,7 +75,7 @@ class _Frontend:
 
 
 class GeneratorServer:
-    """Make it once the engine can serve, and report `Ready` once it is `connected`. It reconnects by itself."""
+    """Receives streams from the proxy, and reconnects by itself. Make it only once the engine can serve."""
 
     def __init__(self, endpoint: str, name: str, spawn_serial: int = 0) -> None:
         self.connected = False
@@ -108,7 +110,8 @@ class GeneratorServer:
             self._connection.check()
         except ConnectionLost as cause:
             self._reconnect(cause)
-        changed, self._changed = self._changed, {}
+        changed = self._changed
+        self._changed = {}
         return list(changed)
 
     def flush(self) -> None:
@@ -131,13 +134,13 @@ class GeneratorServer:
         try:
             messages: list[ToGenerator] = _decode(payload)
         except msgspec.DecodeError as error:
-            # There is no telling which streams it was about. A new connection fails them all in the open.
+            # Reconnect, which fails every stream visibly. There is no telling which streams the message was about.
             raise ConnectionLost(f"a frontend sent a malformed message: {error}") from None
         for message in messages:
             if isinstance(message, Submit):
                 self._start(message, frontend)
             elif (stream := frontend.streams.get(message.stream)) is None:
-                continue  # It crossed the stream's end on the way.
+                continue  # The stream ended while the message was in flight.
             elif isinstance(message, Credit):
                 stream.credit += message.amount
             else:
@@ -152,7 +155,7 @@ class GeneratorServer:
 
     def _cancel(self, stream: ServerStream) -> None:
         stream.finish(End.CANCELLED)
-        if stream in self._changed:  # The caller has yet to hear of it, and now never needs to.
+        if stream in self._changed:  # `receive` has not returned it yet, so the caller need never see it.
             del self._changed[stream]
         else:
             self._changed[stream] = None

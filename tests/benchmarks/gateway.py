@@ -42,10 +42,12 @@ class Gateway:
     """
 
     def __init__(self, template: str, upstreams: Sequence[str], api_key: str | None = None) -> None:
-        self._template, self._upstreams = template, upstreams
+        self._template = template
+        self._upstreams = upstreams
         self._headers = {"authorization": f"Bearer {api_key}"} if api_key else None
         self.port, self.admin_port = _free_ports(2)
-        self.url, self.admin_url = f"http://127.0.0.1:{self.port}", f"http://127.0.0.1:{self.admin_port}"
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.admin_url = f"http://127.0.0.1:{self.admin_port}"
 
     async def __aenter__(self) -> Self:
         async with contextlib.AsyncExitStack() as stack:

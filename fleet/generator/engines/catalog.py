@@ -18,19 +18,25 @@ OptionsT = TypeVar("OptionsT", bound=Struct)
 
 
 class OnnxOptions(Struct, frozen=True, kw_only=True):
+    """The `engine_options` of `onnx`."""
+
     threads: Threads | None = None
 
 
 class TransformersOptions(Struct, frozen=True, kw_only=True):
+    """The `engine_options` of `transformers`."""
+
     threads: Threads | None = None
     device: str | None = None
 
 
 class SimOptions(Struct, frozen=True, kw_only=True):
+    """The `engine_options` of `sim`."""
+
     prefill_tokens_per_second: Speed = 50_000
     decode_tokens_per_second: Speed = 200  # of each stream, whatever the batch size
     kv_bytes_per_token: Annotated[int, Meta(ge=8, le=2**24, multiple_of=8)] = 8
-    mean_reply_tokens: Annotated[int, Meta(ge=0)] = 0  # 0: it never ends a reply by itself
+    mean_reply_tokens: Annotated[int, Meta(ge=0)] = 0  # 0: a reply never ends by itself
 
 
 class _Entry(NamedTuple):
@@ -48,7 +54,7 @@ _TARGET = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*:[^\W\d]\w*")
 
 
 def needs_weights(engine: str) -> bool | None:
-    """None for an engine that is not ours: it gets the model's safetensors if there are any."""
+    """Whether to download the weights. None for a plug-in engine, which gets them if the model has any."""
     return _BUILT_IN[engine].weights if engine in _BUILT_IN else None
 
 

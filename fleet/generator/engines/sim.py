@@ -28,7 +28,9 @@ _CATCH_UP_SECONDS = 0.002
 
 def continuation(directory: str | Path, prompt: Sequence[int], count: int) -> list[int]:
     """The next `count` tokens that the engine gives after `prompt`, with `mean_reply_tokens` at 0."""
-    words, state, tokens = _vocabulary(Path(directory))[0], _rolling_hash(0, prompt), []
+    words = _vocabulary(Path(directory))[0]
+    state = _rolling_hash(0, prompt)
+    tokens = []
     for _ in range(count):
         tokens.append(words[state % len(words)])
         state = _rolling_hash(state, tokens[-1:])
@@ -64,6 +66,8 @@ class _SequenceState:
 
 
 class SimEngine:
+    """The `sim` engine. It sleeps for as long as its set speeds require."""
+
     def __init__(self, config: EngineConfig) -> None:
         options = self._options = parse_options(SimOptions, config.options)
         model = read_json(config.directory / CONFIG) if (config.directory / CONFIG).exists() else {}
@@ -114,7 +118,8 @@ class SimEngine:
         return text.state
 
     def _predict(self, states: list[int]) -> Prediction:
-        words, mean = self._words, self._options.mean_reply_tokens
+        words = self._words
+        mean = self._options.mean_reply_tokens
         return np.array(
             [self._end_token if mean and not (state >> 24) % mean else words[state % len(words)] for state in states]
         )

@@ -18,11 +18,13 @@ _decode = msgspec.msgpack.Decoder(Message).decode
 
 
 class KvConnection:
+    """Framed messages and raw bytes on one socket. A failure of the socket raises `PeerFailed`."""
+
     def __init__(self, sock: socket.socket, timeout: float) -> None:
         self.socket = sock
         self.timeout = timeout
         sock.settimeout(timeout)
-        self._lock = threading.Lock()  # Keeps `abort` off a descriptor that was closed and given out again.
+        self._lock = threading.Lock()  # Stops `abort` from using a descriptor that was closed and reused.
 
     @contextmanager
     def raising_peer_failed(self) -> Iterator[None]:
@@ -41,7 +43,7 @@ class KvConnection:
             self.socket.sendall(data)
 
     def receive(self, expected: type[M]) -> M:
-        """Reads no further than the message, as a page's bytes may follow it."""
+        """Reads one message, skipping keep-alives. It never reads ahead, as a page's bytes may follow."""
         while True:
             size = int.from_bytes(self.receive_bytes(4), "big")
             if size > _MAX_MESSAGE_BYTES:

@@ -20,7 +20,7 @@ _LOOPBACK_OF_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 class TcpAddress(Struct):
-    """The content of `RUN_DIR/<name>.kv-address`. Being able to read it is what admits a peer on this machine."""
+    """The content of `RUN_DIR/<name>.kv-address`. A local peer authenticates with the secret that it reads there."""
 
     host: str
     port: int
@@ -33,7 +33,8 @@ def listen(settings: KvTransferSettings, run_dir: RunDir, name: str, slot: int) 
     if not settings.secret and not is_loopback(settings.host):
         raise ModelError(f"kv_transfer.host is {settings.host}, beyond loopback, so kv_transfer.secret must be set")
     if settings.transport == "tcp" or settings.secret:
-        port, secret = settings.port and settings.port + slot, settings.secret or secrets.token_hex(32)
+        port = settings.port and settings.port + slot
+        secret = settings.secret or secrets.token_hex(32)
         tcp = TcpTransport(settings.host, port, secret)
         try:
             listener = tcp.listen()

@@ -15,6 +15,8 @@ _SAMPLE_BYTES = 4096
 
 
 class KvIdentity(Struct, frozen=True, kw_only=True):
+    """The model, weights and KV layout. A transfer is refused unless both sides have the same."""
+
     model: str
     weights: str
     engine: str
@@ -47,7 +49,7 @@ def identify(settings: GeneratorSettings, info: EngineInfo) -> KvIdentity:
 
 
 def _fingerprint(files: list[Path]) -> str:
-    """Reads evenly spread samples: enough to tell two fine-tunes apart, without reading gigabytes at each start."""
+    """Hashes evenly spread samples of the files. That tells two fine-tunes apart without reading gigabytes."""
     digest = xxh3_128()
     for path in files:
         size = path.stat().st_size

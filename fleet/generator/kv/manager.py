@@ -27,12 +27,14 @@ from ipc.generation.messages import End, Transfer
 from ipc.rundir import RunDir
 from ipc.settings.generator import KvTransferSettings
 
-# In timeouts: how long prefill waits for a decode side that has not dialled, and may only be queueing.
+# Prefill waits this many times `kv_transfer.timeout` for decode to dial, since decode may only be queueing.
 _PULL_WAIT_TIMEOUTS = 10
 log = logging.getLogger(__name__)
 
 
 class TransferManager:
+    """This generator's transfers. Only the main loop calls it; their threads post their progress there."""
+
     def __init__(
         self,
         scheduler: Scheduler,
@@ -50,7 +52,7 @@ class TransferManager:
         self._counters = counters
         self._server: PullServer | None = None
         self._states: dict[Sequence, TransferState] = {}
-        self._unclaimed: dict[TransferState, float] = {}  # with their deadlines, the earliest first
+        self._awaiting_pull: dict[TransferState, float] = {}  # with their deadlines, the earliest first
         self._ended: list[Sequence] = []
         counters.add(metrics.KV_TRANSFER_BYTES, settings.transport, amount=0)
 
@@ -70,22 +72,23 @@ class TransferManager:
             self._scheduler.add(sequence)
         elif self._server is None:
             self._end(state, End.FAILED, "This is not a prefill generator.")
-        elif len(self._unclaimed) >= self._scheduler.limits.queued_sequences:
+        elif len(self._awaiting_pull) >= self._scheduler.limits.queued_sequences:
             self._end(state, End.BUSY, "The generator's queue is full.")
         elif not self._server.offer(state):
             self._end(state, End.REJECTED, "The transfer id is in use.")
         else:
-            self._unclaimed[state] = now + _PULL_WAIT_TIMEOUTS * self._settings.timeout
+            self._awaiting_pull[state] = now + _PULL_WAIT_TIMEOUTS * self._settings.timeout
 
     def remove(self, sequence: Sequence) -> None:
         if state := self._states.get(sequence):
             self._release(state, "cancelled")
 
     def take_ended(self, now: float) -> list[Sequence]:
-        """The sequences whose streams a transfer has ended, those that ran out of time by `now` included."""
-        while self._unclaimed and next(iter(self._unclaimed.values())) <= now:
-            self._on_end(next(iter(self._unclaimed)), PeerFailed("it never asked for the KV"))
-        ended, self._ended = self._ended, []
+        """Fails the transfers that nobody pulled in time. Returns the sequences that transfers have ended."""
+        while self._awaiting_pull and next(iter(self._awaiting_pull.values())) <= now:
+            self._on_end(next(iter(self._awaiting_pull)), PeerFailed("it never asked for the KV"))
+        ended = self._ended
+        self._ended = []
         return ended
 
     def close(self) -> None:
@@ -93,7 +96,7 @@ class TransferManager:
             self._server.close()
 
     def _on_pull(self, state: TransferState, cached_tokens: int) -> None:
-        self._unclaimed.pop(state, None)
+        self._awaiting_pull.pop(state, None)
         if state.cancelled or cached_tokens == state.length:
             return
 
@@ -110,7 +113,8 @@ class TransferManager:
 
     def _fetch(self, state: TransferState, cached_tokens: int) -> None:
         """Runs in the transfer's thread."""
-        transfer, timeout = state.transfer, self._settings.timeout
+        transfer = state.transfer
+        timeout = self._settings.timeout
         try:
             transport = endpoints.transport_to(self._settings, self._run_dir, transfer.peer, transfer.peer_endpoint)
             try:
@@ -148,7 +152,7 @@ class TransferManager:
             peer_failed = isinstance(error, PeerFailed)
             side = f"{other} side ({transfer.peer})" if peer_failed else f"{transfer.leg} side"
             message = f"The KV transfer failed on the {side}: {error}."
-            # A peer that leaves is most often a client that hung up, whose cancel is still on its way here.
+            # Log a peer's failure as info. Most often the client hung up, and the peer got the cancel first.
             log.log(logging.INFO if peer_failed else logging.ERROR, "transfer %d: %s", transfer.id, message)
             self._end(state, End.PEER_FAILED if peer_failed else End.FAILED, message)
 
@@ -158,9 +162,9 @@ class TransferManager:
         self._ended.append(state.sequence)
 
     def _release(self, state: TransferState, outcome: str) -> None:
-        """Every transfer leaves by this way. Only the decode side counts it, so that it counts once."""
+        """Frees a transfer, however it ended. Only the decode side adds to the metrics, so it is counted once."""
         del self._states[state.sequence]
-        self._unclaimed.pop(state, None)
+        self._awaiting_pull.pop(state, None)
         if self._server:
             self._server.withdraw(state)
         state.cancel()

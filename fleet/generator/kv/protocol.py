@@ -1,4 +1,4 @@
-"""The one transfer path, the same over every transport. Each side blocks, in a thread of its own."""
+"""The steps of a transfer, which are the same over every transport. Each side blocks, in a thread of its own."""
 
 import time
 from collections.abc import Callable
@@ -43,7 +43,8 @@ def refusal_reason(pull: Pull, identity: KvIdentity, tokens_hash: int, length: i
 
 
 def _pages(pull: Pull) -> list[PageSent]:
-    page_tokens, token_bytes = pull.identity.page_tokens, pull.identity.kv_bytes_per_token
+    page_tokens = pull.identity.page_tokens
+    token_bytes = pull.identity.kv_bytes_per_token
     return [
         PageSent(start, min(page_tokens, pull.end - start) * token_bytes)
         for start in range(pull.start, pull.end, page_tokens)
@@ -66,6 +67,8 @@ def receive_pages(
 
 
 class PageSender:
+    """The prefill side of one pull."""
+
     def __init__(self, connection: KvConnection, transport: KvTransport, pull: Pull) -> None:
         self._connection = connection
         self._transport = transport
@@ -74,13 +77,14 @@ class PageSender:
         self._last_sent_at = time.monotonic()
 
     def send_pages(self, pages: SimpleQueue[Page]) -> None:
-        """Returns once the other side has every page. They come from `pages`, in order, as they are computed."""
-        connection, pull = self._connection, self._pull
+        """Sends the pages as the engine puts them in `pages`. Returns once the peer has confirmed them all."""
+        connection = self._connection
+        pull = self._pull
         connection.send(Accepted())
         with closing(self._transport.open_writer(connection, pull.slots, pull.identity.page_bytes)) as buffer:
             for number, announcement in enumerate(_pages(pull)):
                 page = self.wait_for(lambda timeout: _next(pages, timeout))
-                # The engine may still be writing the page. This wait comes before any transport sees it.
+                # Wait until the engine has written the page. Doing it here means that no transport can skip it.
                 data = self.wait_for(page.read, connection.timeout)
                 if data.size != announcement.size:
                     raise ValueError(f"the engine saved {data.size} bytes for a page of {announcement.size}")
@@ -93,13 +97,14 @@ class PageSender:
                 self._take_grant()
 
     def wait_for(self, attempt: Callable[[float], T | None], limit: float | None = None) -> T:
-        """Waits on this side, and meanwhile shows the other side that it lives and notices if that one leaves."""
-        connection, began = self._connection, time.monotonic()
+        """Repeats `attempt` until it has a result. Meanwhile sends keep-alives, and raises if the peer leaves."""
+        connection = self._connection
+        started_at = time.monotonic()
         while (result := attempt(min(_POLL_SECONDS, connection.timeout / 4))) is None:
             while connection.readable():
                 self._take_grant()
             now = time.monotonic()
-            if limit is not None and now - began > limit:
+            if limit is not None and now - started_at > limit:
                 raise TimeoutError(f"it was not ready within {limit:g} s")
             if now - self._last_sent_at > connection.timeout / 4:
                 self._last_sent_at = now

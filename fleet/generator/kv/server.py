@@ -1,4 +1,4 @@
-"""The prefill side's listeners. A pull and its request arrive by different ways, in either order, and meet here."""
+"""The prefill side's listeners. They match each pull with its request, which may come earlier or later."""
 
 import logging
 import socket
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 class PullServer:
-    """`on_pull` and `on_end` are called from the transfers' threads."""
+    """Serves each pull in a thread of its own, which calls `on_pull` and `on_end`."""
 
     def __init__(
         self,
@@ -38,14 +38,14 @@ class PullServer:
         self._on_pull = on_pull
         self._on_end = on_end
         self._offers: dict[tuple[int, int], TransferState] = {}
-        self._offered = threading.Condition()  # The one lock of the table, on every path.
+        self._offered = threading.Condition()  # Guards every use of `_offers`.
         self._free_connections = threading.BoundedSemaphore(_MAX_CONNECTIONS)
         self._closed = False
         for listener, transport in listeners.items():
             threading.Thread(target=self._accept, args=(listener, transport), name="kv-accept", daemon=True).start()
 
     def offer(self, state: TransferState) -> bool:
-        """False if another transfer waits under the same key."""
+        """Makes the transfer available to a pull. Returns False if another one has the same key."""
         with self._offered:
             self._offered.notify_all()
             return self._offers.setdefault(state.key, state) is state
@@ -65,7 +65,7 @@ class PullServer:
             while not self._closed and self._free_connections.acquire():
                 try:
                     sock, _ = listener.accept()
-                except OSError:  # Closed, or out of descriptors for now.
+                except OSError:  # The listener was closed, or descriptors ran out.
                     self._free_connections.release()
                     time.sleep(_ACCEPT_PAUSE_SECONDS)
                 else:

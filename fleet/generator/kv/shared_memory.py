@@ -23,6 +23,8 @@ _CREDENTIALS = struct.Struct("iII")
 
 
 class SharedMemoryTransport:
+    """The `shm` transport. Peers must run as the same user."""
+
     name = "shm"
 
     def __init__(self, path: str) -> None:
@@ -78,7 +80,7 @@ class SharedMemoryTransport:
 class _Segment:
     def __init__(self, connection: KvConnection, descriptor: int, slots: int, slot_bytes: int) -> None:
         self._connection = connection
-        # One call maps it all, which costs far less than a fault for every 4 KiB.
+        # Populate the whole mapping now, which costs far less than a page fault for every 4 KiB.
         self._memory = mmap.mmap(descriptor, slots * slot_bytes, mmap.MAP_SHARED | mmap.MAP_POPULATE)
         self._slot_bytes = slot_bytes
 

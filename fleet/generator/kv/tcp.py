@@ -12,6 +12,8 @@ _NONCE_BYTES = 32
 
 
 class TcpTransport:
+    """The `tcp` transport."""
+
     name = "tcp"
 
     def __init__(self, host: str, port: int, secret: str) -> None:
@@ -38,7 +40,7 @@ class TcpTransport:
             connection.send_bytes(decode)
         accepted = hmac.compare_digest(connection.receive_bytes(len(decode)), prefill if dialled else decode)
         if not dialled:
-            # A stranger gets no proof, against which it could try secrets at leisure.
+            # Send zeros to a peer whose proof was wrong. With the real proof, it could guess the secret offline.
             connection.send_bytes(prefill if accepted else bytes(len(prefill)))
         if not accepted:
             raise PeerFailed("it has a different kv_transfer.secret")

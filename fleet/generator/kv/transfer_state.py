@@ -14,6 +14,8 @@ from ipc.generation.messages import Transfer
 
 
 class TransferState:
+    """What the transfer moves, and the means to cancel it."""
+
     def __init__(self, sequence: Sequence, transfer: Transfer) -> None:
         self.sequence = sequence
         self.transfer = transfer
@@ -34,7 +36,7 @@ class TransferState:
             self._connection = connection
 
     def cancel(self) -> None:
-        """Ends the thread's waits. The thread itself frees what the transfer holds."""
+        """Aborts the connection, which wakes the transfer's thread. That thread frees what the transfer holds."""
         with self._lock:
             self.cancelled = True
             if self._connection:

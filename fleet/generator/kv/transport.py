@@ -14,7 +14,7 @@ class SlotBuffer(Protocol):
     """One side's view of one transfer's slots. A `write` goes with the `read` of the same slot and size."""
 
     def write(self, slot: int, data: KvBytes, announcement: bytes) -> None:
-        """Puts `announcement` on the connection so that, once it is read, `read` gets the data."""
+        """Fills the slot and sends `announcement`. A peer that has read the announcement can `read` the slot."""
 
     def read(self, slot: int, into: KvBytes) -> None: ...
 
@@ -22,6 +22,8 @@ class SlotBuffer(Protocol):
 
 
 class KvTransport(Protocol):
+    """A way to move pages. Prefill listens and writes; decode dials and reads."""
+
     name: str
 
     def listen(self) -> socket.socket: ...

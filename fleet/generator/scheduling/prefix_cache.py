@@ -19,6 +19,8 @@ BLOCK_OVERHEAD_BYTES = 768
 
 # The events have vLLM's names and fields.
 class BlockStored(Struct, tag=True):
+    """A chain of blocks entered the cache."""
+
     block_hashes: list[int]
     parent_block_hash: int | None
     token_ids: list[int]
@@ -29,12 +31,14 @@ class BlockStored(Struct, tag=True):
 
 
 class BlockRemoved(Struct, tag=True):
+    """Blocks were evicted."""
+
     block_hashes: list[int]
     medium: Literal["GPU"] = "GPU"
 
 
 class AllBlocksCleared(Struct, tag=True):
-    pass
+    """The cache is empty."""
 
 
 CacheEvent = BlockStored | BlockRemoved | AllBlocksCleared
@@ -47,10 +51,12 @@ class _Block:
     page: Page
     used: int
     children: int = 0
-    queued: bool = False  # It has an entry in the eviction heap, perhaps an outdated one.
+    queued: bool = False  # whether it has an entry in the eviction heap, perhaps an outdated one.
 
 
 class PrefixCache:
+    """Holds up to `capacity` blocks, and records each change as an event."""
+
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity  # in blocks
         self._blocks: dict[int, _Block] = {}
@@ -66,14 +72,14 @@ class PrefixCache:
 
     def find(self, block_hash: int, parent: int | None, tokens: list[int]) -> Page | None:
         block = self._blocks.get(block_hash)
-        # The hash is not cryptographic, and a collision must not hand one client's KV to another.
+        # Compare the tokens too. The hash is not cryptographic, and a collision must not leak another client's KV.
         if block is None or block.tokens != tokens or block.parent != parent:
             return None
         block.used = self._clock = self._clock + 1
         return block.page
 
     def insert(self, block_hash: int, parent: int | None, tokens: list[int], page: Page) -> None:
-        """Does nothing if the block is there already, or its parent no longer is."""
+        """Adds a block, unless it is already cached or its parent has been evicted."""
         if not self.capacity or block_hash in self._blocks or not (parent is None or parent in self._blocks):
             return
         self._clock += 1
@@ -91,7 +97,8 @@ class PrefixCache:
             self._evict()
 
     def take_events(self) -> list[CacheEvent]:
-        events, self._events = self._events, []
+        events = self._events
+        self._events = []
         return events
 
     def _queue(self, block_hash: int, block: _Block) -> None:

@@ -1,9 +1,9 @@
 """Continuous batching for any engine.
 
 A step decodes every running sequence whose client keeps up, and prefills one chunk's worth of prompt.
-A sequence takes memory as it grows. When memory or batch slots run out, one is put back in the queue, a paused
-one first; it comes back through the prefix cache, or is computed again. One step is in flight at a time, and
-`add`, `remove` and `deliver` may come during it.
+A sequence takes memory as it grows. When memory or batch slots run out, a sequence is preempted, a paused one
+first. It goes back to the queue, and later reloads its KV from the prefix cache or computes it again. One step is
+in flight at a time, and `add`, `remove` and `deliver` may be called during that step.
 """
 
 from bisect import bisect_left, insort
@@ -17,12 +17,14 @@ from fleet.generator.scheduling.step import Prefill, Save, Step, StepResult
 from ipc.generation.messages import End
 from ipc.settings.generator import BLOCK_TOKENS, BatchingSettings
 
-_MIN_PREFILL_COST = 8  # in tokens: however few it has, a call reads all the weights
+_MIN_PREFILL_COST = 8  # in tokens; even the shortest prefill reads all the weights
 _queue_order = attrgetter("queue_order")
 
 
 @dataclass(frozen=True, kw_only=True)
 class SchedulerLimits:
+    """The engine's limits combined with the `batching` settings."""
+
     vocab_size: int
     max_context: int
     max_sequences: int
@@ -46,6 +48,8 @@ class SchedulerLimits:
 
 
 class Scheduler:
+    """Plans each step from the waiting and running sequences, and applies its result."""
+
     def __init__(self, limits: SchedulerLimits) -> None:
         self.limits = limits
         self.cache = PrefixCache(limits.cache_blocks)
@@ -58,8 +62,10 @@ class Scheduler:
         self._shortest_first = False
 
     def early_end(self, sequence: Sequence) -> tuple[End, str] | None:
-        """How a new sequence ends at once, if it does."""
-        limits, tokens, sampling = self.limits, sequence.tokens, sequence.stream.submit.sampling
+        """The end and message for a new sequence that cannot or need not run; None if it can be added."""
+        limits = self.limits
+        tokens = sequence.tokens
+        sampling = sequence.stream.submit.sampling
         length = len(tokens)
         if not length:
             return End.REJECTED, "The prompt is empty."
@@ -97,7 +103,7 @@ class Scheduler:
             self._dequeue(sequence)
 
     def deliver(self, sequence: Sequence, page: Page) -> None:
-        """The next page of a sequence that is `fetching`. Pages cover all of its tokens but the last."""
+        """Adds the next transferred page to a sequence. The pages cover all of its tokens but the last."""
         if not sequence.removed:
             self._append_page(sequence, page, min(BLOCK_TOKENS, sequence.remaining - 1))
 
@@ -110,7 +116,7 @@ class Scheduler:
             if sequence.fetching:
                 continue
             remaining = len(sequence.tokens) - sequence.computed
-            # A prompt's last token is prefilled like the rest, so that a cache hit changes no rounding.
+            # Decode only after the prompt. Its last token is always prefilled, so a cache hit changes no rounding.
             if remaining == 1 and sequence.computed >= sequence.prompt_length and sequence.send_page is None:
                 if sequence.stream.writable:
                     step.decode.append(sequence)
@@ -125,7 +131,8 @@ class Scheduler:
             if sequence.pages_to_load:
                 step.load.append((sequence, sequence.pages_to_load))
                 sequence.pages_to_load = []
-        step.close, self._to_close = self._to_close, []
+        step.close = self._to_close
+        self._to_close = []
         self.batch_size = len(step.decode) + len(step.prefill)
         return step
 
@@ -157,7 +164,7 @@ class Scheduler:
 
     def _dequeue(self, sequence: Sequence) -> None:
         index = bisect_left(self._waiting, sequence.queue_order, key=_queue_order)
-        if self._waiting[index : index + 1] == [sequence]:  # One that a transfer holds back was never added.
+        if self._waiting[index : index + 1] == [sequence]:  # A sequence that awaits its pull was never added.
             del self._waiting[index]
             self._waiting_tokens -= len(sequence.tokens)
 
@@ -173,13 +180,13 @@ class Scheduler:
         self.add(sequence)
 
     def _make_room_to_grow(self) -> None:
-        # Only sequences that decode grow, so one that is not in a transfer is always there to be put back.
+        # Preempt until the KV fits. Only decoding sequences grow, so there is always one that is not transferring.
         while self._running_tokens > self.limits.running_tokens:
             movable = (sequence for sequence in self._running if not sequence.transferring)
             self._preempt(max(movable, key=lambda sequence: (not sequence.stream.writable, sequence.queue_order)))
 
     def _fits(self, sequence: Sequence) -> bool:
-        # A block to spare for each running sequence, lest the newcomer be put back a step later.
+        # Keep a spare block for each running sequence, so that the new one is not preempted a step later.
         needed = self._running_tokens + len(sequence.tokens) + len(self._running) * BLOCK_TOKENS
         return len(self._running) < self.limits.max_sequences and needed <= self.limits.running_tokens
 
@@ -196,11 +203,12 @@ class Scheduler:
             step.open.append(sequence)
             self._reuse_cached(sequence)
             if start_fetch := sequence.start_fetch:
-                sequence.start_fetch, sequence.fetching = None, True
+                sequence.start_fetch = None
+                sequence.fetching = True
                 start_fetch(sequence.computed)
 
     def _reuse_cached(self, sequence: Sequence) -> None:
-        # A sequence that samples has to compute its last token, for the logits.
+        # Leave out the last token of a sequence that samples. The engine has to compute that token for the logits.
         reserved = 0 if sequence.send_page else 1
         while sequence.computed == sequence.saved and sequence.remaining - reserved >= BLOCK_TOKENS:
             page = self.cache.find(*sequence.block(sequence.computed))
@@ -226,7 +234,7 @@ class Scheduler:
             sequence.send_page(start, page)
 
     def _plan_prefills(self, prefilling: list[Sequence], step: Step) -> None:
-        # By turns, so that a short prompt is not stuck behind a long one, and a long one is never starved.
+        # Alternate between shortest first and oldest first, so that neither short nor long prompts starve.
         self._shortest_first = not self._shortest_first
         if self._shortest_first:
             prefilling.sort(key=lambda sequence: (sequence.queue_order[0], sequence.remaining))
@@ -235,12 +243,13 @@ class Scheduler:
         budget = self.limits.prefill_chunk
         for sequence in prefilling:
             self._reuse_cached(sequence)  # Another sequence may have computed the same prefix since.
-            start, end = sequence.computed, min(sequence.computed + budget, len(sequence.tokens))
-            whole = end == len(sequence.tokens)
-            if not whole and step.prefill:
+            start = sequence.computed
+            end = min(sequence.computed + budget, len(sequence.tokens))
+            finishes = end == len(sequence.tokens)
+            if not finishes and step.prefill:
                 return
             if start < end:
-                step.prefill.append(Prefill(sequence, sequence.tokens[start:end], whole and not sequence.send_page))
+                step.prefill.append(Prefill(sequence, sequence.tokens[start:end], finishes and not sequence.send_page))
                 sequence.computed = end
                 budget -= max(end - start, _MIN_PREFILL_COST)
                 self._plan_saves(sequence, step)

@@ -29,6 +29,8 @@ class OutputStream(Protocol):
 
 
 class Sequence:
+    """A submitted stream, as the scheduler sees it."""
+
     def __init__(self, stream: OutputStream, model: str) -> None:
         submit = stream.submit
         self.stream = stream
@@ -44,10 +46,10 @@ class Sequence:
         self.pages_to_load: list[Page] = []  # for the engine to load in the next step
         self.emitted = False
         self.removed = False
-        # On the decode side of a transfer: gets the count of tokens held, once there is room for the rest.
+        # Set on the decode side of a transfer. It is called on admission, with the number of cached tokens.
         self.start_fetch: Callable[[int], None] | None = None
         self.fetching = False
-        # On the prefill side, where nothing is sampled: gets each page and the position of its first token.
+        # Set on the prefill side, which samples nothing. It is called with each page's first position and the page.
         self.send_page: Callable[[int, Page], None] | None = None
         self._namespace = namespace(model, "", submit.cache_salt)
         self._hashes: list[int] = []
@@ -62,7 +64,8 @@ class Sequence:
 
     def block(self, start: int) -> tuple[int, int | None, list[int]]:
         """The hash, the parent's hash and the tokens of the whole block that begins at `start`."""
-        index, hashes = start // BLOCK_TOKENS, self._hashes
+        index = start // BLOCK_TOKENS
+        hashes = self._hashes
         if index >= len(hashes):
             unhashed = self.tokens[len(hashes) * BLOCK_TOKENS :]
             hashes += token_hashes(hashes[-1] if hashes else self._namespace, unhashed, BLOCK_TOKENS)

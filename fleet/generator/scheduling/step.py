@@ -1,4 +1,4 @@
-"""One turn of the engine: what the scheduler asks for, and what came of it."""
+"""One step of the engine: what the scheduler asks for, and what came of it."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -9,12 +9,16 @@ from fleet.generator.scheduling.sequence import Sequence
 
 
 class Prefill(NamedTuple):
+    """A chunk of one sequence's tokens, and whether to sample after it."""
+
     sequence: Sequence
     tokens: list[int]
     sample: bool
 
 
 class Save(NamedTuple):
+    """A range of one sequence's tokens whose KV is to be saved as a page."""
+
     sequence: Sequence
     start: int
     end: int
@@ -22,7 +26,7 @@ class Save(NamedTuple):
 
 @dataclass(slots=True)
 class Step:
-    """The engine does these in the order of the fields."""
+    """The engine calls of one step. They run in the order of the fields."""
 
     close: list[Sequence] = field(default_factory=list)
     open: list[Sequence] = field(default_factory=list)
@@ -37,6 +41,8 @@ class Step:
 
 @dataclass(slots=True)
 class StepResult:
+    """The tokens and pages that a step yielded, and the sequences that failed in it."""
+
     sampled: list[tuple[Sequence, Sampled]] = field(default_factory=list)
     saved: list[tuple[Save, Page]] = field(default_factory=list)
     failed: dict[Sequence, str] = field(default_factory=dict)

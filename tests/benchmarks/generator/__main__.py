@@ -40,7 +40,8 @@ def start(model: str) -> None:
     async def measure() -> None:
         began = time.monotonic()
         async with running_fleet(model, frontends=8) as fleet:
-            ready, cpu = time.monotonic(), fleet.cpu_seconds()
+            ready = time.monotonic()
+            cpu = fleet.cpu_seconds()
             await asyncio.sleep(_IDLE_SECONDS)
             idle = (fleet.cpu_seconds() - cpu) / (time.monotonic() - ready)
             report("start", ready_seconds=ready - began, cpu_seconds=cpu, idle_percent_of_a_core=100 * idle)

@@ -34,7 +34,8 @@ async def running_fleet(model: str, frontends: int = 2, **config: Any) -> AsyncI
 
 async def send(fleet: Gateway, rows: Sequence[Row], prompts: Prompts) -> Measurements:
     """Streams each row's completion, starting at its time, to its full length."""
-    measured, target = Measurements(), Target(url=fleet.url, model=MODEL, chat=False, ignore_eos=True)
+    measured = Measurements()
+    target = Target(url=fleet.url, model=MODEL, chat=False, ignore_eos=True)
     await run_load(target, rows, prompts, measured, concurrency=len(rows), time_scale=1)
     if measured.failures:
         raise GatewayError(f"requests failed: {dict(measured.failures)}")

@@ -25,6 +25,7 @@ class Latencies(NamedTuple):
 
 async def latencies(model: str, layout: str) -> Latencies:
     async with running_fleet(model, **LAYOUTS[layout]) as fleet:
-        short, long = Prompts(seed=0), Prompts(seed=1)
+        short = Prompts(seed=0)
+        long = Prompts(seed=1)
         streams, arrivals = await asyncio.gather(send(fleet, _STREAMS, short), send(fleet, _LONG_PROMPTS, long))
     return Latencies(percentile(sorted(streams.inter_token_seconds), 0.99), fmean(arrivals.first_token_seconds))

@@ -27,7 +27,8 @@ class Round(NamedTuple):
 async def tokens_per_second(model: str, directory: Path, rounds: int) -> list[Round]:
     """The three take turns, so that a busy spell of the machine falls on all of them. No prompt is used twice."""
     engine = load_engine(GeneratorSettings(model=model, directory=str(directory), threads=1))
-    tokenizer, results = Tokenizer.from_file(str(directory / TOKENIZER)), []
+    tokenizer = Tokenizer.from_file(str(directory / TOKENIZER))
+    results = []
     async with running_fleet(model, engine_options={"threads": 1}) as fleet:
         for seed in range(rounds):
             prompts = Prompts(seed=2 * seed)
@@ -40,7 +41,9 @@ async def tokens_per_second(model: str, directory: Path, rounds: int) -> list[Ro
 
 def _bare_loop(engine: Engine, prompts: list[list[int]]) -> float:
     """Greedy, which costs less than the sampling that the fleet does."""
-    began, sequences, tokens = time.monotonic(), range(len(prompts)), []
+    began = time.monotonic()
+    sequences = range(len(prompts))
+    tokens = []
     for sequence in sequences:
         engine.open(sequence)
         tokens.append(int(engine.prefill(sequence, prompts[sequence]).argmax()))

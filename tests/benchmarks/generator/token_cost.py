@@ -66,9 +66,11 @@ class _Streams:
             await asyncio.sleep(0.02)
 
     async def measure(self) -> Window:
-        cpu, start = self._fleet.cpu_seconds(), self.position
+        cpu = self._fleet.cpu_seconds()
+        start = self.position
         await self.run_to(start + _WINDOW_TOKENS)
-        cpu, end = self._fleet.cpu_seconds() - cpu, self.position
+        cpu = self._fleet.cpu_seconds() - cpu
+        end = self.position
         return Window((start + end) / 2, cpu / ((end - start) * _STREAMS))
 
     async def aclose(self) -> None:

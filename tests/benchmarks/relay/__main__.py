@@ -38,7 +38,10 @@ http { access_log off; client_body_buffer_size 1m; client_body_temp_path %(dir)s
 
 class Bench:
     def __init__(self, upstreams: list[str], pace: Pace, seconds: float, core: int) -> None:
-        self._upstreams, self._pace, self._seconds, self._core = upstreams, pace, seconds, core
+        self._upstreams = upstreams
+        self._pace = pace
+        self._seconds = seconds
+        self._core = core
 
     @asynccontextmanager
     async def gateway(self, template: str) -> AsyncIterator[Gateway]:
@@ -57,7 +60,8 @@ class Bench:
 
     async def event_cost(self, gateway: Gateway, streams: int, events: int, gap: float) -> tuple[float, float]:
         """CPU microseconds per event, and the kilobytes that each open stream adds."""
-        self._pace.events, self._pace.gap_seconds = events, gap
+        self._pace.events = events
+        self._pace.gap_seconds = gap
         idle = _memory(gateway)
         async with Callers(gateway.url, chat_bodies(_KB, 1024, stream=True), streams, events, 2):
             await asyncio.sleep(2.5)
@@ -65,7 +69,8 @@ class Bench:
             return cost, (_memory(gateway) - idle) / streams / _KB
 
     async def _cpu_per(self, gateway: Gateway, count: Callable[[], int]) -> float:
-        cpu, done = gateway.cpu_seconds(), count()
+        cpu = gateway.cpu_seconds()
+        done = count()
         await asyncio.sleep(self._seconds)
         return (gateway.cpu_seconds() - cpu) / max(count() - done, 1) * 1e6
 
@@ -84,10 +89,8 @@ async def _compare(bench: Bench, templates: dict[str, str], runs: int) -> None:
     for _ in range(runs):
         for name, template in templates.items():
             async with bench.gateway(template) as gateway:
-                small, large = (
-                    await bench.request_cost(gateway, _KB, 64),
-                    await bench.request_cost(gateway, 128 * _KB, 16),
-                )
+                small = await bench.request_cost(gateway, _KB, 64)
+                large = await bench.request_cost(gateway, 128 * _KB, 16)
                 event, _ = await bench.event_cost(gateway, 512, 100, 0.02)
             costs[name].append({"request_1k": small, "request_128k": large, "event": event})
     for name, own in costs.items():
@@ -110,7 +113,8 @@ async def _scale(bench: Bench, template: str) -> None:
 async def _run(templates: dict[str, str], runs: int, seconds: float) -> None:
     cores = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, {cores[-1]})
-    pace, upstreams = Pace(), []
+    pace = Pace()
+    upstreams = []
     async with AsyncExitStack() as stack:
         for _ in range(_UPSTREAMS):
             loop = asyncio.get_running_loop()

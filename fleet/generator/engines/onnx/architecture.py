@@ -26,6 +26,8 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 
 
 class Rope(Struct, frozen=True, kw_only=True):
+    """The rotary position embedding's parameters."""
+
     rope_type: str = "default"
     rope_theta: Positive = 10000.0
     partial_rotary_factor: float = 1.0
@@ -36,6 +38,8 @@ class Rope(Struct, frozen=True, kw_only=True):
 
 
 class Architecture(Struct, frozen=True, kw_only=True):
+    """The keys of config.json that the graph depends on."""
+
     model_type: str
     vocab_size: Count
     hidden_size: Count
@@ -77,7 +81,8 @@ class Architecture(Struct, frozen=True, kw_only=True):
 
     def rotary_tables(self, positions: int) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
         """Cosines and sines. The angles are rounded to fp32, as they were when the model was trained."""
-        rope, exponents = self.rope, np.arange(0, self.head_size, 2, dtype=np.float32) / self.head_size
+        rope = self.rope
+        exponents = np.arange(0, self.head_size, 2, dtype=np.float32) / self.head_size
         frequencies = 1 / (rope.rope_theta ** exponents.astype(np.float64)).astype(np.float32)
         if rope.rope_type == "linear":
             frequencies = frequencies / rope.factor
@@ -91,7 +96,8 @@ class Architecture(Struct, frozen=True, kw_only=True):
 
 def read_architecture(directory: Path) -> Architecture:
     config = read_json(directory / CONFIG)
-    kind, classes = config.get("model_type"), config.get("architectures")
+    kind = config.get("model_type")
+    classes = config.get("architectures")
     if not isinstance(kind, str) or kind not in _DEFAULTS:
         raise _unsupported(f"the model type {kind!r} (it has {', '.join(_DEFAULTS)})")
     if classes and f"{kind}forcausallm" not in str(classes).lower():
@@ -118,7 +124,7 @@ def read_architecture(directory: Path) -> Architecture:
 
 
 def _rope(config: dict[str, Any]) -> Any:
-    """Joins the spellings of transformers 4 and 5."""
+    """Collects the rope parameters, which transformers 4 and 5 store under different keys."""
     given = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if not isinstance(given, dict):
         return given

@@ -22,6 +22,8 @@ class _Tensor(Struct):
 
 
 class Checkpoint:
+    """The tensors in a model's safetensors files, by name."""
+
     def __init__(self, directory: Path) -> None:
         self._directory = directory
         self._tensors: dict[str, tuple[Path, int, _Tensor]] = {}

@@ -22,6 +22,8 @@ _MAX_CHUNK = 512
 
 
 class OnnxEngine:
+    """The `onnx` engine. Inputs, KV and logits are bound in place, so a step copies no KV."""
+
     def __init__(self, config: EngineConfig) -> None:
         threads = parse_options(OnnxOptions, config.options).threads or config.threads
         precision = config.precision or "int8"
@@ -42,7 +44,7 @@ class OnnxEngine:
             prefill_chunk=max(1, chunk_blocks) * BLOCK_TOKENS,
         )
         longest = min(config.max_context or 2**31, model.max_position_embeddings, config.running_bytes // token_bytes)
-        page_tokens = mmap.PAGESIZE // 64  # as a head has a multiple of 64 bytes
+        page_tokens = mmap.PAGESIZE // 64  # A head takes a multiple of 64 bytes, so these fill whole memory pages.
         capacity = (longest // page_tokens + 1) * page_tokens
         self._kv = KvRows(buffers, self.info.max_sequences, model.kv_heads, capacity, model.head_size)
         self._cos, self._sin = model.rotary_tables(capacity)
@@ -56,8 +58,8 @@ class OnnxEngine:
         self._kv.close(sequence)
 
     def prefill(self, sequence: int, tokens: Sequence[int]) -> Prediction:
-        # Attention rounds a lone token differently from several, and int8 magnifies that into other text. With
-        # a padding after it, which the next token overwrites, a prompt goes through one kernel however it is cut.
+        # Pad a chunk of one token to two; the next token overwrites the padding. Attention has another kernel for
+        # a single token, which rounds differently, so in int8 the text would depend on how the prompt was chunked.
         padding = [0] if len(tokens) == 1 else []
         last = self._kv.reserve(sequence, len(tokens)) + len(padding) - 1
         row_tokens = np.array([[*tokens, *padding]], np.int64)
@@ -66,7 +68,8 @@ class OnnxEngine:
 
     def decode(self, sequences: Sequence[int], tokens: Sequence[int]) -> Prediction:
         rows = self._kv.gather(sequences)
-        row_tokens, last_positions = np.empty((len(rows), 1), np.int64), np.empty(len(rows), np.int32)
+        row_tokens = np.empty((len(rows), 1), np.int64)
+        last_positions = np.empty(len(rows), np.int32)
         row_tokens[rows, 0] = tokens
         last_positions[rows] = [self._kv.reserve(sequence, 1) - 1 for sequence in sequences]
         self._run(0, row_tokens, last_positions, 0)
@@ -92,7 +95,7 @@ class OnnxEngine:
         self._session.run_with_iobinding(binding)
 
     def _binding(self, first_row: int, rows: int) -> Any:
-        """Kept, since binding two buffers a layer takes a good part of a small model's step."""
+        """The I/O binding for these rows. Bindings are cached, as making one takes much of a small model's step."""
         if (binding := self._bindings.get((first_row, rows))) is None:
             binding = self._bindings[first_row, rows] = self._session.io_binding()
             binding.bind_input("cos", *_in_place(self._cos))
@@ -112,8 +115,8 @@ def _session_options(threads: int) -> Any:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.inter_op_num_threads = 1
-    options.enable_mem_pattern = False  # It would keep a plan for every batch and chunk size.
+    options.enable_mem_pattern = False  # The memory planner would keep a plan for every batch and chunk size.
     options.log_severity_level = 3
-    # The cores are shared with the frontends, and a thread that spins there keeps the one it waits for from running.
+    # Idle threads sleep. The cores are shared with the frontends, so a spinning thread would delay the working ones.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     return options

@@ -70,7 +70,8 @@ class _Builder:
         self._weights = weights
 
     def build(self, on_layer: Callable[[int], None]) -> None:
-        model, read = self._model, self._checkpoint.read
+        model = self._model
+        read = self._checkpoint.read
         embedding = "model.embed_tokens"
         table = self._store(read(f"{embedding}.weight", model.vocab_size, model.hidden_size))
         state = self._node("Gather", table, "tokens")
@@ -89,7 +90,8 @@ class _Builder:
 
     def _attention(self, state: str, name: str, layer: int) -> str:
         model = self._model
-        queries, keys = model.num_attention_heads * model.head_size, model.kv_heads * model.head_size
+        queries = model.num_attention_heads * model.head_size
+        keys = model.kv_heads * model.head_size
         q, k, v = ({f"{name}.{part}_proj": rows} for part, rows in (("q", queries), ("k", keys), ("v", keys)))
         if model.model_type == "qwen3":
             projected = [
@@ -113,13 +115,14 @@ class _Builder:
         return self._linear(attended, queries, {f"{name}.o_proj": model.hidden_size})
 
     def _mlp(self, state: str, name: str) -> str:
-        hidden, inner = self._model.hidden_size, self._model.intermediate_size
+        hidden = self._model.hidden_size
+        inner = self._model.intermediate_size
         gate, up = (self._linear(state, hidden, {f"{name}.{part}_proj": inner}) for part in ("gate", "up"))
         activated = self._node("Mul", gate, self._node("Sigmoid", gate))
         return self._linear(self._node("Mul", activated, up), inner, {f"{name}.down_proj": hidden})
 
     def _linear(self, state: str, columns: int, layers: dict[str, int]) -> str:
-        """One product for several layers, given with their rows; their results lie side by side."""
+        """Fuses several linear layers into one product. `layers` maps each name to its number of output rows."""
         read = self._checkpoint.read
         weight = np.concatenate([read(f"{name}.weight", rows, columns) for name, rows in layers.items()])
         if self._precision == "fp32":

@@ -1,4 +1,4 @@
-"""Converted models on disk. A lock lets one process convert, and a rename shows the result whole or not at all."""
+"""Converted models on disk. One process converts under a lock, and publishes the result by an atomic rename."""
 
 import fcntl
 import os
@@ -16,7 +16,7 @@ from fleet.generator.errors import ModelError
 from fleet.generator.fetch import cache_directory, weight_files
 from ipc.settings.generator import Precision
 
-# Raise it with any change to what `graph` writes.
+# Raise this version with any change to what `graph` writes.
 FORMAT_VERSION = 2
 _GRAPH_FILE = "model.onnx"
 _REPORT_SECONDS = 1.0
@@ -54,7 +54,7 @@ def _sizes(folder: Path) -> bytes:
 
 
 def _is_complete(folder: Path) -> bool:
-    """A cache cleaner may have taken some of its files."""
+    """Whether every file has its recorded size. A cache cleaner may have deleted some of them."""
     try:
         return (folder / "sizes").read_bytes() == _sizes(folder)
     except FileNotFoundError:
@@ -74,7 +74,7 @@ def _convert(
             report_at = time.monotonic() + _REPORT_SECONDS
             progress(f"converting the model to {precision} ONNX, layer {layer + 1} of {model.num_hidden_layers}")
 
-    # What else is here comes from older weights in the same folder, or from a conversion that was killed.
+    # Delete the other folders here. They come from older weights of this model, or from a killed conversion.
     for stale in folder.parent.iterdir():
         if stale.is_dir():
             shutil.rmtree(stale)

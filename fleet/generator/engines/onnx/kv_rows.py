@@ -18,6 +18,8 @@ _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
 
 
 class KvRows:
+    """The KV buffers, and the row that each open sequence has in them."""
+
     def __init__(self, buffers: int, rows: int, heads: int, capacity: int, head_size: int) -> None:
         """`capacity` must make a row of one buffer a whole number of memory pages."""
         self._row_bytes = heads * capacity * head_size * 4
@@ -30,7 +32,7 @@ class KvRows:
                 "lower max_context or batching.max_sequences"
             ) from None
         with suppress(OSError):  # from a kernel with no huge pages
-            self._memory.madvise(mmap.MADV_NOHUGEPAGE)  # With them, one token would fill most of its row.
+            self._memory.madvise(mmap.MADV_NOHUGEPAGE)  # One token would otherwise take a whole huge page.
         self.buffers: NDArray[np.float32] = np.frombuffer(self._memory, np.float32).reshape(
             buffers, rows, heads, capacity, head_size
         )
@@ -73,21 +75,26 @@ class KvRows:
         self.buffers[:, self.rows[sequence], :, end - values.shape[2] : end] = values
 
     def _exchange(self, sequence: int, row: int) -> None:
-        source, length, other = self.rows[sequence], self.lengths[sequence], self._sequence_by_row[row]
+        source = self.rows[sequence]
+        length = self.lengths[sequence]
+        other = self._sequence_by_row[row]
         other_length = 0 if other is None else self.lengths[other]
         for number, buffer in enumerate(self.buffers):
-            ours, theirs = buffer[source, :, :length].copy(), buffer[row, :, :other_length].copy()
+            moved_in = buffer[source, :, :length].copy()
+            moved_out = buffer[row, :, :other_length].copy()
             self._free(number, source)
             if other_length > length:
                 self._free(number, row)
-            buffer[row, :, :length], buffer[source, :, :other_length] = ours, theirs
+            buffer[row, :, :length] = moved_in
+            buffer[source, :, :other_length] = moved_out
         self._sequence_by_row[source] = None
         self._place(sequence, row)
         if other is not None:
             self._place(other, source)
 
     def _place(self, sequence: int, row: int) -> None:
-        self.rows[sequence], self._sequence_by_row[row] = row, sequence
+        self.rows[sequence] = row
+        self._sequence_by_row[row] = sequence
 
     def _clear_row(self, row: int) -> None:
         self._sequence_by_row[row] = None

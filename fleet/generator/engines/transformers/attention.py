@@ -45,6 +45,8 @@ class _Kv:
 
 
 class AttentionSequences:
+    """The open sequences of a model with a per-token KV cache."""
+
     def __init__(self, forward: Forward, sample_cache: Any) -> None:
         self._forward = forward
         tensors = _tensors(sample_cache)
@@ -53,11 +55,12 @@ class AttentionSequences:
         self._no_rows = tensors[0].new_empty((0, sum(self._widths)))
         self.kv_bytes_per_token: int = sum(self._widths) * self._no_rows.element_size()
         self.kv_format = f"{self._no_rows.dtype}[tokens, {len(tensors)} of {sorted(set(self._shapes))}]"
-        # Padding needs explicit positions. These two kinds of rope scale with the longest sequence in a batch.
+        # Batch only if padding cannot change the result. That takes explicit positions, and a rope that does not
+        # scale with the longest sequence in the batch.
         rope = str(getattr(forward.model.config.get_text_config(), "rope_parameters", ""))
-        self._batches = forward.takes_positions and "dynamic" not in rope and "longrope" not in rope
+        self._can_batch = forward.takes_positions and "dynamic" not in rope and "longrope" not in rope
         self._kvs: dict[int, _Kv] = {}
-        # The last decode's caches, by their sequences and lengths: most steps have the same batch as the last.
+        # The last decode's padded caches, keyed by sequences and lengths. Most steps repeat the batch and reuse them.
         self._padded: dict[tuple[tuple[int, int], ...], Any] = {}
 
     def open(self, sequence: int) -> None:
@@ -98,14 +101,16 @@ class AttentionSequences:
         longest = 0
         for sequence in sorted(sequences, key=lambda sequence: (-self._kvs[sequence].length, sequence)):
             length = self._kvs[sequence].length
-            if not (groups and self._batches) or 2 * length + _GROWTH_TOKENS < longest:
+            if not (groups and self._can_batch) or 2 * length + _GROWTH_TOKENS < longest:
                 groups.append([])
                 longest = length
             groups[-1].append(sequence)
         return groups
 
     def _run(self, group: list[int], tokens: Sequence[Sequence[int]], cache: Any) -> tuple[Prediction, Any]:
-        kvs, new, device = [self._kvs[sequence] for sequence in group], len(tokens[0]), self._forward.device
+        kvs = [self._kvs[sequence] for sequence in group]
+        new = len(tokens[0])
+        device = self._forward.device
         lengths = torch.tensor([kv.length for kv in kvs], device=device)[:, None]
         longest = max(kv.length for kv in kvs)
         inputs = {"attention_mask": (torch.arange(longest + new, device=device) >= longest - lengths).long()}

@@ -19,6 +19,8 @@ _MAX_CHUNK = 1024
 
 
 class TransformersEngine:
+    """The `transformers` engine."""
+
     def __init__(self, config: EngineConfig) -> None:
         options = parse_options(TransformersOptions, config.options)
         threads = options.threads or config.threads
@@ -86,7 +88,7 @@ def _load(config: EngineConfig, device: Any) -> Any:
         raise ModelError(
             f"transformers cannot load {config.directory} as a causal model, with no remote code: {_first_line(error)}"
         ) from None
-    if missing := sorted(report["missing_keys"]):  # It would go on with random values in their place.
+    if missing := sorted(report["missing_keys"]):  # transformers would fill them with random values.
         raise ModelError(f"the weights in {config.directory} have no tensor {missing[0]}")
     return model.to(device).eval().requires_grad_(False)
 

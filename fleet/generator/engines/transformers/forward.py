@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 
-# The name differs between models, and between releases of transformers.
+# The cache argument's name differs between models, and between releases of transformers.
 _CACHE_NAMES = ("past_key_values", "cache", "cache_params", "state")
 
 
 class Forward:
+    """Calls a model with the arguments that its class takes."""
+
     def __init__(self, model: Any) -> None:
         self.model = model
         self.device = model.device

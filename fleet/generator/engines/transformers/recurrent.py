@@ -1,4 +1,4 @@
-"""Models with any other state, such as Mamba's. It cannot be cut into pages or padded, so each runs alone."""
+"""Models with any other state, such as Mamba's. Such state cannot be paged or padded, so sequences run singly."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,11 +10,13 @@ from fleet.generator.engines.transformers.forward import Forward
 
 
 class RecurrentSequences:
+    """The open sequences of a model whose state is opaque."""
+
     kv_format = ""
 
     def __init__(self, forward: Forward) -> None:
         config = forward.model.config.get_text_config()
-        # The state's size is the model's secret. That of full attention is an upper estimate.
+        # A model does not report its state's size, so take the size under full attention as an upper estimate.
         self.kv_bytes_per_token: int = 2 * config.num_hidden_layers * config.hidden_size * forward.model.dtype.itemsize
         self._forward = forward
         self._caches: dict[int, Any] = {}
@@ -22,7 +24,8 @@ class RecurrentSequences:
         self._takes_chunks = self._continues_in_chunks()
 
     def open(self, sequence: int) -> None:
-        self._caches[sequence], self._tokens[sequence] = None, []
+        self._caches[sequence] = None
+        self._tokens[sequence] = []
 
     def close(self, sequence: int) -> None:
         del self._caches[sequence], self._tokens[sequence]
@@ -49,7 +52,7 @@ class RecurrentSequences:
         raise TypeError("this model's state has no pages")
 
     def _continues_in_chunks(self) -> bool:
-        """Some take several tokens only at the start, and later raise or silently drop their state."""
+        """Tests whether the model can append several tokens to a state. Some raise, or silently drop the state."""
         tokens = list(range(1, 9))
         whole = self._forward([tokens], None)[0]
         try:

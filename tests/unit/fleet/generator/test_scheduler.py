@@ -55,7 +55,7 @@ class Engine(SimEngine):
 
     @property
     def lengths(self):
-        return [len(text.tokens) for text in self._texts.values()]
+        return [len(state.tokens) for state in self._states.values()]
 
 
 class Loop:
