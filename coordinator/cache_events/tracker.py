@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from coordinator.cache_events.events import BlockHash, Event, Removed, Stored, Tier
-from coordinator.routing.prefixes import ANNOUNCED, OPENING_BLOCKS, PrefixCache, is_landmark
+from coordinator.routing.index.prefix_index import ANNOUNCED, OPENING_BLOCKS, PrefixIndex, is_landmark
 from ipc.routing_key import namespace, token_hashes
 
 # Smaller blocks (SGLang's may be one token) are grouped, or a long prompt's key would be as long as itself.
@@ -34,7 +34,7 @@ def key_block_tokens(block_size: int) -> int:
 
 class Tracker:
     def __init__(
-        self, cache: PrefixCache, models: Sequence[str], block_size: int = 0, own_hashes: bool = False
+        self, cache: PrefixIndex, models: Sequence[str], block_size: int = 0, own_hashes: bool = False
     ) -> None:
         """`models`: the worker's, its base model first. `own_hashes`: it is a generator and hashes as we do."""
         self._cache, self._models, self._own_hashes = cache, models, own_hashes

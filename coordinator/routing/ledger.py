@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
-from coordinator.routing.capacity import Capacity, Question
-from coordinator.routing.estimates import Ratio
-from coordinator.routing.prefixes import Openings, PrefixCache, Stamp
+from coordinator.routing.estimation.averages import Ratio
+from coordinator.routing.estimation.cache_capacity import CacheCapacityEstimator, CacheHitProbe
+from coordinator.routing.index.prefix_index import IndexEntry, PrefixFilter, PrefixIndex
 from ipc.admission.eligibility import PoolMember
 from ipc.admission.quota import Charge
 from ipc.link import Finish, Refused, Select
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 _TIE_BREAK = 1e-11
 
 
-class Request(Struct, gc=False, eq=False):
+class Reservation(Struct, gc=False, eq=False):
     """One selection, from its arrival to its record. `key`, `model`, `role` and `tenant` are for policies."""
 
     select: Select
@@ -35,7 +35,7 @@ class Request(Struct, gc=False, eq=False):
     pool: "Pool"
     arrived_at: float
     familiar: int = 0  # no worker holds more of its landmarks
-    worker: "Candidate | None" = None  # None while it waits
+    worker: "WorkerLoad | None" = None  # None while it waits
     selected_at: float = 0.0
     first_token_at: float | None = None
     finished_at: float | None = None
@@ -49,9 +49,9 @@ class Request(Struct, gc=False, eq=False):
     cached_tokens: int = 0
     work: int = 0  # prompt tokens still booked
     due_at: float = 0.0  # when its prefill should end; set only if no first token will show that
-    stamp: Stamp | None = None  # while its prefixes are booked and not yet confirmed
+    stamp: IndexEntry | None = None  # while its prefixes are booked and not yet confirmed
     epoch: int = 0  # its worker's
-    lesson: "Lesson | None" = None
+    lesson: "LatencySample | None" = None
 
     @property
     def model(self) -> str:
@@ -66,16 +66,16 @@ class Request(Struct, gc=False, eq=False):
         return self.select.tenant
 
 
-class Lesson(Struct, gc=False):
+class LatencySample(Struct, gc=False):
     """How things stood for a request that is learnt from."""
 
     pending_tokens: float
     load_seconds: float  # the worker's, at the selection and then at the first token
-    question: Question | None
+    question: CacheHitProbe | None
     prefill_seconds: float = 0.0
 
 
-class Candidate(PoolMember):
+class WorkerLoad(PoolMember):
     """A worker as routing sees it. `id`, `in_flight`, `pending_tokens` and `cached_tokens` are for policies."""
 
     __slots__ = (
@@ -85,22 +85,22 @@ class Candidate(PoolMember):
         *("decode_load", "load_offset", "usual_load"),
     )
 
-    def __init__(self, worker_id: str, openings: Openings) -> None:
+    def __init__(self, worker_id: str, openings: PrefixFilter) -> None:
         super().__init__(worker_id)
         self.incarnation = -1
         self.epoch = 0  # Counts restarts. An id that is removed and comes back may repeat an incarnation.
         self.fed = False  # A prefill worker does its prompt work.
         self.load_offset = 0.0  # the times at which requests left, less those at which they came
         self.last_turn = 0
-        self.cache = PrefixCache(openings)
-        self.capacity = Capacity()
+        self.cache = PrefixIndex(openings)
+        self.capacity = CacheCapacityEstimator()
         self.booked = 0  # the work of all its requests
         self.watched = 0  # the part of that whose end a first token will show
-        self.unwatched: deque[Request] = deque()
+        self.unwatched: deque[Reservation] = deque()
         self.backlog = 0.0  # what was left of `booked` at `backlog_at`
         self.backlog_at = 0.0
         self.prefilled_at = -inf
-        # Set by `Speeds`. The costs are relative to a typical worker of the pool.
+        # Set by `LatencyModel`. The costs are relative to a typical worker of the pool.
         self.prefill_rate = 0.0
         self.prefill_cost = 1.0
         self.decode_cost = 1.0
@@ -110,11 +110,11 @@ class Candidate(PoolMember):
         self.decode_times = Ratio()
         self.usual_load = 0.0
 
-    def cached_tokens(self, request: Request) -> int:
+    def cached_tokens(self, request: Reservation) -> int:
         """How many of the request's prompt tokens this worker is expected to hold."""
         return self.cache.cached_tokens(request.key, request.blocks, self.match(request))
 
-    def match(self, request: Request) -> int:
+    def match(self, request: Reservation) -> int:
         cache = self.cache
         return cache.depth(request.blocks, cache.written - cache.horizon) if request.familiar else 0
 
@@ -134,7 +134,7 @@ class Candidate(PoolMember):
         self.load_offset -= change * now
         self.decode_load = self.decode_cost + self.decode_step * self.in_flight + _TIE_BREAK * self.last_turn
 
-    def book(self, request: Request, now: float) -> None:
+    def reserve(self, request: Reservation, now: float) -> None:
         self.change_load(1, now)
         request.worker = self
         request.selected_at = now
@@ -144,7 +144,7 @@ class Candidate(PoolMember):
             request.cached_tokens = cached = cache.cached_tokens(request.key, blocks, depth)
             request.epoch = self.epoch
             cache.written += work - cached
-            request.stamp = stamp = Stamp(cache.written, len(blocks), work)
+            request.stamp = stamp = IndexEntry(cache.written, len(blocks), work)
             if depth < len(blocks):
                 cache.add(blocks[depth:], stamp)
             work -= cached
@@ -163,7 +163,7 @@ class Candidate(PoolMember):
         else:
             request.due_at = inf
 
-    def first_token(self, request: Request, now: float) -> None:
+    def first_token(self, request: Reservation, now: float) -> None:
         request.first_token_at = now
         if lesson := request.lesson:
             lesson.prefill_seconds = now - max(request.selected_at, self.prefilled_at)
@@ -171,7 +171,7 @@ class Candidate(PoolMember):
         self.prefilled_at = now
         self.end_prefill(request, True, now)
 
-    def end_prefill(self, request: Request, done: bool, now: float) -> None:
+    def end_prefill(self, request: Reservation, done: bool, now: float) -> None:
         """Releases the request's prompt work, and confirms its prefixes or takes them back. Idempotent."""
         if (stamp := request.stamp) is not None:
             request.stamp = None
@@ -204,5 +204,5 @@ class Candidate(PoolMember):
         self.epoch += 1
         self.cache.clear()
         self.cache.horizon = inf
-        self.capacity = Capacity()
+        self.capacity = CacheCapacityEstimator()
         self.prefill_times, self.decode_times = Ratio(), Ratio()

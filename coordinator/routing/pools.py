@@ -4,11 +4,11 @@ from collections.abc import Iterable
 from math import inf
 from typing import get_args
 
-from coordinator.routing.ledger import Candidate
+from coordinator.routing.estimation.latency import LatencyModel
+from coordinator.routing.index.prefix_index import FLEET_ENTRIES, WORKER_ENTRIES, PrefixFilter
+from coordinator.routing.ledger import WorkerLoad
 from coordinator.routing.policies.least_load import LeastLoad
-from coordinator.routing.policy import Guarded, Policy, usable_policy
-from coordinator.routing.prefixes import FLEET_ENTRIES, WORKER_ENTRIES, Openings
-from coordinator.routing.speeds import Speeds
+from coordinator.routing.policies.loading import PluginPolicy, Policy, usable_policy
 from ipc.admission.eligibility import WorkerPool, workers_by_model, workers_for_role
 from ipc.engines import capabilities_of
 from ipc.routing_key import RoutingKey
@@ -16,14 +16,14 @@ from ipc.settings.routing import RoutingSettings
 from ipc.workers import Role, Worker
 
 
-class Pool(WorkerPool[Candidate]):
+class Pool(WorkerPool[WorkerLoad]):
     __slots__ = ("policy", "policy_name", "speeds", "learns", "next_lesson_at")
 
     def __init__(self, role: Role, learns: bool = True) -> None:
         super().__init__(role)
         self.policy: Policy = LeastLoad()
         self.policy_name = "pinned"
-        self.speeds = Speeds(decodes=role != "context")
+        self.speeds = LatencyModel(decodes=role != "context")
         self.learns = learns
         self.next_lesson_at = -inf if learns else inf
 
@@ -32,7 +32,7 @@ class Pool(WorkerPool[Candidate]):
         scale = self.speeds.tokens_per_key_token
         return round(key.num_tokens * (scale.value if key.from_text and scale.samples else 1))
 
-    def set_members(self, members: list[Candidate]) -> None:
+    def set_members(self, members: list[WorkerLoad]) -> None:
         super().set_members(members)
         if self.learns:
             self.speeds.calibrate(members)
@@ -42,9 +42,9 @@ class Pools:
     def __init__(self) -> None:
         self.by_name: dict[tuple[str, Role], Pool] = {}
         self.pinned: dict[str, Pool] = {}
-        self.nobody = Pool("any", learns=False)
-        self.openings = Openings()
-        self.candidates: dict[str, Candidate] = {}
+        self.empty_pool = Pool("any", learns=False)
+        self.openings = PrefixFilter()
+        self.candidates: dict[str, WorkerLoad] = {}
         self._workers: list[Worker] = []
         self._policy = "cache_aware"
         self._routing = RoutingSettings()
@@ -54,10 +54,10 @@ class Pools:
         self._policy, self._routing, self._limit = policy, routing, limit or inf
         self.set_workers(self._workers)
 
-    def candidate(self, worker_id: str) -> Candidate:
+    def candidate(self, worker_id: str) -> WorkerLoad:
         """Also for an unknown id: a frontend may declare its load before the worker is found again."""
         if worker_id not in self.candidates:
-            self.candidates[worker_id] = Candidate(worker_id, self.openings)
+            self.candidates[worker_id] = WorkerLoad(worker_id, self.openings)
         return self.candidates[worker_id]
 
     def set_workers(self, workers: Iterable[Worker]) -> None:
@@ -103,4 +103,4 @@ class Pools:
 
     def warnings(self) -> list[str]:
         policies = (pool.policy for pool in self.by_name.values())
-        return sorted({policy.warning for policy in policies if isinstance(policy, Guarded) and policy.warning})
+        return sorted({policy.warning for policy in policies if isinstance(policy, PluginPolicy) and policy.warning})

@@ -7,11 +7,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from coordinator.routing import capacity, records
-from coordinator.routing.ledger import Candidate, Lesson, Request
+from coordinator.routing import explain
+from coordinator.routing.estimation import cache_capacity
+from coordinator.routing.index.prefix_index import DENSE_BLOCKS, PrefixIndex, landmarks
+from coordinator.routing.ledger import LatencySample, Reservation, WorkerLoad
+from coordinator.routing.metrics import RoutingMetrics
 from coordinator.routing.pools import Pools
-from coordinator.routing.prefixes import DENSE_BLOCKS, PrefixCache, landmarks
-from coordinator.routing.tally import Tally
 from ipc.admission import ticket
 from ipc.admission.controller import AdmissionController
 from ipc.admission.ticket import Answer
@@ -27,18 +28,18 @@ _LESSON_BURST = 128
 _ASSUMED_BLOCK_TOKENS = 32  # for a caller that gives hashes and no size
 _OK = Outcome.OK
 
-Session = ticket.Session[Request]
+Session = ticket.Session[Reservation]
 
 
 class Router:
     def __init__(self, counters: Counters | None = None) -> None:
-        self._tally = Tally(counters) if counters else None
+        self._tally = RoutingMetrics(counters) if counters else None
         self._pools = Pools()
-        self._admission: AdmissionController[Request, Candidate] = AdmissionController(self._place, self._refused)
+        self._admission: AdmissionController[Reservation, WorkerLoad] = AdmissionController(self._place, self._refused)
         self._queue = self._admission.queue
         self._sessions: set[Session] = set()
         self._turn = 0
-        self._recent: deque[Request] = deque(maxlen=records.RECORDS)
+        self._recent: deque[Reservation] = deque(maxlen=explain.RECORDS)
 
     def configure(
         self, policy: str, routing: RoutingSettings, limits: Limits, key_limits: Mapping[str, KeyLimits], now: float
@@ -74,7 +75,7 @@ class Router:
             pools.by_name.get((select.model, select.role)) if select.pinned is None else pools.pinned.get(select.pinned)
         )
         familiar = pools.openings.mark(blocks)
-        request = session.held[name] = Request(select, key, blocks, pool or pools.nobody, now, familiar)
+        request = session.held[name] = Reservation(select, key, blocks, pool or pools.empty_pool, now, familiar)
         self._recent.append(request)
         answer = self._admission.admit(session, request, now)
         if answer is None:
@@ -122,8 +123,8 @@ class Router:
                 key = RoutingKey(item.num_tokens)
                 # Whether a first token will follow is unknown, so its work is left to run down.
                 select = Select(item.req_id, item.role, 0, item.model, key, False, item.tenant)
-                pool = self._pools.by_name.get((item.model, item.role), self._pools.nobody)
-                request = session.held[name] = Request(select, key, [], pool, now)
+                pool = self._pools.by_name.get((item.model, item.role), self._pools.empty_pool)
+                request = session.held[name] = Reservation(select, key, [], pool, now)
                 worker = self._pools.candidate(item.worker)
                 self._admission.hold_quota(request)
                 self._book(session, request, worker, now)
@@ -151,46 +152,46 @@ class Router:
         worker = self._pools.candidates.get(worker_id)
         return worker.in_flight if worker else 0
 
-    def cache(self, worker_id: str) -> PrefixCache | None:
+    def cache(self, worker_id: str) -> PrefixIndex | None:
         """For cache events to write to."""
         worker = self._pools.candidates.get(worker_id)
         return worker.cache if worker else None
 
     def worker_stats(self, worker_id: str, now: float) -> dict[str, Any]:
-        worker = self._pools.candidates.get(worker_id) or Candidate(worker_id, self._pools.openings)
-        return records.worker_stats(worker, now)
+        worker = self._pools.candidates.get(worker_id) or WorkerLoad(worker_id, self._pools.openings)
+        return explain.worker_stats(worker, now)
 
     def warnings(self) -> list[str]:
         return self._pools.warnings()
 
     def explain(self, req_id: int) -> dict[str, Any] | None:
-        return records.explanation(req_id, self._recent, time.time() - time.monotonic())
+        return explain.explanation(req_id, self._recent, time.time() - time.monotonic())
 
     def timelines(self, limit: int = 256) -> list[dict[str, Any]]:
         """The one call that another thread may make: it copies the records in one step, and only reads."""
-        return records.timelines(list(self._recent), limit, time.time() - time.monotonic())
+        return explain.timelines(list(self._recent), limit, time.time() - time.monotonic())
 
-    def _place(self, session: Session, request: Request, workers: list[Candidate], now: float) -> Selected:
+    def _place(self, session: Session, request: Reservation, workers: list[WorkerLoad], now: float) -> Selected:
         select, pool = request.select, request.pool
         worker = pool.policy.choose(request, workers, now)
         if request.notes is None:
-            records.take_notes(request, workers, worker, now)
+            explain.take_notes(request, workers, worker, now)
         if now >= pool.next_lesson_at:
             pool.next_lesson_at = max(pool.next_lesson_at, now - _LESSON_BURST * _LESSON_GAP) + _LESSON_GAP
-            question = capacity.ask(worker.cache, request.key, request.blocks)
-            request.lesson = Lesson(worker.pending_tokens(now), worker.load_seconds(now), question)
+            question = cache_capacity.ask(worker.cache, request.key, request.blocks)
+            request.lesson = LatencySample(worker.pending_tokens(now), worker.load_seconds(now), question)
             pool.speeds.observe(worker, request, request.lesson)
         self._turn = worker.last_turn = self._turn + 1
         self._book(session, request, worker, now)
         return Selected(select.req_id, select.role, select.attempt, worker.id, request.cached_tokens)
 
-    def _book(self, session: Session, request: Request, worker: Candidate, now: float) -> None:
+    def _book(self, session: Session, request: Reservation, worker: WorkerLoad, now: float) -> None:
         self._admission.occupy(request, worker)
-        worker.book(request, now)
+        worker.reserve(request, now)
         if session.lease:
             request.expires_at = now + session.lease
 
-    def _release(self, request: Request, finish: Finish, now: float) -> None:
+    def _release(self, request: Reservation, finish: Finish, now: float) -> None:
         request.finish, request.finished_at = finish, now
         worker, pool = request.worker, request.pool
         if worker is None:
@@ -209,11 +210,11 @@ class Router:
             if finish.cached_tokens >= 0 and self._tally and not worker.fed:
                 self._tally.reported(request, finish)
         if len(request.blocks) >= DENSE_BLOCKS or request.key.conversation_id:
-            records.slim(request)
+            explain.drop_hashes(request)
 
-    def _refused(self, request: Request, refused: Refused, now: float) -> None:
+    def _refused(self, request: Reservation, refused: Refused, now: float) -> None:
         request.refusal = refused
         request.finished_at = now
-        records.slim(request)
+        explain.drop_hashes(request)
         if self._tally:
             self._tally.refused(refused.reason)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from coordinator.routing.policy import BUILT_IN, PolicyError, check_policy
+from coordinator.routing.policies.loading import BUILT_IN, PolicyError, check_policy
 from fleet.bench.simulate.engine import EngineModel
 from fleet.bench.simulate.plot import svg_plot, terminal_plot
 from fleet.bench.simulate.replay import Replay, Result

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from coordinator.routing.ledger import Candidate, Request
+from coordinator.routing.ledger import Reservation, WorkerLoad
 from coordinator.routing.policies.cache_aware import CacheAware
-from coordinator.routing.recent import RecentMap
+from coordinator.routing.policies.recent_map import RecentMap
 
 _CONVERSATIONS = 2**15
 # Overloaded: more requests in flight than `_FACTOR` times the others' mean, plus `_SLACK`.
@@ -24,7 +24,7 @@ class Conversation:
         self._pins: RecentMap[_Pin] = RecentMap(_CONVERSATIONS)
         self._fallback = CacheAware()
 
-    def choose(self, request: Request, workers: Sequence[Candidate], now: float) -> Candidate:
+    def choose(self, request: Reservation, workers: Sequence[WorkerLoad], now: float) -> WorkerLoad:
         if not request.key.conversation_id:
             return self._fallback.choose(request, workers, now)
         # Ids are the clients' own, so two API keys may well use the same.
@@ -42,7 +42,7 @@ class Conversation:
         return chosen
 
 
-def _overloaded(worker: Candidate, workers: Sequence[Candidate]) -> bool:
+def _overloaded(worker: WorkerLoad, workers: Sequence[WorkerLoad]) -> bool:
     if worker.in_flight <= _SLACK or len(workers) == 1:
         return False
     others = (sum(other.in_flight for other in workers) - worker.in_flight) / (len(workers) - 1)

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from operator import attrgetter
 
-from coordinator.routing.ledger import Candidate, Request
+from coordinator.routing.ledger import Reservation, WorkerLoad
 
 _load = attrgetter("in_flight", "last_turn")
 
 
 class LeastLoad:
-    def choose(self, request: Request, workers: Sequence[Candidate], now: float) -> Candidate:
+    def choose(self, request: Reservation, workers: Sequence[WorkerLoad], now: float) -> WorkerLoad:
         return min(workers, key=_load)

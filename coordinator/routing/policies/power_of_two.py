@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from random import Random
 
-from coordinator.routing.ledger import Candidate, Request
+from coordinator.routing.ledger import Reservation, WorkerLoad
 
 
 class PowerOfTwo:
     def __init__(self) -> None:
         self._random = Random(0)  # One coordinator decides, so a fixed seed costs nothing and repeats a simulation.
 
-    def choose(self, request: Request, workers: Sequence[Candidate], now: float) -> Candidate:
+    def choose(self, request: Reservation, workers: Sequence[WorkerLoad], now: float) -> WorkerLoad:
         if len(workers) == 1:
             return workers[0]
         first, second = self._random.sample(workers, 2)

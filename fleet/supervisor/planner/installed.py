@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from coordinator.routing.policy import PolicyError, check_policy
+from coordinator.routing.policies.loading import PolicyError, check_policy
 from fleet.generator.engines.catalog import check_engine, needs_weights
 from fleet.generator.errors import ModelError
 from fleet.generator.fetch import fetch_model, find_model

@@ -7,7 +7,7 @@ import msgspec
 import pytest
 from click.testing import CliRunner
 
-from coordinator.routing.policy import BUILT_IN
+from coordinator.routing.policies.loading import BUILT_IN
 from fleet.bench.trace import synthetic_trace
 from fleet.cli.main import main
 from tests.support.engine import DONE, LAST_CHUNK, SSE_HEAD, Engine, chunk, event

@@ -6,7 +6,7 @@ from random import Random
 
 import pytest
 
-from coordinator.routing import prefixes
+from coordinator.routing.index import prefix_index
 from ipc.link import Outcome
 from ipc.routing_key import RoutingKey, namespace, token_key
 from tests.support.router import MODEL, Rig, prompt, text, worker, workers
@@ -163,7 +163,7 @@ def test_the_index_is_bounded_keeps_the_recent_and_is_hidden_from_the_garbage_co
     keys = [RoutingKey(1024, list(range(64 * n, 64 * n + 64))) for n in range(2500)]
     for key in keys:
         rig.serve(key)
-        assert rig.stat("index_entries") <= prefixes.WORKER_ENTRIES + 64
+        assert rig.stat("index_entries") <= prefix_index.WORKER_ENTRIES + 64
     assert (rig.serve(keys[0]).cached_tokens, rig.serve(keys[-500]).cached_tokens) == (0, 1024)
     assert not gc.is_tracked(rig.router.cache("w0").young)
 
@@ -178,8 +178,8 @@ def test_a_selection_scores_a_bounded_number_of_workers(count):
 
 
 def test_the_filter_of_openings_forgets_only_what_goes_unused(monkeypatch):
-    monkeypatch.setattr(prefixes, "_OPENING_MARKS", 100)
-    openings, used, unused = prefixes.Openings(), list(range(1, 21)), [21, 22]
+    monkeypatch.setattr(prefix_index, "_OPENING_MARKS", 100)
+    openings, used, unused = prefix_index.PrefixFilter(), list(range(1, 21)), [21, 22]
     assert [openings.mark(blocks) for blocks in (used, unused, [1, 2, 23, 24], used)] == [0, 0, 2, 20]
     for block in range(100, 400):
         assert (openings.mark([block]), openings.mark(used)) == (0, 20)

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from coordinator.routing.policy import BUILT_IN, PolicyError, check_policy
+from coordinator.routing.policies.loading import BUILT_IN, PolicyError, check_policy
 from ipc.routing_key import RoutingKey
 from ipc.settings.routing import RoutingSettings
 from tests.support.paths import ROOT

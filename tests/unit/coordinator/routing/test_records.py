@@ -3,7 +3,7 @@
 import json
 import os
 
-from coordinator.routing.records import RECORDS
+from coordinator.routing.explain import RECORDS
 from ipc.counters import CounterReader, Counters, create_memory
 from ipc.link import Outcome
 from ipc.routing_key import RoutingKey, token_key

@@ -5,7 +5,7 @@ A score is in prompt tokens on a typical worker of the pool:
     prefill cost x (pending tokens + 4 x uncached tokens) + decode weight x decode time with one more request
 
 Uncached tokens count more than pending ones as they also delay later requests and push prefixes out of
-the cache. The costs and the weight are learnt (`Speeds`). Scores alone would keep a popular prefix where
+the cache. The costs and the weight are learnt (`LatencyModel`). Scores alone would keep a popular prefix where
 it happened to land first, so the policy adds up what staying with each prefix has cost, and copies it to
 an idler worker once that exceeds the cost of the copy.
 """
@@ -14,10 +14,10 @@ from collections.abc import Sequence
 from math import inf
 from typing import Any
 
-from coordinator.routing.ledger import Candidate, Request
-from coordinator.routing.prefixes import tokens_in
-from coordinator.routing.shortlist import SMALL_POOL, Shortlist
-from coordinator.routing.slow_start import SlowStart
+from coordinator.routing.index.prefix_index import tokens_in
+from coordinator.routing.ledger import Reservation, WorkerLoad
+from coordinator.routing.policies.cache_aware.shortlist import SMALL_POOL, Shortlist
+from coordinator.routing.policies.cache_aware.slow_start import SlowStart
 
 _UNCACHED_WEIGHT = 4.0
 # On a worker that a prefill worker feeds, a cached token saves only its transfer.
@@ -36,7 +36,7 @@ class CacheAware:
         self._regret: dict[int, float] = {}
         self._regrets = 0
 
-    def choose(self, request: Request, workers: Sequence[Candidate], now: float) -> Candidate:
+    def choose(self, request: Reservation, workers: Sequence[WorkerLoad], now: float) -> WorkerLoad:
         large = len(workers) > SMALL_POOL
         if large:
             workers = self._shortlist.pick(request, workers)
@@ -57,7 +57,7 @@ class CacheAware:
         if held := request.familiar:
             cached, first, final = float(tokens_in(key, held)), blocks[0], blocks[held - 1]
 
-        # The coordinator's hottest loop: `Candidate.pending_tokens` and the usual match are written out.
+        # The coordinator's hottest loop: `WorkerLoad.pending_tokens` and the usual match are written out.
         for worker in workers:
             pending = worker.backlog - (now - worker.backlog_at) * worker.prefill_rate
             if pending < 0.0:
@@ -90,7 +90,7 @@ class CacheAware:
         if best_depth > idlest_depth:
             # A prefix that already has many holders is likely to stay in demand.
             lost = (best_cold - idlest_cold) * notes[1::5].count(best_depth)
-            if self._worth_a_copy(request, best, best_depth, idlest_depth, lost):
+            if self._should_replicate(request, best, best_depth, idlest_depth, lost):
                 best, best_depth = idlest, idlest_depth
                 request.reason = "its prefix is in demand, so one more worker takes a copy"
         request.notes, request.depth = notes, best_depth
@@ -100,7 +100,9 @@ class CacheAware:
             self._shortlist.remember(request, workers, best)
         return best
 
-    def _worth_a_copy(self, request: Request, best: Candidate, depth: int, idlest_depth: int, lost: float) -> bool:
+    def _should_replicate(
+        self, request: Reservation, best: WorkerLoad, depth: int, idlest_depth: int, lost: float
+    ) -> bool:
         """`lost`: how much better the idlest worker would score if it held the prefix too."""
         prefix = request.blocks[depth - 1]
         regret = self._regret.get(prefix, 0.0)

@@ -15,7 +15,7 @@ from msgspec import Struct
 from ipc.routing_key import BYTES_PER_TOKEN, TEXT_BLOCK_ENDS, RoutingKey
 
 
-class Stamp(Struct, gc=False):
+class IndexEntry(Struct, gc=False):
     """What one prompt's entries share. A tuple would make the garbage collector walk the whole index."""
 
     written: float
@@ -24,7 +24,7 @@ class Stamp(Struct, gc=False):
 
 
 # The stamp of blocks that a cache event announced. They stay until another event removes them.
-ANNOUNCED = Stamp(inf, 0, 0)
+ANNOUNCED = IndexEntry(inf, 0, 0)
 
 FLEET_ENTRIES = 2**20
 WORKER_ENTRIES = 2**16
@@ -62,7 +62,7 @@ def tokens_in(key: RoutingKey, depth: int) -> int:
     return min(key.num_tokens, key.tokens_in(depth))
 
 
-class Openings:
+class PrefixFilter:
     """A filter of the first few blocks of the fleet's prompts, which keeps the last half million or more.
 
     It shows where a prompt leaves all earlier ones, with no search of every worker's entries.
@@ -94,13 +94,13 @@ def _zeroes() -> mmap.mmap:
     return mmap.mmap(-1, _OPENING_MASK + 1, mmap.MAP_PRIVATE)
 
 
-class PrefixCache:
+class PrefixIndex:
     __slots__ = ("openings", "young", "old", "generation_size", "written", "horizon")
 
-    def __init__(self, openings: Openings) -> None:
+    def __init__(self, openings: PrefixFilter) -> None:
         self.openings = openings  # shared by all workers
-        self.young: dict[int, Stamp] = {}
-        self.old: dict[int, Stamp] = {}
+        self.young: dict[int, IndexEntry] = {}
+        self.old: dict[int, IndexEntry] = {}
         self.generation_size = WORKER_ENTRIES // 2
         self.written = 0.0
         self.horizon = inf
@@ -108,7 +108,7 @@ class PrefixCache:
     def __len__(self) -> int:
         return len(self.young) + len(self.old)
 
-    def stamp(self, block: int) -> Stamp | None:
+    def stamp(self, block: int) -> IndexEntry | None:
         return self.young.get(block) or self.old.get(block)
 
     def depth(self, blocks: list[int], oldest: float, guess: int = 0) -> int:
@@ -136,14 +136,14 @@ class PrefixCache:
                 return tokens - tokens % (key.block_tokens or 1)
         return tokens_in(key, depth)
 
-    def add(self, blocks: Iterable[int], stamp: Stamp) -> None:
+    def add(self, blocks: Iterable[int], stamp: IndexEntry) -> None:
         young = self.young
         for block in blocks:
             young[block] = stamp
         if len(young) >= self.generation_size:
             self.young, self.old = {}, young
 
-    def take_back(self, blocks: Iterable[int], stamp: Stamp) -> None:
+    def take_back(self, blocks: Iterable[int], stamp: IndexEntry) -> None:
         """Removes the entries that one prompt made, but for those that another has confirmed since."""
         for block in blocks:
             for generation in (self.young, self.old):

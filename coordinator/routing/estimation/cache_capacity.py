@@ -3,7 +3,7 @@
 from math import inf, log2
 from typing import NamedTuple
 
-from coordinator.routing.prefixes import ANNOUNCED, PrefixCache, tokens_in
+from coordinator.routing.index.prefix_index import ANNOUNCED, PrefixIndex, tokens_in
 from ipc.routing_key import RoutingKey
 
 _STEPS_PER_DOUBLING = 4
@@ -13,14 +13,14 @@ _LEAST_TOKENS = 128
 _LEAST_SHARE = 0.1
 
 
-class Question(NamedTuple):
+class CacheHitProbe(NamedTuple):
     """Is a stretch of prompt, last used `age` written tokens ago, still cached? Yes, if `share` of it all is."""
 
     age: float
     share: float
 
 
-def ask(cache: PrefixCache, key: RoutingKey, blocks: list[int]) -> Question | None:
+def ask(cache: PrefixIndex, key: RoutingKey, blocks: list[int]) -> CacheHitProbe | None:
     """Looks past the horizon too, so that one that is too near can be found out."""
     depth = cache.depth(blocks, -inf)
     stamp = cache.stamp(blocks[depth - 1]) if depth else None
@@ -30,17 +30,17 @@ def ask(cache: PrefixCache, key: RoutingKey, blocks: list[int]) -> Question | No
     start, end = tokens_in(key, cache.depth(blocks[:depth], written + 1)), tokens_in(key, depth)
     if end - start < max(_LEAST_TOKENS, _LEAST_SHARE * key.num_tokens):
         return None
-    return Question(cache.written - written, (start + end) / 2 / key.num_tokens)
+    return CacheHitProbe(cache.written - written, (start + end) / 2 / key.num_tokens)
 
 
-class Capacity:
+class CacheCapacityEstimator:
     """Hits less misses by age. The horizon is the age that tells them apart with the fewest errors."""
 
     def __init__(self) -> None:
         self._balance: dict[int, float] = {}
         self._answers = 0
 
-    def learn(self, cache: PrefixCache, age: float, hit: bool) -> None:
+    def learn(self, cache: PrefixIndex, age: float, hit: bool) -> None:
         step = int(log2(max(age, 0) + 1) * _STEPS_PER_DOUBLING)
         self._balance[step] = self._balance.get(step, 0) + (1 if hit else -1)
         self._answers += 1

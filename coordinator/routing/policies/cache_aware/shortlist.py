@@ -5,8 +5,8 @@ from operator import attrgetter
 
 from msgspec import Struct
 
-from coordinator.routing.ledger import Candidate, Request
-from coordinator.routing.recent import RecentMap
+from coordinator.routing.ledger import Reservation, WorkerLoad
+from coordinator.routing.policies.recent_map import RecentMap
 
 SMALL_POOL = 16  # Up to this many are all scored.
 _SAMPLED = 6
@@ -29,12 +29,12 @@ class Shortlist:
 
     def __init__(self) -> None:
         self._holders: RecentMap[_Holders] = RecentMap(_HINTS)
-        self._idlest: list[Candidate] = []
-        self._by_id: dict[str, Candidate] = {}
-        self._members: list[Candidate] = []
+        self._idlest: list[WorkerLoad] = []
+        self._by_id: dict[str, WorkerLoad] = {}
+        self._members: list[WorkerLoad] = []
         self._cursor = 0
 
-    def pick(self, request: Request, workers: Sequence[Candidate]) -> list[Candidate]:
+    def pick(self, request: Reservation, workers: Sequence[WorkerLoad]) -> list[WorkerLoad]:
         pool = request.pool
         if pool.members is not self._members:
             self._members, self._idlest = pool.members, []
@@ -44,7 +44,7 @@ class Shortlist:
         picked = [*workers[start : self._cursor], *workers[: max(0, self._cursor - len(workers))]]
         extra = list(self._idlest)
         stages = 0
-        for block in _signposts(request.blocks):
+        for block in _hint_blocks(request.blocks):
             if holders := self._holders.get(block):
                 extra += filter(None, map(self._by_id.get, (holders.first, holders.second, holders.third)))
                 if (stages := stages + 1) == 2:
@@ -54,10 +54,10 @@ class Shortlist:
                 picked.append(worker)
         return picked
 
-    def remember(self, request: Request, picked: Sequence[Candidate], chosen: Candidate) -> None:
+    def remember(self, request: Reservation, picked: Sequence[WorkerLoad], chosen: WorkerLoad) -> None:
         self._idlest = sorted(picked, key=_load)[:_REMEMBERED]
         alone = _Holders(chosen.id)
-        for block in _signposts(request.blocks):
+        for block in _hint_blocks(request.blocks):
             holders = self._holders.get(block)
             if holders is None:
                 holders = alone
@@ -66,6 +66,6 @@ class Shortlist:
             self._holders.set(block, holders)
 
 
-def _signposts(blocks: list[int]) -> list[int]:
+def _hint_blocks(blocks: list[int]) -> list[int]:
     """The first, second, fourth, eighth, twelfth... of the blocks, deepest first."""
     return [*blocks[3::4][::-1], *blocks[:2][::-1]]

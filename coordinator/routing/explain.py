@@ -6,14 +6,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from coordinator.routing.ledger import Candidate, Request
-from coordinator.routing.prefixes import tokens_in
-from coordinator.routing.shortlist import SMALL_POOL
+from coordinator.routing.index.prefix_index import tokens_in
+from coordinator.routing.ledger import Reservation, WorkerLoad
+from coordinator.routing.policies.cache_aware.shortlist import SMALL_POOL
 
 RECORDS = 2048
 
 
-def take_notes(request: Request, workers: Sequence[Candidate], chosen: Candidate, now: float) -> None:
+def take_notes(request: Reservation, workers: Sequence[WorkerLoad], chosen: WorkerLoad, now: float) -> None:
     """Notes the candidates for a policy that gives no scores."""
     shown = workers[:SMALL_POOL]
     notes: list[Any] = []
@@ -24,13 +24,13 @@ def take_notes(request: Request, workers: Sequence[Candidate], chosen: Candidate
         notes += (worker, depth, worker.in_flight, worker.pending_tokens(now), None)
 
 
-def noted(request: Request) -> Iterator[tuple[Candidate, int, int, float, float | None]]:
+def noted(request: Reservation) -> Iterator[tuple[WorkerLoad, int, int, float, float | None]]:
     """Each candidate with its matched landmarks, requests in flight, pending tokens and score."""
     notes = iter(request.notes or ())
     return zip(notes, notes, notes, notes, notes, strict=True)
 
 
-def slim(request: Request) -> None:
+def drop_hashes(request: Reservation) -> None:
     """Drops the parts of an ended request whose size is up to the client."""
     key = request.key
     block_tokens = key.block_tokens or key.num_tokens // max(1, len(key.block_hashes)) or 1
@@ -39,7 +39,7 @@ def slim(request: Request) -> None:
     request.blocks = []
 
 
-def worker_stats(worker: Candidate, now: float) -> dict[str, Any]:
+def worker_stats(worker: WorkerLoad, now: float) -> dict[str, Any]:
     """Its load, and what has been learnt of it: None until then."""
     horizon = worker.cache.horizon
     return {
@@ -51,7 +51,7 @@ def worker_stats(worker: Candidate, now: float) -> dict[str, Any]:
     }
 
 
-def explanation(req_id: int, recent: Iterable[Request], unix_offset: float) -> dict[str, Any] | None:
+def explanation(req_id: int, recent: Iterable[Reservation], unix_offset: float) -> dict[str, Any] | None:
     requests = [request for request in recent if request.select.req_id == req_id]
     if not requests:
         return None
@@ -59,15 +59,15 @@ def explanation(req_id: int, recent: Iterable[Request], unix_offset: float) -> d
     return {"request_id": str(req_id), "selections": selections, "timeline": _timeline(requests, unix_offset)}
 
 
-def timelines(recent: Iterable[Request], limit: int, unix_offset: float) -> list[dict[str, Any]]:
-    by_id: dict[int, list[Request]] = {}
+def timelines(recent: Iterable[Reservation], limit: int, unix_offset: float) -> list[dict[str, Any]]:
+    by_id: dict[int, list[Reservation]] = {}
     for request in recent:
         by_id.setdefault(request.select.req_id, []).append(request)
     newest = list(by_id.values())[::-1][: max(0, limit)]
     return [_timeline(requests, unix_offset) for requests in newest]
 
 
-def _outcome(request: Request) -> str:
+def _outcome(request: Reservation) -> str:
     if request.refusal:
         return request.refusal.reason.name.lower()
     if request.finish:
@@ -75,7 +75,7 @@ def _outcome(request: Request) -> str:
     return "running" if request.worker else "queued"
 
 
-def _selection(request: Request) -> dict[str, Any]:
+def _selection(request: Reservation) -> dict[str, Any]:
     tokens, finish = request.key.num_tokens, request.finish
     candidates = []
     for worker, depth, in_flight, pending, score in noted(request):
@@ -109,7 +109,7 @@ def _selection(request: Request) -> dict[str, Any]:
     }
 
 
-def _timeline(requests: list[Request], unix_offset: float) -> dict[str, Any]:
+def _timeline(requests: list[Reservation], unix_offset: float) -> dict[str, Any]:
     """The phases are those of the last attempt; the total runs from the first."""
     legs = {request.role == "context": request for request in requests}
     main = legs.get(False) or legs[True]

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from math import sqrt
 from statistics import median
 
-from coordinator.routing.estimates import Mean, Ratio
-from coordinator.routing.ledger import Candidate, Lesson, Request
-from coordinator.routing.tradeoff import Tradeoff
+from coordinator.routing.estimation.averages import Mean, Ratio
+from coordinator.routing.estimation.decode_weight import DecodeWeightController
+from coordinator.routing.ledger import LatencySample, Reservation, WorkerLoad
 from ipc.link import Finish
 
 # Bounds on the share of a token's time that is due to the other requests. Well-balanced workers differ too
@@ -24,7 +24,7 @@ _STALE_ROUNDS = 32
 _DECODE_WEIGHT = 0.3
 
 
-class Speeds:
+class LatencyModel:
     def __init__(self, decodes: bool) -> None:
         self._decodes = decodes
         self.prompt_token_seconds = 0.0  # of a typical worker; 0 until known
@@ -36,10 +36,10 @@ class Speeds:
         self._prompt, self._work, self._pending = Mean(), Mean(), Mean()
         self._reply_tokens, self._load = Mean(), Mean()
         self._load_variance, self._load_covariance = Mean(512), Mean(512)
-        self._tradeoff = Tradeoff()
+        self._tradeoff = DecodeWeightController()
         self._lessons = 0
 
-    def observe(self, worker: Candidate, request: Request, lesson: Lesson) -> None:
+    def observe(self, worker: WorkerLoad, request: Reservation, lesson: LatencySample) -> None:
         """Notes the traffic's shape, which is known before any reply."""
         self._prompt.add(request.key.num_tokens)
         self._pending.add(lesson.pending_tokens)
@@ -56,7 +56,9 @@ class Speeds:
         weight = _DECODE_WEIGHT * sqrt(prefill * max(prefill, decode))
         self.decode_weight = self._tradeoff.factor * weight / (1 + self.slowdown * self._load.value)
 
-    def learn(self, worker: Candidate, request: Request, lesson: Lesson, finish: Finish, now: float) -> None:
+    def learn(
+        self, worker: WorkerLoad, request: Reservation, lesson: LatencySample, finish: Finish, now: float
+    ) -> None:
         tokens = request.key.num_tokens
         work: float = tokens - request.cached_tokens
         if finish.prompt_tokens > 0 and tokens:
@@ -82,13 +84,13 @@ class Speeds:
         if self._lessons >= len(members) or not self.prompt_token_seconds:
             self.calibrate(members)
 
-    def _learn_prefill(self, worker: Candidate, work: float, seconds: float) -> None:
+    def _learn_prefill(self, worker: WorkerLoad, work: float, seconds: float) -> None:
         self._work.add(work)
         # The time of a short prompt is mostly overhead.
         if work > 0 and work >= self._work.value / 2 and seconds > 0 and not worker.fed:
             worker.prefill_times.add(work, seconds)
 
-    def _learn_decode(self, worker: Candidate, tokens: int, load: float, seconds: float) -> None:
+    def _learn_decode(self, worker: WorkerLoad, tokens: int, load: float, seconds: float) -> None:
         if tokens <= 0 or seconds <= 0:
             return
         self._reply_tokens.add(tokens)
@@ -103,7 +105,7 @@ class Speeds:
         worker.usual_load += (load - worker.usual_load) * tokens / times.work
 
     def _learn_both(
-        self, worker: Candidate, lesson: Lesson, work: float, tokens: int, load: float, seconds: float
+        self, worker: WorkerLoad, lesson: LatencySample, work: float, tokens: int, load: float, seconds: float
     ) -> None:
         """With no first token, the time is split as the estimates would have it, which in turn improves them."""
         tokens_per_step: float = _FIRST_PROMPT_TOKENS_PER_STEP
@@ -116,7 +118,7 @@ class Speeds:
             self._learn_prefill(worker, work, seconds * work / total)
             self._learn_decode(worker, tokens, load, seconds * decode / total)
 
-    def calibrate(self, members: Sequence[Candidate]) -> None:
+    def calibrate(self, members: Sequence[WorkerLoad]) -> None:
         """Sets each worker's costs. It runs once in `len(members)` lessons, so a large pool pays no more."""
         self._lessons = 0
         if self._load_variance.samples >= 32 and self._load_variance.value > 0:

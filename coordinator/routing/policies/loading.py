@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
-    from coordinator.routing.ledger import Candidate, Request
+    from coordinator.routing.ledger import Reservation, WorkerLoad
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ BUILT_IN = {
 class Policy(Protocol):
     """Made with no arguments, once for each model and role. It must not block."""
 
-    def choose(self, request: "Request", workers: "Sequence[Candidate]", now: float) -> "Candidate":
+    def choose(self, request: "Reservation", workers: "Sequence[WorkerLoad]", now: float) -> "WorkerLoad":
         """Returns one of `workers`, which are never empty and all able to take the request."""
 
 
@@ -54,10 +54,10 @@ def load_policy(name: str) -> Policy:
 
 def usable_policy(name: str) -> Policy:
     """A policy that cannot fail a request, whatever `name` stands for."""
-    return load_policy(name) if name in BUILT_IN else Guarded(name)
+    return load_policy(name) if name in BUILT_IN else PluginPolicy(name)
 
 
-class Guarded:
+class PluginPolicy:
     """A user's policy. Whenever it raises or returns anything but one of the workers, `least_load` decides."""
 
     def __init__(self, name: str) -> None:
@@ -69,7 +69,7 @@ class Guarded:
         except PolicyError as error:
             self._warn(f"{error}; least_load is used instead")
 
-    def choose(self, request: "Request", workers: "Sequence[Candidate]", now: float) -> "Candidate":
+    def choose(self, request: "Reservation", workers: "Sequence[WorkerLoad]", now: float) -> "WorkerLoad":
         try:
             chosen = self._policy.choose(request, tuple(workers), now)
         except (Exception, SystemExit) as error:

@@ -7,17 +7,17 @@ it has had as many as the others hold, it gets at most about twice its share.
 from collections.abc import Sequence
 from statistics import fmean
 
-from coordinator.routing.ledger import Candidate
+from coordinator.routing.ledger import WorkerLoad
 
 
 class SlowStart:
     def __init__(self) -> None:
-        self.members: list[Candidate] = []
-        self.paced: dict[Candidate, tuple[float, int]] = {}  # requests to go, and the turn of the next
-        self._incarnations: dict[Candidate, int] = {}
+        self.members: list[WorkerLoad] = []
+        self.paced: dict[WorkerLoad, tuple[float, int]] = {}  # requests to go, and the turn of the next
+        self._incarnations: dict[WorkerLoad, int] = {}
         self._turn = 0
 
-    def set_members(self, members: list[Candidate]) -> None:
+    def set_members(self, members: list[WorkerLoad]) -> None:
         old = {worker for worker in members if self._incarnations.get(worker) == worker.incarnation}
         usual = fmean(worker.in_flight for worker in old) if old else 0
         self.paced = {worker: pace for worker, pace in self.paced.items() if worker in old}
@@ -26,10 +26,10 @@ class SlowStart:
                 self.paced[worker] = (usual - worker.in_flight, 0)
         self.members, self._incarnations = members, {worker: worker.incarnation for worker in members}
 
-    def ready(self, workers: Sequence[Candidate]) -> Sequence[Candidate]:
+    def ready(self, workers: Sequence[WorkerLoad]) -> Sequence[WorkerLoad]:
         return [w for w in workers if w not in self.paced or self.paced[w][1] <= self._turn] or workers
 
-    def chose(self, worker: Candidate) -> None:
+    def chose(self, worker: WorkerLoad) -> None:
         left, _ = self.paced.pop(worker, (0, 0))
         if left > 1:
             self.paced[worker] = (left - 1, self._turn + max(2, (len(self.members) + 1) // 2))

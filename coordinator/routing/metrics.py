@@ -1,12 +1,12 @@
 """Routing's own metrics."""
 
-from coordinator.routing.ledger import Request
+from coordinator.routing.ledger import Reservation
 from ipc import metrics
 from ipc.counters import Counters
 from ipc.link import Finish, Refusal
 
 
-class Tally:
+class RoutingMetrics:
     def __init__(self, counters: Counters) -> None:
         self._counters = counters
         self._series: dict[str, tuple[int, int]] = {}
@@ -15,7 +15,7 @@ class Tally:
         if reason != Refusal.NO_WORKER:
             self._counters.add(metrics.REJECTIONS, reason.name.lower())
 
-    def reported(self, request: Request, finish: Finish) -> None:
+    def reported(self, request: Reservation, finish: Finish) -> None:
         """Counts the prediction beside the worker's report, and in the worker's tokens."""
         if finish.prompt_tokens <= 0 or not request.key.num_tokens or not request.pool.learns:
             return

@@ -7,10 +7,10 @@ the weight of decode, moves against whichever falls behind.
 
 from collections.abc import Sequence
 
-from coordinator.routing.estimates import Mean
-from coordinator.routing.ledger import Candidate, Request
-from coordinator.routing.prefixes import tokens_in
-from coordinator.routing.records import noted
+from coordinator.routing.estimation.averages import Mean
+from coordinator.routing.explain import noted
+from coordinator.routing.index.prefix_index import tokens_in
+from coordinator.routing.ledger import Reservation, WorkerLoad
 
 _TOLERANCE = 0.02
 _GAIN = 2
@@ -18,13 +18,13 @@ _MOST_STEP = 0.1
 _MOST_FACTOR = 16.0
 
 
-class Tradeoff:
+class DecodeWeightController:
     def __init__(self) -> None:
         self.factor = 1.0
         self._pace_lost = Mean(16)
         self._our_wait, self._its_wait = Mean(), Mean()
 
-    def observe(self, request: Request, chosen: Candidate) -> None:
+    def observe(self, request: Reservation, chosen: WorkerLoad) -> None:
         waits, fewest = {}, None
         for worker, depth, in_flight, pending, _ in noted(request):
             waits[worker] = (pending + request.key.num_tokens - tokens_in(request.key, depth)) * worker.prefill_cost
@@ -34,7 +34,7 @@ class Tradeoff:
             self._our_wait.add(waits[chosen])
             self._its_wait.add(waits[fewest])
 
-    def adjust(self, members: Sequence[Candidate], slowdown: float) -> None:
+    def adjust(self, members: Sequence[WorkerLoad], slowdown: float) -> None:
         def pace(load: int) -> float:
             return load / (1 + slowdown * load)
 

@@ -1,0 +1,1 @@
+"""Which prompt prefixes each worker is believed to hold."""
