@@ -21,6 +21,7 @@ from msgspec import Struct, field
 from ipc import metrics
 from ipc.counters import Counters
 from ipc.logs import LogSettings, configure_logging
+from ipc.plugins import add_plugin_dirs
 from ipc.rundir import RunDir
 from ipc.wire import WIRE_VERSION, FrameReader, frame
 from ipc.workers import WorkerSpec
@@ -177,7 +178,10 @@ class Child(Generic[S]):
             name.write(boot.name)
 
     def decode_settings(self, encoded: bytes) -> S:
-        return msgspec.msgpack.decode(encoded, type=self._settings_type)
+        """Also makes the plug-ins that the settings name importable."""
+        settings = msgspec.msgpack.decode(encoded, type=self._settings_type)
+        add_plugin_dirs(getattr(settings, "plugin_dirs", None) or ())
+        return settings
 
     def fileno(self) -> int:
         return self._socket.fileno()

@@ -1,6 +1,7 @@
 """`fleetctl simulate`."""
 
 import json
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +15,7 @@ from fleet.bench.simulate.replay import Replay, Result
 from fleet.bench.trace import BLOCK_TOKENS, TraceError, read_trace
 from fleet.cli.numbers import POSITIVE, Finite
 from fleet.cli.tables import new_table, plain, show
+from ipc.plugins import add_plugin_dirs, holds_plugin
 
 _ENGINE = EngineModel()
 
@@ -63,6 +65,7 @@ def simulate(
     if plot and plot.suffix.lower() != ".svg":
         raise click.BadParameter("the plot is SVG, so its name must end in .svg", param_hint="--plot")
     try:
+        add_plugin_dirs(os.getcwd() for policy in policies if holds_plugin(os.getcwd(), policy))
         for policy in policies:
             check_policy(policy)
         rows = read_trace(trace, requests)

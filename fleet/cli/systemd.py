@@ -18,7 +18,7 @@ from fleet.deploy.systemd import render_unit
 from fleet.schema.fields import paths_in
 from fleet.settings.load import LoadedSettings, load, model_source
 from fleet.settings.sources import CONFIG_VARIABLE, FLAGS, Sources, all_settings
-from fleet.supervisor.planner.installed import find_program, missing_programs
+from fleet.supervisor.planner.installed import engine_dirs, find_programs, missing_programs, policy_dirs
 from ipc.logs import printable
 
 _GPU_GROUPS = ("video", "render")
@@ -48,7 +48,7 @@ def systemd(sources: Sources, name: str, user: str) -> None:
     # The reload command must find the fleet even when the file is broken.
     run_dir = settings.run_dir or f"/run/{name}/{settings.port}"
     flags = [*_flags(loaded, sources), *([] if settings.run_dir else ["--run-dir", run_dir])]
-    engines = [path for entry in settings.engines if (path := find_program(entry))]
+    engines = [path for entry in settings.engines for path in find_programs(entry).values() if path]
     # The interpreter of a virtual environment is a link, often to a folder in someone's home.
     interpreters = [sys.executable, *(os.path.join(os.path.dirname(path), "python3") for path in engines)]
     programs = [*program, fleet.__file__, *engines, *map(os.path.realpath, (*engines, *interpreters))]
@@ -85,8 +85,10 @@ def _flags(loaded: LoadedSettings, sources: Sources) -> Iterator[str]:
 
 
 def _relies_on_directory(loaded: LoadedSettings, sources: Sources) -> bool:
-    """Whether a relative path must stay as it was written: a model's name, or an engine's program."""
-    programs = [entry.command[0] for entry in loaded.settings.engines if not entry.working_dir]
+    """Whether a relative path must stay as it was written: a model's name, an engine's program or a plug-in."""
+    if sources.directory in policy_dirs(loaded) + engine_dirs(loaded):
+        return True
+    programs = [name for entry in loaded.settings.engines if not entry.working_dir for name in find_programs(entry)]
     if any("/" in program and not os.path.isabs(program) for program in programs):
         return True
     return "model" in sources.flags and model_source(loaded) != loaded.settings.model
@@ -102,7 +104,7 @@ def _files(loaded: LoadedSettings) -> Iterator[str]:
     settings = loaded.settings
     yield from (model_source(loaded), *settings.tokenizers.values(), *paths_in(settings))
     for entry in settings.engines:
-        yield from (*entry.command, *entry.env.values())
+        yield from (*entry.wrapper, *entry.command, *entry.env.values())
 
 
 def _notes(loaded: LoadedSettings, sources: Sources, name: str, user: str, programs: list[str]) -> Iterator[str]:

@@ -17,8 +17,12 @@ _FLEET_ROLES = {"prefill": "context", "decode": "generation", "master": "any"}
 class PresetEntry(WorkerOptions, frozen=True, kw_only=True):
     """The keys of an `engines` entry with `preset`."""
 
-    preset: Annotated[Literal["vllm", "sglang", "trtllm", "lightllm", "llamacpp"], Meta(description="The engine.")]
-    model: Annotated[Text, Meta(description="A hub id, a folder or, for llama.cpp, a GGUF file.")]
+    preset: Annotated[
+        Literal["vllm", "sglang", "trtllm", "lightllm", "llamacpp", "ollama"], Meta(description="The engine.")
+    ]
+    model: Annotated[
+        Text, Meta(description="A hub id or a folder. llama.cpp takes a GGUF file, and Ollama also its own names.")
+    ]
     served_name: Annotated[Text | None, Meta(description="What clients call the model. By default, `model`.")] = None
     name: Annotated[
         Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,58}$")] | None,
@@ -29,7 +33,8 @@ class PresetEntry(WorkerOptions, frozen=True, kw_only=True):
         Meta(description="`context` and `generation` mean prefill and decode. `master` is LightLLM's `pd_master`."),
     ] = "any"
     instances: Annotated[int, Meta(ge=0, le=64, description="Servers to run.")] = 1
-    tp: Annotated[Count, Meta(description="Devices for each DP rank.")] = 1
+    tp: Annotated[Count, Meta(description="Devices for each DP rank, in each pipeline stage.")] = 1
+    pp: Annotated[Count, Meta(description="Pipeline stages.")] = 1
     dp: Annotated[Count, Meta(description="DP ranks in each server.")] = 1
     attention_dp: Annotated[bool, Meta(description="SGLang: the ranks are attention groups, not replicas.")] = False
     nodes: Annotated[Count, Meta(description="Machines that each server spans.")] = 1
@@ -84,8 +89,14 @@ class PresetEntry(WorkerOptions, frozen=True, kw_only=True):
         return self.served_name or self.model
 
     @property
-    def world_size(self) -> int:
+    def stage_size(self) -> int:
+        """The devices of one pipeline stage."""
         return self.tp * self.dp
+
+    @property
+    def world_size(self) -> int:
+        """The devices of one server, on all its machines."""
+        return self.stage_size * self.pp
 
     def passes(self, *flags: str) -> bool:
         """Whether `command` or `args` holds one of these flags."""

@@ -132,7 +132,9 @@ def _claim_devices(layout: _Layout, devices: DeviceAllocator) -> None:
         require(not entry.share_devices, "share_devices", "list the `devices` to share")
         return
     listed = parse_devices(entry.devices)
-    require(len(listed) >= needed, "devices", f"instances x tp x dp needs {needed} devices here, not {len(listed)}")
+    require(
+        len(listed) >= needed, "devices", f"instances x tp x dp x pp needs {needed} devices here, not {len(listed)}"
+    )
     layout.devices = listed[:needed]
     for share in _shares(layout):
         require(len(set(share)) == len(share), "devices", f"one instance would get {', '.join(share)}")

@@ -1,5 +1,6 @@
 """The layouts that are refused before anything starts."""
 
+from fleet.launcher.devices import VARIABLES
 from fleet.launcher.entry import PresetEntry, require
 from fleet.launcher.presets import PRESETS
 
@@ -17,6 +18,9 @@ def check_entry(entry: PresetEntry) -> None:
         require(unused or key in engine.own_keys, key, f"the {entry.preset} preset has no `{key}`")
     require(entry.engine_role != "master" or "master" in engine.own_keys, "role", "only LightLLM has a master")
     reserved = {**engine.reserved_flags, "--host": "host", "--port": "port"}
+    if not set(VARIABLES.values()).isdisjoint(entry.env):
+        # The entry names its own devices, so its pipeline stages need not be counted.
+        reserved = {flag: key for flag, key in reserved.items() if key != "pp"}
     for arg in entry.args:
         key = reserved.get(arg.partition("=")[0].replace("_", "-"), "")
         require(not key, "args", f"set `{key}` rather than passing {arg}")
@@ -31,7 +35,7 @@ def _check_nodes(entry: PresetEntry) -> None:
     if entry.nodes == 1:
         require(not entry.leader, "leader", "`leader` is for a server that spans machines; set nodes")
         return
-    spread = f"tp x dp is {entry.world_size} devices, which do not split among {entry.nodes} nodes"
+    spread = f"tp x dp x pp is {entry.world_size} devices, which do not split among {entry.nodes} nodes"
     require(entry.world_size % entry.nodes == 0, "nodes", spread)
     each = entry.world_size // entry.nodes
     uneven = f"a DP rank's {entry.tp} devices do not fit evenly on nodes with {each} each"

@@ -67,6 +67,10 @@ class EngineCommand(WorkerOptions, frozen=True, kw_only=True):
             extra=COMMAND,
         ),
     ]
+    wrapper: Annotated[
+        tuple[str, ...],
+        Meta(description="A program to put before `command`, such as `numactl --interleave=all`.", extra=COMMAND),
+    ] = ()
     env: Annotated[dict[str, str], Meta(description="Variables to add to its environment.", extra=ENVIRONMENT)] = {}
     files: Annotated[
         dict[Name, str],

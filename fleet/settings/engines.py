@@ -46,7 +46,7 @@ def fixed_ports(entry: EngineCommand) -> range:
 def placeholders(entry: EngineCommand) -> set[str]:
     return {
         name
-        for text in (*entry.command, *entry.env.values(), *entry.files.values())
+        for text in (*entry.wrapper, *entry.command, *entry.env.values(), *entry.files.values())
         for name in _PLACEHOLDER.findall(text)
     }
 
@@ -89,7 +89,7 @@ def _instance(
     return EngineInstance(
         entry=entry,
         name=name,
-        argv=tuple(map(fill, entry.command)),
+        argv=tuple(map(fill, (*entry.wrapper, *entry.command))),
         env=env | {variable: fill(text) for variable, text in entry.env.items()},
         files={paths[file]: fill(text) for file, text in entry.files.items()},
         port=int(value("port")),

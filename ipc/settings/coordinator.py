@@ -23,3 +23,4 @@ class CoordinatorSettings(Struct, frozen=True, kw_only=True):
     public_url: str = ""  # where the frontends listen, for `/status`
     cluster: ClusterSettings = ClusterSettings()
     node: NodeSettings | None = None
+    plugin_dirs: tuple[str, ...] = ()  # where the policies' modules are, if they are not installed

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
 
 from ipc.settings.kinds import SECRET
 from ipc.workers import Role
@@ -67,3 +67,5 @@ class GeneratorSettings(Struct, frozen=True, kw_only=True):
     drain_timeout: float = 60  # for a SIGTERM sent straight to the generator
     batching: BatchingSettings = BatchingSettings()
     kv_transfer: KvTransferSettings = KvTransferSettings()
+    # Where the engine's module is, if it is not installed. UNSET is not encoded, and so changes no process's digest.
+    plugin_dirs: tuple[str, ...] | UnsetType = UNSET

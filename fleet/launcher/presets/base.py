@@ -3,11 +3,18 @@
 import json
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from fleet.launcher.entry import Accelerator, PresetEntry
 from fleet.launcher.ports import PortBlock
 from ipc.addresses import host_port
+
+
+class EventSocket(NamedTuple):
+    """One ZMQ socket of an engine's cache events: the endpoint that the engine binds, and the one that Fleet dials."""
+
+    bind: str
+    dial: str
 
 
 @dataclass(frozen=True)
@@ -25,6 +32,15 @@ class Instance:
     @property
     def dial_host(self) -> str:
         return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.entry.host, self.entry.host)
+
+    def take_event_socket(self, *, any_interface: bool = False) -> EventSocket:
+        """Takes a port for each DP rank. Events hold the prompts, so the socket binds only `host` where it can."""
+        port = self.spare_ports.take(self.entry.dp)
+        # The engines' sockets can bind neither a host name nor an IPv6 address.
+        host = "127.0.0.1" if self.dial_host in ("localhost", "::1") else self.dial_host
+        dial = f"tcp://{host_port(host, port)}"
+        is_ipv4 = host.replace(".", "").isdigit()
+        return EventSocket(dial if is_ipv4 and not any_interface else f"tcp://*:{port}", dial)
 
 
 RENDEZVOUS_PORTS = 100
@@ -45,11 +61,10 @@ class LaunchSpec:
         """Marks a node that has no HTTP server, and so is neither probed nor routed to."""
         self.settings |= {"routed": False, "probe": "none"}
 
-    def zmq_events(self, instance: Instance) -> dict[str, str]:
-        """The engine's side of its cache events. It adds the DP rank to both ports, and binds only to `*`."""
-        ports = {name: instance.spare_ports.take(instance.entry.dp) for name in ("endpoint", "replay_endpoint")}
-        self.settings["kv_events"] = {name: f"tcp://{host_port(instance.dial_host, n)}" for name, n in ports.items()}
-        return {"publisher": "zmq", **{name: f"tcp://*:{port}" for name, port in ports.items()}}
+    def zmq_events(self, events: EventSocket, replay: EventSocket) -> dict[str, Any]:
+        """Tells Fleet where the cache events are, and returns the engine's side of that."""
+        self.settings["kv_events"] = {"endpoint": events.dial, "replay_endpoint": replay.dial}
+        return {"publisher": "zmq", "endpoint": events.bind, "replay_endpoint": replay.bind}
 
 
 class EnginePreset(ABC):

@@ -1,5 +1,7 @@
 """LightLLM 1.2.0. Under P/D its own master pairs the nodes, and is the only one that gets requests."""
 
+import os
+import re
 from typing import ClassVar
 
 from fleet.launcher.entry import PresetEntry, require
@@ -7,6 +9,9 @@ from fleet.launcher.presets.base import EnginePreset, Instance, LaunchSpec
 from ipc.addresses import is_loopback
 
 _RUN_MODES = {"any": "normal", "master": "pd_master", "prefill": "prefill", "decode": "decode"}
+# Node 0 also binds this port + 100 + each other node's rank. Those fall in the upper half of the next instance's
+# rendezvous ports, which no preset uses.
+_HTTP_MANAGER_OFFSET = 49
 
 
 class Lightllm(EnginePreset):
@@ -37,7 +42,13 @@ class Lightllm(EnginePreset):
 
     def launch(self, instance: Instance) -> LaunchSpec:
         entry = instance.entry
+        is_folder = os.path.isdir(os.path.join(entry.working_dir or "", instance.model))
+        is_hub_id = not is_folder and re.fullmatch(r"\w[\w.-]*/[\w.-]+", instance.model)
+        require(not is_hub_id, "model", f"LightLLM reads only a folder; download {entry.model} and give its path")
         launch = LaunchSpec()
+        if entry.command and os.path.isabs(entry.command[0]):
+            # LightLLM starts `hypercorn` by name, and that lies beside the Python of its environment.
+            launch.env["PATH"] = os.pathsep.join([os.path.dirname(entry.command[0]), *os.get_exec_path()])
         launch.add(
             "--model_dir", instance.model, "--model_name", entry.served, "--run_mode", _RUN_MODES[entry.engine_role]
         )
@@ -50,6 +61,9 @@ class Lightllm(EnginePreset):
         launch.add("--nccl_port", instance.leader[1] if instance.leader else instance.spare_ports.take())
         if instance.leader:
             launch.add("--nccl_host", instance.leader[0], "--nnodes", entry.nodes, "--node_rank", entry.node_rank)
+        if instance.leader and entry.dp == 1:
+            launch.add("--multinode_router_gloo_port", instance.leader[1] + 1)
+            launch.add("--multinode_httpmanager_port", instance.leader[1] + _HTTP_MANAGER_OFFSET)
         if entry.node_rank:
             launch.mark_headless()
         if entry.disaggregated and instance.master:

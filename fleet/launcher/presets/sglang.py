@@ -13,10 +13,11 @@ class Sglang(EnginePreset):
     """The preset for SGLang."""
 
     program = ("python3", "-m", "sglang.launch_server")
-    own_keys = ("dp", "nodes", "cache_events", "kv_connector", "attention_dp")
+    own_keys = ("dp", "pp", "nodes", "cache_events", "kv_connector", "attention_dp")
     reserved_flags: ClassVar = {
         **dict.fromkeys(("--tp", "--tp-size", "--tensor-parallel-size"), "tp"),
         **dict.fromkeys(("--dp", "--dp-size", "--data-parallel-size"), "dp"),
+        **dict.fromkeys(("--pp-size", "--pipeline-parallel-size"), "pp"),
         "--attn-dp-size": "attention_dp",
         "--nnodes": "nodes",
         "--served-model-name": "served_name",
@@ -36,6 +37,11 @@ class Sglang(EnginePreset):
         launch.add("--host", entry.host, "--port", instance.port, "--enable-cache-report")
         # By default its /health generates a token, and takes a second or more.
         launch.env["SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION"] = "0"
+        if entry.passes("--enable-priority-scheduling", "--config"):
+            # Serve lower values first, as Fleet's queue does. SGLang's default is the reverse.
+            launch.add("--schedule-low-priority-values-first")
+        if entry.pp > 1:
+            launch.add("--pp-size", entry.pp)
         if instance.accelerator == "cpu":
             launch.add("--device", "cpu")
             launch.env["SGLANG_USE_CPU_ENGINE"] = "1"
@@ -43,7 +49,7 @@ class Sglang(EnginePreset):
         if entry.dp > 1 and not entry.attention_dp:
             launch.add("--tp-size", entry.tp, "--dp-size", entry.dp)  # Each replica picks its own NCCL port.
         else:
-            launch.add("--tp-size", entry.world_size, "--nccl-port", instance.spare_ports.take())
+            launch.add("--tp-size", entry.stage_size, "--nccl-port", instance.spare_ports.take())
             if entry.dp > 1:
                 launch.add("--attn-dp-size", entry.dp)
                 rendezvous = rendezvous or ("127.0.0.1", instance.spare_ports.take(_ATTENTION_PORTS + entry.dp))
@@ -65,5 +71,6 @@ class Sglang(EnginePreset):
             launch.add("--disaggregation-bootstrap-port", port)
             launch.settings["bootstrap_port"] = port
         if entry.cache_events:
-            launch.add("--kv-events-config", launch.zmq_events(instance))
+            config = launch.zmq_events(instance.take_event_socket(), instance.take_event_socket())
+            launch.add("--kv-events-config", {**config, "bind": True})
         return launch

@@ -13,9 +13,10 @@ class Trtllm(EnginePreset):
 
     program = ("trtllm-serve",)
     accelerators = ("cuda",)
-    own_keys = ("dp", "cache_events", "kv_connector", "options", "schedule_style", "internal_auth_key")
+    own_keys = ("dp", "pp", "cache_events", "kv_connector", "options", "schedule_style", "internal_auth_key")
     reserved_flags: ClassVar = {
         **dict.fromkeys(("--tp-size", "--tensor-parallel-size"), "tp"),
+        **dict.fromkeys(("--pp-size", "--pipeline-parallel-size"), "pp"),
         **dict.fromkeys(("--config", "--extra-llm-api-options"), "options"),
         "--served-model-name": "served_name",
     }
@@ -30,7 +31,9 @@ class Trtllm(EnginePreset):
         entry = instance.entry
         launch = LaunchSpec()
         launch.add(instance.model, "--served_model_name", entry.served, "--host", entry.host, "--port", instance.port)
-        launch.add("--tp_size", entry.world_size)
+        launch.add("--tp_size", entry.stage_size)
+        if entry.pp > 1:
+            launch.add("--pp_size", entry.pp)
         config: dict[str, Any] = {}
         if entry.dp > 1:
             config["enable_attention_dp"] = True

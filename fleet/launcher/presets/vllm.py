@@ -2,19 +2,22 @@
 
 from typing import Any, ClassVar
 
-from fleet.launcher.presets.base import EnginePreset, Instance, LaunchSpec
+from fleet.launcher.presets.base import EnginePreset, EventSocket, Instance, LaunchSpec
+from ipc.addresses import is_loopback
 
 
 class Vllm(EnginePreset):
     """The preset for vLLM."""
 
     program = ("vllm", "serve")
-    own_keys = ("dp", "nodes", "cache_events", "kv_connector")
+    own_keys = ("dp", "pp", "nodes", "cache_events", "kv_connector")
     reserved_flags: ClassVar = {
         "--tensor-parallel-size": "tp",
         "-tp": "tp",
         "--data-parallel-size": "dp",
         "-dp": "dp",
+        "--pipeline-parallel-size": "pp",
+        "-pp": "pp",
         "--nnodes": "nodes",
         "--served-model-name": "served_name",
         "--kv-events-config": "cache_events",
@@ -25,6 +28,8 @@ class Vllm(EnginePreset):
         entry = instance.entry
         launch = LaunchSpec()
         launch.add(instance.model, "--served-model-name", entry.served, "--tensor-parallel-size", entry.tp)
+        if entry.pp > 1:
+            launch.add("--pipeline-parallel-size", entry.pp)
         if entry.node_rank:
             launch.add("--headless")
             launch.mark_headless()
@@ -41,12 +46,23 @@ class Vllm(EnginePreset):
         if entry.disaggregated:
             launch.add("--kv-transfer-config", self._transfer_config(instance, launch))
         if entry.cache_events:
-            launch.add("--kv-events-config", {"enable_kv_cache_events": True, **launch.zmq_events(instance)})
+            launch.add("--kv-events-config", self._events_config(instance, launch))
         return launch
+
+    def _events_config(self, instance: Instance, launch: LaunchSpec) -> dict[str, Any]:
+        # vLLM's publisher binds only `*` or ipc://, and cannot add a DP rank to the latter.
+        events = instance.take_event_socket(any_interface=True)
+        if instance.entry.dp == 1 and is_loopback(instance.dial_host):
+            abstract = f"ipc://@fleet-kv-events-{instance.port}"
+            events = EventSocket(abstract, abstract)
+        return {"enable_kv_cache_events": True, **launch.zmq_events(events, instance.take_event_socket())}
 
     def _transfer_config(self, instance: Instance, launch: LaunchSpec) -> dict[str, Any]:
         entry = instance.entry
         config = {"kv_role": "kv_producer" if entry.engine_role == "prefill" else "kv_consumer"}
+        if entry.engine_role == "decode":
+            # Compute the prompt here if its KV cannot be fetched. By default the request fails with a 500.
+            config["kv_load_failure_policy"] = "recompute"
         if entry.kv_connector == "mooncake":
             if entry.engine_role == "prefill":
                 port = instance.leader[1] + 2 if instance.leader else instance.spare_ports.take()
@@ -55,7 +71,7 @@ class Vllm(EnginePreset):
             return {"kv_connector": "MooncakeConnector", **config}
         launch.env["VLLM_NIXL_SIDE_CHANNEL_HOST"] = entry.host
         # The engine adds its DP rank; older releases add rank x TP.
-        launch.env["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(instance.spare_ports.take(entry.world_size))
+        launch.env["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(instance.spare_ports.take(entry.stage_size))
         if instance.accelerator in ("gaudi", "cpu"):
             config["kv_buffer_device"] = "cpu"
         return {"kv_connector": "NixlConnector", **config}

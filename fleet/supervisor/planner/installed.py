@@ -13,6 +13,7 @@ from fleet.generator.fetch import fetch_model, find_model
 from fleet.schema.tree import ConfigNode, SettingsError
 from fleet.schema.workers import EngineCommand
 from fleet.settings.load import LoadedSettings, model_source
+from ipc.plugins import add_plugin_dirs, holds_plugin
 from ipc.settings.generation import LocalModel
 
 
@@ -24,39 +25,63 @@ def _errors_at(node: ConfigNode) -> Iterator[None]:
         raise node.error(str(error)) from None
 
 
+def _policies(loaded: LoadedSettings) -> list[tuple[str, ConfigNode]]:
+    routing = loaded.settings.routing
+    return [
+        (loaded.settings.policy, loaded.tree.find("policy")),
+        *((policy, loaded.tree.find("routing", "roles", role)) for role, policy in routing.roles.items()),
+        *((policy, loaded.tree.find("routing", "models", model)) for model, policy in routing.models.items()),
+    ]
+
+
+def _plugin_dirs(plugins: list[tuple[str, ConfigNode]]) -> tuple[str, ...]:
+    """A plug-in is looked for where a relative path in its place would start: in a file, beside that file."""
+    return tuple(sorted({str(node.base) for name, node in plugins if holds_plugin(str(node.base), name)}))
+
+
+def policy_dirs(loaded: LoadedSettings) -> tuple[str, ...]:
+    return _plugin_dirs(_policies(loaded))
+
+
+def engine_dirs(loaded: LoadedSettings) -> tuple[str, ...]:
+    return _plugin_dirs([(loaded.settings.engine, loaded.tree.find("engine"))])
+
+
 def check_installed(loaded: LoadedSettings) -> None:
+    """Imports each policy, and the generators' engine."""
     settings = loaded.settings
     tree = loaded.tree
-    policies = {("policy",): settings.policy} | {("routing", "roles", k): v for k, v in settings.routing.roles.items()}
-    for path, policy in (policies | {("routing", "models", k): v for k, v in settings.routing.models.items()}).items():
-        with _errors_at(tree.find(*path)):
+    add_plugin_dirs(policy_dirs(loaded) + engine_dirs(loaded))
+    for policy, node in _policies(loaded):
+        with _errors_at(node):
             check_policy(policy)
     if settings.generator_count:
         with _errors_at(tree.find(next((key for key in ("engine_options", "engine") if tree.has(key)), "precision"))):
             check_engine(settings.engine, settings.engine_options, settings.precision)
 
 
-def find_program(entry: EngineCommand) -> str | None:
-    """The absolute path of the program that an entry runs, if it exists."""
-    program = entry.command[0]
-    if "/" in program:
-        program = os.path.join(entry.working_dir or ".", program)
-    found = shutil.which(program, path=entry.env.get("PATH"))
-    return found and os.path.abspath(found)
+def find_programs(entry: EngineCommand) -> dict[str, str | None]:
+    """The absolute path of an entry's program and of its wrapper, by name. None for one that does not exist."""
+    paths = {}
+    for program in (*entry.wrapper[:1], entry.command[0]):
+        relative = os.path.join(entry.working_dir or ".", program) if "/" in program else program
+        found = shutil.which(relative, path=entry.env.get("PATH"))
+        paths[program] = found and os.path.abspath(found)
+    return paths
 
 
 def missing_programs(loaded: LoadedSettings) -> Iterator[SettingsError]:
     for index, entry in enumerate(loaded.settings.engines):
-        program = entry.command[0]
-        folder = entry.working_dir or "."
         node = loaded.tree.find("engines", index)
-        if not entry.replicas or "{" in program:
+        if not entry.replicas:
             continue
-        if not os.path.isdir(folder):
+        if not os.path.isdir(folder := entry.working_dir or "."):
             yield node.find("working_dir").error(f"{entry.name} cannot run in {folder}, which is not a directory")
-        elif not find_program(entry):
-            lack = "an executable file" if "/" in program else "on PATH"
-            yield node.find("command").error(f"{entry.name} needs {program}, which is not {lack}")
+            continue
+        for program, path in find_programs(entry).items():
+            if not path and "{" not in program:
+                lack = "an executable file" if "/" in program else "on PATH"
+                yield node.find("command").error(f"{entry.name} needs {program}, which is not {lack}")
 
 
 def local_models(loaded: LoadedSettings, progress: Callable[[str], None] | None) -> tuple[LocalModel, ...]:

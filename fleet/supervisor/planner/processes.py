@@ -18,6 +18,7 @@ from fleet.settings.engines import EngineInstance, instances
 from fleet.settings.load import LoadedSettings
 from fleet.settings.upstreams import worker_template
 from fleet.supervisor.core.specs import Command, Plan, Probe, ProcessSpec
+from fleet.supervisor.planner.installed import engine_dirs, policy_dirs
 from ipc.addresses import host_port
 from ipc.child import ProcessRole
 from ipc.settings.cluster import NodeSettings
@@ -54,7 +55,7 @@ def describe_processes(
             else ProxySettings()
         )
         processes.append(_child_spec(settings, "proxy", 0, "proxy", proxy, (code, proxy)))
-        processes += _generators(settings, next(model for model in models if model.generated))
+        processes += _generators(loaded, next(model for model in models if model.generated))
     processes += (_engine(loaded, slot, engine) for slot, engine in enumerate(instances(settings, ports)))
     for slot in range(settings.http_workers):
         processes.append(
@@ -126,6 +127,7 @@ def _coordinator_settings(
         tokenized_models=tuple(model.name for model in models),
         admin_token=settings.admin_token,
         public_url=public_url(settings),
+        plugin_dirs=policy_dirs(loaded),
         cluster=settings.cluster,
         node=node and replace(node, generated_models=tuple(model.name for model in models if model.generated)),
     )
@@ -150,7 +152,8 @@ def _frontend_settings(settings: Settings, models: tuple[LocalModel, ...]) -> Fr
     )
 
 
-def _generators(settings: Settings, model: LocalModel) -> Iterator[ProcessSpec]:
+def _generators(loaded: LoadedSettings, model: LocalModel) -> Iterator[ProcessSpec]:
+    settings = loaded.settings
     groups: list[tuple[str, Role, int]] = [
         ("prefill", "context", settings.prefill_generators),  # First, as their slots number their KV ports.
         ("generator", "any", settings.generators or 0),
@@ -168,6 +171,7 @@ def _generators(settings: Settings, model: LocalModel) -> Iterator[ProcessSpec]:
             max_context=settings.max_context,
             batching=settings.batching,
             kv_transfer=settings.kv_transfer,
+            plugin_dirs=engine_dirs(loaded) or msgspec.UNSET,
         )
         # The thread count stays out of the digest, so scaling does not restart the others and lose their caches.
         own = replace(fixed, threads=max(1, usable_cores() // len(members)), drain_timeout=settings.drain_timeout)

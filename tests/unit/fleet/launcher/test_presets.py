@@ -1,6 +1,7 @@
 """Presets become the right commands, and impossible layouts are refused."""
 
 import json
+import os
 import random
 import re
 import shlex
@@ -10,6 +11,7 @@ import pytest
 import yaml
 
 from fleet.launcher.devices import host_inventory
+from fleet.launcher.presets import PRESETS
 from fleet.schema.tree import SettingsError
 from fleet.settings.engines import instances
 from tests.support.fleet import FLEETCTL
@@ -17,6 +19,7 @@ from tests.support.launcher_layouts import config, examples, flag, launched, loa
 
 VLLM, SGLANG, TRTLLM = {"preset": "vllm"}, {"preset": "sglang"}, {"preset": "trtllm"}
 PREFILL, DECODE = {"role": "prefill"}, {"role": "decode"}
+OLLAMA = {"preset": "ollama"}
 LIGHTLLM_NODE = {"preset": "lightllm", "host": "10.0.0.5"}
 
 
@@ -31,7 +34,7 @@ def ports_of(engine):
         (engine.env.get("VLLM_NIXL_SIDE_CHANNEL_PORT"), ranks * int(flag(engine, "--tensor-parallel-size") or 1))
     )
     spans.append(((flag(engine, "--dist-init-addr") or "").rpartition(":")[2], max(14, 7 + ranks)))
-    spans += [(port, ranks) for port in re.findall(r"\*:(\d+)", flag(engine, "--kv-events-config") or "")]
+    spans += [(port, ranks) for port in re.findall(r"tcp://[^:]+:(\d+)", flag(engine, "--kv-events-config") or "")]
     return [port for first, span in spans if first for port in range(int(first), int(first) + span)]
 
 
@@ -47,24 +50,98 @@ def test_vllm_has_its_own_tp_and_dp_for_each_role():
     assert (flag(prefill, "--tensor-parallel-size"), flag(prefill, "--data-parallel-size")) == ("2", None)
     assert (flag(decode, "--tensor-parallel-size"), flag(decode, "--data-parallel-size")) == ("1", "4")
     assert [json.loads(flag(engine, "--kv-transfer-config")) for engine in (prefill, decode)] == [
-        {"kv_connector": "NixlConnector", "kv_role": role} for role in ("kv_producer", "kv_consumer")
+        {"kv_connector": "NixlConnector", "kv_role": "kv_producer"},
+        {"kv_connector": "NixlConnector", "kv_role": "kv_consumer", "kv_load_failure_policy": "recompute"},
     ]
     assert (prefill.entry.role, decode.entry.role, decode.entry.dp_aware) == ("context", "generation", True)
     assert flag(decode, "--port") == str(decode.port)
 
 
-def test_fleet_is_told_the_bootstrap_and_event_ports_that_the_engine_is_given():
-    mooncake = {"kv_connector": "mooncake", "cache_events": True}
+def test_fleet_is_told_the_bootstrap_port_that_the_engine_is_given():
+    mooncake = {"kv_connector": "mooncake"}
     prefill = launched(VLLM | PREFILL | mooncake, VLLM | DECODE | mooncake)["vllm-prefill-0"]
     assert (prefill.entry.kv_connector, str(prefill.entry.bootstrap_port)) == (
         "mooncake",
         prefill.env["VLLM_MOONCAKE_BOOTSTRAP_PORT"],
     )
-    published = json.loads(flag(prefill, "--kv-events-config"))
-    assert prefill.kv_events.endpoint == published["endpoint"].replace("*", "127.0.0.1")
-    assert prefill.kv_events.replay_endpoint == published["replay_endpoint"].replace("*", "127.0.0.1")
     prefill = launched(SGLANG | PREFILL, SGLANG | DECODE)["sglang-prefill-0"]
     assert str(prefill.entry.bootstrap_port) == flag(prefill, "--disaggregation-bootstrap-port")
+
+
+@pytest.mark.parametrize(
+    ("entry", "events", "replay"),
+    [
+        (SGLANG, "tcp://127.0.0.1:", "tcp://127.0.0.1:"),
+        (SGLANG | {"host": "0.0.0.0", "dp": 2}, "tcp://127.0.0.1:", "tcp://127.0.0.1:"),
+        (SGLANG | {"host": "10.0.0.5"}, "tcp://10.0.0.5:", "tcp://10.0.0.5:"),
+        (SGLANG | {"host": "gpu-1"}, "tcp://*:", "tcp://*:"),
+        (VLLM, "ipc://@", "tcp://127.0.0.1:"),
+        (VLLM | {"dp": 2}, "tcp://*:", "tcp://127.0.0.1:"),
+        (VLLM | {"host": "10.0.0.5"}, "tcp://*:", "tcp://10.0.0.5:"),
+    ],
+)
+def test_cache_events_are_bound_as_narrowly_as_the_engine_allows(entry, events, replay):
+    [engine] = launched(entry | {"cache_events": True}).values()
+    published = json.loads(flag(engine, "--kv-events-config"))
+    assert published["endpoint"].startswith(events)
+    assert published["replay_endpoint"].startswith(replay)
+    assert published.get("bind") is (True if entry["preset"] == "sglang" else None)
+    assert engine.kv_events.endpoint == published["endpoint"].replace("*", engine.entry.host)
+    assert engine.kv_events.replay_endpoint == published["replay_endpoint"].replace("*", engine.entry.host)
+
+
+@pytest.mark.parametrize(
+    ("entry", "tp", "pp"),
+    [
+        (VLLM, "--tensor-parallel-size", "--pipeline-parallel-size"),
+        (SGLANG, "--tp-size", "--pp-size"),
+        (TRTLLM, "--tp_size", "--pp_size"),
+    ],
+)
+def test_pipeline_stages_get_devices_of_their_own(entry, tp, pp):
+    [engine] = launched(entry | {"tp": 2, "pp": 3}).values()
+    assert (flag(engine, tp), flag(engine, pp), len(engine.devices)) == ("2", "3", 6)
+    with pytest.raises(SettingsError, match="set `pp`"):
+        launched(entry | {"args": [pp, 2]})
+    [engine] = launched(entry | {"args": [pp, 2], "env": {"CUDA_VISIBLE_DEVICES": "0,1"}}).values()
+    assert engine.env["CUDA_VISIBLE_DEVICES"] == "0,1"
+
+
+def test_sglang_orders_priorities_as_fleet_does():
+    [engine] = launched(SGLANG | {"args": ["--enable-priority-scheduling"]}).values()
+    assert "--schedule-low-priority-values-first" in engine.argv
+
+
+def test_lightllm_instances_that_span_machines_share_no_port():
+    ports = []
+    for engine in launched({"preset": "lightllm", "instances": 3, "tp": 4, "nodes": 4, "leader": "a"}).values():
+        manager = int(flag(engine, "--multinode_httpmanager_port"))
+        ports += [manager, *range(manager + 101, manager + 104), int(flag(engine, "--multinode_router_gloo_port"))]
+        ports += ports_of(engine)
+    assert len(ports) == len(set(ports))
+
+
+def test_lightllm_finds_the_programs_of_its_own_environment():
+    [engine] = launched({"preset": "lightllm", "command": "/opt/env/bin/python -m lightllm.server.api_server"}).values()
+    assert engine.env["PATH"] == f"/opt/env/bin:{os.environ['PATH']}"
+
+
+def test_ollama_is_set_up_by_variables_and_serves_only_its_entrys_model():
+    gpu, cpu = launched(
+        OLLAMA | {"name": "a", "model": "qwen3:8b", "tp": 2, "env": {"OLLAMA_KEEP_ALIVE": "5m"}},
+        OLLAMA | {"name": "b", "model": "hf.co/org/repo-GGUF:Q4_K_M", "served_name": "chat", "accelerator": "cpu"},
+    ).values()
+    assert gpu.argv[-2:] == ("ollama", "serve")
+    assert gpu.env == {
+        "CUDA_VISIBLE_DEVICES": "0,1",
+        "OLLAMA_HOST": f"127.0.0.1:{gpu.port}",
+        "OLLAMA_KEEP_ALIVE": "5m",
+        "OLLAMA_NO_CLOUD": "1",
+        "OLLAMA_NOPRUNE": "1",
+        "OLLAMA_SCHED_SPREAD": "1",
+    }
+    assert (gpu.entry.models, cpu.entry.models) == (("qwen3:8b",), ("chat",))
+    assert cpu.env["CUDA_VISIBLE_DEVICES"] == "-1"
 
 
 def test_sglang_counts_attention_ranks_inside_tp():
@@ -237,6 +314,13 @@ def test_ports_never_collide_and_stay_put_when_the_fleet_grows(seed, monkeypatch
         ([{"preset": "lightllm"} | PREFILL], "exit on a loopback address"),
         ([LIGHTLLM_NODE | DECODE], "needs one entry with `role: master`"),
         ([{"preset": "llamacpp"} | DECODE], "cannot hand KV"),
+        ([{"preset": "llamacpp", "pp": 2}], "has no `pp`"),
+        ([{"preset": "lightllm", "model": "Qwen/Qwen3-8B"}], "LightLLM reads only a folder"),
+        ([OLLAMA | {"model": "absent.gguf"}], "there is no file absent.gguf"),
+        ([OLLAMA | {"model": "/models/small.gguf"}], "set `served_name`"),
+        ([OLLAMA | {"args": ["--verbose"]}], "set OLLAMA_* variables"),
+        ([OLLAMA | {"env": {"OLLAMA_HOST": "0.0.0.0"}}], "set `host` and `port`"),
+        ([OLLAMA | {"command": ["/opt/ollama"]}], "must end in `serve`"),
     ],
 )
 def test_an_impossible_layout_is_refused_at_its_line(entries, cause):
@@ -245,8 +329,9 @@ def test_an_impossible_layout_is_refused_at_its_line(entries, cause):
 
 
 def test_the_docs_have_a_working_example_of_each_preset():
-    engines = [engine for text in examples("launcher.md") for engine in instances(loaded(text).settings, {})]
-    assert {engine.entry.engine for engine in engines} == {"vllm", "sglang", "trtllm", "lightllm", "llamacpp"}
+    texts = examples("launcher.md")
+    assert all(instances(loaded(text).settings, {}) for text in texts)
+    assert {entry["preset"] for text in texts for entry in yaml.safe_load(text)["engines"]} == set(PRESETS)
 
 
 def test_plan_prints_commands_that_a_shell_reads_back_and_hides_secrets(tmp_path):

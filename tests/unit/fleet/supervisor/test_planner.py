@@ -94,6 +94,8 @@ engines:
 def test_a_missing_program_is_refused_before_anything_is_touched():
     with pytest.raises(SettingsError, match=r"fleet\.yaml:3: e needs no-such-program, which is not on PATH"):
         plan("engines:\n- name: e\n  command: no-such-program {port}")
+    with pytest.raises(SettingsError, match="e needs no-such-wrapper, which is not on PATH"):
+        plan("engines:\n- name: e\n  command: sh {port}\n  wrapper: no-such-wrapper --fast")
 
 
 WHOLE = "drain_timeout: 5\nupstreams:\n- a:8300\napi_keys: [secret]\n"
