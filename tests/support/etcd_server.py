@@ -11,12 +11,13 @@ from tests.support.fleet import free_port, wait_until
 class EtcdServer:
     """`inside` is a command prefix, such as `ip netns exec NAME`. `tls` names a folder with ca, server and client."""
 
-    def __init__(self, directory, host="127.0.0.1", inside=(), tls=None):
+    def __init__(self, directory, host="127.0.0.1", inside=(), tls=None, gateway=True):
         self.directory, self.inside, self.tls = Path(directory), list(inside), tls
         self.directory.mkdir(parents=True, exist_ok=True)
         self.url = f"{'https' if tls else 'http'}://{host}:{free_port()}"
         self.peer_url = f"http://127.0.0.1:{free_port()}"
         self.user = None
+        self.gateway = gateway
 
     def __enter__(self):
         return self.start()
@@ -35,6 +36,7 @@ class EtcdServer:
             "heartbeat-interval": 20,
             "election-timeout": 200,
             "bcrypt-cost": 4,
+            "enable-grpc-gateway": self.gateway,
         }
         if self.tls:
             options |= {"cert-file": self.tls / "server.pem", "key-file": self.tls / "server.pem"}

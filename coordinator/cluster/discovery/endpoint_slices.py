@@ -1,7 +1,7 @@
 """The engines that EndpointSlices name. No I/O."""
 
 import zlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -42,9 +42,12 @@ class EndpointSlice(Struct, rename="camel"):
     ports: list[_Port] | None = None
 
 
-def read_slices(slices: Iterable[EndpointSlice], port_name: str, template: WorkerSpec) -> DiscoveryResult:
+def read_slices(
+    slices: Iterable[EndpointSlice], port_name: str, template: WorkerSpec, taken: Collection[str] = ()
+) -> DiscoveryResult:
+    """One worker for each pod and port. The first has the pod's name, unless it is `taken`; others add their port."""
     found = DiscoveryResult()
-    workers: dict[str, WorkerSpec] = {}
+    workers: dict[tuple[str, int], WorkerSpec] = {}
     # A pod can be in two slices: those of a dual-stack Service, or while it moves. Prefer its IPv4 address.
     for one in sorted(slices, key=lambda one: (one.address_type != "IPv4", one.metadata.name)):
         ports = one.ports or []
@@ -62,9 +65,15 @@ def read_slices(slices: Iterable[EndpointSlice], port_name: str, template: Worke
             pod = endpoint.target_ref or Metadata()
             name = pod.name or Address(url).name
             state = _state(endpoint.conditions)
-            if name not in workers or (state == "draining" and workers[name].url == url):
-                workers[name] = replace(template, id=name, url=url, spawn_serial=zlib.crc32(pod.uid.encode()))
-                found.states[name] = state
+            if known := workers.get((name, port.port)):
+                if state == "draining" and known.url == url:
+                    found.states[known.id] = state
+                continue
+            worker_id = f"{name}:{port.port}" if name in found.states or name in taken else name
+            workers[name, port.port] = replace(
+                template, id=worker_id, url=url, spawn_serial=zlib.crc32(pod.uid.encode())
+            )
+            found.states[worker_id] = state
     found.workers = list(workers.values())
     return found
 

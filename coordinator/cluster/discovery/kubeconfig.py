@@ -40,7 +40,7 @@ def find_access(kubeconfig: str | None, environment: Mapping[str, str], account:
             return ApiAccess(
                 f"https://{host_port(host, int(environment.get('KUBERNETES_SERVICE_PORT', 443)))}",
                 (account / "namespace").read_text().strip(),
-                ssl.create_default_context(cafile=account / "ca.crt"),
+                _trusting((account / "ca.crt").read_bytes()),
                 token_file=account / "token",
             )
         except (OSError, ValueError) as error:
@@ -55,6 +55,14 @@ def find_access(kubeconfig: str | None, environment: Mapping[str, str], account:
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         cause = str(error) if type(error) is ValueError else "it has no complete current context"
     raise KubeconfigError(f"cannot use the kubeconfig {path}: {cause}")
+
+
+def _trusting(authority: bytes) -> ssl.SSLContext:
+    """Trusts that PEM certificate or, if it is empty, the system's authorities."""
+    tls = ssl.create_default_context(cadata=authority.decode() or None)
+    # Python 3.13 sets this flag, and then refuses older clusters' authorities, which kubectl accepts.
+    tls.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    return tls
 
 
 def _read(path: Path) -> ApiAccess:
@@ -73,7 +81,7 @@ def _read(path: Path) -> ApiAccess:
     user = named("user", context["user"]) if context.get("user") else {}
     if user.get("exec") or user.get("auth-provider"):
         raise ValueError("Fleet runs no credential plug-in; give it a token, a tokenFile or a client certificate")
-    tls = ssl.create_default_context(cadata=pem(cluster, "certificate-authority").decode() or None)
+    tls = _trusting(pem(cluster, "certificate-authority"))
     if cluster.get("insecure-skip-tls-verify"):
         tls.check_hostname = False
         tls.verify_mode = ssl.CERT_NONE

@@ -63,8 +63,9 @@ class DiscoverySources:
         by_node = read_workers(self._registered.entries() if self._registered else {}, template)
         by_source = {"etcd": by_node[None], "trtllm": self.trtllm_workers().result(template, self._settings)}
         pods = by_source["kubernetes"] = DiscoveryResult()
+        port_name = self._settings.kubernetes_port_name
         for role, watch in self._slices.items():
-            part = read_slices(watch.slices.values(), self._settings.kubernetes_port_name, replace(template, role=role))
+            part = read_slices(watch.slices.values(), port_name, replace(template, role=role), taken=pods.states)
             pods.workers += part.workers
             pods.states |= part.states
             pods.warnings += part.warnings

@@ -190,6 +190,8 @@ class Etcd:
             result = _decode(text).unwrap()
         except msgspec.DecodeError:
             result = None
+        if reply.status == 404 and result is None:
+            raise EtcdError("it has no JSON gateway; use etcd 3.4 or later, with `enable-grpc-gateway: true`")
         if result is None or reply.status != 200:
             raise EtcdError(f"it answered {reply.status}, not as etcd 3.4 or later does: {text[:120]!r}")
         return result

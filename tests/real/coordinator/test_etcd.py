@@ -11,7 +11,7 @@ import sys
 import pytest
 import trustme
 
-from coordinator.cluster.etcd.client import Etcd
+from coordinator.cluster.etcd.client import Etcd, EtcdError
 from coordinator.cluster.nodes.claims import Claim, EtcdClaims, acquire
 from ipc.settings.cluster import ClusterSettings
 from tests.support.cluster import (
@@ -97,6 +97,15 @@ def test_a_watch_from_a_compacted_revision_ends_rather_than_waits(etcd):
         etcd.put("/a", value)
     etcd.ctl("compact", "4")
     assert asyncio.run(scenario()) == []
+
+
+def test_an_etcd_with_its_gateway_off_is_told_which_setting_to_change(tmp_path):
+    async def list_keys(url):
+        async with contextlib.aclosing(Etcd([url], ClusterSettings())) as client:
+            await client.list("/fleet/")
+
+    with EtcdServer(tmp_path, gateway=False) as etcd, pytest.raises(EtcdError, match="enable-grpc-gateway: true"):
+        asyncio.run(list_keys(etcd.url))
 
 
 def test_nodes_that_claim_at_once_get_different_ids(etcd):

@@ -83,6 +83,17 @@ def endpoint_slice(name, ports, *endpoints, family="IPv4"):
     )
 
 
+def test_two_services_on_one_pod_are_two_workers():
+    first = endpoint_slice("a", [{"port": 80}], ("pod", "10.0.0.1", {}))
+    second = endpoint_slice("b", [{"port": 81}], ("pod", "10.0.0.1", {}))
+    workers = read_slices([second, first], "http", TEMPLATE).workers
+    assert {worker.id: worker.url for worker in workers} == {
+        "pod": "http://10.0.0.1:80",
+        "pod:81": "http://10.0.0.1:81",
+    }
+    assert list(read_slices([second], "http", TEMPLATE, taken={"pod"}).states) == ["pod:81"]
+
+
 def test_endpoint_conditions_ports_and_dual_stack():
     ports = [{"name": "metrics", "port": 9}, {"name": "http", "port": 80}]
     slices = [
