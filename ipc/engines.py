@@ -8,7 +8,7 @@ import re
 from dataclasses import dataclass
 from typing import Final
 
-from ipc.workers import EngineName, Worker
+from ipc.workers import Worker
 
 # Capabilities are bits of a plain integer, because `IntFlag` is too slow for the selection loop.
 Capabilities = int
@@ -48,11 +48,13 @@ class EngineProfile:
     reports_ranks: bool = False
     # Its `/health` generates a token, and so waits behind any long prefill.
     health_generates: bool = False
+    # It picks a LoRA adapter only by `base:adapter`, and answers the bare name from the base model.
+    adapter_needs_base: bool = False
 
 
 GENERATOR: Final = EngineProfile(name="generator", title="generator", capabilities=TOKEN_API, disaggregates=True)
 
-PROFILES: Final[dict[EngineName, EngineProfile]] = {
+PROFILES: Final[dict[str, EngineProfile]] = {
     "vllm": EngineProfile(
         name="vllm",
         title="vLLM",
@@ -72,6 +74,7 @@ PROFILES: Final[dict[EngineName, EngineProfile]] = {
         rank_fields=(((0, 5, 10), "routed_dp_rank"), ((0, 0, 0), "data_parallel_rank")),
         reports_ranks=True,
         health_generates=True,
+        adapter_needs_base=True,
     ),
     "trtllm": EngineProfile(
         name="trtllm",
@@ -90,6 +93,7 @@ PROFILES: Final[dict[EngineName, EngineProfile]] = {
         capabilities=HTTP_API | CONTINUES_CHAT,
         tokenize=TokenizeRoute(text_field="content"),
     ),
+    "ollama": EngineProfile(name="ollama", title="Ollama"),
     "other": EngineProfile(name="other", title="an unknown engine"),
 }
 
@@ -99,7 +103,7 @@ def profile_of(worker: Worker) -> EngineProfile:
     spec = worker.spec
     if spec.kind == "generator":
         return GENERATOR
-    engine = spec.engine or worker.facts.name
+    engine = _engine_of(worker)
     # `--dialect` applies to the whole fleet, so it does not override the known engine of an ordinary worker.
     if spec.dialect == "auto" or (spec.role == "any" and engine != "other"):
         return PROFILES[engine]
@@ -112,10 +116,16 @@ def capabilities_of(worker: Worker) -> Capabilities:
     if spec.kind == "generator":
         return GENERATOR.capabilities
     # Only the engine itself counts here, and not a dialect: an engine that cannot continue a chat repeats it.
-    capabilities = PROFILES[spec.engine or worker.facts.name].capabilities
+    capabilities = PROFILES[_engine_of(worker)].capabilities
     if spec.continue_chat is None:
         return capabilities
     return capabilities | CONTINUES_CHAT if spec.continue_chat else capabilities & ~CONTINUES_CHAT
+
+
+def _engine_of(worker: Worker) -> str:
+    """A newer coordinator may name an engine that this release has no profile for."""
+    engine = worker.spec.engine or worker.facts.engine
+    return engine if engine in PROFILES else "other"
 
 
 def is_at_least(worker: Worker, release: Release) -> bool:

@@ -10,6 +10,7 @@ PREFILL: Final = "context"
 DECODE: Final = "generation"
 WorkerKind = Literal["http", "generator"]
 WorkerState = Literal["starting", "healthy", "unhealthy", "draining"]
+# Older processes refuse any other value, so an engine that is added later goes in `EngineFacts.profile`.
 EngineName = Literal["vllm", "sglang", "trtllm", "lightllm", "llamacpp", "other"]
 Dialect = Literal["auto", "vllm", "sglang", "trtllm"]
 
@@ -68,6 +69,12 @@ class EngineFacts(Struct, frozen=True, kw_only=True):
     engine_id: str = ""
     # TensorRT-LLM: `disaggregated_params` of `/server_info`.
     transfer_params: dict[str, Any] = field(default_factory=dict)
+    # The name of an engine that `EngineName` lacks. `name` is then "other".
+    profile: str = ""
+
+    @property
+    def engine(self) -> str:
+        return self.profile or self.name
 
 
 class Worker(Struct, frozen=True, kw_only=True):
@@ -79,6 +86,8 @@ class Worker(Struct, frozen=True, kw_only=True):
     facts: EngineFacts = field(default_factory=EngineFacts)
     # It is unhealthy because probes get no answer, so the requests that it holds will get none either.
     unresponsive: bool = False
+    # Those of `models` that are LoRA adapters, each with its base model.
+    adapters: dict[str, str] = field(default_factory=dict)
 
 
 class Topology(Struct, frozen=True, kw_only=True, tag=0, array_like=True):

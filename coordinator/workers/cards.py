@@ -1,5 +1,6 @@
 """Model cards: the entries of an engine's `/v1/models`."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
@@ -19,6 +20,7 @@ class _Listing(msgspec.Struct):
 class _Card(msgspec.Struct):
     id: str
     owned_by: Any = None
+    parent: Any = None
 
 
 async def list_models(client: EngineClient) -> dict[str, bytes]:
@@ -40,6 +42,16 @@ async def list_models(client: EngineClient) -> dict[str, bytes]:
 
 def owner_of(card: bytes) -> str:
     return str(msgspec.json.decode(card, type=_Card).owned_by)
+
+
+def adapters_in(cards: Mapping[str, bytes]) -> dict[str, str]:
+    """Each LoRA adapter's base model. An adapter's card names it as `parent`."""
+    adapters = {}
+    for name, card in cards.items():
+        base = msgspec.json.decode(card, type=_Card).parent
+        if isinstance(base, str) and 0 < len(base) <= MAX_MODEL_NAME and base != name:
+            adapters[name] = base
+    return adapters
 
 
 def plain_card(model: str, unix_time: int) -> bytes:

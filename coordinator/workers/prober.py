@@ -138,8 +138,8 @@ class _ProbeTask:
         wanted = self._client.spec, with_events
         if self._described != wanted or not host.description.complete:
             found = await describe(self._client, cards, with_events)
-            if found.complete or host.description.facts.name == "other":
+            if found.complete or host.description.facts.engine == "other":
                 host.description = found
         # vLLM stamps its entries anew on every call, which is no reason to send frontends a new topology.
-        host.cards = cards if self._described is None else {n: host.cards.get(n, c) for n, c in cards.items()}
+        host.set_cards(cards if self._described is None else {n: host.cards.get(n, c) for n, c in cards.items()})
         self._described = wanted

@@ -62,7 +62,7 @@ class WorkerRecord:
             "url": worker.spec.url or None,
             "dp_rank": worker.spec.dp_rank,
             "models": worker.models,
-            "engine": worker.facts.name if self.host else None,
+            "engine": worker.facts.engine if self.host else None,
             "version": worker.facts.version or None,
             "source": self.source,
             "incarnation": worker.incarnation,
@@ -180,6 +180,9 @@ class Registry:
                         # Keep the host of a removed rank. Without its rank count it would return as one worker.
                         needed.add(spec.url)
         self.hosts = {url: host for url, host in self.hosts.items() if url in needed}
+        self.warnings += (
+            f"{host.spec.id}: {text}" for host in self.hosts.values() for text in host.description.warnings
+        )
         self._findings = {host: host.findings() for host in self.hosts.values()}
         self._apply_ejections()
         self._log_changes(before)
@@ -213,6 +216,7 @@ class Registry:
             host = UpstreamHost(spec, now)
             if predecessor:
                 host.cards = predecessor.cards
+                host.adapters = predecessor.adapters
                 host.description = predecessor.description
             elif workers := [worker for worker in self._previous.workers if worker.spec.url == spec.url]:
                 host.restore(workers, self._previous.model_cards, now)
@@ -232,8 +236,10 @@ class Registry:
         record.detail = host.liveness.cause if host else ""
         models = spec.models
         facts = EngineFacts()
+        adapters = {}
         if host:
             models = models or tuple(host.cards)
+            adapters = {name: base for name, base in host.adapters.items() if name in models}
             facts = host.description.facts_of(spec.dp_rank)
             spec = replace(spec, kv_events=spec.kv_events or host.description.event_source_of(spec.dp_rank))
             if spec.dp_rank is not None and PROFILES[facts.name].reports_ranks and spec.dp_rank >= facts.dp_size:
@@ -254,6 +260,7 @@ class Registry:
             models=models,
             facts=facts,
             unresponsive=bool(host and host.liveness.unresponsive),
+            adapters=adapters,
         )
 
     def _apply_ejections(self) -> None:

@@ -7,6 +7,7 @@ from typing import TypeVar
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from coordinator.workers.cards import adapters_in
 from coordinator.workers.health import Liveness
 from ipc.workers import EngineFacts, KvEventSource, Worker, WorkerSpec
 
@@ -19,6 +20,7 @@ class EngineDescription(Struct, frozen=True, kw_only=True):
     facts: EngineFacts = field(default_factory=EngineFacts)
     engine_ids: dict[int, str] = {}  # Mooncake's, by DP rank
     event_sources: dict[int, KvEventSource] = {}  # by DP rank
+    warnings: tuple[str, ...] = ()  # about its settings, for the operator
     # False when a route gave no clear answer, so that it is worth asking again.
     complete: bool = True
 
@@ -42,9 +44,14 @@ class UpstreamHost:
         self.spec = spec  # of one of its workers: says how to reach it
         self.liveness = Liveness("starting", now)
         self.cards: dict[str, bytes] = {}  # its `/v1/models` entries, remembered while it is down
+        self.adapters: dict[str, str] = {}
         self.description = EngineDescription(complete=False)
         self.probed = False
         self.running = True  # False while its supervisor says that there is nothing to probe
+
+    def set_cards(self, cards: dict[str, bytes]) -> None:
+        self.cards = cards
+        self.adapters = adapters_in(cards)
 
     def findings(self) -> object:
         """All that probing can change, to tell whether it has."""
@@ -60,6 +67,7 @@ class UpstreamHost:
             self.liveness = Liveness("unhealthy", now, silent=workers[0].unresponsive)
         self.probed = True
         self.cards = {model: cards[model] for worker in workers for model in worker.models if model in cards}
+        self.adapters = workers[0].adapters
         self.description = EngineDescription(
             facts=workers[0].facts,
             engine_ids={worker.spec.dp_rank or 0: worker.facts.engine_id for worker in workers},

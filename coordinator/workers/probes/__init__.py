@@ -9,16 +9,24 @@ from coordinator.workers.client import EngineClient
 from coordinator.workers.probes.base import EngineProbe, Inspection
 from coordinator.workers.probes.lightllm import LightllmProbe
 from coordinator.workers.probes.llamacpp import LlamacppProbe
+from coordinator.workers.probes.ollama import OllamaProbe
 from coordinator.workers.probes.sglang import SglangProbe
 from coordinator.workers.probes.trtllm import TrtllmProbe
 from coordinator.workers.probes.vllm import VllmProbe
 from coordinator.workers.upstream_host import EngineDescription
-from ipc.workers import EngineName
 
 # In the order of detection. An engine whose signs others share comes after those others.
-PROBES: dict[EngineName, EngineProbe] = {
+PROBES: dict[str, EngineProbe] = {
     probe.name: probe
-    for probe in (TrtllmProbe(), LightllmProbe(), SglangProbe(), LlamacppProbe(), VllmProbe(), EngineProbe())
+    for probe in (
+        TrtllmProbe(),
+        LightllmProbe(),
+        SglangProbe(),
+        LlamacppProbe(),
+        OllamaProbe(),
+        VllmProbe(),
+        EngineProbe(),
+    )
 }
 
 
@@ -33,7 +41,7 @@ async def describe(client: EngineClient, cards: Mapping[str, bytes], with_events
     return msgspec.structs.replace(description, complete=inspection.complete)
 
 
-async def _detect(inspection: Inspection, cards: Mapping[str, bytes]) -> EngineName:
+async def _detect(inspection: Inspection, cards: Mapping[str, bytes]) -> str:
     """Tries the surest signs first: the keys of `/server_info`, the models' owner, then routes of an engine's own."""
     server_info = await inspection.server_info()
     for probe in PROBES.values():

@@ -5,7 +5,7 @@ from typing import Any
 from coordinator.workers.client import EngineClient, ProbeError
 from coordinator.workers.upstream_host import EngineDescription
 from ipc.addresses import Endpoint, host_port
-from ipc.workers import EngineFacts, EngineName
+from ipc.workers import EngineFacts
 
 # Each rank becomes a worker, so their number is bounded.
 MAX_RANKS = 1024
@@ -49,7 +49,7 @@ class Inspection:
 class EngineProbe:
     """What the coordinator knows of one engine's routes."""
 
-    name: EngineName = "other"
+    name = "other"  # a key of `ipc.engines.PROFILES`
     server_info_keys: frozenset[str] = frozenset()  # Any of them in `/server_info` identifies the engine.
     owned_by = ""  # in its `/v1/models` entries
 
@@ -58,7 +58,7 @@ class EngineProbe:
         return False
 
     async def describe(self, inspection: Inspection) -> EngineDescription:
-        return EngineDescription(facts=EngineFacts(name=self.name))
+        return EngineDescription(facts=EngineFacts())
 
 
 def as_text(value: object) -> str:

@@ -14,4 +14,4 @@ class LlamacppProbe(EngineProbe):
 
     async def describe(self, inspection: Inspection) -> EngineDescription:
         props = await inspection.ask("/props")
-        return EngineDescription(facts=EngineFacts(name=self.name, version=as_text(props.get("build_info"))))
+        return EngineDescription(facts=EngineFacts(name="llamacpp", version=as_text(props.get("build_info"))))

@@ -6,6 +6,11 @@ from coordinator.workers.probes.base import MAX_RANKS, EngineProbe, Inspection, 
 from coordinator.workers.upstream_host import EngineDescription
 from ipc.workers import EngineFacts, KvEventSource
 
+_PRIORITY_WARNING = (
+    "it runs higher `priority` values first, and Fleet's queue lower ones; "
+    "start it with --schedule-low-priority-values-first"
+)
+
 
 class SglangProbe(EngineProbe):
     name = "sglang"
@@ -17,12 +22,17 @@ class SglangProbe(EngineProbe):
         ranks = min((as_count(info.get("dp_size")) or 1) * (as_count(info.get("attn_dp_size")) or 1), MAX_RANKS)
         reported_port = as_count(info.get("disaggregation_bootstrap_port"))
         facts = EngineFacts(
-            name=self.name,
+            name="sglang",
             version=as_text(info.get("version")),
             dp_size=ranks,
             bootstrap_port=inspection.spec.bootstrap_port or reported_port or None,
         )
-        return EngineDescription(facts=facts, event_sources=_event_sources(inspection, info.get("kv_events"), ranks))
+        highest_first = info.get("enable_priority_scheduling") and not info.get("schedule_low_priority_values_first")
+        return EngineDescription(
+            facts=facts,
+            event_sources=_event_sources(inspection, info.get("kv_events"), ranks),
+            warnings=(_PRIORITY_WARNING,) if highest_first else (),
+        )
 
 
 def _event_sources(inspection: Inspection, events: Any, ranks: int) -> dict[int, KvEventSource]:

@@ -18,7 +18,7 @@ class TrtllmProbe(EngineProbe):
         info = await inspection.ask("/server_info")
         params = info.get("disaggregated_params")
         facts = EngineFacts(
-            name=self.name,
+            name="trtllm",
             version=as_text((await inspection.ask("/version")).get("version")),
             transfer_params=params if isinstance(params, dict) and _fits_in_topology(params) else {},
         )

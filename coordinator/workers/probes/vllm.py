@@ -33,8 +33,10 @@ class VllmProbe(EngineProbe):
         publishers = {}
         if inspection.with_events or spec.dp_aware:
             publishers = _by_rank(await inspection.ask("/kv_event_sources"))
+        # A server that holds part of a group lists its ranks in the group, but a request counts them from 0.
+        first_rank = min(publishers, default=0)
         sources = {
-            rank: KvEventSource(
+            rank - first_rank: KvEventSource(
                 endpoint=endpoint,
                 replay_endpoint=_dialable(inspection, entry.get("replay_endpoint")),
                 topic=as_text(entry.get("topic")),
@@ -43,7 +45,7 @@ class VllmProbe(EngineProbe):
             if (endpoint := _dialable(inspection, entry.get("endpoint")))
         }
         facts = EngineFacts(
-            name=self.name,
+            name="vllm",
             version=as_text((await inspection.ask("/version")).get("version")),
             dp_size=min(len(publishers) or await _count_ranks(inspection), MAX_RANKS) if spec.dp_aware else 1,
             bootstrap_port=bootstrap_port,

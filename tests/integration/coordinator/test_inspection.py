@@ -55,6 +55,7 @@ def test_each_stand_in_is_recognised(server, name, ranks):
             {},
             EngineFacts(name="llamacpp", version="b1"),
         ),
+        ({"/api/version": {"version": "0.24.0"}}, {}, EngineFacts(profile="ollama", version="0.24.0")),
         ({"/server_info": b"<html>", "/props": [1], "/version": b"\xff"}, {}, EngineFacts()),
         ({"/server_info": b"[" * 10**5}, {}, EngineFacts()),
         (
@@ -93,6 +94,13 @@ def test_vllm_event_sources_are_dialled_at_the_engines_host():
     )
     assert found.event_source_of(1) == KvEventSource(endpoint="tcp://127.0.0.1:5558")
     assert found.event_source_of(2) is None and found.event_source_of(None) is None
+
+
+def test_a_vllm_server_that_holds_later_ranks_of_a_group_counts_them_from_zero():
+    sources = {"4": {"endpoint": "tcp://*:5561"}, "5": {"endpoint": "tcp://*:5562"}}
+    found = described({"/kv_event_sources": sources}, engine="vllm", dp_aware=True)
+    ports = [found.event_source_of(rank).endpoint[-4:] for rank in range(found.facts.dp_size)]
+    assert ports == ["5561", "5562"]
 
 
 def test_mooncake_engine_ids_are_by_rank_and_the_side_port_gets_no_key():

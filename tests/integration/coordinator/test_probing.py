@@ -126,6 +126,26 @@ def test_dp_ranks_are_workers_of_their_own_behind_one_probe(coordinator, serve):
     assert {worker["state"] for worker in coordinator.workers().values()} == {"unhealthy"}
 
 
+def test_adapters_reach_frontends_with_their_base_model(coordinator, serve):
+    cards = [{"id": MODEL, "parent": None}, {"id": "sql", "parent": MODEL}, {"id": "odd", "parent": ["x"]}]
+    engine = serve({"/v1/models": {"data": cards}})
+    coordinator.reconfigure(upstreams=(upstream(engine.url),))
+    coordinator.wait_for(engine.id, state="healthy")
+    assert coordinator.link().topology().workers[0].adapters == {"sql": MODEL}
+
+
+def test_an_engine_that_orders_priorities_the_other_way_is_named(coordinator, serve):
+    info = {"dp_size": 1, "enable_priority_scheduling": True}
+    wrong = serve({"/server_info": info})
+    right = serve({"/server_info": {**info, "schedule_low_priority_values_first": True}})
+    coordinator.reconfigure(upstreams=(upstream(wrong.url), upstream(right.url)))
+    for engine in wrong, right:
+        coordinator.wait_for(engine.id, state="healthy")
+    (warning,) = coordinator.status()["warnings"]
+    assert warning.startswith(wrong.id)
+    assert warning.endswith("--schedule-low-priority-values-first")
+
+
 def test_an_unknown_dialect_says_what_to_set(coordinator, serve):
     prefill, decode = serve(), serve()
 
