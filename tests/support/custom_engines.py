@@ -48,7 +48,7 @@ class Counting:
 
 
 class Crashing(Counting):
-    """Its process dies at the token `always`, and once at each token that names a file in the directory `once`."""
+    """Dies at the token `always`, once `gate` exists, and once at each token that names a file in `once`."""
 
     def __init__(self, config):
         super().__init__(config)
@@ -57,6 +57,7 @@ class Crashing(Counting):
     def decode(self, sequences, tokens):
         for token in tokens:
             if token == self._always:
+                self._wait_for(self._gate)
                 os._exit(1)
             if (mark := self._once / str(token)).exists():
                 mark.unlink()

@@ -171,17 +171,21 @@ def test_a_whole_reply_survives_its_generator(fleet, expected):
 
 
 def test_a_request_that_gets_further_outlives_more_crashes_than_one_that_causes_them(tmp_path, model_dir):
-    def ask(first_token):
-        body = {"prompt": [first_token], "max_tokens": 150, "temperature": 0, "ignore_eos": True}
-        return fleet.http.post("/v1/completions", json=body)
-
+    body = {"max_tokens": 150, "temperature": 0, "ignore_eos": True}
+    gate = tmp_path / "gate"
     for token in (50, 100):
         (tmp_path / str(token)).touch()
-    config = {"relay": {"attempts": 2}, "engine_options": {"always": 250, "once": str(tmp_path)}}
+    config = {"relay": {"attempts": 2}, "engine_options": {"always": 280, "gate": str(gate), "once": str(tmp_path)}}
     flags = ["--model", model_dir, "--engine", "tests.support.custom_engines:Crashing"]
     with Fleet(tmp_path, *flags, config=config, env={"PYTHONPATH": str(ROOT)}) as fleet:
-        assert ask(10).json()["usage"]["completion_tokens"] == 150
-        assert "given up" in ask(249).json()["error"]["message"]
+        survivor = fleet.http.post("/v1/completions", json={**body, "prompt": [10]})
+        assert survivor.json()["usage"]["completion_tokens"] == 150
+        with fleet.http.stream("POST", "/v1/completions", json={**body, "prompt": [279], "stream": True}) as reply:
+            lines = reply.iter_lines()
+            # Crash only after the first token has arrived. If the crash lost it, the next attempt would get further.
+            next(lines)
+            gate.touch()
+            assert "given up" in "".join(lines)
         wait_until(lambda: fleet.log().count("generator-0 exited") == 4, "two crashes for each")
 
 
