@@ -23,7 +23,8 @@ def test_lightllm_nodes_run_beside_their_master_and_get_no_requests(tmp_path):
     entry["working_dir"] = str(DOCS.parent)
     # The stand-ins listen on loopback, whatever `host` says.
     nodes = [{**entry, "role": role, "host": "0.0.0.0"} for role in ("prefill", "decode")]
-    with Fleet(tmp_path, config={"engines": [{**entry, "role": "master"}, *nodes]}) as fleet:
+    config = {"engines": [{**entry, "role": "master"}, *nodes]}
+    with Fleet(tmp_path, config=config, env={"CUDA_VISIBLE_DEVICES": "0,1"}) as fleet:
         assert len(fleet.pids("engine")) == 3
         assert [worker["id"] for worker in fleet.status()["workers"]] == ["lightllm-master-0"]
         reply = fleet.http.post("/v1/completions", json={"model": MODEL, "prompt": "a", "max_tokens": 2})

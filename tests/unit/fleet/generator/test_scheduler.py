@@ -94,10 +94,10 @@ class Loop:
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_any_mix_of_arrivals_pauses_and_cancels_gives_exact_tokens_within_the_bounds(model, seed):
+def test_any_mix_of_arrivals_pauses_and_cancels_gives_exact_tokens_within_the_bounds(model_dir, seed):
     chance, sequences, cancelled, published = random.Random(seed), [], set(), set()
     loop = Loop(
-        model,
+        model_dir,
         max_sequences=chance.choice([1, 3, 16]),
         prefill_chunk=chance.choice([1, 7, 16, 64]),
         running_tokens=chance.choice([170, 400, 5000]),
@@ -135,8 +135,8 @@ def test_any_mix_of_arrivals_pauses_and_cancels_gives_exact_tokens_within_the_bo
     assert len(published) == len(loop.scheduler.cache) and all(block in loop.scheduler.cache for block in published)
 
 
-def test_a_long_prompt_holds_up_neither_running_streams_nor_a_short_prompt(model):
-    loop = Loop(model)
+def test_a_long_prompt_holds_up_neither_running_streams_nor_a_short_prompt(model_dir):
+    loop = Loop(model_dir)
     running = loop.add(prompt_of(5), 100)
     loop.step()
     long, short = loop.add(prompt_of(640, 1)), loop.add(prompt_of(20, 2))
@@ -146,8 +146,8 @@ def test_a_long_prompt_holds_up_neither_running_streams_nor_a_short_prompt(model
     assert len(short.stream.tokens) >= 9
 
 
-def test_a_flood_of_short_prompts_does_not_starve_a_long_one(model):
-    loop = Loop(model)
+def test_a_flood_of_short_prompts_does_not_starve_a_long_one(model_dir):
+    loop = Loop(model_dir)
     long = loop.add(prompt_of(320), 1)
     for seed in range(1, 22):
         loop.add(prompt_of(32, seed), 1)
@@ -155,8 +155,8 @@ def test_a_flood_of_short_prompts_does_not_starve_a_long_one(model):
     assert long.stream.end == End.LENGTH
 
 
-def test_paused_streams_give_way_to_others_and_go_on_later(model):
-    loop = Loop(model, max_sequences=2)
+def test_paused_streams_give_way_to_others_and_go_on_later(model_dir):
+    loop = Loop(model_dir, max_sequences=2)
     paused = [loop.add(prompt_of(40, seed), 20, credit=3) for seed in (1, 2)]
     loop.settle()
     later = loop.add(prompt_of(40), 20)
@@ -168,14 +168,14 @@ def test_paused_streams_give_way_to_others_and_go_on_later(model):
     assert all((each.stream.tokens, each.stream.cached_tokens) == (loop.expected(each), 0) for each in paused)
 
 
-def test_the_queue_goes_by_priority_then_by_arrival(model):
-    loop = Loop(model, max_sequences=1)
+def test_the_queue_goes_by_priority_then_by_arrival(model_dir):
+    loop = Loop(model_dir, max_sequences=1)
     first, second, urgent = (loop.add([5], 1, priority=priority) for priority in (0, 0, -1))
     assert [opened for step in loop.settle() for opened in step.open] == [urgent, first, second]
 
 
-def test_a_prompt_and_its_reply_are_reused_but_not_across_salts(model):
-    loop, prompt = Loop(model), prompt_of(40)
+def test_a_prompt_and_its_reply_are_reused_but_not_across_salts(model_dir):
+    loop, prompt = Loop(model_dir), prompt_of(40)
     twins = [loop.add(prompt, 30), loop.add(prompt, 30)]
     loop.settle()
     follow_up = loop.add([*prompt, *twins[0].stream.tokens, 7])
@@ -184,17 +184,17 @@ def test_a_prompt_and_its_reply_are_reused_but_not_across_salts(model):
     assert [each.stream.cached_tokens for each in (*twins, follow_up, aligned, salted)] == [0, 32, 64, 16, 0]
 
 
-def test_the_one_token_that_a_cache_hit_leaves_is_prefilled_not_decoded(model):
-    loop = Loop(model)
+def test_the_one_token_that_a_cache_hit_leaves_is_prefilled_not_decoded(model_dir):
+    loop = Loop(model_dir)
     for _ in range(2):
         again = loop.add(prompt_of(33), 1)
         assert not any(step.decode for step in loop.settle())
     assert again.stream.cached_tokens == 32
 
 
-def test_a_stream_ends_on_its_stop_token_and_counts_earlier_output(model):
-    loop, prompt = Loop(model), prompt_of(5)
-    whole = continuation(model, prompt, 10)
+def test_a_stream_ends_on_its_stop_token_and_counts_earlier_output(model_dir):
+    loop, prompt = Loop(model_dir), prompt_of(5)
+    whole = continuation(model_dir, prompt, 10)
     stopped = loop.add(prompt, sampling={"stop_token_ids": [whole[3]]})
     resumed, spent = loop.add(prompt, output=whole[:6]), loop.add(prompt, output=whole)
     loop.settle()
@@ -203,23 +203,23 @@ def test_a_stream_ends_on_its_stop_token_and_counts_earlier_output(model):
 
 
 @pytest.mark.parametrize("bound", ["max_context", "running_tokens"])
-def test_a_stream_ends_where_its_room_does(model, bound):
-    loop = Loop(model, **{bound: 50})
+def test_a_stream_ends_where_its_room_does(model_dir, bound):
+    loop = Loop(model_dir, **{bound: 50})
     fits, too_long = loop.add(prompt_of(45), 99), loop.add(prompt_of(50))
     loop.settle()
     assert (len(fits.stream.tokens), fits.stream.end, too_long.stream.end) == (5, End.LENGTH, End.REJECTED)
     assert "50 tokens" in too_long.stream.error
 
 
-def test_bad_requests_and_a_full_queue_are_refused_with_the_cause(model):
-    loop = Loop(model, queued_sequences=2)
+def test_bad_requests_and_a_full_queue_are_refused_with_the_cause(model_dir):
+    loop = Loop(model_dir, queued_sequences=2)
     bad = [loop.add([]), loop.add([400]), loop.add([-1]), loop.add([5], sampling={"logit_bias": {400: 1}})]
     assert {sequence.stream.end for sequence in bad} == {End.REJECTED} and "logit_bias" in bad[3].stream.error
     assert [loop.add([5]).stream.end for _ in range(3)] == [None, None, End.BUSY]
 
 
-def test_an_engine_error_fails_only_its_own_sequence(model):
-    loop = Loop(model)
+def test_an_engine_error_fails_only_its_own_sequence(model_dir):
+    loop = Loop(model_dir)
     prefill = loop.engine.prefill
     loop.engine.prefill = lambda number, tokens: 1 / 0 if 399 in tokens else prefill(number, tokens)
     poison, healthy = loop.add([399] * 20), loop.add([5, 6])
@@ -228,8 +228,8 @@ def test_an_engine_error_fails_only_its_own_sequence(model):
     assert loop.engine.lengths == [] and len(loop.scheduler.cache) == 0
 
 
-def test_the_prefill_side_offers_its_cached_prefix_at_once_and_each_page_as_it_is_computed(model):
-    loop, prompt, sent = Loop(model), prompt_of(120), []
+def test_the_prefill_side_offers_its_cached_prefix_at_once_and_each_page_as_it_is_computed(model_dir):
+    loop, prompt, sent = Loop(model_dir), prompt_of(120), []
     loop.add(prompt[:40], 1)
     loop.settle()
     sequence = loop.add(prompt)
