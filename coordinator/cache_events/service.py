@@ -131,7 +131,7 @@ class CacheEvents:
 
     def _start(self, origin: _Origin) -> None:
         spec, source = origin.spec, origin.source
-        if (cache := self._router.cache(spec.id)) is None:
+        if (cache := self._router.prefix_index(spec.id)) is None:
             return
         tracker = Tracker(cache, origin.models, source.block_size, own_hashes=spec.kind == "generator")
         feed = self._feeds[spec.id] = _Feed(origin, tracker)

@@ -9,7 +9,9 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from coordinator.cache_events.events import BlockHash, Event, Removed, Stored, Tier
-from coordinator.routing.index.prefix_index import ANNOUNCED, OPENING_BLOCKS, PrefixIndex, is_landmark
+from coordinator.routing.index.prefix_filter import FILTERED_BLOCKS
+from coordinator.routing.index.prefix_index import ANNOUNCED, PrefixIndex
+from coordinator.routing.index.sampling import is_sampled
 from ipc.routing_key import namespace, token_hashes
 
 # Smaller blocks (SGLang's may be one token) are grouped, or a long prompt's key would be as long as itself.
@@ -41,7 +43,7 @@ class Tracker:
         self._shards: list[dict[BlockHash, _Entry]] = [{} for _ in range(_SHARDS)]
         self._tiers: dict[Tier, int] = {}
         self.block_size = block_size  # as configured, until an event shows it
-        self._mismatches, self._written = 0, cache.written
+        self._mismatches, self._written = 0, cache.tokens_written
 
     @property
     def mismatched(self) -> bool:
@@ -96,12 +98,12 @@ class Tracker:
             whole, spare = divmod(end, key_block)
             if not spare:
                 chain = int(ours[whole - 1])
-                if is_landmark(start + whole):
+                if is_sampled(start + whole):
                     announced.append(chain)
             tiers = known.tiers | bit if known else bit
             shard[block] = _Entry(chain, start + whole, tuple(tokens[end - spare : end]), tiers)
-        if start < OPENING_BLOCKS:
-            self._cache.openings.mark(announced)
+        if start < FILTERED_BLOCKS:
+            self._cache.prefix_filter.add(announced)
         if announced and not self._own_hashes:
             self._compare(announced[0], is_prompt=event.parent is None or len(ours) > 1)
         self._cache.add(announced, ANNOUNCED)
@@ -113,14 +115,14 @@ class Tracker:
 
     def _compare(self, block: int, is_prompt: bool) -> None:
         """The router books a prompt before the engine stores it, so the two should have hashed it alike."""
-        stamp = self._cache.stamp(block)
+        stamp = self._cache.get(block)
         if stamp is None:
             # Not a reply's own tokens, nor history that is replayed while nothing is being routed.
-            self._mismatches += is_prompt and self._cache.written > self._written
+            self._mismatches += is_prompt and self._cache.tokens_written > self._written
         elif stamp is not ANNOUNCED:
             self._mismatches = 0
         if is_prompt:
-            self._written = self._cache.written
+            self._written = self._cache.tokens_written
 
     def _remove(self, event: Removed) -> None:
         bit, gone = self._tiers.get(event.tier, 0), []

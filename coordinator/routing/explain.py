@@ -1,137 +1,135 @@
-"""What recent requests looked like, worked out on demand from the ledger's own entries."""
+"""Reports on recent selections and on workers, worked out on demand from the ledger. No decision reads them."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from math import inf
-from typing import Any
+from typing import Any, NamedTuple
 
-from msgspec.structs import replace
-
-from coordinator.routing.index.prefix_index import tokens_in
+from coordinator.routing.index.sampling import tokens_in
 from coordinator.routing.ledger import Reservation, WorkerLoad
-from coordinator.routing.policies.cache_aware.shortlist import SMALL_POOL
+from ipc.workers import PREFILL
 
 RECORDS = 2048
 
 
-def take_notes(request: Reservation, workers: Sequence[WorkerLoad], chosen: WorkerLoad, now: float) -> None:
-    """Notes the candidates for a policy that gives no scores."""
-    shown = workers[:SMALL_POOL]
-    notes: list[Any] = []
-    request.notes = notes
-    request.depth = chosen.match(request)
-    for worker in shown if chosen in shown else (chosen, *shown):
-        depth = request.depth if worker is chosen else worker.match(request)
-        notes += (worker, depth, worker.in_flight, worker.pending_tokens(now), None)
+class CandidateScore(NamedTuple):
+    """One worker as it was at a selection. Reservations hold only the fields, which is cheaper to write."""
+
+    worker: WorkerLoad
+    match_blocks: int
+    in_flight: int
+    pending_tokens: float
+    score: float | None
 
 
-def noted(request: Reservation) -> Iterator[tuple[WorkerLoad, int, int, float, float | None]]:
-    """Each candidate with its matched landmarks, requests in flight, pending tokens and score."""
-    notes = iter(request.notes or ())
-    return zip(notes, notes, notes, notes, notes, strict=True)
+def record_candidates(reservation: Reservation, workers: Sequence[WorkerLoad], chosen: WorkerLoad, now: float) -> None:
+    """Records the candidates of a policy that gives no scores."""
+    fields: list[Any] = []
+    for worker in workers if chosen in workers else (chosen, *workers):
+        depth = reservation.match_blocks if worker is chosen else worker.match_blocks(reservation)
+        fields += (worker, depth, worker.in_flight, worker.pending_tokens(now), None)
+    reservation.candidate_scores = fields
 
 
-def drop_hashes(request: Reservation) -> None:
-    """Drops the parts of an ended request whose size is up to the client."""
-    key = request.key
-    block_tokens = key.block_tokens or key.num_tokens // max(1, len(key.block_hashes)) or 1
-    request.key = replace(key, block_hashes=[], conversation_id=None, block_tokens=block_tokens)
-    request.select = replace(request.select, key=request.key)
-    request.blocks = []
+def candidate_scores(reservation: Reservation) -> Iterator[CandidateScore]:
+    fields = reservation.candidate_scores or []
+    size = len(CandidateScore._fields)
+    return (CandidateScore(*fields[start : start + size]) for start in range(0, len(fields), size))
 
 
 def worker_stats(worker: WorkerLoad, now: float) -> dict[str, Any]:
-    """Its load, and what has been learnt of it: None until then."""
-    horizon = worker.cache.horizon
+    """The worker's load, and what has been learnt of it. A value that has not been learnt yet is None."""
+    capacity = worker.index.estimated_capacity_tokens
     return {
         "in_flight": worker.in_flight,
         "pending_tokens": round(worker.pending_tokens(now)),
         "prefill_tokens_per_second": round(worker.prefill_rate) or None,
-        "cache_tokens": None if horizon == inf else max(0, round(horizon)),
-        "index_entries": len(worker.cache),
+        "cache_tokens": None if capacity == inf else max(0, round(capacity)),
+        "index_entries": len(worker.index),
     }
 
 
 def explanation(req_id: int, recent: Iterable[Reservation], unix_offset: float) -> dict[str, Any] | None:
-    requests = [request for request in recent if request.select.req_id == req_id]
-    if not requests:
+    reservations = [reservation for reservation in recent if reservation.select.req_id == req_id]
+    if not reservations:
         return None
-    selections = [_selection(request) for request in requests]
-    return {"request_id": str(req_id), "selections": selections, "timeline": _timeline(requests, unix_offset)}
+    selections = [_selection(reservation) for reservation in reservations]
+    return {"request_id": str(req_id), "selections": selections, "timeline": _timeline(reservations, unix_offset)}
 
 
 def timelines(recent: Iterable[Reservation], limit: int, unix_offset: float) -> list[dict[str, Any]]:
     by_id: dict[int, list[Reservation]] = {}
-    for request in recent:
-        by_id.setdefault(request.select.req_id, []).append(request)
+    for reservation in recent:
+        by_id.setdefault(reservation.select.req_id, []).append(reservation)
     newest = list(by_id.values())[::-1][: max(0, limit)]
-    return [_timeline(requests, unix_offset) for requests in newest]
+    return [_timeline(reservations, unix_offset) for reservations in newest]
 
 
-def _outcome(request: Reservation) -> str:
-    if request.refusal:
-        return request.refusal.reason.name.lower()
-    if request.finish:
-        return request.finish.outcome.name.lower()
-    return "running" if request.worker else "queued"
+def _outcome(reservation: Reservation) -> str:
+    if reservation.refusal:
+        return reservation.refusal.reason.name.lower()
+    if reservation.finish:
+        return reservation.finish.outcome.name.lower()
+    return "running" if reservation.worker else "queued"
 
 
-def _selection(request: Reservation) -> dict[str, Any]:
-    tokens, finish = request.key.num_tokens, request.finish
-    candidates = []
-    for worker, depth, in_flight, pending, score in noted(request):
-        cached = request.cached_tokens if depth == request.depth else tokens_in(request.key, depth)
-        candidates.append(
-            {
-                "worker": worker.id,
-                "cached_share": round(cached / tokens, 3) if tokens else 0.0,
-                "in_flight": in_flight,
-                "pending_tokens": round(pending),
-                "score": None if score is None else round(score, 1),
-                "chosen": worker is request.worker,
-            }
-        )
+def _selection(reservation: Reservation) -> dict[str, Any]:
+    select = reservation.select
+    finish = reservation.finish
+    candidates = [_candidate(reservation, candidate) for candidate in candidate_scores(reservation)]
     candidates.sort(key=lambda candidate: (not candidate["chosen"], candidate["score"] or 0))
     reported = None
     if finish and finish.prompt_tokens > 0 and finish.cached_tokens >= 0:
         reported = round(finish.cached_tokens / finish.prompt_tokens, 3)
     return {
-        "model": request.model,
-        "role": request.role,
-        "attempt": request.select.attempt,
-        "policy": request.pool.policy_name if request.worker else None,
-        "prompt_tokens": tokens,
-        "worker": request.worker and request.worker.id,
-        "reason": request.refusal.message if request.refusal else request.reason,
-        "excluded": list(request.select.exclude),
-        "outcome": _outcome(request),
+        "model": select.model,
+        "role": select.role,
+        "attempt": select.attempt,
+        "policy": reservation.pool.policy_name if reservation.worker else None,
+        "prompt_tokens": reservation.key.num_tokens,
+        "worker": reservation.worker and reservation.worker.id,
+        "reason": reservation.refusal.message if reservation.refusal else reservation.reason,
+        "excluded": list(select.exclude),
+        "outcome": _outcome(reservation),
         "reported_cached_share": reported,
         "candidates": candidates,
     }
 
 
-def _timeline(requests: list[Reservation], unix_offset: float) -> dict[str, Any]:
-    """The phases are those of the last attempt; the total runs from the first."""
-    legs = {request.role == "context": request for request in requests}
-    main = legs.get(False) or legs[True]
-    context = legs.get(True) if main.role != "context" else None
-    if context and (not context.worker or context.arrived_at < main.arrived_at):
-        context = None  # The decode worker did its own prefill.
-    prefiller = context or main
-    prefilled_at = prefiller.first_token_at
-    started_at, finish = requests[0].arrived_at, main.finish
-    waits = (
-        _between(request.arrived_at, request.selected_at if request.worker else request.finished_at)
-        for request in requests
-    )
+def _candidate(reservation: Reservation, candidate: CandidateScore) -> dict[str, Any]:
+    key = reservation.key
+    cached = reservation.cached_tokens
+    if candidate.match_blocks != reservation.match_blocks:
+        cached = tokens_in(key, candidate.match_blocks)
+    return {
+        "worker": candidate.worker.id,
+        "cached_share": round(cached / key.num_tokens, 3) if key.num_tokens else 0.0,
+        "in_flight": candidate.in_flight,
+        "pending_tokens": round(candidate.pending_tokens),
+        "score": None if candidate.score is None else round(candidate.score, 1),
+        "chosen": candidate.worker is reservation.worker,
+    }
+
+
+def _timeline(reservations: list[Reservation], unix_offset: float) -> dict[str, Any]:
+    """One request's times. The phases are those of its last attempt; the total runs from its first."""
+    latest_first = reservations[::-1]
+    main = next((each for each in latest_first if each.select.role != PREFILL), latest_first[0])
+    prefill = next((each for each in latest_first if each.select.role == PREFILL and each is not main), None)
+    if prefill and (main.select.role == PREFILL or not prefill.worker or prefill.arrived_at < main.arrived_at):
+        prefill = None  # The last attempt's worker did its own prefill.
+    prefilled_at = (prefill or main).first_token_at
+    started_at = reservations[0].arrived_at
+    finish = main.finish
+    waits = (_between(each.arrived_at, each.selected_at if each.worker else each.finished_at) for each in reservations)
     return {
         "request_id": str(main.select.req_id),
-        "model": main.model,
+        "model": main.select.model,
         "started_at": round(started_at + unix_offset, 6),
         "outcome": _outcome(main),
-        "workers": {leg.role: leg.worker.id for leg in (context, main) if leg and leg.worker},
+        "workers": {leg.select.role: leg.worker.id for leg in (prefill, main) if leg and leg.worker},
         "queue": round(sum(wait or 0.0 for wait in waits), 6),
-        "prefill": _between(prefiller.selected_at, prefilled_at),
-        "transfer": _between(prefilled_at, main.first_token_at) if context else None,
+        "prefill": _between((prefill or main).selected_at, prefilled_at),
+        "transfer": _between(prefilled_at, main.first_token_at) if prefill else None,
         "decode": _between(main.first_token_at, main.finished_at),
         "total": _between(started_at, main.finished_at),
         "prompt_tokens": _known(finish.prompt_tokens) if finish else None,

@@ -1,208 +1,250 @@
-"""Who holds what load: workers, the requests on them, and the sessions that own those.
+"""Who holds what load: reservations, the workers that they are on, and the pools of those workers.
 
-Prompt work is counted in the tokens of routing keys. It is booked at the selection, runs down at the
-worker's learnt rate, and is set right again by each first token.
+Prompt work is counted in the tokens of routing keys. It is reserved at the selection, runs down at the
+worker's learnt rate, and is corrected by each first token.
 """
 
 from collections import deque
+from collections.abc import Sequence
 from math import inf
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from coordinator.routing.estimation.averages import Ratio
+from coordinator.routing.estimation.averages import Mean
 from coordinator.routing.estimation.cache_capacity import CacheCapacityEstimator, CacheHitProbe
-from coordinator.routing.index.prefix_index import IndexEntry, PrefixFilter, PrefixIndex
-from ipc.admission.eligibility import PoolMember
+from coordinator.routing.estimation.decode_weight import DecodeWeightController
+from coordinator.routing.estimation.latency import LatencyModel, WorkerCosts, WorkerTimings
+from coordinator.routing.index.prefix_filter import PrefixFilter
+from coordinator.routing.index.prefix_index import IndexEntry, PrefixIndex
+from ipc.admission.eligibility import PoolMember, WorkerPool
 from ipc.admission.quota import Charge
 from ipc.link import Finish, Refused, Select
 from ipc.routing_key import RoutingKey
-from ipc.workers import Role
+from ipc.workers import PREFILL, Role
 
-if TYPE_CHECKING:
-    from coordinator.routing.pools import Pool
-
-# Too small to matter, but among equals it favours the worker whose last turn is longest ago.
+# Added to a cost per turn. It is too small to matter, but among equals it favours the worker that has waited longest.
 _TIE_BREAK = 1e-11
 
 
-class Reservation(Struct, gc=False, eq=False):
-    """One selection, from its arrival to its record. `key`, `model`, `role` and `tenant` are for policies."""
-
-    select: Select
-    key: RoutingKey
-    blocks: list[int]  # the key's landmarks
-    pool: "Pool"
-    arrived_at: float
-    familiar: int = 0  # no worker holds more of its landmarks
-    worker: "WorkerLoad | None" = None  # None while it waits
-    selected_at: float = 0.0
-    first_token_at: float | None = None
-    finished_at: float | None = None
-    finish: Finish | None = None
-    refusal: Refused | None = None
-    expires_at: float = inf
-    charge: Charge | None = None
-    notes: list[Any] | None = None  # flat, as that is cheapest to write; see `records.noted`
-    reason: str = ""
-    depth: int = -1  # the landmarks that its worker holds
-    cached_tokens: int = 0
-    work: int = 0  # prompt tokens still booked
-    due_at: float = 0.0  # when its prefill should end; set only if no first token will show that
-    stamp: IndexEntry | None = None  # while its prefixes are booked and not yet confirmed
-    epoch: int = 0  # its worker's
-    lesson: "LatencySample | None" = None
-
-    @property
-    def model(self) -> str:
-        return self.select.model
-
-    @property
-    def role(self) -> Role:
-        return self.select.role
-
-    @property
-    def tenant(self) -> str:
-        return self.select.tenant
-
-
 class LatencySample(Struct, gc=False):
-    """How things stood for a request that is learnt from."""
+    """The worker's state when it got a request that the router learns from."""
 
     pending_tokens: float
-    load_seconds: float  # the worker's, at the selection and then at the first token
-    question: CacheHitProbe | None
+    load_seconds: float  # at the selection, and then at the first token
+    probe: CacheHitProbe | None
     prefill_seconds: float = 0.0
 
 
+class Reservation(Struct, gc=False, eq=False):
+    """One selection, from its arrival until `explain` forgets it. It is one flat struct to save allocations."""
+
+    select: Select
+    key: RoutingKey  # the selection's key, with a size assumed if it had none
+    blocks: list[int]  # the key's sampled blocks
+    pool: "Pool"
+    arrived_at: float
+    max_match_blocks: int = 0  # No worker holds more of `blocks`.
+
+    # A policy that has already worked these out may set them, to save the router the work.
+    candidates: "Sequence[WorkerLoad] | None" = None  # the workers that it compared
+    match_blocks: int = -1  # how many of `blocks` the chosen worker holds
+
+    # Only `explain` reads these.
+    candidate_scores: list[Any] | None = None  # the fields of each `explain.CandidateScore`, in one flat list
+    reason: str = ""
+    finished_at: float | None = None
+    finish: Finish | None = None
+    refusal: Refused | None = None
+
+    # Set by the router and admission.
+    charge: Charge | None = None
+    expires_at: float = inf
+    sample: LatencySample | None = None
+
+    # Set by `WorkerLoad`.
+    worker: "WorkerLoad | None" = None  # None while the request waits
+    worker_epoch: int = 0
+    selected_at: float = 0.0
+    first_token_at: float | None = None
+    cached_tokens: int = 0
+    prefill_tokens: int = 0  # the prompt work that is still reserved
+    prefill_due_at: float = 0.0  # when the prefill should end; set only if no first token will show that
+    index_entry: IndexEntry | None = None  # set while the prompt's blocks are in the index but not yet confirmed
+
+    def drop_hashes(self) -> None:
+        """Frees the parts of an ended request whose size is up to the client."""
+        key = self.key
+        block_tokens = key.block_tokens or key.num_tokens // max(1, len(key.block_hashes)) or 1
+        self.key = replace(key, block_hashes=[], conversation_id=None, block_tokens=block_tokens)
+        self.select = replace(self.select, key=self.key)
+        self.blocks = []
+
+
 class WorkerLoad(PoolMember):
-    """A worker as routing sees it. `id`, `in_flight`, `pending_tokens` and `cached_tokens` are for policies."""
+    """A worker as routing sees it: its load, its speed and what its cache holds."""
 
     __slots__ = (
-        *("incarnation", "epoch", "fed", "last_turn", "cache", "capacity"),
-        *("booked", "watched", "unwatched", "backlog", "backlog_at", "prefilled_at"),
-        *("prefill_rate", "prefill_cost", "decode_cost", "decode_step", "prefill_times", "decode_times"),
-        *("decode_load", "load_offset", "usual_load"),
+        *("incarnation", "epoch", "has_remote_prefill", "last_turn", "index", "cache_capacity", "timings"),
+        *("prefill_tokens", "streaming_prefill_tokens", "non_streaming_prefills", "backlog", "backlog_at"),
+        *("prefill_rate", "prefill_cost", "decode_cost", "next_decode_cost"),
+        *("_decode_cost_per_request", "_last_first_token_at", "_load_offset"),
     )
 
-    def __init__(self, worker_id: str, openings: PrefixFilter) -> None:
+    def __init__(self, worker_id: str, prefix_filter: PrefixFilter) -> None:
         super().__init__(worker_id)
         self.incarnation = -1
-        self.epoch = 0  # Counts restarts. An id that is removed and comes back may repeat an incarnation.
-        self.fed = False  # A prefill worker does its prompt work.
-        self.load_offset = 0.0  # the times at which requests left, less those at which they came
-        self.last_turn = 0
-        self.cache = PrefixIndex(openings)
-        self.capacity = CacheCapacityEstimator()
-        self.booked = 0  # the work of all its requests
-        self.watched = 0  # the part of that whose end a first token will show
-        self.unwatched: deque[Reservation] = deque()
-        self.backlog = 0.0  # what was left of `booked` at `backlog_at`
+        self.epoch = 0  # Counts restarts. Unlike `incarnation`, it never repeats when an id is removed and comes back.
+        self.has_remote_prefill = False  # A prefill worker does this worker's prompt work.
+        self.last_turn = 0  # the number of the router's last selection that chose this worker
+        self.index = PrefixIndex(prefix_filter)
+        self.cache_capacity = CacheCapacityEstimator()
+        self.timings = WorkerTimings()
+        self.prefill_tokens = 0  # the prompt work of all its reservations
+        self.streaming_prefill_tokens = 0  # the part of that work whose end a first token will show
+        self.non_streaming_prefills: deque[Reservation] = deque()
+        self.backlog = 0.0  # what was left of `prefill_tokens` at `backlog_at`
         self.backlog_at = 0.0
-        self.prefilled_at = -inf
-        # Set by `LatencyModel`. The costs are relative to a typical worker of the pool.
+        # The fields of `WorkerCosts` are copied here, which saves the scoring loop a look-up for each.
         self.prefill_rate = 0.0
         self.prefill_cost = 1.0
         self.decode_cost = 1.0
-        self.decode_step = 0.0
-        self.decode_load = 1.0  # the decode cost of one more request
-        self.prefill_times = Ratio()
-        self.decode_times = Ratio()
-        self.usual_load = 0.0
+        self._decode_cost_per_request = 0.0
+        self.next_decode_cost = 1.0  # the decode cost of one more request, at the present load
+        self._last_first_token_at = -inf
+        self._load_offset = 0.0  # the sum of the times at which requests left, less those at which they came
 
-    def cached_tokens(self, request: Reservation) -> int:
-        """How many of the request's prompt tokens this worker is expected to hold."""
-        return self.cache.cached_tokens(request.key, request.blocks, self.match(request))
-
-    def match(self, request: Reservation) -> int:
-        cache = self.cache
-        return cache.depth(request.blocks, cache.written - cache.horizon) if request.familiar else 0
+    def match_blocks(self, reservation: Reservation) -> int:
+        """How many of the request's sampled blocks this worker is expected to hold."""
+        if not reservation.max_match_blocks:
+            return 0
+        index = self.index
+        return index.depth(reservation.blocks, index.tokens_written - index.estimated_capacity_tokens)
 
     def pending_tokens(self, now: float) -> float:
-        """The prompt tokens that it has yet to compute."""
+        """The prompt tokens that this worker has yet to compute."""
         left = self.backlog - (now - self.backlog_at) * self.prefill_rate
         if left >= 0:
             return left
-        # A first token that is late will probably take as long again.
-        return -left if self.watched else 0.0
+        # Assume that an overdue first token will take as long again as it is late.
+        return -left if self.streaming_prefill_tokens else 0.0
 
     def load_seconds(self, now: float) -> float:
         """The integral of `in_flight` over time."""
-        return self.load_offset + self.in_flight * now
+        return self._load_offset + self.in_flight * now
 
-    def change_load(self, change: int, now: float) -> None:
-        self.load_offset -= change * now
-        self.decode_load = self.decode_cost + self.decode_step * self.in_flight + _TIE_BREAK * self.last_turn
+    def set_costs(self, costs: WorkerCosts) -> None:
+        self.prefill_rate = costs.prefill_rate
+        self.prefill_cost = costs.prefill_cost
+        self.decode_cost = costs.decode_cost
+        self._decode_cost_per_request = costs.decode_cost_per_request
+        self.load_changed(0, 0.0)
 
-    def reserve(self, request: Reservation, now: float) -> None:
-        self.change_load(1, now)
-        request.worker = self
-        request.selected_at = now
-        work = request.key.num_tokens
-        if blocks := request.blocks:
-            cache, depth = self.cache, request.depth
-            request.cached_tokens = cached = cache.cached_tokens(request.key, blocks, depth)
-            request.epoch = self.epoch
-            cache.written += work - cached
-            request.stamp = stamp = IndexEntry(cache.written, len(blocks), work)
+    def load_changed(self, change: int, now: float) -> None:
+        """Updates what depends on `in_flight`, which admission has just changed by `change`."""
+        self._load_offset -= change * now
+        self.next_decode_cost = (
+            self.decode_cost + self._decode_cost_per_request * self.in_flight + _TIE_BREAK * self.last_turn
+        )
+
+    def reserve(self, reservation: Reservation, now: float) -> None:
+        """Adds the request's prefixes to the index and its uncached tokens to the backlog."""
+        self.load_changed(1, now)
+        reservation.worker = self
+        reservation.selected_at = now
+        tokens = reservation.key.num_tokens
+        if blocks := reservation.blocks:
+            index = self.index
+            depth = reservation.match_blocks
+            cached = reservation.cached_tokens = index.cached_tokens(reservation.key, blocks, depth)
+            reservation.worker_epoch = self.epoch
+            index.tokens_written += tokens - cached
+            entry = reservation.index_entry = IndexEntry(index.tokens_written, len(blocks), tokens)
             if depth < len(blocks):
-                cache.add(blocks[depth:], stamp)
-            work -= cached
-        if work <= 0 or self.fed:
+                index.add(blocks[depth:], entry)
+            tokens -= cached
+        if tokens <= 0 or self.has_remote_prefill:
             return
-        request.work = work
-        self.booked += work
-        self.backlog = self.pending_tokens(now) + work
+        reservation.prefill_tokens = tokens
+        self.prefill_tokens += tokens
+        self.backlog = self.pending_tokens(now) + tokens
         self.backlog_at = now
-        if request.select.stream or request.select.role == "context":
-            self.watched += work
+        if reservation.select.stream or reservation.select.role == PREFILL:
+            self.streaming_prefill_tokens += tokens
         elif self.prefill_rate:
-            request.due_at = now + self.backlog / self.prefill_rate
-            self._expire(now)
-            self.unwatched.append(request)
+            reservation.prefill_due_at = now + self.backlog / self.prefill_rate
+            self._end_due_prefills(now)
+            self.non_streaming_prefills.append(reservation)
         else:
-            request.due_at = inf
+            reservation.prefill_due_at = inf
 
-    def first_token(self, request: Reservation, now: float) -> None:
-        request.first_token_at = now
-        if lesson := request.lesson:
-            lesson.prefill_seconds = now - max(request.selected_at, self.prefilled_at)
-            lesson.load_seconds = self.load_seconds(now)
-        self.prefilled_at = now
-        self.end_prefill(request, True, now)
+    def first_token(self, reservation: Reservation, now: float) -> None:
+        reservation.first_token_at = now
+        if sample := reservation.sample:
+            sample.prefill_seconds = now - max(reservation.selected_at, self._last_first_token_at)
+            sample.load_seconds = self.load_seconds(now)
+        self._last_first_token_at = now
+        self.end_prefill(reservation, True, now)
 
-    def end_prefill(self, request: Reservation, done: bool, now: float) -> None:
-        """Releases the request's prompt work, and confirms its prefixes or takes them back. Idempotent."""
-        if (stamp := request.stamp) is not None:
-            request.stamp = None
-            if not done:
-                self.cache.take_back(request.blocks[request.depth :], stamp)
-            elif request.depth and request.epoch == self.epoch:
-                self.cache.add(request.blocks, stamp)
-        if work := request.work:
-            request.work = 0
-            self.booked -= work
-            if not request.due_at:
-                self.watched -= work
-                if done:  # The next in line starts now.
-                    self._expire(now)
-                    self.backlog, self.backlog_at = self.booked, now
+    def end_prefill(self, reservation: Reservation, completed: bool, now: float) -> None:
+        """Releases the request's prompt work, and confirms its prefixes or removes them. Idempotent."""
+        if (entry := reservation.index_entry) is not None:
+            reservation.index_entry = None
+            if not completed:
+                self.index.undo_add(reservation.blocks[reservation.match_blocks :], entry)
+            elif reservation.match_blocks and reservation.worker_epoch == self.epoch:
+                self.index.add(reservation.blocks, entry)
+        if tokens := reservation.prefill_tokens:
+            reservation.prefill_tokens = 0
+            self.prefill_tokens -= tokens
+            if not reservation.prefill_due_at:
+                self.streaming_prefill_tokens -= tokens
+                if completed:  # The next prompt starts now, so all the remaining work is still to do.
+                    self._end_due_prefills(now)
+                    self.backlog = self.prefill_tokens
+                    self.backlog_at = now
                     return
-            if self.backlog > self.booked:
-                self.backlog, self.backlog_at = min(self.pending_tokens(now), self.booked), now
-
-    def _expire(self, now: float) -> None:
-        unwatched = self.unwatched
-        while unwatched and (unwatched[0].due_at <= now or not unwatched[0].work):
-            request = unwatched.popleft()
-            self.booked -= request.work
-            request.work = 0
+            if self.backlog > self.prefill_tokens:
+                self.backlog = min(self.pending_tokens(now), self.prefill_tokens)
+                self.backlog_at = now
 
     def restart(self, incarnation: int) -> None:
-        """Its cache and speeds are unknown again. Its requests count until their owners finish them."""
+        """Forgets the worker's cache and speed. Its requests still count until their owners finish them."""
         self.incarnation = incarnation
         self.epoch += 1
-        self.cache.clear()
-        self.cache.horizon = inf
-        self.capacity = CacheCapacityEstimator()
-        self.prefill_times, self.decode_times = Ratio(), Ratio()
+        self.index.clear()
+        self.index.estimated_capacity_tokens = inf
+        self.cache_capacity = CacheCapacityEstimator()
+        self.timings.reset()
+
+    def _end_due_prefills(self, now: float) -> None:
+        prefills = self.non_streaming_prefills
+        while prefills and (prefills[0].prefill_due_at <= now or not prefills[0].prefill_tokens):
+            reservation = prefills.popleft()
+            self.prefill_tokens -= reservation.prefill_tokens
+            reservation.prefill_tokens = 0
+
+
+class Pool(WorkerPool[WorkerLoad]):
+    """The healthy workers of one model and role, or one pinned worker, with what has been learnt about them."""
+
+    __slots__ = (
+        *("policy_name", "learns", "next_sample_at", "samples_since_calibration"),
+        *("latency", "decode_weight", "decode_weight_controller", "tokens_per_key_token"),
+    )
+
+    def __init__(self, role: Role, learns: bool = True) -> None:
+        super().__init__(role)
+        self.policy_name = "pinned"
+        self.learns = learns
+        self.next_sample_at = -inf if learns else inf
+        self.samples_since_calibration = 0
+        self.latency = LatencyModel()
+        self.decode_weight = 0.0  # the prompt tokens that one unit of decode cost weighs in a score
+        self.decode_weight_controller = DecodeWeightController()
+        self.tokens_per_key_token = Mean()  # the prompt tokens that workers report, per token estimated from text
+
+    def estimated_tokens(self, key: RoutingKey) -> int:
+        scale = self.tokens_per_key_token
+        return round(key.num_tokens * (scale.value if key.from_text and scale.samples else 1))

@@ -1,106 +1,107 @@
-"""Which workers may serve which model and role."""
+"""Sorts the fleet's workers into pools, and gives each pool its policy."""
 
 from collections.abc import Iterable
 from math import inf
 from typing import get_args
 
-from coordinator.routing.estimation.latency import LatencyModel
-from coordinator.routing.index.prefix_index import FLEET_ENTRIES, WORKER_ENTRIES, PrefixFilter
-from coordinator.routing.ledger import WorkerLoad
+from coordinator.routing.feedback import calibrate
+from coordinator.routing.index.prefix_filter import PrefixFilter
+from coordinator.routing.index.prefix_index import FLEET_ENTRIES, WORKER_ENTRIES
+from coordinator.routing.ledger import Pool, WorkerLoad
 from coordinator.routing.policies.least_load import LeastLoad
-from coordinator.routing.policies.loading import PluginPolicy, Policy, usable_policy
-from ipc.admission.eligibility import WorkerPool, workers_by_model, workers_for_role
+from coordinator.routing.policies.loading import PluginPolicy, Policy, make_policy
+from ipc.admission.eligibility import workers_by_model, workers_for_role
 from ipc.engines import capabilities_of
-from ipc.routing_key import RoutingKey
 from ipc.settings.routing import RoutingSettings
-from ipc.workers import Role, Worker
-
-
-class Pool(WorkerPool[WorkerLoad]):
-    __slots__ = ("policy", "policy_name", "speeds", "learns", "next_lesson_at")
-
-    def __init__(self, role: Role, learns: bool = True) -> None:
-        super().__init__(role)
-        self.policy: Policy = LeastLoad()
-        self.policy_name = "pinned"
-        self.speeds = LatencyModel(decodes=role != "context")
-        self.learns = learns
-        self.next_lesson_at = -inf if learns else inf
-
-    def estimated_tokens(self, key: RoutingKey) -> int:
-        """The prompt's size in the model's own tokens."""
-        scale = self.speeds.tokens_per_key_token
-        return round(key.num_tokens * (scale.value if key.from_text and scale.samples else 1))
-
-    def set_members(self, members: list[WorkerLoad]) -> None:
-        super().set_members(members)
-        if self.learns:
-            self.speeds.calibrate(members)
+from ipc.workers import DECODE, PREFILL, Role, Worker
 
 
 class Pools:
+    """A pool for each model and role, and one for each worker that requests can be pinned to."""
+
     def __init__(self) -> None:
         self.by_name: dict[tuple[str, Role], Pool] = {}
         self.pinned: dict[str, Pool] = {}
         self.empty_pool = Pool("any", learns=False)
-        self.openings = PrefixFilter()
-        self.candidates: dict[str, WorkerLoad] = {}
+        self.policies: dict[Pool, Policy] = {}
+        self.prefix_filter = PrefixFilter()
+        self.loads: dict[str, WorkerLoad] = {}
         self._workers: list[Worker] = []
-        self._policy = "cache_aware"
+        self._default_policy = "cache_aware"
         self._routing = RoutingSettings()
-        self._limit: float = inf
+        self._limit_per_worker: float = inf
 
-    def configure(self, policy: str, routing: RoutingSettings, limit: int | None) -> None:
-        self._policy, self._routing, self._limit = policy, routing, limit or inf
+    def configure(self, default_policy: str, routing: RoutingSettings, limit_per_worker: int | None) -> None:
+        self._default_policy = default_policy
+        self._routing = routing
+        self._limit_per_worker = limit_per_worker or inf
         self.set_workers(self._workers)
 
-    def candidate(self, worker_id: str) -> WorkerLoad:
-        """Also for an unknown id: a frontend may declare its load before the worker is found again."""
-        if worker_id not in self.candidates:
-            self.candidates[worker_id] = WorkerLoad(worker_id, self.openings)
-        return self.candidates[worker_id]
+    def load_of(self, worker_id: str) -> WorkerLoad:
+        """Makes a record for an unknown id, because a frontend may declare load before its worker is found again."""
+        if worker_id not in self.loads:
+            self.loads[worker_id] = WorkerLoad(worker_id, self.prefix_filter)
+        return self.loads[worker_id]
 
     def set_workers(self, workers: Iterable[Worker]) -> None:
         self._workers = list(workers)
-        self._forget_all_but({worker.spec.id for worker in self._workers})
-        entries = min(WORKER_ENTRIES, FLEET_ENTRIES // max(1, len(self._workers)))
-        for worker in self._workers:
-            candidate = self.candidate(worker.spec.id)
-            if candidate.incarnation != worker.incarnation:
-                candidate.restart(worker.incarnation)
-            candidate.limit = worker.spec.max_in_flight or self._limit
-            candidate.cache.generation_size = entries // 2
-            candidate.capabilities = capabilities_of(worker)
-
-        by_name, pinned = self.by_name, self.pinned
-        for pool in (*by_name.values(), *pinned.values()):
-            pool.set_members([])  # Requests may still wait for one that is about to go.
-        self.by_name, self.pinned = {}, {}
-        for model, serving in workers_by_model(self._workers).items():
-            fed = any(worker.spec.role == "context" and worker.state == "healthy" for worker in serving)
-            for worker in serving:
-                self.candidates[worker.spec.id].fed = fed and worker.spec.role == "generation"
-            for role in get_args(Role):
-                pool = self.by_name[model, role] = by_name.get((model, role)) or Pool(role)
-                name = self._routing.models.get(model) or self._routing.roles.get(role) or self._policy
-                if name != pool.policy_name:
-                    pool.policy, pool.policy_name = usable_policy(name), name
-                members = workers_for_role(serving, role)
-                pool.set_members([self.candidates[w.spec.id] for w in members if w.state == "healthy"])
-        for worker in self._workers:
-            if worker.state in ("healthy", "draining"):
-                pool = self.pinned[worker.spec.id] = pinned.get(worker.spec.id) or Pool("any", learns=False)
-                pool.set_members([self.candidates[worker.spec.id]])
-
-    def _forget_all_but(self, known: set[str]) -> None:
-        for candidate in list(self.candidates.values()):
-            if candidate.id not in known:
-                candidate.restart(-1)
-                # One with requests stays, so that they still count if its id comes back.
-                if not candidate.in_flight:
-                    candidate.unwatched.clear()
-                    del self.candidates[candidate.id]
+        self._update_loads()
+        # Empty every pool first. Queued requests may refer to a pool that is about to go, and are then refused.
+        for pool in self.policies:
+            pool.set_members([])
+        self._fill_model_pools()
+        self._fill_pinned_pools()
+        self.policies = {pool: self.policies[pool] for pool in (*self.by_name.values(), *self.pinned.values())}
 
     def warnings(self) -> list[str]:
-        policies = (pool.policy for pool in self.by_name.values())
-        return sorted({policy.warning for policy in policies if isinstance(policy, PluginPolicy) and policy.warning})
+        plugins = (policy for policy in self.policies.values() if isinstance(policy, PluginPolicy))
+        return sorted({plugin.warning for plugin in plugins if plugin.warning})
+
+    def _update_loads(self) -> None:
+        for worker_id in self.loads.keys() - {worker.spec.id for worker in self._workers}:
+            load = self.loads[worker_id]
+            load.restart(-1)
+            # A removed worker's record stays while it has requests, so that they still count if its id comes back.
+            if not load.in_flight:
+                load.non_streaming_prefills.clear()
+                del self.loads[worker_id]
+        index_entries = min(WORKER_ENTRIES, FLEET_ENTRIES // max(1, len(self._workers)))
+        for worker in self._workers:
+            load = self.load_of(worker.spec.id)
+            if load.incarnation != worker.incarnation:
+                load.restart(worker.incarnation)
+            load.limit = worker.spec.max_in_flight or self._limit_per_worker
+            load.capabilities = capabilities_of(worker)
+            load.index.generation_size = index_entries // 2
+
+    def _fill_model_pools(self) -> None:
+        previous = self.by_name
+        self.by_name = {}
+        for model, workers in workers_by_model(self._workers).items():
+            has_prefill = any(worker.spec.role == PREFILL and worker.state == "healthy" for worker in workers)
+            for worker in workers:
+                self.loads[worker.spec.id].has_remote_prefill = has_prefill and worker.spec.role == DECODE
+            for role in get_args(Role):
+                pool = self.by_name[model, role] = previous.get((model, role)) or Pool(role)
+                members = workers_for_role(workers, role)
+                policy_name = self._policy_name(model, role, members)
+                if pool not in self.policies or policy_name != pool.policy_name:
+                    pool.policy_name = policy_name
+                    self.policies[pool] = make_policy(policy_name)
+                pool.set_members([self.loads[worker.spec.id] for worker in members if worker.state == "healthy"])
+                calibrate(pool)
+
+    def _fill_pinned_pools(self) -> None:
+        previous = self.pinned
+        self.pinned = {}
+        for worker in self._workers:
+            if worker.state in ("healthy", "draining"):
+                pool = self.pinned[worker.spec.id] = previous.get(worker.spec.id) or Pool("any", learns=False)
+                pool.set_members([self.loads[worker.spec.id]])
+                self.policies[pool] = LeastLoad()
+
+    def _policy_name(self, model: str, role: Role, members: list[Worker]) -> str:
+        name = self._routing.models.get(model) or self._routing.roles.get(role)
+        if not name and any(worker.spec.role == DECODE for worker in members):
+            name = self._routing.roles.get("any")  # `any` covers every worker that produces answers.
+        return name or self._default_policy

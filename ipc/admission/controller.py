@@ -54,7 +54,7 @@ class AdmissionController(Generic[T, M]):
         select = ticket.select
         pool = ticket.pool
         workers = pool.open
-        if select.exclude or select.requires & pool.missing_capabilities:
+        if select.exclude or select.requires & pool.missing_capabilities:  # This test saves most requests a call.
             workers = pool.open_for(select)
         if not workers and not pool.can_serve(select):
             return self._refuse_unservable(session, ticket, now)

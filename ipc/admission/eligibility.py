@@ -47,6 +47,10 @@ class PoolMember:
         self.in_flight = 0
         self.pools: list[WorkerPool[Any]] = []
 
+    def accepts(self, select: Select) -> bool:
+        """Whether this worker meets all of the request's needs and has not been excluded, whatever its load."""
+        return not select.requires & ~self.capabilities and self.id not in select.exclude
+
 
 M = TypeVar("M", bound=PoolMember)
 
@@ -76,19 +80,14 @@ class WorkerPool(Generic[M]):
 
     def can_serve(self, select: Select) -> bool:
         """Whether a member could take the request, now or once that member has room."""
-        return bool(self._eligible(self.members, select))
+        return any(member.accepts(select) for member in self.members)
 
     def open_for(self, select: Select) -> list[M]:
         """The members that can take the request now."""
-        return self._eligible(self.open, select)
+        if select.exclude or select.requires & self.missing_capabilities:
+            return [member for member in self.open if member.accepts(select)]
+        return self.open
 
     def estimated_tokens(self, key: RoutingKey) -> int:
         """The prompt's size in the model's own tokens, which is what an API key is charged on arrival."""
         return key.num_tokens
-
-    def _eligible(self, members: list[M], select: Select) -> list[M]:
-        exclude = select.exclude
-        needs = select.requires & self.missing_capabilities
-        if not exclude and not needs:
-            return members
-        return [member for member in members if member.id not in exclude and member.capabilities & needs == needs]

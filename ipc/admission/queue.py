@@ -5,8 +5,7 @@ one also lets the other keys go first. Each pool has its own line, so that a ful
 """
 
 from bisect import bisect_left, insort
-from collections import Counter
-from collections.abc import Iterator
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple
 
@@ -33,13 +32,18 @@ class _Rotation:
         self._last_turns: dict[str, int] = {}
         self._turn = 0
 
-    def rank(self, waiter: Waiter[Any]) -> tuple[bool, int, int, int, int]:
-        last_turn = self._last_turns.get(waiter.ticket.select.tenant, 0)
-        return waiter.first_attempt, max(waiter.priority, 0), last_turn, waiter.priority, waiter.serial
+    def first(self, waiters: list[Waiter[T]]) -> Waiter[T] | None:
+        if len(waiters) > 1:
+            return min(waiters, key=self._rank)
+        return waiters[0] if waiters else None
 
     def served(self, tenant: str) -> None:
         self._turn += 1
         self._last_turns[tenant] = self._turn
+
+    def _rank(self, waiter: Waiter[Any]) -> tuple[bool, int, int, int, int]:
+        last_turn = self._last_turns.get(waiter.ticket.select.tenant, 0)
+        return waiter.first_attempt, max(waiter.priority, 0), last_turn, waiter.priority, waiter.serial
 
 
 @dataclass
@@ -50,15 +54,17 @@ class _Line(Generic[T]):
     # A key's turns in other pools do not count here, or its load on one model would starve it on another.
     rotation: _Rotation = field(default_factory=_Rotation)
 
-    def placeable(self, pool: WorkerPool[Any]) -> Iterator[Waiter[T]]:
-        """From each group, the first waiter that a worker can take now."""
+    def first_placeable(self, pool: WorkerPool[Any]) -> Waiter[T] | None:
+        """The first waiter that one of the pool's workers can take now."""
+        heads = []
         for group in self.groups.values():
             for waiter in group:
                 if pool.open_for(waiter.ticket.select):
-                    yield waiter
+                    heads.append(waiter)
                     break
                 if not waiter.ticket.select.exclude:
                     break  # No open worker meets the group's needs.
+        return self.rotation.first(heads)
 
 
 class FairQueue(Generic[T]):
@@ -68,7 +74,7 @@ class FairQueue(Generic[T]):
         self.waiters: dict[T, Waiter[T]] = {}  # by arrival
         self._lines: dict[WorkerPool[Any], _Line[T]] = {}
         self._rotation = _Rotation()  # decides between pools, which compete for the fleet's limit
-        self._waiters_per_tenant: Counter[str] = Counter()
+        self._waiters_per_tenant: defaultdict[str, int] = defaultdict(int)
         self._serial = 0
 
     def push(self, session: Session[T], ticket: T) -> None:
@@ -94,12 +100,11 @@ class FairQueue(Generic[T]):
 
     def pop_placeable(self, fleet_has_room: bool) -> Waiter[T] | None:
         """Takes out the first waiter that a worker can take now, and counts that as its key's turn."""
-        heads = [
-            min(line.placeable(pool), key=line.rotation.rank, default=None)
-            for pool, line in self._lines.items()
-            if pool.open and (fleet_has_room or pool.role == PREFILL)
-        ]
-        waiter = min(filter(None, heads), key=self._rotation.rank) if any(heads) else None
+        heads = []
+        for pool, line in self._lines.items():
+            if pool.open and (fleet_has_room or pool.role == PREFILL) and (head := line.first_placeable(pool)):
+                heads.append(head)
+        waiter = self._rotation.first(heads)
         if waiter:
             ticket = waiter.ticket
             if waiter.first_attempt:

@@ -3,58 +3,64 @@
 from math import inf, log2
 from typing import NamedTuple
 
-from coordinator.routing.index.prefix_index import ANNOUNCED, PrefixIndex, tokens_in
+from coordinator.routing.index.prefix_index import ANNOUNCED, PrefixIndex
+from coordinator.routing.index.sampling import tokens_in
 from ipc.routing_key import RoutingKey
 
-_STEPS_PER_DOUBLING = 4
-_MEMORY = 256  # replies
-# A shorter stretch drowns in the engine's block size, or in the error of counting tokens by bytes.
-_LEAST_TOKENS = 128
-_LEAST_SHARE = 0.1
+_BUCKETS_PER_DOUBLING = 4
+_WINDOW = 256  # replies
+# A shorter span is not probed, because the engine's block size or the error of counting bytes would hide it.
+_MIN_SPAN_TOKENS = 128
+_MIN_SPAN_SHARE = 0.1
 
 
 class CacheHitProbe(NamedTuple):
-    """Is a stretch of prompt, last used `age` written tokens ago, still cached? Yes, if `share` of it all is."""
+    """Tests whether a span of a prompt is still cached, `age` written tokens after its last use."""
 
     age: float
-    share: float
+    hit_share: float  # The span is a hit if the worker reports at least this share of the prompt as cached.
 
 
-def ask(cache: PrefixIndex, key: RoutingKey, blocks: list[int]) -> CacheHitProbe | None:
-    """Looks past the horizon too, so that one that is too near can be found out."""
-    depth = cache.depth(blocks, -inf)
-    stamp = cache.stamp(blocks[depth - 1]) if depth else None
-    if stamp is None or stamp is ANNOUNCED:
+def make_probe(index: PrefixIndex, key: RoutingKey, blocks: list[int]) -> CacheHitProbe | None:
+    """Probes the oldest span of the prompt that the worker has seen.
+
+    Spans that the index takes for evicted count too, so that an estimate that is too low gets corrected.
+    """
+    depth = index.depth(blocks, -inf)
+    entry = index.get(blocks[depth - 1]) if depth else None
+    if entry is None or entry is ANNOUNCED:
         return None
-    written = stamp.written
-    start, end = tokens_in(key, cache.depth(blocks[:depth], written + 1)), tokens_in(key, depth)
-    if end - start < max(_LEAST_TOKENS, _LEAST_SHARE * key.num_tokens):
+    start = tokens_in(key, index.depth(blocks[:depth], entry.tokens_written + 1))
+    end = tokens_in(key, depth)
+    if end - start < max(_MIN_SPAN_TOKENS, _MIN_SPAN_SHARE * key.num_tokens):
         return None
-    return CacheHitProbe(cache.written - written, (start + end) / 2 / key.num_tokens)
+    return CacheHitProbe(index.tokens_written - entry.tokens_written, (start + end) / 2 / key.num_tokens)
 
 
 class CacheCapacityEstimator:
-    """Hits less misses by age. The horizon is the age that tells them apart with the fewest errors."""
+    """Takes the capacity to be the age that separates hits from misses with the fewest errors."""
 
     def __init__(self) -> None:
-        self._balance: dict[int, float] = {}
-        self._answers = 0
+        self._hits_less_misses: dict[int, float] = {}  # by bucket of age
+        self._samples = 0
 
-    def learn(self, cache: PrefixIndex, age: float, hit: bool) -> None:
-        step = int(log2(max(age, 0) + 1) * _STEPS_PER_DOUBLING)
-        self._balance[step] = self._balance.get(step, 0) + (1 if hit else -1)
-        self._answers += 1
-        if self._answers == _MEMORY:
-            self._answers = _MEMORY // 2
-            self._balance = {step: balance / 2 for step, balance in self._balance.items()}
-        if hit != (age <= cache.horizon):
-            cache.horizon = self._horizon()
+    def update(self, capacity: float, age: float, hit: bool) -> float:
+        """Returns the new capacity in tokens, which is the given one if that predicted this result."""
+        bucket = int(log2(max(age, 0) + 1) * _BUCKETS_PER_DOUBLING)
+        self._hits_less_misses[bucket] = self._hits_less_misses.get(bucket, 0) + (1 if hit else -1)
+        self._samples += 1
+        if self._samples == _WINDOW:
+            self._samples = _WINDOW // 2
+            self._hits_less_misses = {bucket: count / 2 for bucket, count in self._hits_less_misses.items()}
+        return capacity if hit == (age <= capacity) else self._best_capacity()
 
-    def _horizon(self) -> float:
-        # One miss is no evidence: two equal prompts that arrive together both miss.
-        horizon, most_misses, misses = inf, 1.0, 0.0
-        for step in sorted(self._balance, reverse=True):
-            misses -= self._balance[step]
+    def _best_capacity(self) -> float:
+        capacity = inf
+        misses = 0.0
+        most_misses = 1.0  # One miss is no evidence: two equal prompts that arrive together both miss.
+        for bucket in sorted(self._hits_less_misses, reverse=True):
+            misses -= self._hits_less_misses[bucket]
             if misses > most_misses:
-                horizon, most_misses = 2 ** (step / _STEPS_PER_DOUBLING) - 1.5, misses
-        return horizon
+                most_misses = misses
+                capacity = 2 ** (bucket / _BUCKETS_PER_DOUBLING) - 1.5  # just below the bucket's lowest age
+        return capacity

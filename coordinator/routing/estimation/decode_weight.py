@@ -1,53 +1,53 @@
-"""Keeps the policy from buying first tokens with the pace of the others, or the reverse.
+"""Keeps the default policy from losing to `least_load` in either first-token or inter-token time.
 
-A score trades one against the other at a set rate, which on unequal workers can win much of one for a
-little of the other. So both are compared with what `least_load` would give, and `factor`, which scales
-the weight of decode, moves against whichever falls behind.
+A score trades one of those times against the other at a set rate. On unequal workers that can give up a little
+of one for much of the other. So both are compared with an estimate of what `least_load` would achieve, and
+`factor`, which scales the weight of decode in a score, moves in favour of whichever time falls behind.
 """
 
 from collections.abc import Sequence
 
 from coordinator.routing.estimation.averages import Mean
-from coordinator.routing.explain import noted
-from coordinator.routing.index.prefix_index import tokens_in
-from coordinator.routing.ledger import Reservation, WorkerLoad
+from coordinator.routing.estimation.latency import MeasuredWorker
 
 _TOLERANCE = 0.02
 _GAIN = 2
-_MOST_STEP = 0.1
-_MOST_FACTOR = 16.0
+_MAX_STEP = 0.1
+_MAX_FACTOR = 16.0
 
 
 class DecodeWeightController:
+    """An integral controller of `factor`, for one pool."""
+
     def __init__(self) -> None:
         self.factor = 1.0
-        self._pace_lost = Mean(16)
-        self._our_wait, self._its_wait = Mean(), Mean()
+        self._throughput_loss = Mean(16)
+        self._chosen_wait = Mean()
+        self._least_load_wait = Mean()
 
-    def observe(self, request: Reservation, chosen: WorkerLoad) -> None:
-        waits, fewest = {}, None
-        for worker, depth, in_flight, pending, _ in noted(request):
-            waits[worker] = (pending + request.key.num_tokens - tokens_in(request.key, depth)) * worker.prefill_cost
-            if fewest is None or in_flight < fewest.in_flight:
-                fewest = worker
-        if fewest and not chosen.fed:
-            self._our_wait.add(waits[chosen])
-            self._its_wait.add(waits[fewest])
+    def observe(self, chosen_wait: float, least_load_wait: float) -> None:
+        """Takes a request's expected wait for its first token on the chosen worker and on the least loaded one."""
+        self._chosen_wait.add(chosen_wait)
+        self._least_load_wait.add(least_load_wait)
 
-    def adjust(self, members: Sequence[WorkerLoad], slowdown: float) -> None:
-        def pace(load: int) -> float:
+    def adjust(self, workers: Sequence[MeasuredWorker], slowdown: float) -> None:
+        def throughput(load: int) -> float:
             return load / (1 + slowdown * load)
 
-        if not (total := sum(worker.in_flight for worker in members)):
+        if not (total := sum(worker.in_flight for worker in workers)):
             return
-        each, extra = divmod(total, len(members))
-        even = pace(each) + (pace(each + 1) - pace(each)) * extra / len(members)
-        possible = sum(even / worker.decode_cost for worker in members)
-        self._pace_lost.add(possible / sum(pace(worker.in_flight) / worker.decode_cost for worker in members) - 1)
-        wait_lost = self._our_wait.value / self._its_wait.value - 1 if self._its_wait.value > 0 else 0.0
-        if self.factor > 1 or self._pace_lost.value > _TOLERANCE:
-            push, low, high = self._pace_lost.value - _TOLERANCE, min(1.0, self.factor), _MOST_FACTOR
+        each, extra = divmod(total, len(workers))
+        even = throughput(each) + (throughput(each + 1) - throughput(each)) * extra / len(workers)
+        with_even_load = sum(even / worker.decode_cost for worker in workers)
+        actual = sum(throughput(worker.in_flight) / worker.decode_cost for worker in workers)
+        self._throughput_loss.add(with_even_load / actual - 1)
+        if self.factor > 1 or self._throughput_loss.value > _TOLERANCE:
+            self._move(self._throughput_loss.value - _TOLERANCE, min(1.0, self.factor), _MAX_FACTOR)
         else:
-            push, low, high = _TOLERANCE - wait_lost, 1 / _MOST_FACTOR, 1.0
-        step = min(max(push * _GAIN, -_MOST_STEP), _MOST_STEP)
+            baseline = self._least_load_wait.value
+            wait_loss = self._chosen_wait.value / baseline - 1 if baseline > 0 else 0.0
+            self._move(_TOLERANCE - wait_loss, 1 / _MAX_FACTOR, 1.0)
+
+    def _move(self, error: float, low: float, high: float) -> None:
+        step = min(max(error * _GAIN, -_MAX_STEP), _MAX_STEP)
         self.factor = min(max(self.factor * (1 + step), low), high)

@@ -1,153 +1,101 @@
 """The prompt prefixes that one worker is believed to hold.
 
-An LRU cache keeps an entry until a certain amount of new data has been written after it. So each entry
-is stamped with the number of tokens written so far, and counts as evicted once it is older than
-`horizon`, which replies teach. Memory is bounded apart from that, by two generations of entries: when
-the young one is full it replaces the old one. Both are small, so no resize holds up a selection.
+An LRU cache keeps a block until a certain number of new tokens has been written after it. So each entry records
+how many tokens the worker had written when the block was last used, and counts as evicted once
+`estimated_capacity_tokens` more have been written.
+
+The index's own memory is bounded by two generations of entries: when the young one is full, it replaces the old
+one. Both are small, so that no resize delays a selection.
 """
 
-import mmap
 from collections.abc import Iterable
 from math import inf
 
 from msgspec import Struct
 
-from ipc.routing_key import BYTES_PER_TOKEN, TEXT_BLOCK_ENDS, RoutingKey
-
-
-class IndexEntry(Struct, gc=False):
-    """What one prompt's entries share. A tuple would make the garbage collector walk the whole index."""
-
-    written: float
-    depth: int
-    tokens: int
-
-
-# The stamp of blocks that a cache event announced. They stay until another event removes them.
-ANNOUNCED = IndexEntry(inf, 0, 0)
+from coordinator.routing.index.prefix_filter import PrefixFilter
+from coordinator.routing.index.sampling import DENSE_BLOCKS, tokens_in
+from ipc.routing_key import RoutingKey
 
 FLEET_ENTRIES = 2**20
 WORKER_ENTRIES = 2**16
-DENSE_BLOCKS = 64
-OPENING_BLOCKS = 8
-_OPENING_MASK = 2**22 - 1
-_OPENING_MARKS = 2**19
-_TEXT_TOKENS = (0, *(end // BYTES_PER_TOKEN for end in TEXT_BLOCK_ENDS))
 
 
-def is_landmark(position: int) -> bool:
-    """Whether the index keeps a chain's `position`-th block: each of the first 64, then 32 to a doubling."""
-    return position % (1 << ((position - 1) // DENSE_BLOCKS).bit_length()) == 0
+class IndexEntry(Struct, gc=False):
+    """Shared by all blocks of one prompt. Not a tuple, which would make the garbage collector walk the index."""
+
+    tokens_written: float
+    prompt_depth: int
+    prompt_tokens: int
 
 
-def landmarks(key: RoutingKey) -> list[int]:
-    """The key's hashes that the index keeps. Those of a text are sparse already."""
-    hashes = key.block_hashes
-    if key.from_text or len(hashes) <= DENSE_BLOCKS:
-        return hashes
-    kept, start, stride = hashes[:DENSE_BLOCKS], DENSE_BLOCKS, 2
-    while start < len(hashes):
-        kept += hashes[start + stride - 1 : 2 * start : stride]
-        start, stride = 2 * start, 2 * stride
-    return kept
-
-
-def tokens_in(key: RoutingKey, depth: int) -> int:
-    """How many tokens the key's first `depth` landmarks cover."""
-    if key.from_text:
-        return _TEXT_TOKENS[depth]
-    if depth > DENSE_BLOCKS:
-        doublings, rest = divmod(depth - DENSE_BLOCKS, DENSE_BLOCKS // 2)
-        depth = (DENSE_BLOCKS + 2 * rest) << doublings
-    return min(key.num_tokens, key.tokens_in(depth))
-
-
-class PrefixFilter:
-    """A filter of the first few blocks of the fleet's prompts, which keeps the last half million or more.
-
-    It shows where a prompt leaves all earlier ones, with no search of every worker's entries.
-    """
-
-    __slots__ = ("_young", "_old", "_marks")
-
-    def __init__(self) -> None:
-        self._young, self._old, self._marks = _zeroes(), _zeroes(), 0
-
-    def mark(self, blocks: list[int]) -> int:
-        """Returns a bound on how many of the leading blocks any worker holds."""
-        young, bound, depth = self._young, len(blocks), 0
-        for block in blocks[:OPENING_BLOCKS]:
-            slot = block & _OPENING_MASK
-            if not young[slot]:
-                young[slot] = 1
-                self._marks += 1
-                if depth < bound and not self._old[slot]:
-                    bound = depth
-            depth += 1  # noqa: SIM113 (`enumerate` is slower)
-        if self._marks > _OPENING_MARKS:
-            self._young, self._old, self._marks = _zeroes(), young, 0
-        return bound
-
-
-def _zeroes() -> mmap.mmap:
-    """Unlike a bytearray, it takes neither time nor memory until it is used."""
-    return mmap.mmap(-1, _OPENING_MASK + 1, mmap.MAP_PRIVATE)
+# The entry of blocks that a cache event announced. They stay until another event removes them.
+ANNOUNCED = IndexEntry(inf, 0, 0)
 
 
 class PrefixIndex:
-    __slots__ = ("openings", "young", "old", "generation_size", "written", "horizon")
+    """One worker's sampled blocks, by hash."""
 
-    def __init__(self, openings: PrefixFilter) -> None:
-        self.openings = openings  # shared by all workers
+    __slots__ = ("prefix_filter", "young", "old", "generation_size", "tokens_written", "estimated_capacity_tokens")
+
+    def __init__(self, prefix_filter: PrefixFilter) -> None:
+        self.prefix_filter = prefix_filter  # shared by all workers
         self.young: dict[int, IndexEntry] = {}
         self.old: dict[int, IndexEntry] = {}
         self.generation_size = WORKER_ENTRIES // 2
-        self.written = 0.0
-        self.horizon = inf
+        self.tokens_written = 0.0
+        self.estimated_capacity_tokens = inf
 
     def __len__(self) -> int:
         return len(self.young) + len(self.old)
 
-    def stamp(self, block: int) -> IndexEntry | None:
+    def get(self, block: int) -> IndexEntry | None:
         return self.young.get(block) or self.old.get(block)
 
-    def depth(self, blocks: list[int], oldest: float, guess: int = 0) -> int:
-        """How many leading blocks have a stamp of at least `oldest`. A right `guess` takes two probes."""
-        young, old = self.young, self.old
-        low, high = 0, len(blocks)
-        probe = guess - 1 if guess else 0
+    def depth(self, blocks: list[int], written_since: float, guess: int = 0) -> int:
+        """How many leading blocks were last used at or after `written_since` on the `tokens_written` clock.
+
+        This is a binary search that begins at `guess`, so a right guess takes two look-ups.
+        """
+        young = self.young
+        old = self.old
+        low = 0
+        high = len(blocks)
+        middle = guess - 1 if guess else 0
         while low < high:
-            stamp = young.get(blocks[probe]) or old.get(blocks[probe])
-            if stamp is not None and stamp.written >= oldest:
-                low = probe + 1
+            entry = young.get(blocks[middle]) or old.get(blocks[middle])
+            if entry is not None and entry.tokens_written >= written_since:
+                low = middle + 1
             else:
-                high = probe
-            probe = low if low == guess else (low + high) >> 1
+                high = middle
+            middle = low if low == guess else (low + high) >> 1
         return low
 
     def cached_tokens(self, key: RoutingKey, blocks: list[int], depth: int) -> int:
+        """How many of the prompt's tokens a match of that depth stands for."""
         if not depth:
             return 0
         if key.from_text or depth >= DENSE_BLOCKS:
-            # A match to the last landmark of an earlier prompt most likely goes on to that prompt's end.
-            stamp = self.young.get(blocks[depth - 1]) or self.old[blocks[depth - 1]]
-            if stamp.depth == depth:
-                tokens = stamp.tokens if stamp.tokens < key.num_tokens else key.num_tokens
+            # A match up to the last sampled block of an earlier prompt most likely goes on to that prompt's end.
+            entry = self.young.get(blocks[depth - 1]) or self.old[blocks[depth - 1]]
+            if entry.prompt_depth == depth:
+                tokens = entry.prompt_tokens if entry.prompt_tokens < key.num_tokens else key.num_tokens
                 return tokens - tokens % (key.block_tokens or 1)
         return tokens_in(key, depth)
 
-    def add(self, blocks: Iterable[int], stamp: IndexEntry) -> None:
+    def add(self, blocks: Iterable[int], entry: IndexEntry) -> None:
         young = self.young
         for block in blocks:
-            young[block] = stamp
+            young[block] = entry
         if len(young) >= self.generation_size:
-            self.young, self.old = {}, young
+            self.old = young
+            self.young = {}
 
-    def take_back(self, blocks: Iterable[int], stamp: IndexEntry) -> None:
-        """Removes the entries that one prompt made, but for those that another has confirmed since."""
+    def undo_add(self, blocks: Iterable[int], entry: IndexEntry) -> None:
+        """Removes the blocks that one prompt added, except those that another prompt has added since."""
         for block in blocks:
             for generation in (self.young, self.old):
-                if generation.get(block) is stamp:
+                if generation.get(block) is entry:
                     del generation[block]
 
     def remove(self, blocks: Iterable[int]) -> None:
@@ -156,4 +104,5 @@ class PrefixIndex:
             self.old.pop(block, None)
 
     def clear(self) -> None:
-        self.young, self.old = {}, {}
+        self.young = {}
+        self.old = {}

@@ -1,1 +1,1 @@
-"""The built-in routing policies, one to a file."""
+"""The built-in routing policies, one to a module, and the loading of users' own."""

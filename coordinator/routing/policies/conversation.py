@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from coordinator.routing.ledger import Reservation, WorkerLoad
-from coordinator.routing.policies.cache_aware import CacheAware
+from coordinator.routing.policies.cache_aware.policy import CacheAware
 from coordinator.routing.policies.recent_map import RecentMap
 
 _CONVERSATIONS = 2**15
-# Overloaded: more requests in flight than `_FACTOR` times the others' mean, plus `_SLACK`.
+# A worker is overloaded when it has more requests in flight than `_FACTOR` times the others' mean, plus `_SLACK`.
 _FACTOR = 1.5
 _SLACK = 8
 
@@ -24,20 +24,20 @@ class Conversation:
         self._pins: RecentMap[_Pin] = RecentMap(_CONVERSATIONS)
         self._fallback = CacheAware()
 
-    def choose(self, request: Reservation, workers: Sequence[WorkerLoad], now: float) -> WorkerLoad:
-        if not request.key.conversation_id:
-            return self._fallback.choose(request, workers, now)
-        # Ids are the clients' own, so two API keys may well use the same.
-        name = hash((request.tenant, request.key.conversation_id))
+    def choose(self, reservation: Reservation, workers: Sequence[WorkerLoad], now: float) -> WorkerLoad:
+        if not reservation.key.conversation_id:
+            return self._fallback.choose(reservation, workers, now)
+        # Include the API key, because clients choose the ids and two of them may choose the same one.
+        name = hash((reservation.select.tenant, reservation.key.conversation_id))
         pin = self._pins.get(name)
         chosen = next((w for w in workers if pin and w.id == pin.worker and w.incarnation == pin.incarnation), None)
         if not chosen:
-            chosen = self._fallback.choose(request, workers, now)
+            chosen = self._fallback.choose(reservation, workers, now)
         elif _overloaded(chosen, workers):
-            chosen = self._fallback.choose(request, [worker for worker in workers if worker is not chosen], now)
-            request.reason = "its conversation's worker was overloaded"
+            chosen = self._fallback.choose(reservation, [worker for worker in workers if worker is not chosen], now)
+            reservation.reason = "its conversation's worker was overloaded"
         else:
-            request.reason = "its conversation is pinned there"
+            reservation.reason = "its conversation is pinned there"
         self._pins.set(name, _Pin(chosen.id, chosen.incarnation))
         return chosen
 

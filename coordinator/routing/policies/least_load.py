@@ -9,5 +9,5 @@ _load = attrgetter("in_flight", "last_turn")
 
 
 class LeastLoad:
-    def choose(self, request: Reservation, workers: Sequence[WorkerLoad], now: float) -> WorkerLoad:
+    def choose(self, reservation: Reservation, workers: Sequence[WorkerLoad], now: float) -> WorkerLoad:
         return min(workers, key=_load)

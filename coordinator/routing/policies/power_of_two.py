@@ -8,9 +8,9 @@ from coordinator.routing.ledger import Reservation, WorkerLoad
 
 class PowerOfTwo:
     def __init__(self) -> None:
-        self._random = Random(0)  # One coordinator decides, so a fixed seed costs nothing and repeats a simulation.
+        self._random = Random(0)  # A fixed seed makes simulations repeat, and is safe with only one chooser.
 
-    def choose(self, request: Reservation, workers: Sequence[WorkerLoad], now: float) -> WorkerLoad:
+    def choose(self, reservation: Reservation, workers: Sequence[WorkerLoad], now: float) -> WorkerLoad:
         if len(workers) == 1:
             return workers[0]
         first, second = self._random.sample(workers, 2)

@@ -22,4 +22,5 @@ class RecentMap(Generic[V]):
     def set(self, key: int, value: V) -> None:
         self._young[key] = value
         if len(self._young) >= self._size:
-            self._young, self._old = {}, self._young
+            self._old = self._young
+            self._young = {}

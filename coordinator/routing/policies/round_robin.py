@@ -9,6 +9,6 @@ _last_turn = attrgetter("last_turn")
 
 
 class RoundRobin:
-    def choose(self, request: Reservation, workers: Sequence[WorkerLoad], now: float) -> WorkerLoad:
-        # Unlike a counter, this stays even while retries, limits and failures change the list.
+    def choose(self, reservation: Reservation, workers: Sequence[WorkerLoad], now: float) -> WorkerLoad:
+        # Take the least recently chosen. A counter would turn uneven as retries, limits and failures change the list.
         return min(workers, key=_last_turn)

@@ -1,120 +1,147 @@
-"""The default policy: the worker where the request costs least, itself and everyone else.
+"""The default policy: the worker where the request costs least, to itself and to the other requests.
 
 A score is in prompt tokens on a typical worker of the pool:
 
     prefill cost x (pending tokens + 4 x uncached tokens) + decode weight x decode time with one more request
 
-Uncached tokens count more than pending ones as they also delay later requests and push prefixes out of
-the cache. The costs and the weight are learnt (`LatencyModel`). Scores alone would keep a popular prefix where
-it happened to land first, so the policy adds up what staying with each prefix has cost, and copies it to
-an idler worker once that exceeds the cost of the copy.
+Uncached tokens count more than pending ones, because they also delay later requests and push prefixes out of
+the cache. The costs and the weight are learnt (`LatencyModel`).
+
+Scores alone would keep a popular prefix on the worker that first got it. So the policy adds up what affinity to
+each prefix has cost, and replicates the prefix to an idler worker once that sum exceeds the cost of a copy.
 """
 
 from collections.abc import Sequence
 from math import inf
 from typing import Any
 
-from coordinator.routing.index.prefix_index import tokens_in
+from coordinator.routing.index.sampling import tokens_in
 from coordinator.routing.ledger import Reservation, WorkerLoad
 from coordinator.routing.policies.cache_aware.shortlist import SMALL_POOL, Shortlist
 from coordinator.routing.policies.cache_aware.slow_start import SlowStart
 
 _UNCACHED_WEIGHT = 4.0
-# On a worker that a prefill worker feeds, a cached token saves only its transfer.
+# The weight of a cached token on a decode worker, where it saves only a transfer.
 _TRANSFER_WEIGHT = 0.25
-# Even on an idle worker, staying fills one cache while others lie empty. That costs this share of the new
-# tokens, and at least this share of a copy.
-_CROWDING = 0.125
-_LEAST_REGRET = 1 / 64
-_REGRETS_PER_WORKER = 64
+# Affinity has a cost even on an idle worker, because it fills one cache while others stay empty. Each request
+# is charged this share of its new tokens, and at least `_MIN_AFFINITY_COST` of a copy.
+_CACHE_IMBALANCE_WEIGHT = 0.125
+_MIN_AFFINITY_COST = 1 / 64
+# The sums are cleared after this many charges per worker, so that only a prefix that is popular now is replicated.
+_CHARGES_PER_WORKER = 64
 
 
 class CacheAware:
     def __init__(self) -> None:
         self._shortlist = Shortlist()
         self._slow_start = SlowStart()
-        self._regret: dict[int, float] = {}
-        self._regrets = 0
+        self._affinity_costs: dict[int, float] = {}  # by a prefix's last block, in copies of that prefix
+        self._charges = 0
 
-    def choose(self, request: Reservation, workers: Sequence[WorkerLoad], now: float) -> WorkerLoad:
-        large = len(workers) > SMALL_POOL
-        if large:
-            workers = self._shortlist.pick(request, workers)
+    def choose(self, reservation: Reservation, workers: Sequence[WorkerLoad], now: float) -> WorkerLoad:
+        pool = reservation.pool
+        is_large = len(workers) > SMALL_POOL
+        if is_large:
+            workers = self._shortlist.pick(reservation, workers)
         slow_start = self._slow_start
-        if request.pool.members is not slow_start.members:
-            slow_start.set_members(request.pool.members)
+        if pool.members is not slow_start.members:
+            slow_start.set_members(pool.members)
         if slow_start.paced:
             workers = slow_start.ready(workers)
-        key, blocks, decode_weight = request.key, request.blocks, request.pool.speeds.decode_weight
-        uncached = _UNCACHED_WEIGHT * key.num_tokens
-        notes: list[Any] = []
+        key = reservation.key
+        blocks = reservation.blocks
+        decode_weight = pool.decode_weight
+        prompt_cost = _UNCACHED_WEIGHT * key.num_tokens
+        candidate_scores: list[Any] = []
+        match_depths: list[int] = []  # of the workers that hold any of the prompt
+        # A cold score leaves the worker's cache out. The idlest worker is the one with the lowest cold score.
         best = idlest = workers[0]
-        best_score = best_cold = idlest_cold = inf
+        best_score = best_cold_score = idlest_cold_score = inf
         depth = best_depth = idlest_depth = 0
-        # Most holders of a prefix hold as much of it. So the last match is tried first: its depth, the tokens
-        # that it covers, its final block and the one after, unless no worker has that.
-        following = None
-        if held := request.familiar:
-            cached, first, final = float(tokens_in(key, held)), blocks[0], blocks[held - 1]
+        # Workers that cache this prefix usually cache the same number of blocks. So try the previous worker's
+        # depth first (its last block is present, the next is absent), and search only if that fails.
+        next_block = None
+        if guess := reservation.max_match_blocks:
+            cached_tokens = float(tokens_in(key, guess))
+            first_block = blocks[0]
+            last_block = blocks[guess - 1]
 
-        # The coordinator's hottest loop: `WorkerLoad.pending_tokens` and the usual match are written out.
+        # This is the coordinator's hottest loop, so `pending_tokens` and `match_blocks` of `WorkerLoad` are inlined.
         for worker in workers:
             pending = worker.backlog - (now - worker.backlog_at) * worker.prefill_rate
             if pending < 0.0:
-                pending = -pending if worker.watched else 0.0
-            score = cold = (pending + uncached) * worker.prefill_cost + decode_weight * worker.decode_load
-            if held:
-                cache = worker.cache
-                young = cache.young
+                pending = -pending if worker.streaming_prefill_tokens else 0.0
+            score = cold_score = (pending + prompt_cost) * worker.prefill_cost + decode_weight * worker.next_decode_cost
+            if guess:
+                index = worker.index
+                young = index.young
                 if (
-                    (stamp := young.get(final)) is not None
-                    and stamp.written >= cache.written - cache.horizon
-                    and (following is None or (following not in young and following not in cache.old))
+                    (entry := young.get(last_block)) is not None
+                    and entry.tokens_written >= index.tokens_written - index.estimated_capacity_tokens
+                    and (next_block is None or (next_block not in young and next_block not in index.old))
                 ):
-                    depth = held
-                elif first in young or first in cache.old:
-                    depth = cache.depth(blocks, cache.written - cache.horizon, held)
-                    if depth and depth != held:
-                        held, cached, final = depth, float(tokens_in(key, depth)), blocks[depth - 1]
-                        following = blocks[depth] if depth < request.familiar else None
+                    depth = guess
+                elif first_block in young or first_block in index.old:
+                    depth = index.depth(blocks, index.tokens_written - index.estimated_capacity_tokens, guess)
+                    if depth and depth != guess:
+                        guess = depth
+                        cached_tokens = float(tokens_in(key, depth))
+                        last_block = blocks[depth - 1]
+                        next_block = blocks[depth] if depth < reservation.max_match_blocks else None
                 else:
                     depth = 0
                 if depth:
-                    score -= cached * (_TRANSFER_WEIGHT if worker.fed else _UNCACHED_WEIGHT * worker.prefill_cost)
-            notes += (worker, depth, worker.in_flight, pending, score)
+                    match_depths.append(depth)
+                    score -= cached_tokens * (
+                        _TRANSFER_WEIGHT if worker.has_remote_prefill else _UNCACHED_WEIGHT * worker.prefill_cost
+                    )
+            candidate_scores += (worker, depth, worker.in_flight, pending, score)
             if score < best_score:
-                best, best_score, best_cold, best_depth = worker, score, cold, depth
-            if cold < idlest_cold:
-                idlest, idlest_cold, idlest_depth = worker, cold, depth
+                best = worker
+                best_score = score
+                best_cold_score = cold_score
+                best_depth = depth
+            if cold_score < idlest_cold_score:
+                idlest = worker
+                idlest_cold_score = cold_score
+                idlest_depth = depth
 
         if best_depth > idlest_depth:
-            # A prefix that already has many holders is likely to stay in demand.
-            lost = (best_cold - idlest_cold) * notes[1::5].count(best_depth)
-            if self._should_replicate(request, best, best_depth, idlest_depth, lost):
-                best, best_depth = idlest, idlest_depth
-                request.reason = "its prefix is in demand, so one more worker takes a copy"
-        request.notes, request.depth = notes, best_depth
+            # Multiply by the prefix's holders, because a prefix that has many is likely to stay in demand.
+            imbalance = (best_cold_score - idlest_cold_score) * match_depths.count(best_depth)
+            if self._should_replicate(reservation, best, best_depth, idlest_depth, imbalance):
+                best = idlest
+                best_depth = idlest_depth
+                reservation.reason = "its prefix is in demand, so one more worker takes a copy"
+        reservation.candidates = workers
+        reservation.match_blocks = best_depth
+        reservation.candidate_scores = candidate_scores
         if slow_start.paced:
-            slow_start.chose(best)
-        if large:
-            self._shortlist.remember(request, workers, best)
+            slow_start.record_choice(best)
+        if is_large:
+            self._shortlist.record_choice(reservation, workers, best)
         return best
 
     def _should_replicate(
-        self, request: Reservation, best: WorkerLoad, depth: int, idlest_depth: int, lost: float
+        self, reservation: Reservation, best: WorkerLoad, depth: int, idlest_depth: int, imbalance: float
     ) -> bool:
-        """`lost`: how much better the idlest worker would score if it held the prefix too."""
-        prefix = request.blocks[depth - 1]
-        regret = self._regret.get(prefix, 0.0)
-        if regret >= 1:
-            self._regret[prefix] = 0.5  # It has proved popular, so the next copy comes sooner.
+        """True once affinity to the prefix has cost a whole copy. Until then, adds this request's cost to the sum.
+
+        `imbalance` is how much better than `best` the idlest worker would score if it held the prefix too.
+        """
+        prefix = reservation.blocks[depth - 1]
+        affinity_cost = self._affinity_costs.get(prefix, 0.0)
+        if affinity_cost >= 1:
+            self._affinity_costs[prefix] = 0.5  # The prefix has proved popular, so its next copy comes sooner.
             return True
-        self._regrets += 1
-        if self._regrets > _REGRETS_PER_WORKER * len(request.pool.members):
-            self._regret, self._regrets = {}, 0
-        cached = tokens_in(request.key, depth)
-        copy = max(1, cached - tokens_in(request.key, idlest_depth))
-        lost /= _TRANSFER_WEIGHT if best.fed else _UNCACHED_WEIGHT
-        lost += _CROWDING * (request.key.num_tokens - cached)
-        self._regret[prefix] = regret + max(lost / copy, _LEAST_REGRET)
+        self._charges += 1
+        if self._charges > _CHARGES_PER_WORKER * len(reservation.pool.members):
+            self._affinity_costs = {}
+            self._charges = 0
+        key = reservation.key
+        cached_tokens = tokens_in(key, depth)
+        copy_tokens = cached_tokens - tokens_in(key, idlest_depth) if idlest_depth else cached_tokens
+        lost_tokens = imbalance / (_TRANSFER_WEIGHT if best.has_remote_prefill else _UNCACHED_WEIGHT)
+        lost_tokens += _CACHE_IMBALANCE_WEIGHT * (key.num_tokens - cached_tokens)
+        self._affinity_costs[prefix] = affinity_cost + max(lost_tokens / (copy_tokens or 1), _MIN_AFFINITY_COST)
         return False

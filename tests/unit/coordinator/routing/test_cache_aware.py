@@ -1,12 +1,16 @@
 """The default policy, its index and what it learns."""
 
 import gc
-from collections import Counter
+from collections import Counter, defaultdict
+from math import inf
 from random import Random
 
 import pytest
 
-from coordinator.routing.index import prefix_index
+from coordinator.routing import explain
+from coordinator.routing.index import prefix_filter, prefix_index
+from coordinator.routing.index.sampling import tokens_in
+from coordinator.routing.policies.cache_aware.policy import CacheAware
 from ipc.link import Outcome
 from ipc.routing_key import RoutingKey, namespace, token_key
 from tests.support.router import MODEL, Rig, prompt, text, worker, workers
@@ -55,10 +59,10 @@ def test_booked_prefill_counts_until_the_first_token():
 @pytest.mark.parametrize("stream", [True, False])
 def test_booked_prefill_runs_down_at_the_learnt_rate(stream):
     rig = Rig(1)
-    lesson = rig.select(RoutingKey(2000))
+    sampled = rig.select(RoutingKey(2000))
     rig.wait(2)
-    rig.first_token(lesson)
-    rig.finish(lesson)
+    rig.first_token(sampled)
+    rig.finish(sampled)
     rig.select(RoutingKey(10_000), stream=stream)
     rig.wait(4)
     assert (rig.stat("prefill_tokens_per_second"), rig.stat("pending_tokens")) == (1000, 6000)
@@ -165,7 +169,7 @@ def test_the_index_is_bounded_keeps_the_recent_and_is_hidden_from_the_garbage_co
         rig.serve(key)
         assert rig.stat("index_entries") <= prefix_index.WORKER_ENTRIES + 64
     assert (rig.serve(keys[0]).cached_tokens, rig.serve(keys[-500]).cached_tokens) == (0, 1024)
-    assert not gc.is_tracked(rig.router.cache("w0").young)
+    assert not gc.is_tracked(rig.router.prefix_index("w0").young)
 
 
 @pytest.mark.parametrize("count", [8, 512])
@@ -177,13 +181,13 @@ def test_a_selection_scores_a_bounded_number_of_workers(count):
     assert rig.loads() == [2] * count
 
 
-def test_the_filter_of_openings_forgets_only_what_goes_unused(monkeypatch):
-    monkeypatch.setattr(prefix_index, "_OPENING_MARKS", 100)
-    openings, used, unused = prefix_index.PrefixFilter(), list(range(1, 21)), [21, 22]
-    assert [openings.mark(blocks) for blocks in (used, unused, [1, 2, 23, 24], used)] == [0, 0, 2, 20]
+def test_the_prefix_filter_forgets_only_what_goes_unused(monkeypatch):
+    monkeypatch.setattr(prefix_filter, "_GENERATION_SIZE", 100)
+    seen, used, unused = prefix_filter.PrefixFilter(), list(range(1, 21)), [21, 22]
+    assert [seen.add(blocks) for blocks in (used, unused, [1, 2, 23, 24], used)] == [0, 0, 2, 20]
     for block in range(100, 400):
-        assert (openings.mark([block]), openings.mark(used)) == (0, 20)
-    assert openings.mark(unused) == 0
+        assert (seen.add([block]), seen.add(used)) == (0, 20)
+    assert seen.add(unused) == 0
 
 
 def test_the_scoring_loops_matches_equal_a_plain_search():
@@ -196,3 +200,78 @@ def test_the_scoring_loops_matches_equal_a_plain_search():
             held = sum(block in seen[candidate["worker"]] for block in hashes)
             assert candidate["cached_share"] == round(held / len(hashes), 3)
         seen[answer.worker].update(hashes)
+
+
+def play_mixed_traffic(rig):
+    """Shared prefixes on unequal workers with small caches, and some late first tokens. Returns the choices."""
+    random = Random(0)
+    running, caches, choices = [], defaultdict(list), []
+    for _ in range(1200):
+        path = [random.randrange(3) for _ in range(random.randint(1, 4))]
+        key = prompt(*(text(path[: depth + 1], 600) for depth in range(len(path))))
+        answer = rig.select(key, stream=random.random() < 0.8)
+        choices.append(answer.worker)
+        slowness = 3 if answer.worker == "w0" else 1
+        rig.wait(key.num_tokens / 5000 * slowness)
+        if random.random() < 0.8:
+            rig.first_token(answer)
+        cached = key.num_tokens * (path in caches[answer.worker][-8:])
+        caches[answer.worker].append(path)
+        running.append((answer, {"prompt_tokens": key.num_tokens, "cached_tokens": cached, "completion_tokens": 50}))
+        while len(running) > random.randint(4, 12):
+            answer, usage = running.pop(0)
+            rig.finish(answer, **usage)
+    return choices
+
+
+@pytest.mark.parametrize("decode_workers", [False, True])
+def test_the_inlined_scoring_loop_equals_the_plain_formula(monkeypatch, decode_workers):
+    inlined, covered = CacheAware.choose, Counter()
+
+    def has_one_match(worker, reservation):
+        """A running prompt's head can age out before its tail. Either end of that gap is a valid match."""
+        index = worker.index
+        oldest = index.tokens_written - index.estimated_capacity_tokens
+        held = [
+            (entry := index.get(block)) is not None and entry.tokens_written >= oldest for block in reservation.blocks
+        ]
+        return held == sorted(held, reverse=True)
+
+    def plain_score(worker, reservation, now):
+        cached = tokens_in(reservation.key, worker.match_blocks(reservation))
+        prefill = worker.prefill_cost * (worker.pending_tokens(now) + 4 * reservation.key.num_tokens)
+        saved = cached * (0.25 if worker.has_remote_prefill else 4 * worker.prefill_cost)
+        return prefill - saved + reservation.pool.decode_weight * worker.next_decode_cost
+
+    def checked(policy, reservation, workers, now):
+        chosen = inlined(policy, reservation, workers, now)
+        scores = {candidate.worker: candidate.score for candidate in explain.candidate_scores(reservation)}
+        assert reservation.reason or scores[chosen] == min(scores.values())
+        workers = [worker for worker in workers if has_one_match(worker, reservation)]
+        for candidate in workers:
+            assert scores[candidate] == pytest.approx(plain_score(candidate, reservation, now))
+        assert chosen not in workers or reservation.match_blocks == chosen.match_blocks(reservation)
+        covered["unequal matches"] += len({worker.match_blocks(reservation) for worker in workers}) > 1
+        covered["unequal speeds"] += len({worker.prefill_cost for worker in workers}) > 1
+        covered["evictions"] += any(worker.index.estimated_capacity_tokens < inf for worker in workers)
+        covered["pending work"] += any(worker.pending_tokens(now) for worker in workers)
+        return chosen
+
+    monkeypatch.setattr(CacheAware, "choose", checked)
+    decoders = [worker("p", role="context"), *(worker(f"w{n}", role="generation") for n in range(4))]
+    play_mixed_traffic(Rig(decoders if decode_workers else 4))
+    assert covered["unequal matches"] > 100
+    assert decode_workers or min(covered.values()) > 100, covered
+
+
+def test_what_is_recorded_for_explain_changes_no_decision(monkeypatch):
+    expected = play_mixed_traffic(Rig(4))
+    choose = CacheAware.choose
+
+    def without_scores(policy, reservation, workers, now):
+        chosen = choose(policy, reservation, workers, now)
+        reservation.candidate_scores = []
+        return chosen
+
+    monkeypatch.setattr(CacheAware, "choose", without_scores)
+    assert play_mixed_traffic(Rig(4)) == expected

@@ -33,7 +33,7 @@ def removed(hashes, **fields):
 class Tracked(Rig):
     def __init__(self, models=(MODEL,)):
         super().__init__(1)
-        self.tracker = Tracker(self.router.cache("w0"), models)
+        self.tracker = Tracker(self.router.prefix_index("w0"), models)
 
     def publish(self, *events):
         for event in decode_batch(batch(*events)):

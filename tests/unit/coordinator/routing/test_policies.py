@@ -68,6 +68,22 @@ def test_a_models_policy_overrides_a_roles_which_overrides_the_default():
     ]
 
 
+@pytest.mark.parametrize(
+    ("roles", "expected"),
+    [
+        ({"any": "round_robin"}, "round_robin"),
+        ({"any": "round_robin", "generation": "least_load"}, "least_load"),
+        ({"context": "round_robin"}, "cache_aware"),
+    ],
+)
+def test_decode_workers_follow_the_policy_for_any_unless_they_have_their_own(roles, expected):
+    rig = Rig([worker("p", role="context"), worker("d", role="generation")], routing=RoutingSettings(roles=roles))
+    selections = [
+        rig.router.explain(rig.select(role=role).req_id)["selections"][0] for role in ("generation", "context")
+    ]
+    assert [selection["policy"] for selection in selections] == [expected, roles.get("context", "cache_aware")]
+
+
 def test_a_conversation_stays_on_its_worker_until_that_is_overloaded():
     rig = Rig(3, policy="conversation")
     chosen = [rig.select(turn("a")).worker for _ in range(12)]
@@ -85,12 +101,33 @@ def test_a_conversation_lets_go_of_a_worker_that_is_gone(change):
     assert rig.serve(turn("a")).worker == "w1"
 
 
+def test_a_users_policy_cannot_change_the_request():
+    rig, key = Rig(1, policy=f"{CUSTOM}:ChangesTheKey"), prompt(text("a", 1000))
+    assert [rig.serve(key).cached_tokens for _ in range(2)] == [0, 1001]
+
+
+def test_a_users_policy_may_keep_a_worker_between_calls():
+    rig = Rig(2, policy=f"{CUSTOM}:RemembersItsFirstChoice")
+    assert rig.select().worker == "w1"
+    rig.set_workers(worker("w0"), worker("w1"), worker("w2"))
+    assert rig.select().worker == "w1"
+    assert rig.router.warnings() == []
+
+
+def test_a_users_policy_can_ask_a_built_in_one():
+    rig, key = Rig(3, policy=f"{CUSTOM}:CacheAwareButNeverW0"), prompt(text("a", 1000))
+    rig.serve(key, pinned="w0")
+    rig.serve(key, pinned="w2")
+    assert rig.select(key).worker == "w2"
+    assert rig.router.warnings() == []
+
+
 def test_a_users_policy_decides():
     rig = Rig(3, policy=f"{CUSTOM}:Last")
     assert ([rig.select().worker for _ in range(3)], rig.router.warnings()) == (["w2"] * 3, [])
 
 
-@pytest.mark.parametrize("name", ["Raises", "ReturnsAName", "EmptiesTheList", "NoMethod", "Missing"])
+@pytest.mark.parametrize("name", ["Raises", "ReturnsAName", "EmptiesTheList", "ChangesAWorker", "NoMethod", "Missing"])
 def test_a_broken_policy_fails_no_request_and_is_reported(name):
     rig = Rig(2, policy=f"{CUSTOM}:{name}")
     assert [rig.select().worker for _ in range(4)] == ["w0", "w1"] * 2
