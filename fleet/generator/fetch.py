@@ -1,4 +1,4 @@
-"""From a hub id or a folder to a local directory. Only data files are fetched, never a model's code."""
+"""From a folder or a hub id, `owner/name[@revision]`, to a local directory. A model's code is never fetched."""
 
 import io
 import json
@@ -28,7 +28,7 @@ _SMALL_FILES = (
     CONFIG,
     TOKENIZER,
 )
-_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_HUB_ID = re.compile(r"(?P<repository>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>\w[\w./+-]{0,199}))?", re.ASCII)
 _REPORT_SECONDS = 1.0
 
 
@@ -47,6 +47,9 @@ def fetch_model(model: str, *, weights: bool | None, progress: ProgressCallback 
         raise
     except errors.GatedRepoError:
         raise ModelError(f"the model {model} is gated: accept its terms on the hub and set HF_TOKEN") from None
+    except errors.RevisionNotFoundError:
+        repository, revision = _parse_hub_id(model)
+        raise ModelError(f"the model {repository} has no branch, tag or commit {revision!r} on the hub") from None
     except errors.RepositoryNotFoundError:
         raise ModelError(
             f"{model!r} is neither a folder nor a model on the hub (a private one needs HF_TOKEN)"
@@ -67,8 +70,6 @@ def find_model(model: str, *, weights: bool | None) -> Path | None:
         return folder.resolve()
     if os.path.exists(folder) and model:
         raise ModelError(f"the model {model} is a file: give the folder that holds its {CONFIG} and safetensors")
-    if not _HUB_ID.fullmatch(model) or "--" in model or ".." in model:
-        raise ModelError(f"the model {model!r} is neither a folder nor a hub id such as owner/name")
     cached = _snapshot(model)
     # Another program may have cached the tokenizer alone, without its chat template.
     if cached and not _missing(cached, weights is not False) and (cached / "tokenizer_config.json").exists():
@@ -103,6 +104,16 @@ def cache_directory() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fleet"
 
 
+def _parse_hub_id(model: str) -> tuple[str, str | None]:
+    """The repository, and the branch, tag or commit if one is named."""
+    match = _HUB_ID.fullmatch(model)
+    if not match or "--" in match["repository"] or ".." in model:
+        raise ModelError(
+            f"the model {model!r} is neither a folder nor a hub id such as owner/name or owner/name@revision"
+        )
+    return match["repository"], match["revision"]
+
+
 def _hub_cache() -> Path | None:
     """The folder for downloads. None means the hub's default, which a service with no home cannot write to."""
     chosen = any(os.environ.get(name) for name in ("HF_HOME", "HF_HUB_CACHE"))
@@ -110,10 +121,11 @@ def _hub_cache() -> Path | None:
 
 
 def _snapshot(model: str) -> Path | None:
+    repository, revision = _parse_hub_id(model)
     from huggingface_hub import try_to_load_from_cache
 
     try:
-        found = try_to_load_from_cache(model, TOKENIZER, cache_dir=_hub_cache())
+        found = try_to_load_from_cache(repository, TOKENIZER, revision=revision, cache_dir=_hub_cache())
     except ValueError as error:
         raise ModelError(f"the model {model!r} is neither a folder nor a hub id: {error}") from None
     return Path(found).parent if isinstance(found, str) else None
@@ -136,18 +148,19 @@ def _missing_files_message(name: str, missing: Iterable[str]) -> str:
 def _download(model: str, weights: bool | None, progress: ProgressCallback) -> Path:
     from huggingface_hub import HfApi, hf_hub_download
 
+    repository, revision = _parse_hub_id(model)
     progress(f"looking up {model}")
-    listed = {file.rfilename for file in HfApi().model_info(model, timeout=20).siblings or ()}
+    listed = {file.rfilename for file in HfApi().model_info(repository, revision=revision, timeout=20).siblings or ()}
     if TOKENIZER not in listed:
         raise ModelError(_missing_files_message(f"the model {model}", [TOKENIZER]))
 
-    def download(name: str, revision: str | None) -> Path:
+    def download(name: str, at: str | None) -> Path:
         bar = _progress_bar(f"downloading {model}: {name}", progress)
-        return Path(hf_hub_download(model, name, revision=revision, cache_dir=_hub_cache(), tqdm_class=bar)).parent
+        return Path(hf_hub_download(repository, name, revision=at, cache_dir=_hub_cache(), tqdm_class=bar)).parent
 
     # Take the other files from the first file's commit, so that a push meanwhile cannot mix two versions.
     first, *rest = (name for name in _SMALL_FILES if name in listed)
-    folder = download(first, None)
+    folder = download(first, revision)
     for name in rest:
         download(name, folder.name)
     if weights is not False:

@@ -2,11 +2,12 @@
 
 import hashlib
 import json
+import re
 import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 import pytest
 from huggingface_hub import constants
@@ -14,28 +15,38 @@ from huggingface_hub import constants
 from fleet.generator.engines.catalog import check_engine
 from fleet.generator.errors import ModelError
 from fleet.generator.fetch import fetch_model, find_model
+from tests.support.fleet import Fleet
 from tests.support.tiny_model import write_tiny_model
 
 COMMIT = "c0ffee" + "0" * 34
+OLD_COMMIT = "decade" + "0" * 34
+COMMITS = {"main": COMMIT, COMMIT: COMMIT, "v1.0": OLD_COMMIT, "refs/pr/7": OLD_COMMIT, OLD_COMMIT: OLD_COMMIT}
 
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    """Serves acme/tiny, and yields the paths that were asked for."""
+    """Serves two commits of acme/tiny, and yields the paths that were asked for."""
     folder, asked = write_tiny_model(tmp_path / "hub", weights=True, shards=2, intermediate_size=4096), []
     for name in ("modeling_tiny.py", "pytorch_model.bin", "consolidated.safetensors"):
         (folder / name).write_text("not wanted")
+    folders = {COMMIT: folder, OLD_COMMIT: write_tiny_model(tmp_path / "old", weights=True, num_hidden_layers=1)}
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             asked.append(path := urlsplit(self.path).path)
             status, body, headers = 404, b"{}", {"x-error-code": "RepoNotFound"}
-            if path == "/api/models/acme/tiny":
-                files = [{"rfilename": file.name} for file in folder.iterdir()]
+            listing = re.fullmatch("/api/models/acme/tiny(?:/revision/([^/]+))?", path)
+            download = re.fullmatch("/acme/tiny/resolve/([^/]+)/(.+)", path)
+            match = listing or download
+            commit = match and COMMITS.get(unquote(match[1] or "main"))
+            if match and not commit:
+                headers = {"x-error-code": "RevisionNotFound"}
+            elif listing:
+                files = [{"rfilename": file.name} for file in folders[commit].iterdir()]
                 status, body, headers = 200, json.dumps({"id": "acme/tiny", "siblings": files}).encode(), {}
-            elif path.startswith("/acme/tiny/resolve/"):
-                status, body = 200, (folder / path.rpartition("/")[2]).read_bytes()
-                headers = {"x-repo-commit": COMMIT, "etag": hashlib.sha256(body).hexdigest()}
+            elif download:
+                status, body = 200, (folders[commit] / download[2]).read_bytes()
+                headers = {"x-repo-commit": commit, "etag": hashlib.sha256(body).hexdigest()}
             self.send_response(status)
             for name, value in {**headers, "content-length": len(body)}.items():
                 self.send_header(name, value)
@@ -76,13 +87,39 @@ def test_it_downloads_only_what_is_needed_and_then_needs_no_network(hub, tmp_pat
     assert find_model("acme/tiny", weights=True) is None
 
 
+@pytest.mark.parametrize("revision", ["v1.0", "refs/pr/7", OLD_COMMIT])
+def test_a_revision_is_downloaded_and_cached_apart_from_the_main_branch(hub, revision):
+    def layers(model):
+        return json.loads((fetch_model(model, weights=True) / "config.json").read_text())["num_hidden_layers"]
+
+    assert layers("acme/tiny") == 2
+    assert find_model(f"acme/tiny@{revision}", weights=True) is None
+    assert layers(f"acme/tiny@{revision}") == 1
+    hub.clear()
+    assert [layers("acme/tiny"), layers(f"acme/tiny@{revision}")] == [2, 1]
+    assert hub == []
+
+
+def test_an_unknown_revision_is_named_even_when_the_main_branch_is_cached(hub):
+    fetch_model("acme/tiny", weights=False)
+    with pytest.raises(ModelError, match=r"^the model acme/tiny has no branch, tag or commit 'v9' on the hub$"):
+        fetch_model("acme/tiny@v9", weights=False)
+
+
+def test_a_fleet_serves_a_revision_under_the_name_as_written(hub, tmp_path):
+    fetch_model("acme/tiny@v1.0", weights=False)
+    with Fleet(tmp_path, "--model", "acme/tiny@v1.0", "--engine", "sim", env={"HF_HUB_OFFLINE": "1"}) as fleet:
+        reply = fleet.openai().completions.create(model="acme/tiny@v1.0", prompt="a", max_tokens=2)
+    assert reply.usage.completion_tokens == 2
+
+
 def test_an_unknown_model_gets_one_line(hub):
     with pytest.raises(ModelError, match=r"^'acme/nope' is neither a folder nor a model on the hub[^\n]*$"):
         fetch_model("acme/nope", weights=True)
 
 
 def test_a_folder_is_checked_for_what_the_engine_needs(tmp_path):
-    folder = write_tiny_model(tmp_path / "a model")
+    folder = write_tiny_model(tmp_path / "a model@v1")
     assert fetch_model(str(folder), weights=False) == fetch_model(str(folder), weights=None) == folder
     with pytest.raises(ModelError, match=r"has no model\.safetensors"):
         fetch_model(str(folder), weights=True)
@@ -93,7 +130,10 @@ def test_a_folder_is_checked_for_what_the_engine_needs(tmp_path):
         fetch_model(str(folder / "config.json"), weights=False)
 
 
-@pytest.mark.parametrize("model", ["", "/no/such/folder", "./typo", "a/b/c", "https://host/a", "a\0b", "x" * 5000])
+@pytest.mark.parametrize(
+    "model",
+    ["", "/no/such/folder", "./typo", "a/b/c", "https://host/a", "a\0b", "x" * 5000, "a/b@", "a/b@v1@v2", "a/b@v/../w"],
+)
 def test_what_can_be_no_hub_id_is_refused_with_no_request(hub, model):
     with pytest.raises(ModelError, match="neither a folder nor a hub id"):
         fetch_model(model, weights=True)
