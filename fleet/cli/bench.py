@@ -75,17 +75,21 @@ def bench(
         if others or address.dp_rank is not None:
             raise AddressError(f"{url!r} must name one server")
         if trace:
-            rows, prompts, time_scale = read_trace(trace, requests), Prompts(BLOCK_TOKENS, seed), speed
+            rows = read_trace(trace, requests)
+            prompts = Prompts(BLOCK_TOKENS, seed)
+            time_scale = speed
         else:
             block = _SYNTHETIC_BLOCK_TOKENS
             rows = synthetic_trace(requests or _REQUESTS, rate or 1, spread=0, block_tokens=block, seed=seed, **lengths)
-            prompts, time_scale = Prompts(block, seed), 1 if rate else 0
+            prompts = Prompts(block, seed)
+            time_scale = 1 if rate else 0
     except (AddressError, TraceError) as error:
         raise click.ClickException(str(error)) from None
     target = Target(
         url=address.url, model=model, chat=api == "chat", api_key=api_key, ignore_eos=ignore_eos, timeout=timeout
     )
-    measurements, errors = Measurements(), Console(stderr=True)
+    measurements = Measurements()
+    errors = Console(stderr=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     # An interrupted run still shows what it measured.
     with contextlib.suppress(KeyboardInterrupt), Progress(*columns, console=errors, refresh_per_second=4) as progress:
