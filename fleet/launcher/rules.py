@@ -47,6 +47,8 @@ def _check_nodes(entry: PresetEntry) -> None:
 def check_pair(entry: PresetEntry, other: PresetEntry) -> None:
     """Refuses an entry that conflicts with an earlier one."""
     require(entry.label != other.label, "name", f"two entries are named {entry.label}; give one a `name`")
+    if entry.preset == other.preset:
+        PRESETS[entry.preset].check_pair(entry, other)
     if not (entry.disaggregated and other.disaggregated and entry.served == other.served):
         return
     for key in ("preset", "kv_connector", "schedule_style", "internal_auth_key"):

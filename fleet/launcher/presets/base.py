@@ -81,6 +81,9 @@ class EnginePreset(ABC):
     def check(self, entry: PresetEntry) -> None:  # noqa: B027
         """Raises `LayoutError` for what this engine cannot do."""
 
+    def check_pair(self, entry: PresetEntry, other: PresetEntry) -> None:  # noqa: B027
+        """Raises `LayoutError` if two entries of this engine cannot run side by side."""
+
     def devices_needed(self, entry: PresetEntry) -> int:
         """For one instance, on this machine."""
         return 0 if entry.accelerator == "cpu" else entry.world_size // entry.nodes

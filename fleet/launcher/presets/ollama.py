@@ -28,6 +28,15 @@ class Ollama(EnginePreset):
         require("OLLAMA_HOST" not in entry.env, "env", "set `host` and `port` rather than OLLAMA_HOST")
         require(entry.command[-1:] in ((), ("serve",)), "command", "the command must end in `serve`")
 
+    def check_pair(self, entry: PresetEntry, other: PresetEntry) -> None:
+        """A name in a models folder stands for one model, so one entry's copy would replace the other's model."""
+        if entry.model != other.model and entry.env.get("OLLAMA_MODELS") == other.env.get("OLLAMA_MODELS"):
+            shared = _full_names(entry) & _full_names(other)
+            advice = "give each its own `served_name` or OLLAMA_MODELS"
+            require(
+                not shared, "served_name", f"{other.label} has another model called {' and '.join(shared)}; {advice}"
+            )
+
     def launch(self, instance: Instance) -> LaunchSpec:
         entry = instance.entry
         missing = not os.path.isabs(instance.model) and instance.model.endswith(".gguf")
@@ -54,3 +63,7 @@ class Ollama(EnginePreset):
             "engine": None,  # detected
         }
         return launch
+
+
+def _full_names(entry: PresetEntry) -> set[str]:
+    return {name.lower() if ":" in name else f"{name.lower()}:latest" for name in (entry.model, entry.served)}

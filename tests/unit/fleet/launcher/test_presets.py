@@ -318,6 +318,7 @@ def test_ports_never_collide_and_stay_put_when_the_fleet_grows(seed, monkeypatch
         ([{"preset": "lightllm", "model": "Qwen/Qwen3-8B"}], "LightLLM reads only a folder"),
         ([OLLAMA | {"model": "absent.gguf"}], "there is no file absent.gguf"),
         ([OLLAMA | {"model": "/models/small.gguf"}], "set `served_name`"),
+        ([OLLAMA, OLLAMA | {"name": "b", "model": "n", "served_name": "m:latest"}], "another model called m:latest"),
         ([OLLAMA | {"args": ["--verbose"]}], "set OLLAMA_* variables"),
         ([OLLAMA | {"env": {"OLLAMA_HOST": "0.0.0.0"}}], "set `host` and `port`"),
         ([OLLAMA | {"command": ["/opt/ollama"]}], "must end in `serve`"),
