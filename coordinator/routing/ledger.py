@@ -48,7 +48,7 @@ class Reservation(Struct, gc=False, eq=False):
     max_match_blocks: int = 0  # No worker holds more of `blocks`.
 
     # A policy that has already worked these out may set them, to save the router the work.
-    candidates: "Sequence[WorkerLoad] | None" = None  # the workers that it compared
+    candidates: "Sequence[WorkerLoad] | None" = None  # the workers that it compared, if not all that it was given
     match_blocks: int = -1  # how many of `blocks` the chosen worker holds
 
     # Only `explain` reads these.

@@ -42,12 +42,12 @@ class CacheAware:
         pool = reservation.pool
         is_large = len(workers) > SMALL_POOL
         if is_large:
-            workers = self._shortlist.pick(reservation, workers)
+            workers = reservation.candidates = self._shortlist.pick(reservation, workers)
         slow_start = self._slow_start
         if pool.members is not slow_start.members:
             slow_start.set_members(pool.members)
         if slow_start.paced:
-            workers = slow_start.ready(workers)
+            workers = reservation.candidates = slow_start.ready(workers)
         key = reservation.key
         blocks = reservation.blocks
         decode_weight = pool.decode_weight
@@ -113,7 +113,6 @@ class CacheAware:
                 best = idlest
                 best_depth = idlest_depth
                 reservation.reason = "its prefix is in demand, so one more worker takes a copy"
-        reservation.candidates = workers
         reservation.match_blocks = best_depth
         reservation.candidate_scores = candidate_scores
         if slow_start.paced:
@@ -143,5 +142,6 @@ class CacheAware:
         copy_tokens = cached_tokens - tokens_in(key, idlest_depth) if idlest_depth else cached_tokens
         lost_tokens = imbalance / (_TRANSFER_WEIGHT if best.has_remote_prefill else _UNCACHED_WEIGHT)
         lost_tokens += _CACHE_IMBALANCE_WEIGHT * (key.num_tokens - cached_tokens)
-        self._affinity_costs[prefix] = affinity_cost + max(lost_tokens / (copy_tokens or 1), _MIN_AFFINITY_COST)
+        cost = lost_tokens / (copy_tokens or 1)
+        self._affinity_costs[prefix] = affinity_cost + (cost if cost > _MIN_AFFINITY_COST else _MIN_AFFINITY_COST)
         return False
