@@ -10,8 +10,8 @@ from typing import Any
 
 import aiohttp
 
+from coordinator.cache_events.dialects import follow_engine, subscribe
 from coordinator.cache_events.events import Apply, Event, Warn
-from coordinator.cache_events.poller import poll
 from coordinator.cache_events.tracker import Tracker, key_block_tokens
 from coordinator.routing.router import Router
 from coordinator.workers.client import EngineClient
@@ -26,14 +26,11 @@ log = logging.getLogger(__name__)
 
 
 async def follow_generator(run_dir: RunDir, name: str, apply: Apply, warn: Warn) -> None:
-    events, replay = run_dir.zmq_endpoint(f"{name}.events"), run_dir.zmq_endpoint(f"{name}.replay")
-    await _follow(KvEventSource(endpoint=events, replay_endpoint=replay), apply, warn)
-
-
-async def _follow(source: KvEventSource, apply: Apply, warn: Warn) -> None:
-    from coordinator.cache_events.subscriber import follow  # A fleet with no such worker never loads ZMQ.
-
-    await follow(source, apply, warn)
+    """Reads the events of one of this node's generators until cancelled."""
+    source = KvEventSource(
+        endpoint=run_dir.zmq_endpoint(f"{name}.events"), replay_endpoint=run_dir.zmq_endpoint(f"{name}.replay")
+    )
+    await subscribe(source, apply, warn)
 
 
 @dataclass(frozen=True)
@@ -46,19 +43,25 @@ class _Origin:
     models: tuple[str, ...]  # those whose prompts are keyed by tokens
 
 
+@dataclass
 class _Feed:
-    def __init__(self, origin: _Origin, tracker: Tracker) -> None:
-        self.origin, self.tracker = origin, tracker
-        self.task: asyncio.Task[None] | None = None
-        self.fault, self.fault_at = "", 0.0
+    origin: _Origin
+    tracker: Tracker
+    task: asyncio.Task[None] | None = None
+    fault: str = ""
+    fault_at: float = 0.0
 
 
 class CacheEvents:
+    """Feeds each worker's cache events into its index, and reports what keeps them from being used."""
+
     def __init__(
         self, router: Router, run_dir: RunDir, on_change: Callable[[], None], session: aiohttp.ClientSession
     ) -> None:
         """`on_change` is called when an event has changed `token_blocks()`."""
-        self._router, self._on_change, self._session = router, on_change, session
+        self._router = router
+        self._on_change = on_change
+        self._session = session
         # A cluster replaces this, since another node's generators publish only to that node.
         self.generator_feed: GeneratorFeed = lambda spec, apply, warn: follow_generator(
             run_dir, spec.id.rpartition("/")[2], apply, warn
@@ -69,7 +72,8 @@ class CacheEvents:
 
     def set_workers(self, workers: Iterable[Worker], tokenized_models: Collection[str]) -> None:
         """Call it after `Router.set_workers`, with the same workers."""
-        origins, before = {}, self.token_blocks()
+        origins = {}
+        token_blocks = self.token_blocks()
         self._untokenized = []
         for worker in workers:
             spec = worker.spec
@@ -87,12 +91,12 @@ class CacheEvents:
         for name in origins.keys() - self._feeds.keys():
             self._start(origins[name])
         self._log_warnings()
-        if self.token_blocks() != before:
+        if self.token_blocks() != token_blocks:
             self._on_change()
 
     def token_blocks(self) -> dict[str, int]:
-        """For each model on HTTP engines whose events can be used, the tokens to a block of its keys."""
-        return {model: sizes.most_common(1)[0][0] for model, sizes in self._key_blocks().items()}
+        """For each model on HTTP engines whose events can be used, the block size that its keys must have."""
+        return {model: sizes.most_common(1)[0][0] for model, sizes in self._key_block_sizes().items()}
 
     def warnings(self) -> list[str]:
         found = [
@@ -100,7 +104,9 @@ class CacheEvents:
         ]
         token_blocks = self.token_blocks()
         for name, feed in sorted(self._feeds.items()):
-            size, configured, model = feed.tracker.block_size, feed.origin.source.block_size, feed.origin.models[0]
+            size = feed.tracker.block_size
+            configured = feed.origin.source.block_size
+            model = feed.origin.models[0]
             if feed.fault and time.monotonic() - feed.fault_at < _FAULT_SECONDS:
                 found.append(f"{name}: {feed.fault}")
             if configured and size != configured:
@@ -121,7 +127,7 @@ class CacheEvents:
         for name in list(self._feeds):
             self._stop(name)
 
-    def _key_blocks(self) -> dict[str, Counter[int]]:
+    def _key_block_sizes(self) -> dict[str, Counter[int]]:
         sizes: dict[str, Counter[int]] = {}
         for _, feed in sorted(self._feeds.items()):
             if feed.origin.spec.kind == "http" and feed.tracker.block_size > 0:
@@ -130,17 +136,18 @@ class CacheEvents:
         return sizes
 
     def _start(self, origin: _Origin) -> None:
-        spec, source = origin.spec, origin.source
-        if (cache := self._router.prefix_index(spec.id)) is None:
+        spec = origin.spec
+        source = origin.source
+        if (index := self._router.prefix_index(spec.id)) is None:
             return
-        tracker = Tracker(cache, origin.models, source.block_size, own_hashes=spec.kind == "generator")
+        tracker = Tracker(index, origin.models, source.block_size, own_hashes=spec.kind == "generator")
         feed = self._feeds[spec.id] = _Feed(origin, tracker)
 
         def apply(events: list[Event]) -> None:
-            size, mismatched = tracker.block_size, tracker.mismatched
+            before = (tracker.block_size, tracker.mismatched)
             for event in events:
                 tracker.apply(event)
-            if (size, mismatched) != (tracker.block_size, tracker.mismatched):
+            if before != (tracker.block_size, tracker.mismatched):
                 self._log_warnings()
                 self._on_change()
 
@@ -148,22 +155,21 @@ class CacheEvents:
             if not feed.fault:
                 log.warning("%s: %s", spec.id, fault)
                 self._logged.add(f"{spec.id}: {fault}")
-            feed.fault, feed.fault_at = fault, time.monotonic()
+            feed.fault = fault
+            feed.fault_at = time.monotonic()
 
         if spec.kind == "generator":
             reader = self.generator_feed(spec, apply, warn)
-        elif source.transport == "trtllm":
-            client = EngineClient(self._session, spec)
-            reader = poll(client, source.block_size, lambda: self._router.in_flight(spec.id) > 0, apply, warn)
         else:
-            reader = _follow(source, apply, warn)
+            client = EngineClient(self._session, spec)
+            reader = follow_engine(source, client, lambda: self._router.in_flight(spec.id) > 0, apply, warn)
         feed.task = asyncio.create_task(reader)
 
     def _stop(self, name: str) -> None:
         feed = self._feeds.pop(name)
         if feed.task:
             feed.task.cancel()
-        feed.tracker.clear()  # Nothing would remove what it has announced.
+        feed.tracker.clear()  # Drop the announced blocks, because no event will remove them now.
 
     def _log_warnings(self) -> None:
         warnings = self.warnings()

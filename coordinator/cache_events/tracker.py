@@ -1,7 +1,7 @@
 """Applies one worker's cache events to the router's index.
 
 An engine's hashes cannot be reproduced, so the tokens of each stored block are hashed again as frontends
-hash a prompt, and the engine's hash is kept only to find that block when it is extended or removed.
+hash a prompt. The engine's hash is kept only to find that block when it is extended or removed.
 """
 
 from collections.abc import Sequence
@@ -14,127 +14,153 @@ from coordinator.routing.index.prefix_index import ANNOUNCED, PrefixIndex
 from coordinator.routing.index.sampling import is_sampled
 from ipc.routing_key import namespace, token_hashes
 
-# Smaller blocks (SGLang's may be one token) are grouped, or a long prompt's key would be as long as itself.
-_LEAST_KEY_BLOCK = 16
-# Many small maps, so that none is slow to resize. Blocks beyond the bound are known from bookings alone.
+# An engine's blocks can be as small as one token. Such blocks are grouped, to keep a long prompt's key short.
+_MIN_KEY_BLOCK_TOKENS = 16
+# Blocks are kept in many small maps, so that none is slow to resize. Blocks that do not fit are not tracked.
 _SHARDS = 64
 _SHARD_BLOCKS = 2**13
 _MAX_TIERS = 64
-_MISMATCHES = 3
+_MISMATCHES_TO_WARN = 3
 
 
-class _Entry(Struct, gc=False):
-    chain: int  # our hash of the prefix that ends in this block
-    position: int  # its length in key blocks
-    rest: tuple[int, ...]  # the tokens that do not fill one yet
-    tiers: int  # a bit for each that holds the block
+class _Block(Struct, gc=False):
+    key_hash: int  # the routing key's hash of the prefix's last whole key block
+    key_blocks: int  # the prefix's length in whole key blocks
+    spare_tokens: tuple[int, ...]  # the tokens after those, which do not fill a key block yet
+    tiers: int  # a bit for each tier that holds the block
 
 
 def key_block_tokens(block_size: int) -> int:
-    return -(-_LEAST_KEY_BLOCK // block_size) * block_size
+    """The block size of routing keys for an engine with that block size."""
+    return -(-_MIN_KEY_BLOCK_TOKENS // block_size) * block_size
 
 
 class Tracker:
+    """The blocks that one worker has announced, by the engine's hash."""
+
     def __init__(
-        self, cache: PrefixIndex, models: Sequence[str], block_size: int = 0, own_hashes: bool = False
+        self, index: PrefixIndex, models: Sequence[str], block_size: int = 0, own_hashes: bool = False
     ) -> None:
-        """`models`: the worker's, its base model first. `own_hashes`: it is a generator and hashes as we do."""
-        self._cache, self._models, self._own_hashes = cache, models, own_hashes
-        self._shards: list[dict[BlockHash, _Entry]] = [{} for _ in range(_SHARDS)]
-        self._tiers: dict[Tier, int] = {}
+        """`models`: the worker's, its base model first. `own_hashes`: its hashes are those of routing keys."""
         self.block_size = block_size  # as configured, until an event shows it
-        self._mismatches, self._written = 0, cache.tokens_written
+        self._index = index
+        self._models = models
+        self._own_hashes = own_hashes
+        self._shards: list[dict[BlockHash, _Block]] = [{} for _ in range(_SHARDS)]
+        self._tier_bits: dict[Tier, int] = {}
+        self._primary_tier: Tier | None = None  # the first to store tokens; it alone decides `block_size`
+        self._mismatches = 0
+        self._written_at_last_prompt = index.tokens_written
 
     @property
     def mismatched(self) -> bool:
-        """Whether the prompts that it stores keep differing from those that were routed to it."""
-        return self._mismatches >= _MISMATCHES
+        """Whether the prompts that the worker stores keep differing from those that were routed to it."""
+        return self._mismatches >= _MISMATCHES_TO_WARN
 
     def apply(self, event: Event) -> None:
-        if isinstance(event, Stored):
-            self._store(event)
-        elif isinstance(event, Removed):
+        if isinstance(event, Removed):
             self._remove(event)
-        else:
+        elif not isinstance(event, Stored):
             self.clear()
+        elif event.tokens and event.block_size > 0 and self._learn_block_size(event) == event.block_size:
+            self._store(event)
+        else:
+            self._add_tier(event)
 
     def clear(self) -> None:
         self._shards = [{} for _ in range(_SHARDS)]
-        self._cache.clear()
+        self._index.clear()
 
-    def _shard(self, block: BlockHash) -> dict[BlockHash, _Entry]:
-        return self._shards[hash(block) % _SHARDS]
+    def _shard(self, block_hash: BlockHash) -> dict[BlockHash, _Block]:
+        return self._shards[hash(block_hash) % _SHARDS]
 
-    def _bit(self, tier: Tier) -> int:
-        if tier not in self._tiers and len(self._tiers) < _MAX_TIERS:
-            self._tiers[tier] = 1 << len(self._tiers)
-        return self._tiers.get(tier, 0)
+    def _tier_bit(self, tier: Tier) -> int:
+        if tier not in self._tier_bits and len(self._tier_bits) < _MAX_TIERS:
+            self._tier_bits[tier] = 1 << len(self._tier_bits)
+        return self._tier_bits.get(tier, 0)
+
+    def _learn_block_size(self, event: Stored) -> int:
+        """Returns the worker's block size. A lone block can only raise it, as it may be a prompt's short tail."""
+        is_first = self._primary_tier is None
+        if is_first:
+            self._primary_tier = event.tier
+        is_whole = len(event.hashes) > 1 or event.block_size > self.block_size
+        if event.tier == self._primary_tier and is_whole and event.block_size != self.block_size:
+            self.block_size = event.block_size
+            if not is_first:
+                self.clear()  # The known blocks were hashed at the old size.
+        return self.block_size
+
+    def _add_tier(self, event: Stored) -> None:
+        """Notes that one more tier holds those of the event's blocks that are known already."""
+        bit = self._tier_bit(event.tier)
+        for block_hash in event.hashes:
+            if known := self._shard(block_hash).get(block_hash):
+                known.tiers |= bit
 
     def _store(self, event: Stored) -> None:
-        size, bit = event.block_size, self._bit(event.tier)
-        if size <= 0 or not event.tokens:
-            for block in event.hashes:
-                if known := self._shard(block).get(block):
-                    known.tiers |= bit
-            return
-        self.block_size = size
-        root = _Entry(self._seed(event), 0, (), 0)
+        size = event.block_size
+        root = _Block(self._namespace(event), 0, (), 0)
         parent = root if event.parent is None else self._shard(event.parent).get(event.parent)
-        # With fewer hashes than blocks, the engine has left some out and does not say which.
+        # With fewer hashes than blocks, the engine has left some blocks out and does not say which.
         if parent is None or len(event.tokens) > size * len(event.hashes):
             return
-        chain, start, rest = parent.chain, parent.position, parent.rest
-        key_block, tokens = key_block_tokens(size), [*rest, *event.tokens]
+        key_block = key_block_tokens(size)
+        key_hash = parent.key_hash
+        tokens = [*parent.spare_tokens, *event.tokens]
         try:
-            ours = event.hashes if self._own_hashes else token_hashes(chain, tokens, key_block)
+            key_hashes = event.hashes if self._own_hashes else token_hashes(key_hash, tokens, key_block)
         except OverflowError:
             return
+        bit = self._tier_bit(event.tier)
         announced: list[int] = []
-        for block, end in zip(event.hashes, range(len(rest) + size, len(tokens) + 1, size), strict=False):
-            shard = self._shard(block)
-            known = shard.get(block)
+        block_ends = range(len(parent.spare_tokens) + size, len(tokens) + 1, size)
+        for block_hash, end in zip(event.hashes, block_ends, strict=False):
+            shard = self._shard(block_hash)
+            known = shard.get(block_hash)
             if known is None and len(shard) >= _SHARD_BLOCKS:
                 break
             whole, spare = divmod(end, key_block)
             if not spare:
-                chain = int(ours[whole - 1])
-                if is_sampled(start + whole):
-                    announced.append(chain)
+                key_hash = int(key_hashes[whole - 1])
+                if is_sampled(parent.key_blocks + whole):
+                    announced.append(key_hash)
             tiers = known.tiers | bit if known else bit
-            shard[block] = _Entry(chain, start + whole, tuple(tokens[end - spare : end]), tiers)
-        if start < FILTERED_BLOCKS:
-            self._cache.prefix_filter.add(announced)
+            shard[block_hash] = _Block(key_hash, parent.key_blocks + whole, tuple(tokens[end - spare : end]), tiers)
+        if parent.key_blocks < FILTERED_BLOCKS:
+            self._index.prefix_filter.add(announced)
         if announced and not self._own_hashes:
-            self._compare(announced[0], is_prompt=event.parent is None or len(ours) > 1)
-        self._cache.add(announced, ANNOUNCED)
+            self._check_tokenizer(announced[0], is_prompt=event.parent is None or len(key_hashes) > 1)
+        self._index.add(announced, ANNOUNCED)
 
-    def _seed(self, event: Stored) -> int:
+    def _namespace(self, event: Stored) -> int:
         if event.lora in self._models:  # Requests name such an adapter as their model.
             return namespace(event.lora, "", event.salt)
         return namespace(self._models[0], event.lora, event.salt)
 
-    def _compare(self, block: int, is_prompt: bool) -> None:
-        """The router books a prompt before the engine stores it, so the two should have hashed it alike."""
-        stamp = self._cache.get(block)
-        if stamp is None:
-            # Not a reply's own tokens, nor history that is replayed while nothing is being routed.
-            self._mismatches += is_prompt and self._cache.tokens_written > self._written
-        elif stamp is not ANNOUNCED:
+    def _check_tokenizer(self, key_hash: int, is_prompt: bool) -> None:
+        """Counts a mismatch if a stored block is new to the index, which gets each prompt before the engine does."""
+        entry = self._index.get(key_hash)
+        if entry is None:
+            # Leave out a reply's own tokens, and history that is replayed while nothing is being routed.
+            self._mismatches += is_prompt and self._index.tokens_written > self._written_at_last_prompt
+        elif entry is not ANNOUNCED:
             self._mismatches = 0
         if is_prompt:
-            self._written = self._cache.tokens_written
+            self._written_at_last_prompt = self._index.tokens_written
 
     def _remove(self, event: Removed) -> None:
-        bit, gone = self._tiers.get(event.tier, 0), []
-        for block in event.hashes:
-            shard = self._shard(block)
-            if (known := shard.get(block)) is None:
+        bit = self._tier_bits.get(event.tier, 0)
+        evicted = []
+        for block_hash in event.hashes:
+            shard = self._shard(block_hash)
+            if (known := shard.get(block_hash)) is None:
                 if self._own_hashes:
-                    gone.append(int(block))
+                    evicted.append(int(block_hash))
             elif known.tiers & ~bit:
                 known.tiers &= ~bit
             else:
-                del shard[block]
-                if not known.rest:
-                    gone.append(known.chain)
-        self._cache.remove(gone)
+                del shard[block_hash]
+                if not known.spare_tokens:
+                    evicted.append(known.key_hash)
+        self._index.remove(evicted)

@@ -8,16 +8,20 @@ from math import inf
 
 @dataclass(frozen=True, kw_only=True)
 class EngineModel:
+    """The size and speed of one simulated engine."""
+
     cache_tokens: int = 1_000_000
     prefill_rate: float = 7000  # prompt tokens a second
     decode_rate: float = 50  # tokens a second of a stream that runs alone
-    slowdown: float = 0.025  # the share of that step that each further stream adds
+    slowdown: float = 0.025  # each further stream lengthens a decode step by this share
     # While a prompt is prefilled, each decode step waits for this many of its tokens.
     prefill_chunk: int = 0
 
 
 @dataclass(slots=True, eq=False)
 class Job:
+    """One request on an engine."""
+
     number: int
     arrived_at: float
     input_tokens: int
@@ -29,10 +33,11 @@ class Job:
 
 
 class SimulatedEngine:
-    """All streams advance together, so one count of steps serves them and no event is needed per token."""
+    """Runs jobs in virtual time. All streams advance together on one count of steps, so no token needs an event."""
 
     def __init__(self, model: EngineModel, block_tokens: int) -> None:
-        self._model, self._block_tokens = model, block_tokens
+        self._model = model
+        self._block_tokens = block_tokens
         self._cache: OrderedDict[int, None] = OrderedDict()
         self._prefilling: deque[Job] = deque()
         self._decoding: list[tuple[float, int, Job]] = []  # a heap, by the step at which each ends

@@ -11,8 +11,11 @@ _BAR_WIDTH = 48
 _SHADES = ((0.5, "█"), (0.9, "▒"), (0.99, "░"))
 # Okabe and Ito's colours, which stay apart for the colour-blind.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
-_LEFT, _TOP, _WIDTH, _HEIGHT = 60, 44, 560, 300
-_LEAST_SECONDS = 0.001
+_LEFT = 60
+_TOP = 44
+_WIDTH = 560
+_HEIGHT = 300
+_MIN_SECONDS = 0.001
 
 
 def terminal_plot(results: Sequence[Result]) -> Iterator[str]:
@@ -20,7 +23,8 @@ def terminal_plot(results: Sequence[Result]) -> Iterator[str]:
     label = max(len(result.policy) for result in results)
     yield "Time to first token:  " + "  ".join(f"{shade} to p{share * 100:g}" for share, shade in _SHADES)
     for result in results:
-        bar, seconds = "", 0.0
+        bar = ""
+        seconds = 0.0
         for share, shade in _SHADES:
             seconds = percentile(result.first_token_seconds, share)
             bar = bar.ljust(round(seconds / longest * _BAR_WIDTH), shade)
@@ -28,8 +32,8 @@ def terminal_plot(results: Sequence[Result]) -> Iterator[str]:
 
 
 def svg_plot(results: Sequence[Result]) -> str:
-    low = floor(log10(max(_LEAST_SECONDS, min(percentile(result.first_token_seconds, 0.01) for result in results))))
-    high = max(low + 1, ceil(log10(max(_LEAST_SECONDS, *(result.first_token_seconds[-1] for result in results)))))
+    low = floor(log10(max(_MIN_SECONDS, min(percentile(result.first_token_seconds, 0.01) for result in results))))
+    high = max(low + 1, ceil(log10(max(_MIN_SECONDS, *(result.first_token_seconds[-1] for result in results)))))
 
     def x(seconds: float) -> float:
         return round(_LEFT + (log10(max(seconds, 10**low)) - low) / (high - low) * _WIDTH, 1)
@@ -37,7 +41,8 @@ def svg_plot(results: Sequence[Result]) -> str:
     def y(share: float) -> float:
         return round(_TOP + (1 - share) * _HEIGHT, 1)
 
-    width, height = _LEFT + _WIDTH + 60 + 8 * max(len(result.policy) for result in results), _TOP + _HEIGHT + 40
+    width = _LEFT + _WIDTH + 60 + 8 * max(len(result.policy) for result in results)
+    height = _TOP + _HEIGHT + 40
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" width="{width}" '
         'font-family="sans-serif" font-size="13"><rect width="100%" height="100%" fill="white"/>',
@@ -53,7 +58,8 @@ def svg_plot(results: Sequence[Result]) -> str:
         stroke = f'stroke="{_COLOURS[index % len(_COLOURS)]}" stroke-width="2" fill="none"'
         shares = (step / 200 for step in range(201))
         points = " ".join(f"{x(percentile(result.first_token_seconds, share))},{y(share)}" for share in shares)
-        left, top = _LEFT + _WIDTH + 16, _TOP + 10 + 20 * index
+        left = _LEFT + _WIDTH + 16
+        top = _TOP + 10 + 20 * index
         parts.append(f'<polyline points="{points}" {stroke}/><path d="M{left} {top - 4}h18" {stroke}/>')
         parts.append(f'<text x="{left + 24}" y="{top}">{escape(result.policy)}</text>')
     return "\n".join([*parts, "</svg>\n"])

@@ -20,6 +20,8 @@ _MODEL = "simulated"
 
 @dataclass(frozen=True)
 class Result:
+    """How one policy did on a trace."""
+
     policy: str
     first_token_seconds: list[float]  # in rising order
     inter_token_seconds: list[float]  # each request's mean, in rising order
@@ -42,7 +44,9 @@ class Replay:
     """One trace, keyed once, to be run under several policies."""
 
     def __init__(self, rows: Sequence[Row], block_tokens: int = BLOCK_TOKENS, time_scale: float = 1) -> None:
-        self._rows, self._block_tokens, self._time_scale = rows, block_tokens, time_scale
+        self._rows = rows
+        self._block_tokens = block_tokens
+        self._time_scale = time_scale
         self._blocks = [block_names(row, number, block_tokens) for number, row in enumerate(rows)]
         self._keys = [self._key(row, blocks) for row, blocks in zip(rows, self._blocks, strict=True)]
 
@@ -51,7 +55,7 @@ class Replay:
         ends = takewhile(lambda end: end <= row.input_length * BYTES_PER_TOKEN, TEXT_BLOCK_ENDS)
         block_bytes = self._block_tokens * BYTES_PER_TOKEN
         hashes = [hash((blocks[(end - 1) // block_bytes], end)) % 2**64 for end in ends]
-        # A trace names no conversations, but the turns of one share all that the first had after its opening.
+        # A trace names no conversations. The second block stands for one, as the first is often a system prompt.
         conversation = str(blocks[1]) if len(blocks) > 1 else None
         return RoutingKey(row.input_length + 1, hashes, conversation, 0, True)
 
@@ -63,8 +67,9 @@ class Replay:
         session = router.open(lambda _: None)  # With no limits, nothing waits.
         engines = [SimulatedEngine(model, self._block_tokens) for model in models]
         due = [inf] * len(engines)
-        events: list[tuple[float, int]] = []  # One is stale unless its time is in `due`.
-        jobs, served = [], [0] * len(engines)
+        events: list[tuple[float, int]] = []  # a heap of times and engines; stale if the time is not in `due`
+        jobs = []
+        served = [0] * len(engines)
 
         def schedule(index: int) -> None:
             due[index] = engines[index].next_event_at()

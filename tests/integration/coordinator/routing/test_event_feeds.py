@@ -15,7 +15,15 @@ from coordinator.cache_events.service import CacheEvents
 from ipc.rundir import RunDir
 from ipc.workers import KvEventSource
 from tests.support.router import MODEL, worker
-from tests.unit.coordinator.routing.test_cache_events import TOKENS, Tracked, batch, removed, stored, trtllm_stored
+from tests.unit.coordinator.routing.test_cache_events import (
+    TOKENS,
+    Tracked,
+    batch,
+    removed,
+    stored,
+    trtllm_removed,
+    trtllm_stored,
+)
 
 
 async def until(condition):
@@ -120,7 +128,7 @@ def test_events_that_cannot_be_used_are_reported(tmp_path, tokenized, cause):
 def test_trtllm_is_polled_with_its_key(tmp_path):
     replies = [
         [trtllm_stored(0, None, (1, TOKENS[:16]), (2, TOKENS[16:32]), (3, TOKENS[32:48]), (4, TOKENS[48:63]))],
-        [{"event_id": 1, "data": {"type": "removed", "block_hashes": [3]}}],
+        [trtllm_removed(1, [3])],
     ]
 
     async def events(request):

@@ -1,14 +1,17 @@
 """Decoding cache events, ordering them and applying them to the index."""
 
 import json
+from itertools import pairwise
 
 import msgpack
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from coordinator.cache_events.events import Cleared, EventError, Removed, Stored, TrtllmDecoder, decode_batch
-from coordinator.cache_events.sequence import Sequencer
+from coordinator.cache_events.dialects import trtllm
+from coordinator.cache_events.dialects.vllm.decoding import decode_batch
+from coordinator.cache_events.dialects.vllm.sequence import Sequencer
+from coordinator.cache_events.events import Cleared, Removed, Stored
 from coordinator.cache_events.tracker import Tracker
 from ipc.link import Outcome
 from ipc.routing_key import namespace, token_key
@@ -34,13 +37,19 @@ class Tracked(Rig):
     def __init__(self, models=(MODEL,)):
         super().__init__(1)
         self.tracker = Tracker(self.router.prefix_index("w0"), models)
+        self.warnings = []
+        self._trtllm = trtllm.Decoder(0, self.warnings.append)
 
     def publish(self, *events):
-        for event in decode_batch(batch(*events)):
+        for event in decode_batch(batch(*events), self.warnings.append):
             self.tracker.apply(event)
 
-    def cached(self, tokens=TOKENS, seed=None):
-        answer = self.select(token_key(seed or namespace(MODEL), tokens, 16))
+    def publish_trtllm(self, *events):
+        for event in self._trtllm.decode(json.dumps(events).encode()):
+            self.tracker.apply(event)
+
+    def cached(self, tokens=TOKENS, seed=None, block_tokens=16):
+        answer = self.select(token_key(seed or namespace(MODEL), tokens, block_tokens))
         self.finish(answer, Outcome.CANCELLED)
         return answer.cached_tokens
 
@@ -52,7 +61,7 @@ def test_maps_and_arrays_decode_alike_and_the_unknown_is_passed_over():
     )
     arrays = [["BlockStored", hashes, 7, [1, 2, 3], 1, None], ["New", 1], ["BlockRemoved", [7]], ["AllBlocksCleared"]]
     expected = [Stored(hashes, 7, [1, 2, 3], 1), Removed([7]), Cleared()]
-    assert decode_batch(maps) == decode_batch(msgpack.packb([0.0, arrays])) == expected
+    assert decode_batch(maps, pytest.fail) == decode_batch(msgpack.packb([0.0, arrays]), pytest.fail) == expected
 
 
 _ANYTHING = st.recursive(st.none() | st.integers(-(2**63), 2**64 - 1) | st.text(max_size=2), st.lists, max_leaves=6)
@@ -60,20 +69,63 @@ _ANYTHING = st.recursive(st.none() | st.integers(-(2**63), 2**64 - 1) | st.text(
 
 @settings(max_examples=200, deadline=None, derandomize=True)
 @given(st.sampled_from([*stored([]), "extra_keys", "group_idx", "lora_name"]), _ANYTHING)
-def test_a_malformed_event_is_an_event_error_or_harmless(field, value):
+def test_a_malformed_event_harms_no_other_in_its_batch(field, value):
     rig = Tracked()
-    rig.publish(stored([1], tokens=[7] * 16))
-    try:
-        rig.publish({**stored([2, 3, 4, 5]), field: value})
-    except EventError as error:
-        assert str(error)
-    assert rig.cached([7] * 16) == 16
+    malformed = {**stored([2, 3, 4, 5]), field: value}
+    rig.publish(stored([6, 7], tokens=[7] * 32), malformed, stored([8, 9], tokens=[8] * 32))
+    assert rig.cached([8] * 32) == 32
+    assert field == "block_size" or rig.cached([7] * 32) == 32
 
 
-@pytest.mark.parametrize("payload", [b"", b"\xc1", msgpack.packb({}), batch(5), batch([]), batch([[1]])])
-def test_a_malformed_batch_is_an_event_error(payload):
-    with pytest.raises(EventError):
-        decode_batch(payload)
+@pytest.mark.parametrize("item", [5, [], [[1]], stored([1], tokens=["text"]), removed([None])])
+def test_a_malformed_event_is_reported_and_skipped(item):
+    warnings = []
+    assert decode_batch(batch(removed([1]), item, removed([2])), warnings.append) == [Removed([1]), Removed([2])]
+    assert [warning.partition(":")[0] for warning in warnings] == ["one of its cache events is unreadable"]
+
+
+@pytest.mark.parametrize("payload", [b"", b"\xc1", msgpack.packb({}), msgpack.packb([0.0]), msgpack.packb([0.0, 5])])
+def test_a_malformed_batch_is_reported(payload):
+    warnings = []
+    assert decode_batch(payload, warnings.append) == []
+    assert [warning.partition(":")[0] for warning in warnings] == ["a batch of its cache events is unreadable"]
+
+
+def test_tokens_that_come_in_pairs_count_once():
+    rig = Tracked()
+    rig.publish(stored([1, 2, 3], tokens=list(pairwise(TOKENS[:49]))))
+    assert rig.cached() == 48
+    assert rig.warnings == []
+
+
+@pytest.mark.parametrize("other_kind", ["mamba", "full_attention"])
+def test_a_hybrid_models_tails_and_other_groups_leave_its_block_size_alone(other_kind):
+    rig, tokens = Tracked(), list(range(200))
+    full = {"group_idx": 1, "kv_cache_spec_kind": "full_attention"}
+    rig.publish(stored([4], None, tokens[:16], 16, group_idx=0, kv_cache_spec_kind="mamba"))
+    assert rig.tracker.block_size == 0
+    for event in (
+        stored([4], None, tokens[:64], 64, **full),
+        stored([5], 4, tokens[64:80], 16, **full),
+        stored([2, 4], None, tokens[:64], 32, group_idx=2, kv_cache_spec_kind=other_kind),
+        stored([8], 4, tokens[64:128], 64, **full),
+        stored([-1], None, [9] * 16, 16, **full),
+        removed([5, -1], group_idx=1),
+        removed([2, 4], group_idx=2),
+    ):
+        rig.publish(event)
+        assert rig.tracker.block_size == 64
+    assert rig.cached(tokens, block_tokens=64) == 128
+    rig.publish(removed([8, 4], group_idx=1))
+    assert rig.cached(tokens, block_tokens=64) == 0
+
+
+def test_a_block_size_that_came_from_a_tail_is_corrected_by_the_first_whole_block():
+    rig = Tracked()
+    rig.publish(stored([1], None, TOKENS[:16], 16), stored([4], None, TOKENS, 64))
+    assert rig.tracker.block_size == 64
+    assert rig.cached(block_tokens=64) == 64
+    assert rig.cached(block_tokens=16) == 0
 
 
 def test_blocks_are_found_by_their_tokens_until_removed():
@@ -163,16 +215,47 @@ def trtllm_stored(event_id, parent, *blocks):
     }
 
 
+def trtllm_removed(event_id, hashes):
+    return {"event_id": event_id, "window_size": 9, "data": {"type": "removed", "block_hashes": hashes}}
+
+
 def test_trtllm_events_drop_short_blocks_and_clear_on_a_gap():
     events = [
         {"event_id": 0, "data": {"type": "created", "num_blocks_per_cache_level": [9]}},
         trtllm_stored(1, None, (11, [1, 2]), ("ab", [3, 4]), (13, [5])),
         trtllm_stored(2, "ab", (14, [5])),
         {"event_id": 3, "data": {"type": "updated", "block_hash": 11}},
-        {"event_id": 5, "data": {"type": "removed", "block_hashes": [11]}},
+        trtllm_removed(5, [11]),
     ]
-    decoded = TrtllmDecoder().decode(json.dumps(events).encode())
-    assert decoded == [Stored([11, "ab"], None, [1, 2, 3, 4], 2), Cleared(), Removed([11])]
+    decoded = trtllm.Decoder(0, pytest.fail).decode(json.dumps(events).encode())
+    assert decoded == [Stored([11, "ab"], None, [1, 2, 3, 4], 2, ("GPU/9", 0)), Cleared(), Removed([11], ("GPU/9", 0))]
+
+
+def test_trtllm_media_and_bad_events_cost_no_other_block():
+    rig = Tracked()
+    rig.publish_trtllm(
+        trtllm_stored(
+            0, None, (1, TOKENS[:16]), (2, TOKENS[16:32]), (3, ["digest", *TOKENS[33:48]]), (4, TOKENS[32:48])
+        ),
+        {"event_id": 1, "data": {"type": "stored", "blocks": "nonsense"}},
+        trtllm_stored(2, None, (5, [7] * 16)),
+    )
+    assert rig.cached() == 32
+    assert rig.cached([7] * 16) == 16
+    assert len(rig.warnings) == 1
+
+
+@pytest.mark.parametrize("field", ["layer_group_id", "window_size"])
+def test_a_trtllm_block_outlives_its_eviction_from_a_sliding_window(field):
+    rig, blocks = Tracked(), [(1, TOKENS[:16]), (2, TOKENS[16:32])]
+    rig.publish_trtllm(
+        {**trtllm_stored(0, None, *blocks), field: 0},
+        {**trtllm_stored(1, None, *blocks), field: 1},
+        {**trtllm_removed(2, [1, 2]), field: 1},
+    )
+    assert rig.cached() == 32
+    rig.publish_trtllm({**trtllm_removed(3, [2]), field: 0})
+    assert rig.cached() == 16
 
 
 @pytest.mark.parametrize(
@@ -190,7 +273,7 @@ def test_trtllm_events_drop_short_blocks_and_clear_on_a_gap():
 def test_batches_apply_once_and_a_loss_or_restart_clears(arrivals, applied, gaps):
     """L: live. R: replayed. N: live, from a publisher that has restarted."""
     events, found = [], []
-    sequencer = Sequencer(events.extend)
+    sequencer = Sequencer(events.extend, pytest.fail)
     for kind, digit in arrivals.split():
         number, payload = int(digit), batch(removed([digit, int(kind == "N")]))
         if kind == "R":

@@ -1,24 +1,23 @@
 """Follows a ZMQ publisher of cache events, and asks it to replay what was missed."""
 
 import asyncio
-from collections.abc import Callable
 
 import zmq
 import zmq.asyncio
 
-from coordinator.cache_events.events import Apply, EventError, Warn
-from coordinator.cache_events.sequence import Sequencer
+from coordinator.cache_events.dialects.vllm.sequence import Sequencer
+from coordinator.cache_events.events import Apply, Warn
 from ipc.workers import KvEventSource
 
 _MAX_MESSAGE_BYTES = 16 * 2**20
-_WAITING_BATCHES = 4096  # Beyond these the publisher drops, and a replay makes up for it.
+_WAITING_BATCHES = 4096  # The publisher drops any further batches, and a replay recovers those.
 _REPLAY_SILENCE_MS = 2000
 _REPLAY_SECONDS = 60
 _END_OF_REPLAY = b"\xff" * 8
 
 
 async def follow(source: KvEventSource, apply: Apply, warn: Warn) -> None:
-    sequencer = Sequencer(apply)
+    sequencer = Sequencer(apply, warn)
     try:
         with _socket(zmq.SUB) as live:
             live.connect(source.endpoint)
@@ -29,11 +28,12 @@ async def follow(source: KvEventSource, apply: Apply, warn: Warn) -> None:
                 if len(frames) < 2 or len(frames[-2]) != 8:
                     warn("its cache events are not framed as vLLM's and SGLang's are")
                 else:
-                    number, payload = int.from_bytes(frames[-2], "big"), frames[-1]
+                    number = int.from_bytes(frames[-2], "big")
+                    payload = frames[-1]
                     if sequencer.is_gap(number, payload):
                         await _replay(source, sequencer, warn)
-                    _take(sequencer.live, number, payload, warn)
-                await asyncio.sleep(0)  # A waiting batch is returned at once, and selections must go on.
+                    sequencer.live(number, payload)
+                await asyncio.sleep(0)  # Yield to selections, because `recv` does not while batches are waiting.
     except zmq.ZMQError as error:
         warn(f"cannot follow its cache events at {source.endpoint}: {error}")
 
@@ -42,7 +42,7 @@ async def _replay(source: KvEventSource, sequencer: Sequencer, warn: Warn) -> No
     if not source.replay_endpoint:
         return
     deadline = asyncio.get_running_loop().time() + _REPLAY_SECONDS
-    # A new socket each time, so that the rest of an abandoned replay is never taken for this one.
+    # Use a new socket each time, so that the rest of an abandoned replay is never taken for this one.
     with _socket(zmq.DEALER) as socket:
         socket.rcvhwm = 4 * _WAITING_BATCHES
         socket.connect(source.replay_endpoint)
@@ -51,21 +51,16 @@ async def _replay(source: KvEventSource, sequencer: Sequencer, warn: Warn) -> No
             frames = await socket.recv_multipart()
             if len(frames) < 2 or frames[-2] == _END_OF_REPLAY:
                 return
-            _take(sequencer.replayed, int.from_bytes(frames[-2][:8], "big"), frames[-1], warn)
+            sequencer.replayed(int.from_bytes(frames[-2][:8], "big"), frames[-1])
             await asyncio.sleep(0)
     warn(f"{source.replay_endpoint} does not replay missed cache events")
 
 
-def _take(take: Callable[[int, bytes], None], number: int, payload: bytes, warn: Warn) -> None:
-    try:
-        take(number, payload)
-    except EventError as error:
-        warn(f"a batch of its cache events is unreadable: {error}")
-
-
 def _socket(kind: int) -> zmq.asyncio.Socket:
     socket = zmq.asyncio.Context.instance().socket(kind)
-    socket.linger, socket.ipv6 = 0, True
-    socket.maxmsgsize, socket.rcvhwm = _MAX_MESSAGE_BYTES, _WAITING_BATCHES
+    socket.linger = 0
+    socket.ipv6 = True
+    socket.maxmsgsize = _MAX_MESSAGE_BYTES
+    socket.rcvhwm = _WAITING_BATCHES
     socket.reconnect_ivl_max = 2000
     return socket

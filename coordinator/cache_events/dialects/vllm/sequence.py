@@ -1,21 +1,26 @@
 """Puts a publisher's numbered batches in order, across gaps, replays and restarts."""
 
-from coordinator.cache_events.events import Apply, Cleared, decode_batch
+from coordinator.cache_events.dialects.vllm.decoding import decode_batch
+from coordinator.cache_events.events import Apply, Cleared, Warn
 
-_REMEMBERED = 2**15
+_MAX_REPLAYED = 2**15
 
 
 class Sequencer:
-    def __init__(self, apply: Apply) -> None:
+    """Applies each batch once, and clears the worker's entries when a batch is lost for good."""
+
+    def __init__(self, apply: Apply, warn: Warn) -> None:
         self._apply = apply
+        self._warn = warn
         self.expected = 0
-        # Batches that a replay brought and the live stream may yet repeat.
+        # The hashes of replayed batches, by number. They tell a repeat on the live stream from a restarted publisher.
         self._replayed: dict[int, int] = {}
 
     def is_gap(self, number: int, payload: bytes) -> bool:
-        """For a live batch, ahead of `live`: whether to ask for a replay from `expected`."""
+        """Whether to ask for a replay from `expected`. Call it for each live batch, before `live`."""
         if number < self.expected and self._replayed.get(number) != hash(payload):
-            self.expected, self._replayed = 0, {}  # The publisher has restarted.
+            self.expected = 0  # The publisher has restarted.
+            self._replayed = {}
             self._apply([Cleared()])
         return number > self.expected
 
@@ -26,7 +31,7 @@ class Sequencer:
 
     def replayed(self, number: int, payload: bytes) -> None:
         if number >= self.expected:
-            if len(self._replayed) < _REMEMBERED:
+            if len(self._replayed) < _MAX_REPLAYED:
                 self._replayed[number] = hash(payload)
             self._take(number, payload)
 
@@ -34,4 +39,4 @@ class Sequencer:
         if number > self.expected > 0:
             self._apply([Cleared()])  # A lost batch may have removed anything.
         self.expected = number + 1
-        self._apply(decode_batch(payload))
+        self._apply(decode_batch(payload, self._warn))

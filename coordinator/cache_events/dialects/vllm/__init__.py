@@ -1,0 +1,1 @@
+"""vLLM's numbered batches over ZMQ, which SGLang and generators send too."""
