@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.real_engines import SharedEngines
+from tests.support.real_engines import SharedEngines, write_adapter
 
 
 @pytest.fixture(scope="session")
@@ -10,6 +10,11 @@ def shared_engines(tmp_path_factory):
     engines = SharedEngines(tmp_path_factory.mktemp("engines"))
     yield engines
     engines.close()
+
+
+@pytest.fixture(scope="session")
+def adapter_path(tmp_path_factory):
+    return write_adapter(tmp_path_factory.mktemp("adapter"))
 
 
 @pytest.fixture

@@ -132,7 +132,7 @@ class Deployment(contextlib.ExitStack):
         assert len({document["id"] for document in documents}) == 1
         texts, self.finish_reasons = {}, []
         for choice in (choice for document in documents for choice in document["choices"]):
-            text = choice["delta" if stream else "message"]["content"] if chat else choice["text"]
+            text = choice["delta" if stream else "message"].get("content", "") if chat else choice["text"]
             texts[choice["index"]] = texts.get(choice["index"], "") + text
             self.finish_reasons += [choice["finish_reason"]] if choice["finish_reason"] else []
         [usage] = [document["usage"] for document in documents if document.get("usage")]

@@ -16,14 +16,18 @@ import tempfile
 from pathlib import Path
 
 import httpx
+import numpy as np
 import psutil
 
 from fleet.generator.fetch import fetch_model
+from tests.support.engine_controls import ADMIN_KEY, SglangControls, VllmControls
 from tests.support.fleet import wait_until
 from tests.support.paths import ROOT
+from tests.support.tiny_model import write_safetensors
 
 SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODEL = "smol"
+ADAPTER_RANK = 8
 TOOLS = ROOT / ".tools"
 START_SECONDS = 600  # An idle machine needs 30 s, and four times that for the first start after an install.
 REPLY_SECONDS = 180
@@ -32,6 +36,22 @@ REPLY_SECONDS = 180
 @functools.cache
 def model_path(source=SOURCE):
     return str(fetch_model(source, weights=True, progress=print))
+
+
+def write_adapter(folder):
+    """A LoRA adapter of random weights, which are large enough to change the model's greedy answers."""
+    folder.mkdir(exist_ok=True)
+    model = json.loads(Path(model_path(), "config.json").read_text())
+    generator = np.random.default_rng(1)
+    tensors = {}
+    for layer in range(model["num_hidden_layers"]):
+        prefix = f"base_model.model.model.layers.{layer}.self_attn.o_proj"
+        tensors[f"{prefix}.lora_A.weight"] = generator.normal(0, 0.25, (ADAPTER_RANK, model["hidden_size"]))
+        tensors[f"{prefix}.lora_B.weight"] = generator.normal(0, 0.25, (model["hidden_size"], ADAPTER_RANK))
+    write_safetensors(folder / "adapter_model.safetensors", tensors)
+    config = {"peft_type": "LORA", "r": ADAPTER_RANK, "lora_alpha": ADAPTER_RANK, "target_modules": ["o_proj"]}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return str(folder)
 
 
 def serve_command(engine):
@@ -78,7 +98,7 @@ class RealEngine:
 
     name = ""
     model = MODEL
-    ready_path = "/health"
+    ready_paths = ("/health",)
 
     def __init__(self, directory, *flags, env=None):
         self.directory = Path(directory)
@@ -127,7 +147,7 @@ class RealEngine:
     def wait_ready(self):
         def ready():
             assert self.is_running, f"{self.name} exited with {self.process.returncode}:\n{self.log()[-6000:]}"
-            return self.http.get(self.ready_path).status_code == 200
+            return any(self.http.get(path).status_code == 200 for path in self.ready_paths)
 
         wait_until(ready, f"{self.name} to start; see {self.log_path}", START_SECONDS)
 
@@ -139,26 +159,20 @@ class RealEngine:
             self.process.wait()
             self.process = None
 
-    def frozen(self):
+    def hung(self):
         """A block in which the model makes no progress, while the HTTP server still answers."""
         return frozen(scheduler_of(self.process.pid))
 
     def log(self):
         return self.log_path.read_text(errors="replace")
 
-    def post(self, path, body=None):
-        """A request that must succeed."""
-        reply = self.http.post(path, json=body)
-        assert reply.status_code == 200, reply.text
-        return reply
-
     def _events_config(self, **more):
         endpoints = {"endpoint": f"tcp://*:{self.port + 1}", "replay_endpoint": f"tcp://*:{self.port + 2}"}
         return json.dumps({"publisher": "zmq", **endpoints, **more})
 
 
-class RealVllm(RealEngine):
-    """With tools, cache events, usage details and the development routes."""
+class RealVllm(VllmControls, RealEngine):
+    """With tools, LoRA, cache events, usage details and the development routes."""
 
     name = "vllm"
 
@@ -168,58 +182,30 @@ class RealVllm(RealEngine):
             *(model_path(), "--served-model-name", MODEL, "--port", str(self.port)),
             *("--enable-auto-tool-choice", "--tool-call-parser", "hermes", "--enable-prompt-tokens-details"),
             *("--kv-events-config", self._events_config(enable_kv_cache_events=True)),
+            *("--enable-lora", "--max-lora-rank", str(ADAPTER_RANK)),
         ]
 
     def environment(self):
-        return {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
-
-    def abort_all(self):
-        self.post("/abort_requests", {})
-
-    @contextlib.contextmanager
-    def paused(self):
-        """Running requests are aborted, and new ones are refused."""
-        self.post("/pause?mode=abort")
-        try:
-            yield
-        finally:
-            self.post("/resume")
-
-    @contextlib.contextmanager
-    def asleep(self):
-        """Running requests are aborted, and new ones wait."""
-        self.post("/sleep?level=0")
-        try:
-            yield
-        finally:
-            self.post("/wake_up")
+        side_channel = {"VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1", "VLLM_NIXL_SIDE_CHANNEL_PORT": str(self.port + 3)}
+        return {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", **side_channel}
 
 
-class RealSglang(RealEngine):
-    """With tools, cache events and usage details. As by default, its `/health` generates a token."""
+class RealSglang(SglangControls, RealEngine):
+    """With tools, LoRA, cache events and usage details. As by default, its `/health` generates a token."""
 
     name = "sglang"
-    ready_path = "/ready"
+    # `/ready` is the quicker. After a probe has timed out, only a `/health` that passes makes it true again.
+    ready_paths = ("/ready", "/health")
 
     def command(self):
         return [
             *serve_command("sglang"),
             *("--model-path", model_path(), "--served-model-name", MODEL, "--port", str(self.port)),
             *("--nccl-port", str(self.port + 3), "--tool-call-parser", "qwen", "--enable-cache-report"),
-            *("--kv-events-config", self._events_config()),
+            *("--kv-events-config", self._events_config(), "--admin-api-key", ADMIN_KEY),
+            *("--enable-lora", "--max-lora-rank", str(ADAPTER_RANK)),
+            *("--lora-target-modules", "o_proj", "--lora-backend", "torch_native"),
         ]
-
-    def abort_all(self):
-        self.post("/abort_request", {"abort_all": True})
-
-    @contextlib.contextmanager
-    def paused(self):
-        """Running requests are aborted, and new ones wait."""
-        self.post("/pause_generation", {"mode": "abort"})
-        try:
-            yield
-        finally:
-            self.post("/continue_generation", {})
 
 
 def ollama_program():
@@ -250,7 +236,7 @@ def _ollama_store():
 class RealOllama(RealEngine):
     name = "ollama"
     model = f"{MODEL}:latest"
-    ready_path = "/api/version"
+    ready_paths = ("/api/version",)
 
     def command(self):
         return [ollama_program(), "serve"]
@@ -274,15 +260,22 @@ class SharedEngines:
 
     def get(self, name, count=1):
         """`count` ready servers of one engine. The first is always the same one."""
-        kind = {"vllm": RealVllm, "sglang": RealSglang, "ollama": RealOllama}[name]
         servers = self._servers.setdefault(name, [])
         while len(servers) < count:
-            servers.append(kind(self._directory / f"{name}-{len(servers)}"))
+            servers.append(self._make(name, len(servers)))
         for server in servers[:count]:
             server.start()
         for server in servers[:count]:
             server.wait_ready()
         return servers[:count]
+
+    def _make(self, name, index):
+        directory = self._directory / f"{name}-{index}"
+        if name != "vllm":
+            return {"sglang": RealSglang, "ollama": RealOllama}[name](directory)
+        # Each serves plain requests too. With a connector, the second can also prefill for the first.
+        connector = {"kv_connector": "NixlConnector", "kv_role": "kv_producer" if index else "kv_consumer"}
+        return RealVllm(directory, "--kv-transfer-config", json.dumps(connector))
 
     def close(self):
         for servers in self._servers.values():

@@ -124,19 +124,24 @@ def _random_tensors(config, seed):
     return tensors
 
 
+def write_safetensors(path, tensors, dtype="F32"):
+    header = {"__metadata__": {"format": "pt"}}
+    data = b""
+    for name, tensor in tensors.items():
+        values = tensor.astype("<f2" if dtype == "F16" else "<f4")
+        raw = ((values.view("<u4") >> 16).astype("<u2") if dtype == "BF16" else values).tobytes()
+        header[name] = {"dtype": dtype, "shape": values.shape, "data_offsets": [len(data), len(data) + len(raw)]}
+        data += raw
+    encoded = json.dumps(header).encode()
+    encoded += b" " * (-len(encoded) % 8)
+    path.write_bytes(len(encoded).to_bytes(8, "little") + encoded + data)
+
+
 def _write_weights(folder, tensors, dtype, shards):
     names = list(tensors)
     files = [f"model-{n + 1:05}-of-{shards:05}.safetensors" for n in range(shards)] if shards > 1 else []
     for number, file in enumerate(files or ["model.safetensors"]):
-        header, data = {"__metadata__": {"format": "pt"}}, b""
-        for name in names[number::shards]:
-            values = tensors[name].astype("<f2" if dtype == "F16" else "<f4")
-            raw = ((values.view("<u4") >> 16).astype("<u2") if dtype == "BF16" else values).tobytes()
-            header[name] = {"dtype": dtype, "shape": values.shape, "data_offsets": [len(data), len(data) + len(raw)]}
-            data += raw
-        encoded = json.dumps(header).encode()
-        encoded += b" " * (-len(encoded) % 8)
-        (folder / file).write_bytes(len(encoded).to_bytes(8, "little") + encoded + data)
+        write_safetensors(folder / file, {name: tensors[name] for name in names[number::shards]}, dtype)
     if files:
         index = {"metadata": {}, "weight_map": {name: files[n % shards] for n, name in enumerate(names)}}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index))

@@ -3,6 +3,8 @@
 Each enforces the rules in its engine's source: it rejects what the engine rejects, serves the engine's
 discovery routes, and as a decode worker answers only when the hand-off matches. They run in the test's
 process: `with Vllm("prefill") as server:` gives `server.url`.
+
+`tests/real/engines/test_contract.py` holds the vLLM and SGLang stand-ins to the real engines.
 """
 
 from tests.support.standins.lightllm import LightllmMaster, LightllmNode

@@ -11,10 +11,12 @@ from dataclasses import dataclass, field
 
 from aiohttp import web
 
-from tests.support.standins.model import CHAT, MODEL
+from tests.support.standins.model import CHAT, MESSAGES, MODEL
 
 OPENAI_ROUTES = ("/v1/completions", CHAT)
 SERIALS = itertools.count(1)
+_TOKENS_BEFORE_FAULT = 3
+_DONE = b"data: [DONE]\n\n"
 
 
 @functools.cache
@@ -51,6 +53,7 @@ class Seen:
     fault: object
     rank: int | None = None  # the DP rank that the request was pinned to
     transferred: bool = False  # a decode worker got its KV from a prefill worker
+    is_aborted: bool = False  # by one of the engine's admin routes
     outcome: str | None = None  # "answered", "rejected", "failed" or "aborted"; None while it runs
     ended_at: float = 0
     stream: web.StreamResponse | None = field(default=None, repr=False)
@@ -60,7 +63,8 @@ class StandIn:
     """`faults` holds what happens to the next requests, one each:
 
     a status, "drop" (close the connection after the head), "no reply" (before it), "page" (200 and HTML), "hang",
-    "error event" (200, then an error, as in a stream), or "cut" (close a stream after three events).
+    "error event" (200, then an error, as in a stream), "cut" (close a stream after three tokens), or "abort" (end
+    the reply after three tokens, as the engine's own abort does).
     """
 
     inference_routes = OPENAI_ROUTES
@@ -68,9 +72,16 @@ class StandIn:
     model_card = ()
 
     def __init__(self, role="any"):
-        self.role, self.requests, self.faults = role, [], []
+        self.role = role
+        self.requests = []
+        self.faults = []
+        self.adapters = {}  # the loaded LoRA adapters: name -> path
         self.frozen = False  # True: it accepts connections and answers nothing
-        self.token_seconds, self.port, self._runners = 0, 0, []
+        self.is_hung = False  # True: its HTTP server answers, and its model makes no progress
+        self.is_paused = False
+        self.token_seconds = 0
+        self.port = 0
+        self._runners = []
 
     def __enter__(self):
         _run(self._start())
@@ -85,12 +96,28 @@ class StandIn:
     def url(self):
         return f"http://127.0.0.1:{self.port}"
 
+    @contextlib.contextmanager
+    def hung(self):
+        """A block in which the model makes no progress, while the HTTP server still answers."""
+        self.is_hung = True
+        try:
+            yield
+        finally:
+            self.is_hung = False
+
     def routes(self):
-        """Paths to the JSON that a GET of each returns."""
+        """Paths to the JSON that a GET of each returns, or to a handler."""
+        return {}
+
+    def actions(self):
+        """The POST routes that run no model, and so are not in `requests`: path -> async function of the body."""
         return {}
 
     def error_body(self, message, status):
         raise NotImplementedError
+
+    def error_event(self, message, status):
+        return self.error_body(message, status)
 
     async def infer(self, seen):
         raise NotImplementedError
@@ -105,22 +132,51 @@ class StandIn:
         return runner.addresses[0][1]
 
     async def _start(self):
-        card = {"id": self.model, "object": "model", "created": 1, **dict(self.model_card)}
-        pages = {"/health": None, "/v1/models": {"object": "list", "data": [card]}}
-
-        async def get(request):
-            if self.frozen:
-                await asyncio.Event().wait()
-            known = {**pages, **self.routes()}
-            if request.path not in known:
-                return web.json_response({"detail": "Not Found"}, status=404)
-            page = known[request.path]
-            if isinstance(page, web.Response):
-                return page
-            return web.Response() if page is None else web.json_response(page)
-
         posts = [web.post(path, self._post) for path in self.inference_routes]
-        self.port = await self.listen([*posts, web.get("/{path:.*}", get)], self.port)
+        actions = [web.post(path, self._act) for path in self.actions()]
+        self.port = await self.listen([*posts, *actions, web.get("/{path:.*}", self._get)], self.port)
+
+    async def _get(self, request):
+        if self.frozen:
+            await asyncio.Event().wait()
+        known = {"/health": None, "/v1/models": {"object": "list", "data": self._model_cards()}, **self.routes()}
+        if request.path not in known:
+            return web.json_response({"detail": "Not Found"}, status=404)
+        page = known[request.path]
+        return _response(await page(request) if callable(page) else page)
+
+    def _model_cards(self):
+        base = {"id": self.model, "object": "model", "created": 1, **dict(self.model_card)}
+        adapter = {**base, "parent": self.model, "max_model_len": None}
+        return [base, *({**adapter, "id": name, "root": path} for name, path in self.adapters.items())]
+
+    async def _act(self, request):
+        if self.frozen:
+            await asyncio.Event().wait()
+        body = await request.json() if request.can_read_body else {}
+        return _response(await self.actions()[request.path](body))
+
+    async def abort_running(self, body):
+        for seen in self.requests:
+            seen.is_aborted = seen.is_aborted or seen.outcome is None
+
+    async def pause(self, body):
+        await self.abort_running(body)
+        self.is_paused = True
+
+    async def resume(self, body):
+        self.is_paused = False
+
+    async def load_adapter(self, body):
+        self.adapters[body["lora_name"]] = body["lora_path"]
+
+    async def unload_adapter(self, body):
+        del self.adapters[body["lora_name"]]
+
+    async def scheduled(self, seen=None):
+        """Returns when the model can run a step, or that request has been aborted."""
+        while self.is_hung or (self.is_paused and not (seen and seen.is_aborted)):  # noqa: ASYNC110 (other threads)
+            await asyncio.sleep(0.01)
 
     async def _stop(self):
         while self._runners:
@@ -164,31 +220,56 @@ class StandIn:
         return await self.infer(seen)
 
     async def _refuse(self, seen, message, status):
-        body = self.error_body(message, status)
+        body = self.error_body(message, status) if seen.stream is None else self.error_event(message, status)
+        if seen.path == MESSAGES:
+            kind = {400: "invalid_request_error", 404: "not_found_error", 503: "overloaded_error"}.get(status)
+            body = {"type": "error", "error": {"type": kind or "api_error", "message": message}}
         if seen.stream is None:
             return web.json_response(body, status=status)
-        return await self.send_events(seen, [body if "error" in body else {"error": body}])
+        await self._write(seen, [body if "error" in body else {"error": body}], is_named=seen.path == MESSAGES)
+        await seen.stream.write_eof(b"" if seen.path == MESSAGES else _DONE)
+        return seen.stream
 
     async def open_stream(self, seen):
         if seen.stream is None:
             seen.stream = web.StreamResponse(headers={"content-type": "text/event-stream; charset=utf-8"})
             await seen.stream.prepare(seen.request)
 
-    async def send_events(self, seen, events):
-        await self.open_stream(seen)
-        for count, event in enumerate(events):
+    async def send(self, seen, reply, **extra):
+        """Generates the reply, a step each `token_seconds`. `extra` goes into a reply that does not stream."""
+        streams = seen.body.get("stream")
+        if streams:
+            await self.open_stream(seen)
+        position = 0
+        while position < reply.steps:
             await asyncio.sleep(self.token_seconds)
-            if seen.fault == "cut" and count == 3:
+            await self.scheduled(seen)
+            fault = seen.fault if position == _TOKENS_BEFORE_FAULT else None
+            if fault == "cut" and streams:
                 seen.request.transport.close()
                 return seen.stream
-            await seen.stream.write(f"data: {json.dumps(event)}\n\n".encode())
-        await seen.stream.write_eof(b"data: [DONE]\n\n")
+            if fault == "abort" or seen.is_aborted:
+                reply.abort(position)
+            if streams:
+                opening = reply.opening() if position == 0 else ()
+                await self._write(seen, [*opening, *reply.step(position)], reply.is_named)
+            position += 1
+        if not streams:
+            return web.json_response(reply.whole() | extra if extra else reply.whole())
+        await self._write(seen, reply.closing(), reply.is_named)
+        await seen.stream.write_eof(b"" if reply.is_named else _DONE)
         return seen.stream
 
-    async def send(self, seen, completion, **extra):
-        if seen.body.get("stream"):
-            return await self.send_events(seen, completion.events())
-        return web.json_response({**completion.whole(), **extra})
+    async def _write(self, seen, events, is_named):
+        for event in events:
+            name = f"event: {event['type']}\n" if is_named else ""
+            await seen.stream.write(f"{name}data: {json.dumps(event)}\n\n".encode())
+
+
+def _response(page):
+    if isinstance(page, web.StreamResponse):
+        return page
+    return web.Response() if page is None else web.json_response(page)
 
 
 class Meeting:

@@ -5,20 +5,91 @@ from collections import defaultdict
 
 from aiohttp import web
 
-from tests.support.standins.model import MODEL, Completion, as_batch, generate, prompts_of
+from tests.support.engine_controls import SglangControls
+from tests.support.standins.model import (
+    MESSAGES,
+    MODEL,
+    Completion,
+    Message,
+    Reply,
+    as_batch,
+    as_text,
+    generate,
+    limit_of,
+    prompts_of,
+    tokenize,
+)
+from tests.support.standins.pooling import score, usage_of
 from tests.support.standins.server import OPENAI_ROUTES, SERIALS, Meeting, StandIn, require
 
 _BOOTSTRAP_SERVERS = {}  # (host, port) -> the prefill server
 
 
-class Sglang(StandIn):
-    inference_routes = (*OPENAI_ROUTES, "/generate")
-    model_card = (("owned_by", "sglang"), ("root", MODEL), ("max_model_len", 65536))
+class _Completion(Completion):
+    greets = True
+    finishes_apart = True
+    aborts_with_token = True
+
+
+class _Message(Message):
+    abort_reason = "end_turn"
+    aborts_with_token = True
+
+
+class _Generation(Reply):
+    """The answer to `/generate`. A stream's text is cumulative."""
+
+    aborts_with_token = True
+
+    def __init__(self, body, prompts, limit, adapter):
+        self.body = body
+        self.has_prompt_logprobs = True  # Only the worker that reads the prompt has them.
+        self.choices = []
+        for prompt, sampling in zip(prompts, _per_prompt(body.get("sampling_params") or {}, prompts), strict=True):
+            count = limit or sampling.get("max_new_tokens", 16)
+            for _ in range(sampling.get("n", 1)):
+                self.choices.append(generate(prompt, count, sampling.get("sampling_seed"), adapter=adapter))
+        self._ids = [str(next(SERIALS)) for _ in self.choices]
+        given = body.get("text") or body["input_ids"]
+        self._is_batch = len(self.choices) > 1 or (isinstance(given, list) and not isinstance(given[0], int))
+
+    def whole(self):
+        items = [self._item(index, len(choice.tokens)) for index, choice in enumerate(self.choices)]
+        return items if self._is_batch else items[0]
+
+    def step(self, position):
+        for index, choice in enumerate(self.choices):
+            if position < len(choice.tokens):
+                item = self._item(index, position + 1)
+                yield {**item, "index": index} if self._is_batch else item
+
+    def _item(self, index, count):
+        choice = self.choices[index]
+        read = tokenize(choice.prompt)
+        text = "".join(choice.tokens[:count])
+        reason = {"type": choice.finish_reason} if count == len(choice.tokens) else None
+        meta = {"id": self._ids[index], "finish_reason": reason, "prompt_tokens": len(read), "completion_tokens": count}
+        if self.body.get("return_logprob"):
+            known = read if self.has_prompt_logprobs else []
+            meta["input_token_logprobs"] = [[-0.5 if i else None, token, None] for i, token in enumerate(known)]
+            meta["output_token_logprobs"] = [[-0.25, token, None] for token in tokenize(text)]
+            if self.body.get("top_logprobs_num"):
+                meta["input_top_logprobs"] = [[[-0.5, token, None]] for token in known]
+        return {"text": text, "output_ids": tokenize(text), "meta_info": {**meta, "cached_tokens": 0}}
+
+
+class Sglang(SglangControls, StandIn):
+    name = "sglang"
+    inference_routes = (*OPENAI_ROUTES, MESSAGES, "/generate", "/v1/score")
+    model_card = (("owned_by", "sglang"), ("root", MODEL), ("parent", None), ("max_model_len", 65536))
 
     def __init__(self, role="any", version="1.0.1", dp_size=1):
         super().__init__(role)
-        self.version, self.dp_size = version, dp_size
+        self.version = version
+        self.dp_size = dp_size
         self.release = tuple(map(int, version.split(".")))
+        self.health_generates = True  # False: as with SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION=0
+        self.health_seconds = 20  # SGLANG_HEALTH_CHECK_TIMEOUT
         self.greets = False  # True: a stream names its role before the transfer
         self.rooms = defaultdict(Meeting)  # by (rank, room)
         self.bootstrap_port = 8998 + next(SERIALS)  # Only stand-ins dial it, so nothing listens.
@@ -31,18 +102,51 @@ class Sglang(StandIn):
         info = {"version": self.version, "model_path": MODEL, "served_model_name": MODEL, "tp_size": self.dp_size}
         info |= {**ranks, "disaggregation_mode": mode, "disaggregation_bootstrap_port": self.bootstrap_port}
         model = {"model_path": MODEL, "tokenizer_path": MODEL, "is_generation": True}
-        routes = {"/get_server_info": info, "/get_model_info": model, "/health_generate": None}
+        routes = {"/get_server_info": info, "/get_model_info": model, "/health_generate": self._health_generate}
+        if self.health_generates:
+            routes["/health"] = self._health_generate
         if self.release > (0, 5, 5):
             routes |= {"/server_info": info, "/model_info": model}
         if self.release >= (1,):
-            info["kv_events"] = routes["/ready"] = None
+            info["kv_events"] = None
+            routes["/ready"] = web.Response(status=503 if self.is_paused else 200)
         return routes
+
+    def actions(self):
+        return {
+            "/tokenize": self._tokenize,
+            "/detokenize": self._detokenize,
+            "/abort_request": self.abort_running,
+            "/pause_generation": self.pause,
+            "/continue_generation": self.resume,
+            "/load_lora_adapter": self.load_adapter,
+            "/unload_lora_adapter": self.unload_adapter,
+        }
+
+    async def _tokenize(self, body):
+        tokens = tokenize(body["prompt"])
+        return {"count": len(tokens), "tokens": tokens}
+
+    async def _detokenize(self, body):
+        return {"text": as_text(body["tokens"])}
+
+    async def _health_generate(self, request):
+        """Unlike the engine's, it does not take a second when all is well."""
+        try:
+            return await asyncio.wait_for(self.scheduled(), self.health_seconds)
+        except TimeoutError:
+            return web.Response(status=503)
 
     def error_body(self, message, status):
         return {"object": "error", "message": message, "type": "BadRequestError", "param": None, "code": status}
 
     async def infer(self, seen):
-        body, native = seen.body, seen.path == "/generate"
+        body = seen.body
+        if seen.path == "/v1/score":
+            return await self._score(seen)
+        native = seen.path == "/generate"
+        adapter = self._adapter(body, native)
+        require(body.get("min_tokens", 0) <= limit_of(body), "min_new_tokens must be in [0, max_new_tokens]")
         prompts = as_batch(body.get("text") or body["input_ids"]) if native else prompts_of(body)
         seen.rank = self._rank(seen)
         require(seen.rank is None or 0 <= seen.rank < self.dp_size, f"rank {seen.rank} is out of range")
@@ -57,9 +161,29 @@ class Sglang(StandIn):
                     )
             await self._transfer(seen, prompts)
         limit = 1 if self.role == "prefill" else None
+        body = {"model": "default", **body}
         if native:
-            return await self._generate(seen, prompts, limit)
-        return await self.send(seen, Completion(seen.path, body, next(SERIALS), limit))
+            reply = _Generation(body, prompts, limit, adapter)
+        elif seen.path == MESSAGES:
+            reply = _Message(body, next(SERIALS), limit, adapter)
+        else:
+            reply = _Completion(seen.path, body, next(SERIALS), limit, adapter=adapter)
+        reply.has_prompt_logprobs = self.role != "decode"
+        return await self.send(seen, reply)
+
+    def _adapter(self, body, native):
+        """Only `base:adapter` and `lora_path` name one. Any other `model`, an adapter's too, gets the base model."""
+        suffix = "" if native else (body.get("model") or "").partition(":")[2]
+        adapter = suffix or body.get("lora_path")
+        require(not adapter or adapter in self.adapters, f"Got LoRA adapter that has never been loaded: {adapter}")
+        return adapter
+
+    async def _score(self, seen):
+        body = seen.body
+        await self.scheduled(seen)
+        texts = [body["query"] + item for item in body["items"]]
+        scores = [[score(text, str(label)) for label in body["label_token_ids"]] for text in texts]
+        return web.json_response({"object": "scoring", "model": self.model, "scores": scores, "usage": usage_of(texts)})
 
     def _rank(self, seen):
         """A field that this release does not know is ignored, as pydantic does."""
@@ -95,34 +219,6 @@ class Sglang(StandIn):
             waits.append((self.rooms[by_room if seen.rank is None else seen.rank, room].give, prompt))
         await asyncio.gather(*(meet(prompt) for meet, prompt in waits))
         seen.transferred = self.role == "decode"
-
-    async def _generate(self, seen, prompts, limit):
-        body, answers = seen.body, []
-        given = body.get("text") or body["input_ids"]
-        for prompt, sampling in zip(prompts, _per_prompt(body.get("sampling_params") or {}, prompts), strict=True):
-            for _ in range(sampling.get("n", 1)):
-                choice = generate(prompt, limit or sampling.get("max_new_tokens", 16), sampling.get("sampling_seed"))
-                answers.append(self._steps(body, prompt, choice))
-        batch = len(answers) > 1 or (isinstance(given, list) and not isinstance(given[0], int))
-        if not body.get("stream"):
-            return web.json_response([steps[-1] for steps in answers] if batch else answers[0][-1])
-        tagged = ({**step, "index": i} if batch else step for i, steps in enumerate(answers) for step in steps)
-        return await self.send_events(seen, tagged)
-
-    def _steps(self, body, prompt, choice):
-        """A stream's events, whose text is cumulative. Only the worker that reads the prompt has its logprobs."""
-        steps, reply_id = [], str(next(SERIALS))
-        for count in range(1, len(choice.tokens) + 1):
-            reason = {"type": choice.finish_reason} if count == len(choice.tokens) else None
-            meta = {"id": reply_id, "finish_reason": reason, "prompt_tokens": len(prompt), "completion_tokens": count}
-            if body.get("return_logprob"):
-                read = [] if self.role == "decode" else list(prompt.encode())
-                meta["input_token_logprobs"] = [[-0.5, token, None] for token in read]
-                meta["output_token_logprobs"] = [[-0.25, position, None] for position in range(count)]
-                if body.get("top_logprobs_num"):
-                    meta["input_top_logprobs"] = [[[-0.5, token, None]] for token in read]
-            steps.append({"text": "".join(choice.tokens[:count]), "meta_info": {**meta, "cached_tokens": 0}})
-        return steps
 
 
 def _per_prompt(value, prompts):

@@ -171,7 +171,7 @@ def test_sglang_prompt_logprobs_come_from_prefill(deployment):
         assert prompt_of(generate("abc", False)) == "abc"
         assert list(map(prompt_of, generate("abc", True))) == ["abc"] * 3
         assert list(map(prompt_of, generate(["ab", "c"], False))) == ["ab", "c"]
-        assert list(map(prompt_of, generate(["ab", "c"], True))) == ["ab"] * 3 + ["c"] * 3
+        assert sorted(map(prompt_of, generate(["ab", "c"], True))) == ["ab"] * 3 + ["c"] * 3
 
 
 def test_sglang_native_samples_are_split_and_merged(deployment):

@@ -86,6 +86,12 @@ def compute_slot_mapping_cpu(table, slots, index, starts, positions, size, enabl
 
 
 @kernel
+def compute_slot_mapping_kernel_impl(starts, positions, table, slots, size):
+    """The same for an encoder, whose table has one row for each request in the batch."""
+    compute_slot_mapping_cpu(table, slots, torch.arange(len(table)), starts, positions, size, True, -1)
+
+
+@kernel
 def gumbel_sample_cpu(logits, index, temperatures, seeds, positions, divide, *rest):
     out = logits.argmax(-1)
     for row, request in enumerate(index.tolist()):
@@ -110,7 +116,9 @@ def cpu_attention_with_kv_cache(query, keys, values, out, starts, lengths, scale
     for row, length, start, end in spans(lengths, starts):
         blocks = table[row, : -(-length // keys.shape[2])]
         key, value = (cache[blocks].transpose(0, 1).flatten(1, 2)[None, :, :length] for cache in (keys, values))
-        mask = torch.ones(end - start, length, dtype=torch.bool).tril(length - (end - start))
+        mask = torch.ones(end - start, length, dtype=torch.bool)
+        if causal:
+            mask = mask.tril(length - (end - start))
         attended = torch.nn.functional.scaled_dot_product_attention(
             query[None, start:end].transpose(1, 2), key, value, mask, scale=scale, enable_gqa=True
         )

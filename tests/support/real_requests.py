@@ -1,0 +1,76 @@
+"""Requests whose answers the small model is sure of, and streams that a test can interrupt."""
+
+import json
+
+from tests.support.http import CHAT, COMPLETIONS, Stream
+from tests.support.real_engines import MODEL
+
+MESSAGES = "/v1/messages"
+GENERATE = "/generate"
+STREAM = {"stream": True, "stream_options": {"include_usage": True}}
+_PROMPT = "1, 2, 3, 4,"
+_QUESTION = "Write the numbers from 1 to 30, separated by commas."
+
+
+def counting(path, tokens, **fields):
+    """A greedy request that makes the model count, which it does for well over a hundred tokens."""
+    if path == GENERATE:
+        return {"text": _PROMPT, "sampling_params": {"max_new_tokens": tokens, "temperature": 0}, **fields}
+    prompt = {"prompt": _PROMPT} if path == COMPLETIONS else {"messages": [{"role": "user", "content": _QUESTION}]}
+    return {"model": MODEL, **prompt, "max_tokens": tokens, "temperature": 0, **fields}
+
+
+def answer(client, path, body):
+    """The JSON of a reply that must succeed."""
+    reply = client.post(path, json=body)
+    assert reply.status_code == 200, reply.text
+    return reply.json()
+
+
+def text_of(document):
+    if "choices" in document:
+        choice = document["choices"][0]
+        return choice["message"]["content"] if "message" in choice else choice["text"]
+    return document["content"][0]["text"] if "content" in document else document["text"]
+
+
+def finish_reasons(events):
+    """Every reason that a stream gives for its end, in any of the APIs."""
+    reasons = []
+    for event in events:
+        reasons += [choice["finish_reason"] for choice in event.get("choices", ()) if choice.get("finish_reason")]
+        if event.get("type") == "message_delta":
+            reasons.append(event["delta"]["stop_reason"])
+        if reason := event.get("meta_info", {}).get("finish_reason"):
+            reasons.append(reason["type"])
+    return reasons
+
+
+class OpenStream:
+    """A stream that has delivered its first events. `finish` reads the rest."""
+
+    def __init__(self, client, path, body, events=4):
+        asked = STREAM if path in (CHAT, COMPLETIONS) else {"stream": True}
+        self.path = path
+        self.reply = client.send(client.build_request("POST", path, json={**body, **asked}), stream=True)
+        assert self.reply.status_code == 200, self.reply.read()
+        self.worker = self.reply.headers.get("x-fleet-worker")
+        self._chunks = self.reply.iter_bytes()
+        self._raw = b""
+        while self._raw.count(b"data: ") < events:
+            chunk = next(self._chunks, None)
+            assert chunk is not None, f"the stream ended early: {self._raw}"
+            self._raw += chunk
+
+    def finish(self):
+        return Stream(self._raw + b"".join(self._chunks))
+
+    def close(self):
+        self.reply.close()
+
+
+def documents_of(reply):
+    """A stream's events, or a list of the one JSON document."""
+    if reply.headers["content-type"].startswith("text/event-stream"):
+        return Stream(reply.content).events
+    return [json.loads(reply.content)]
