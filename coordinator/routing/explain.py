@@ -9,6 +9,8 @@ from coordinator.routing.ledger import Reservation, WorkerLoad
 from ipc.workers import PREFILL
 
 RECORDS = 2048
+# A decode leg that is cancelled within this long of a prefill leg's failure was cancelled because of that failure.
+_SAME_EVENT_SECONDS = 0.25
 
 
 class CandidateScore(NamedTuple):
@@ -72,6 +74,21 @@ def _outcome(reservation: Reservation) -> str:
     return "running" if reservation.worker else "queued"
 
 
+def _request_outcome(main: Reservation, reservations: list[Reservation]) -> str:
+    """The main leg's outcome, or that of the prefill if the main leg was only cancelled for lack of one."""
+    outcome = _outcome(main)
+    if outcome != "cancelled" or main.finished_at is None:
+        return outcome
+    for leg in reversed(reservations):
+        if leg.select.role == PREFILL and leg.finished_at is not None:
+            has_failed = _outcome(leg) not in ("ok", "cancelled")
+            if has_failed and abs(main.finished_at - leg.finished_at) < _SAME_EVENT_SECONDS:
+                outcome = _outcome(leg)
+                if leg.worker:
+                    break  # A worker's failure says more than the refusal of the retry that followed it.
+    return outcome
+
+
 def _selection(reservation: Reservation) -> dict[str, Any]:
     select = reservation.select
     finish = reservation.finish
@@ -125,7 +142,7 @@ def _timeline(reservations: list[Reservation], unix_offset: float) -> dict[str, 
         "request_id": str(main.select.req_id),
         "model": main.select.model,
         "started_at": round(started_at + unix_offset, 6),
-        "outcome": _outcome(main),
+        "outcome": _request_outcome(main, reservations),
         "workers": {leg.select.role: leg.worker.id for leg in (prefill, main) if leg and leg.worker},
         "queue": round(sum(wait or 0.0 for wait in waits), 6),
         "prefill": _between((prefill or main).selected_at, prefilled_at),

@@ -199,3 +199,12 @@ def test_an_unrecognised_engine_gets_an_error_that_says_what_to_set(deployment):
         deployment.add(Vllm(role), engine="other")
     reply = deployment.ready().post(prompt="a")
     assert (reply.status_code, "--dialect" in reply.text) == (503, True)
+
+
+def test_explain_heads_a_request_that_no_prefill_served_with_that_failure(deployment):
+    deployment.start("sglang").prefills[0].faults += ["drop"] * 3
+    reply = deployment.post(prompt="a", max_tokens=1)
+    assert reply.status_code == 502
+    outcomes(deployment, reply)
+    explanation = deployment.fleet.admin.get(f"/explain/{reply.headers['x-fleet-request-id']}").json()
+    assert explanation["timeline"]["outcome"] == "failed"

@@ -3,6 +3,8 @@
 import json
 import os
 
+import pytest
+
 from coordinator.routing.explain import RECORDS
 from ipc.counters import CounterReader, Counters, create_memory
 from ipc.link import Outcome
@@ -50,6 +52,28 @@ def test_a_timeline_has_the_phases_of_both_legs_and_survives_reading():
     assert [timeline[phase] for phase in ("queue", "prefill", "transfer", "decode", "total")] == [1, 2, 3, 4, 10]
     assert (timeline["workers"], timeline["cached_tokens"]) == ({"context": "p", "any": "d"}, None)
     assert [timeline["request_id"] for timeline in rig.router.timelines()] == ["2", "1"]
+
+
+@pytest.mark.parametrize(
+    ("prefill_outcome", "retries", "seconds_later", "expected"),
+    [
+        (Outcome.FAILED, False, 0, "failed"),
+        (Outcome.UNREACHABLE, True, 0, "unreachable"),
+        (Outcome.REJECTED, False, 0, "rejected"),
+        (Outcome.FAILED, True, 30, "no_worker"),
+        (Outcome.FAILED, False, 5, "cancelled"),
+        (Outcome.OK, False, 0, "cancelled"),
+    ],
+)
+def test_a_request_that_its_prefill_ended_is_not_called_cancelled(prefill_outcome, retries, seconds_later, expected):
+    rig = Rig([worker("p", role="context"), worker("d", role="generation")])
+    decode = rig.select(req_id=1, role="generation")
+    rig.finish(rig.select(req_id=1, role="context"), prefill_outcome)
+    rig.wait(seconds_later)
+    if retries:
+        rig.select(req_id=1, role="context", exclude=("p",), retry=True)
+    rig.finish(decode, Outcome.CANCELLED)
+    assert rig.router.explain(1)["timeline"]["outcome"] == expected
 
 
 def test_only_recent_requests_are_kept():
