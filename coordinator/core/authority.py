@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from coordinator.core.gate import GRACE_SECONDS, AdmissionGate
 from coordinator.core.link import FrontendLink, LinkHandler
 from coordinator.routing.router import Router, Session
+from coordinator.workers.attribution import FailureAttribution
 from coordinator.workers.prober import Prober
 from coordinator.workers.registry import Registry
 from ipc.child import ProcessState
@@ -16,6 +17,8 @@ from ipc.workers import Role, Topology
 
 _OK = Outcome.OK
 _FAILED = Outcome.FAILED
+
+_RequestName = tuple[Session, int, Role]
 
 
 class Authority(LinkHandler, Protocol):
@@ -51,6 +54,7 @@ class LocalAuthority:
         self._links: dict[FrontendLink, _LinkState] = {}
         # Workers with a good reply since the last tick. The registry gets them in bulk, off the hot path.
         self._succeeded: set[str] = set()
+        self._attribution = FailureAttribution(_is_active, self._blame)
         self._load_unknown_until = 0.0
         gate.on_open = self._select_postponed
 
@@ -64,6 +68,7 @@ class LocalAuthority:
         state = self._links[link]
         router = self._router
         session = state.session
+        undecided = self._attribution.undecided
         now = time.monotonic()
         for call in calls:
             if type(call) is Select:
@@ -77,10 +82,14 @@ class LocalAuthority:
                 if worker_id := router.finish(session, call, now):
                     if call.outcome is _OK:
                         self._succeeded.add(worker_id)
+                        if undecided:
+                            self._served((session, call.req_id, call.role), now)
                     elif call.outcome >= _FAILED:
-                        self._failed(worker_id, call.outcome, now)
+                        self._failed((session, call.req_id, call.role), worker_id, call.outcome, now)
             elif type(call) is FirstToken:
                 router.first_token(session, call.req_id, call.role, now)
+                if undecided:
+                    self._served((session, call.req_id, call.role), now)
             elif type(call) is Ping:
                 self._registry.produced(call.active, now)
                 link.outbox.append(Pong(call.serial))
@@ -110,14 +119,37 @@ class LocalAuthority:
     def queue_length(self) -> int:
         return self._router.queue_length
 
-    def report_successes(self, now: float) -> None:
+    def report_outcomes(self, now: float) -> None:
+        """Tells the registry of the successes since the last call, and of the failures that turn out to count."""
+        self._report_successes(now)
+        self._attribution.tick(now)
+
+    def _report_successes(self, now: float) -> None:
         self._registry.succeeded(self._succeeded, now)
+        self._attribution.workers_succeeded(self._succeeded)
         self._succeeded.clear()
 
-    def _failed(self, worker_id: str, outcome: Outcome, now: float) -> None:
-        self.report_successes(now)  # The circuit breaker counts failures in a row, so earlier successes go first.
-        if host := self._registry.failed(worker_id, outcome, now):
-            self._prober.probe_now(host)
+    def _served(self, request: _RequestName, now: float) -> None:
+        if request in self._attribution.undecided:
+            self._report_successes(now)
+            self._attribution.blame_workers(request, now)
+
+    def _failed(self, request: _RequestName, worker_id: str, outcome: Outcome, now: float) -> None:
+        self._report_successes(now)  # The circuit breaker counts failures in a row, so earlier successes go first.
+        record = self._registry.records.get(worker_id)
+        if record is None or not record.up:
+            return
+        if outcome is _FAILED:
+            self._attribution.failed(request, worker_id, record.worker.incarnation, now)
+        else:
+            self._registry.failed(worker_id, outcome, now)  # No request can make a worker unreachable.
+        if record.host:
+            self._prober.probe_now(record.host)
+
+    def _blame(self, worker_id: str, incarnation: int, now: float) -> None:
+        record = self._registry.records.get(worker_id)
+        if record and record.worker.incarnation == incarnation:  # A restarted worker starts with a clean record.
+            self._registry.failed(worker_id, _FAILED, now)
 
     def _select_postponed(self) -> None:
         now = time.monotonic()
@@ -126,3 +158,8 @@ class LocalAuthority:
                 if answer := self._router.select(state.session, select, now):
                     link.send(answer)
             state.postponed.clear()
+
+
+def _is_active(request: _RequestName) -> bool:
+    session, req_id, role = request
+    return (req_id, role) in session.held

@@ -250,7 +250,7 @@ class Coordinator:
     def _tick(self) -> None:
         self._timer = self._loop.call_later(TICK_SECONDS, self._tick)
         now = time.monotonic()
-        self.local_authority.report_successes(now)
+        self.local_authority.report_outcomes(now)
         self.router.tick(now)
         self.registry.tick(now)
         self._upstreams.tick(now)

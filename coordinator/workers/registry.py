@@ -132,18 +132,17 @@ class Registry:
             if record := self.records.get(worker_id):
                 record.breaker.succeeded()
 
-    def failed(self, worker_id: str, outcome: Outcome, now: float) -> UpstreamHost | None:
-        """Takes `FAILED` or `UNREACHABLE`. Returns the engine that is now worth a prompt probe."""
+    def failed(self, worker_id: str, outcome: Outcome, now: float) -> None:
+        """Takes `FAILED` or `UNREACHABLE`."""
         record = self.records.get(worker_id)
         if record is None or not record.up:
-            return None
+            return
         if outcome == Outcome.UNREACHABLE and record.host:
             record.host.liveness.refused("a frontend could not connect to it")
             self._on_change()
         elif record.breaker.failed(now):
             self._ejected.add(worker_id)
             self._on_change()
-        return record.host
 
     def tick(self, now: float) -> None:
         for worker_id in list(self._ejected):

@@ -87,9 +87,11 @@ class UpstreamHost:
 
 
 def _shift(source: KvEventSource | None, rank: int) -> KvEventSource | None:
-    """Each rank publishes on the base port plus its rank."""
+    """Each rank publishes on the base port plus its rank, or on the base path plus a suffix."""
 
     def shifted(endpoint: str) -> str:
+        if endpoint.startswith("ipc://"):
+            return f"{endpoint}_dp{rank}" if rank else endpoint
         return re.sub(r"(?<=:)[0-9]+$", lambda port: str(int(port[0]) + rank), endpoint)
 
     return source and replace(

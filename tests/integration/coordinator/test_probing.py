@@ -69,7 +69,7 @@ def test_silence_ejects_an_engine_but_not_one_that_is_busy(coordinator, serve):
         coordinator.wait_for(engine.id, state="healthy")
 
 
-def test_what_requests_show_counts_at_once(coordinator, serve):
+def test_what_requests_show_counts(coordinator, serve):
     one, other = serve(), serve()
     coordinator.reconfigure(upstreams=(upstream(one.url), upstream(other.url)))
     for engine in one, other:
@@ -80,7 +80,7 @@ def test_what_requests_show_counts_at_once(coordinator, serve):
     assert coordinator.workers()[one.id]["state"] == "healthy"
     for _ in range(5):
         link.serve(1, one.id, Outcome.FAILED)
-    assert coordinator.workers()[one.id]["detail"] == "its requests keep failing"
+    coordinator.wait_for(one.id, detail="its requests keep failing")
     link.sync()
     assert not link.topology().workers[0].unresponsive, "its running streams must be left alone"
 

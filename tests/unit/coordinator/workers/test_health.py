@@ -135,7 +135,8 @@ def test_a_supervised_engine_is_probed_only_while_its_process_runs():
 def test_a_probe_that_was_on_its_way_during_an_ejection_still_brings_the_worker_back():
     changes = []
     registry = registry_of(upstream("a:1"), on_change=lambda: changes.append(1))
-    engine = registry.failed("a:1", Outcome.UNREACHABLE, 0)
+    engine = registry.records["a:1"].host
+    registry.failed("a:1", Outcome.UNREACHABLE, 0)
     assert states(registry) == {"a:1": "unhealthy"}
     for expected in [1], []:
         changes.clear()
@@ -162,11 +163,13 @@ def test_the_first_source_wins_an_id_or_an_address():
 
 
 def test_ranks_get_their_own_event_ports_and_a_missing_rank_is_named():
-    events = KvEventSource(endpoint="tcp://[::1]:5557")
+    events = KvEventSource(endpoint="tcp://[::1]:5557", replay_endpoint="ipc:///run/replay")
     specs = upstream("a:1", dp_aware=True, kv_events=events), upstream("b:1@2")
     registry = registry_of(*specs, facts=EngineFacts(name="sglang", dp_size=2))
     assert states(registry) == {"a:1@0": "healthy", "a:1@1": "healthy", "b:1@2": "unhealthy"}
-    assert registry.records["a:1@1"].worker.spec.kv_events == KvEventSource(endpoint="tcp://[::1]:5558")
+    assert registry.records["a:1@0"].worker.spec.kv_events == events
+    shifted = KvEventSource(endpoint="tcp://[::1]:5558", replay_endpoint="ipc:///run/replay_dp1")
+    assert registry.records["a:1@1"].worker.spec.kv_events == shifted
     assert "no DP rank 2" in registry.records["b:1@2"].detail
 
 
