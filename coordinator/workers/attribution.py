@@ -39,7 +39,7 @@ class FailureAttribution(Generic[R]):
     """Holds the failures of requests, which the caller names by any `R`, and passes on those that count."""
 
     def __init__(self, is_active: Callable[[R], bool], blame: Callable[[str, int, float], None]) -> None:
-        """`is_active`: whether the request runs or waits now. `blame` takes a worker's id, its incarnation and `now`."""
+        """`is_active`: whether a request runs or waits. `blame` takes a worker's id, its incarnation and the time."""
         self.undecided: dict[R, _Failures] = {}
         self._is_active = is_active
         self._blame = blame
