@@ -4,7 +4,7 @@ import socket
 
 import uvloop
 
-from frontends.process import Frontend
+from frontends.process.frontend import Frontend
 from ipc.child import Child
 from ipc.settings.frontend import FrontendSettings
 

@@ -4,10 +4,10 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from frontends.disagg.replies import DONE, MISSHAPEN, Documents, error_status
+from frontends.disagg.replies import DONE, PARSE_ERRORS, JsonReader, error_status
 from frontends.disagg.split import Part
-from frontends.lifecycle.interfaces import JSON_HEADERS, Failure, Fault, Receiver
-from frontends.lifecycle.sse import event_of
+from frontends.http.sse import event_of
+from frontends.proxy.ports import JSON_HEADERS, Failure, Fault, Receiver
 
 Json = dict[str, Any]
 
@@ -40,7 +40,7 @@ class Merge:
     def relay(self, branch: "_Branch", documents: list[bytes]) -> None:
         try:
             events = [event for document in documents if (event := self._event(branch, document))]
-        except MISSHAPEN:
+        except PARSE_ERRORS:
             self.fail(Failure(Fault.BROKEN, "it sent an event that is not a completion's"))
             return
         self._write(branch, events)
@@ -57,7 +57,7 @@ class Merge:
             return
         try:
             body = _encode(self._whole())
-        except MISSHAPEN:
+        except PARSE_ERRORS:
             self.fail(Failure(Fault.BROKEN, "its reply is not a completion"))
         else:
             self.reply(200, branch.headers or JSON_HEADERS, body)
@@ -131,7 +131,7 @@ class _Branch:
 
     def on_head(self, status: int, headers: bytes, events: bool, length: int | None) -> None:
         self._status, self.headers = status, headers
-        self.reply = Documents(events and status == 200)
+        self.reply = JsonReader(events and status == 200)
 
     def on_body(self, data: bytes) -> None:
         try:

@@ -7,16 +7,16 @@ client has nothing, so a failed prefill can be repeated, or reported with its ow
 import asyncio
 from typing import TYPE_CHECKING, Protocol
 
-from frontends import json_body
-from frontends.disagg.dialects.base import BadHandoff, Dialect, Finished
-from frontends.disagg.prefill_leg import PrefillListener, Setback
-from frontends.disagg.replies import DONE, MISSHAPEN, Documents, error_status
-from frontends.lifecycle.interfaces import JSON_HEADERS, SSE_HEADERS, Call, Failure, Fault, Leg, Receiver
-from frontends.lifecycle.sse import event_of
-from frontends.lifecycle.transcript import is_preamble
+from frontends.api.transcript import is_preamble
+from frontends.disagg.dialects.base import BadPrefillReply, Dialect, Finished
+from frontends.disagg.prefill import PrefillError, PrefillListener
+from frontends.disagg.replies import DONE, PARSE_ERRORS, JsonReader, error_status
+from frontends.http import json_body
+from frontends.http.sse import event_of
+from frontends.proxy.ports import JSON_HEADERS, SSE_HEADERS, Failure, Fault, ProxyRequest, Receiver, UpstreamRequest
 
 if TYPE_CHECKING:
-    from frontends.services import Services
+    from frontends.process.wiring import Services
 
 # How long a prefill reply may trail the end of the decode reply. Closing its connection would be an abort.
 _LINGER_SECONDS = 5.0
@@ -26,14 +26,14 @@ _HELD_BYTES = 2**20
 class PairOwner(Protocol):
     def on_prefilled(self, pair: "Pair") -> None: ...
 
-    def on_prefill_setback(self, pair: "Pair", setback: Setback) -> None: ...
+    def on_prefill_setback(self, pair: "Pair", setback: PrefillError) -> None: ...
 
     def on_transfer_lost(self, failure: Failure) -> None:
         """Through no known fault of either worker."""
 
 
 class Pair:
-    """A `Leg` towards its receiver, and the `Receiver` of its decode leg."""
+    """A `UpstreamRequest` towards its receiver, and the `Receiver` of its decode leg."""
 
     def __init__(self, services: "Services", dialect: Dialect, owner: PairOwner, receiver: Receiver) -> None:
         self.dialect = dialect
@@ -46,12 +46,12 @@ class Pair:
         self._head: tuple[int, bytes, bool, int | None] | None = None
         self._held: list[bytes] = []
         self._held_bytes = 0
-        self._amends = dialect.amends
+        self._merges_logprobs = dialect.merges_logprobs
         self._paused = self._cancelled = False
         self._listener = PrefillListener(self._on_prefill_done, self._on_prefill_setback)
         prefill_call, decode_call = dialect.prefill_call(), dialect.decode_call()
         self._at_once = decode_call is not None
-        self._prefill_leg: Leg | None = self._send_prefill(prefill_call)
+        self._prefill_leg: UpstreamRequest | None = self._send_prefill(prefill_call)
         self._decode_leg = self._send_decode(decode_call) if decode_call else None
 
     @property
@@ -59,7 +59,7 @@ class Pair:
         """Who keeps the request waiting. None when each leg may be waiting for the other."""
         if self.prefilled is not None:
             return "generation"
-        if not self._at_once or (self._amends and self._held):
+        if not self._at_once or (self._merges_logprobs and self._held):
             return "context"
         if bool(self._listener.status) == bool(self._head):
             return None
@@ -95,26 +95,26 @@ class Pair:
 
     def on_head(self, status: int, headers: bytes, events: bool, length: int | None) -> None:
         if status != 200:
-            self._amends = False
+            self._merges_logprobs = False
             self._close_prefill()
-        self._head = status, headers, events, None if self._amends else length
-        self._reply = Documents(events)
+        self._head = status, headers, events, None if self._merges_logprobs else length
+        self._reply = JsonReader(events)
         if self._prefill_leg is None:
             self._answer()
 
     def on_body(self, data: bytes) -> None:
         if self._prefill_leg:
             self._stream_done = self._stream_done or DONE in data[-16:]
-        if self.answering and not self._amends:
+        if self.answering and not self._merges_logprobs:
             self._receiver.on_body(data)
         else:
             self._read(data)
 
     def on_end(self) -> None:
         self._decode_leg, self._decode_ended = None, True
-        if self._amends:
+        if self._merges_logprobs:
             self._hold(self._reply.end())
-        if self._prefill_leg is None or not self._amends:
+        if self._prefill_leg is None or not self._merges_logprobs:
             self._answer()
 
     def on_failure(self, failure: Failure) -> None:
@@ -132,7 +132,7 @@ class Pair:
             self.cancel()
             self._receiver.on_failure(Failure(Fault.BROKEN, str(error)))
             return
-        if self._amends:
+        if self._merges_logprobs:
             self._hold(documents)
             has_output = False
         else:
@@ -157,10 +157,10 @@ class Pair:
         if self._head is None:
             return
         held, self._held = self._held, []
-        if self._amends:
+        if self._merges_logprobs:
             try:
-                held = [self._amended(document) for document in held]
-            except MISSHAPEN:
+                held = [self._with_prompt_logprobs(document) for document in held]
+            except PARSE_ERRORS:
                 self.cancel()
                 self._receiver.on_failure(Failure(Fault.BROKEN, "its reply and the prefill worker's do not match"))
                 return
@@ -172,9 +172,9 @@ class Pair:
         if self._decode_ended and not self._cancelled:
             self._receiver.on_end()
 
-    def _amended(self, document: bytes) -> bytes:
+    def _with_prompt_logprobs(self, document: bytes) -> bytes:
         if document != DONE and self.prefilled:
-            document = self.dialect.amend(self.prefilled, document)
+            document = self.dialect.merge_logprobs(self.prefilled, document)
         return event_of(document) if self._reply.events else document
 
     # The prefill leg.
@@ -183,12 +183,12 @@ class Pair:
         self._prefill_leg = None
         if self._cancelled:
             return
-        step: Call | Finished | None = None
+        step: ProxyRequest | Finished | None = None
         if not self._at_once:
             try:
                 step = self.dialect.after_prefill(json_body.fields_of(documents[0]))
-            except MISSHAPEN as error:
-                problem = str(error) if isinstance(error, BadHandoff) else "its reply is not a completion"
+            except PARSE_ERRORS as error:
+                problem = str(error) if isinstance(error, BadPrefillReply) else "its reply is not a completion"
                 self._owner.on_prefill_setback(self, Failure(Fault.BROKEN, problem))
                 return
             self.transferred = step is not None
@@ -206,7 +206,7 @@ class Pair:
                 self._decode_leg.resume()
             self._answer()
 
-    def _on_prefill_setback(self, setback: Setback) -> None:
+    def _on_prefill_setback(self, setback: PrefillError) -> None:
         self._close_prefill()
         if not self._cancelled:
             self._owner.on_prefill_setback(self, setback)
@@ -216,13 +216,13 @@ class Pair:
             self._prefill_leg.cancel()
             self._prefill_leg = None
 
-    def _send_prefill(self, call: Call) -> Leg:
+    def _send_prefill(self, call: ProxyRequest) -> UpstreamRequest:
         dialect, generators = self.dialect, self._services.generators
         if dialect.prefill.spec.kind == "generator" and generators:
             return generators.send_prefill(call, dialect.prefill, dialect.decode, dialect.transfer_id, self._listener)
         return self._services.backend.send(call, dialect.prefill, self._listener)
 
-    def _send_decode(self, call: Call) -> Leg:
+    def _send_decode(self, call: ProxyRequest) -> UpstreamRequest:
         dialect, generators = self.dialect, self._services.generators
         if dialect.decode.spec.kind == "generator" and generators:
             leg = generators.send_decode(call, dialect.decode, dialect.prefill, dialect.transfer_id, self)

@@ -5,33 +5,33 @@ from typing import Any
 
 import msgspec
 
-from frontends.lifecycle.sse import EventCutter, data_of, split_events
+from frontends.http.sse import SseFramer, data_of, split_events
 
 DONE = b"[DONE]"
 MAX_BYTES = 256 * 2**20
 # What reading a document of another shape than the expected one raises.
-MISSHAPEN = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
-_skimmer = msgspec.json.Decoder(msgspec.Raw)
+PARSE_ERRORS = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
+_validator = msgspec.json.Decoder(msgspec.Raw)
 
 
 class ReplyTooLarge(ValueError):
     pass
 
 
-class Documents:
+class JsonReader:
     def __init__(self, events: bool) -> None:
         self.events = events
-        self._cutter = EventCutter()
+        self._framer = SseFramer()
         self._body = bytearray()
 
     def feed(self, data: bytes) -> list[bytes]:
         """The documents that `data` completes."""
-        if len(self._body) + len(self._cutter.pending) > MAX_BYTES:
+        if len(self._body) + len(self._framer.pending) > MAX_BYTES:
             raise ReplyTooLarge(f"its reply is over {MAX_BYTES // 2**20} MiB")
         if not self.events:
             self._body += data
             return []
-        return [found.strip() for event in split_events(self._cutter.feed(data)) if (found := data_of(event))]
+        return [found.strip() for event in split_events(self._framer.feed(data)) if (found := data_of(event))]
 
     def end(self) -> list[bytes]:
         """A last event may lack its blank line. Half an event is dropped."""
@@ -42,7 +42,7 @@ class Documents:
 
 def is_json(document: bytes) -> bool:
     try:
-        _skimmer.decode(document)
+        _validator.decode(document)
     except (ValueError, RecursionError):
         return _parsed(document) is not None  # Python's engines also write NaN and Infinity.
     return True

@@ -6,8 +6,8 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from frontends.json_body import Fields, raw, value_of
-from frontends.lifecycle.interfaces import CHAT
+from frontends.http.json_body import Fields, raw, value_of
+from frontends.proxy.ports import CHAT
 
 GENERATE = b"/generate"  # SGLang's own API
 MAX_PARTS = 128

@@ -8,14 +8,14 @@ from typing import TypeVar
 
 import msgspec
 
-from frontends.errors import ApiError
+from frontends.api.errors import ApiError
 from frontends.generation.fields import Body, Field, invalid
 from frontends.generation.generation import Generation
-from frontends.generation.legs import PrefillLeg, ReplyLeg
 from frontends.generation.prompts import MESSAGES, Prompt, chat_prompt, completion_prompts
 from frontends.generation.request import CACHE_SALT, parse_request
 from frontends.generation.text.model import ModelFilesError, TextModel
-from frontends.lifecycle.interfaces import Call, Leg, Receiver
+from frontends.generation.upstream import PrefillRequest, ReplyRequest
+from frontends.proxy.ports import ProxyRequest, Receiver, UpstreamRequest
 from ipc.child import Child
 from ipc.generation.messages import PROXY_SOCKET, Transfer
 from ipc.generation.proxies import Proxies, generator_name
@@ -57,7 +57,7 @@ class GeneratorBackend:
         self._proxies.close()
         self._threads.shutdown(wait=False, cancel_futures=True)
 
-    async def prepare(self, call: Call) -> None:
+    async def prepare(self, call: ProxyRequest) -> None:
         """Sets `call.generation` and `call.key`, or raises `ApiError`."""
         model, chat = self._model(call), _IS_CHAT.get(call.path)
         if chat is None:
@@ -71,7 +71,7 @@ class GeneratorBackend:
 
         call.generation, call.key = await self._run(call, work)
 
-    async def key_by_tokens(self, call: Call, block_tokens: int) -> None:
+    async def key_by_tokens(self, call: ProxyRequest, block_tokens: int) -> None:
         """For an HTTP engine that reports its cache in tokens. What is wrong with a body is for the engine to say."""
         model = self._models.get(call.model)
         if model is None or call.path not in _IS_CHAT:
@@ -85,7 +85,7 @@ class GeneratorBackend:
         with contextlib.suppress(ApiError):
             call.key = await self._run(call, work)
 
-    async def tokenize(self, call: Call) -> bytes:
+    async def tokenize(self, call: ProxyRequest) -> bytes:
         model = self._model(call)
 
         def work() -> bytes:
@@ -99,28 +99,32 @@ class GeneratorBackend:
 
         return await self._run(call, work)
 
-    def send(self, call: Call, worker: Worker, receiver: Receiver) -> Leg:
+    def send(self, call: ProxyRequest, worker: Worker, receiver: Receiver) -> UpstreamRequest:
         """After a failure or a cancel, sending the same call again continues its reply."""
-        return ReplyLeg(self._proxies, call, worker.spec, receiver)
+        return ReplyRequest(self._proxies, call, worker.spec, receiver)
 
-    def send_prefill(self, call: Call, prefill: Worker, decode: Worker, transfer_id: int, receiver: Receiver) -> Leg:
+    def send_prefill(
+        self, call: ProxyRequest, prefill: Worker, decode: Worker, transfer_id: int, receiver: Receiver
+    ) -> UpstreamRequest:
         """Start it in the same loop turn as `send_decode`, so that both cover the same tokens."""
         peer = decode.spec
         transfer = Transfer(leg="prefill", id=transfer_id, peer=generator_name(peer), peer_endpoint=peer.kv_endpoint)
-        return PrefillLeg(self._proxies, call, prefill.spec, receiver, transfer)
+        return PrefillRequest(self._proxies, call, prefill.spec, receiver, transfer)
 
-    def send_decode(self, call: Call, decode: Worker, prefill: Worker, transfer_id: int, receiver: Receiver) -> Leg:
+    def send_decode(
+        self, call: ProxyRequest, decode: Worker, prefill: Worker, transfer_id: int, receiver: Receiver
+    ) -> UpstreamRequest:
         peer = prefill.spec
         endpoint = "" if peer.url == decode.spec.url else peer.kv_endpoint  # On one node, KV stays off the network.
         transfer = Transfer(leg="decode", id=transfer_id, peer=generator_name(peer), peer_endpoint=endpoint)
-        return ReplyLeg(self._proxies, call, decode.spec, receiver, transfer)
+        return ReplyRequest(self._proxies, call, decode.spec, receiver, transfer)
 
-    def _model(self, call: Call) -> TextModel:
+    def _model(self, call: ProxyRequest) -> TextModel:
         if model := self._models.get(call.model):
             return model
         raise ApiError(404, f"This node has no tokenizer for {call.model!r}.", code="model_not_found", param="model")
 
-    async def _run(self, call: Call, work: Callable[[], T]) -> T:
+    async def _run(self, call: ProxyRequest, work: Callable[[], T]) -> T:
         if len(call.body) <= _INLINE_BYTES:
             return work()
         return await asyncio.get_running_loop().run_in_executor(self._threads, work)

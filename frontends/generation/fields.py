@@ -7,8 +7,8 @@ from typing import Any, Generic, TypeVar
 import msgspec
 from msgspec import Raw, Struct
 
-from frontends import json_body
-from frontends.errors import ApiError
+from frontends.api.errors import ApiError
+from frontends.http import json_body
 
 T = TypeVar("T")
 _NULL = Raw(b"null")

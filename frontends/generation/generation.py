@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from frontends.generation.replies import ChatFormat, CompletionFormat, Format, Scored
-from frontends.generation.request import Request
+from frontends.generation.request import GenerationRequest
 from frontends.generation.text.detokenizer import Detokenizer, Pieces
 from frontends.generation.text.stops import StopFilter
 from ipc.generation.messages import Delta, End, Logprobs, Submit
@@ -22,7 +22,7 @@ _FINISH_REASONS = {End.STOP: "stop", End.LENGTH: "length"}
 class Choice:
     """One sequence."""
 
-    def __init__(self, index: int, request: Request, pieces: Pieces, form: Format) -> None:
+    def __init__(self, index: int, request: GenerationRequest, pieces: Pieces, form: Format) -> None:
         prompt = request.prompts[index // request.n]
         self.index = index
         self.prompt = prompt.tokens
@@ -103,9 +103,9 @@ class Choice:
 
 
 class Generation:
-    def __init__(self, request_id: int, model: str, request: Request, pieces: Pieces) -> None:
+    def __init__(self, request_id: int, model: str, request: GenerationRequest, pieces: Pieces) -> None:
         self.stream = request.stream
-        self.spoiled = False  # A bug lost some of its output, so that going on would leave a gap.
+        self.corrupted = False  # A bug lost some of its output, so that going on would leave a gap.
         self._id, self._n, self._cache_salt = request_id, request.n, request.cache_salt
         self._format = (ChatFormat if request.chat else CompletionFormat)(request_id, model, pieces)
         self._choices = [Choice(index, request, pieces, self._format) for index in range(len(request.samplings))]

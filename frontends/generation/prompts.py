@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import msgspec
 from msgspec import Meta, Struct
 
-from frontends.errors import ApiError
+from frontends.api.errors import ApiError
 from frontends.generation.fields import Body, Field, invalid
 from frontends.generation.text.model import TextModel
 from frontends.generation.text.template import TemplateError

@@ -67,7 +67,7 @@ _ECHO = Field("echo", bool, False)
 
 
 @dataclass(slots=True)
-class Request:
+class GenerationRequest:
     chat: bool
     stream: bool
     prompts: list[Prompt]
@@ -85,7 +85,7 @@ class Request:
         return len(self.samplings) // len(self.prompts)
 
 
-def parse_request(raw: bytes, model: TextModel, *, chat: bool) -> Request:
+def parse_request(raw: bytes, model: TextModel, *, chat: bool) -> GenerationRequest:
     """Raises `ApiError`. The cheap checks come before the tokenizing."""
     body = Body(raw)
     n, stop, echo, stream = body[_N], body[_STOP], body[_ECHO], body[_STREAM]
@@ -103,7 +103,7 @@ def parse_request(raw: bytes, model: TextModel, *, chat: bool) -> Request:
         raise invalid("n", f"`n` times the prompts' length is over the limit of {MAX_PROMPT_TOKENS} tokens.")
     lengths = [_max_tokens(body, len(prompt.tokens), limit, chat) for prompt in prompts]
     seed = body[_SEED]
-    return Request(
+    return GenerationRequest(
         chat=chat,
         stream=stream,
         prompts=prompts,

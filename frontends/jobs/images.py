@@ -9,14 +9,14 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Send
 
-from frontends.handlers import Written, call_of, send_stream
 from frontends.jobs.owner import download, find_job
-from frontends.lifecycle import inprocess
+from frontends.proxy import inprocess
+from frontends.routes.handlers import CallbackResponse, proxy_request_of, send_stream
 from frontends.store.database import StoreError
 from frontends.store.store import Record, Store, is_valid_id
 
 if TYPE_CHECKING:
-    from frontends.services import Services
+    from frontends.process.wiring import Services
 
 CONTENT = "/v1/images/{id}/content"
 
@@ -31,7 +31,7 @@ class Images:
         self._store = store
 
     async def create(self, request: Request, route: str) -> Response:
-        call = call_of(request)
+        call = proxy_request_of(request)
         call.path = route.encode()
 
         async def write(send: Send) -> None:
@@ -39,10 +39,12 @@ class Images:
                 chunks = self._recording(reply, call.tenant) if reply.status == 200 else reply
                 await send_stream(send, reply.status, reply.headers, chunks, reply.length)
 
-        return Written(write)
+        return CallbackResponse(write)
 
     async def content(self, request: Request) -> Response:
-        return download(self._services, call_of(request), await find_job(self._store, "image", request), CONTENT)
+        return download(
+            self._services, proxy_request_of(request), await find_job(self._store, "image", request), CONTENT
+        )
 
     async def _recording(self, reply: inprocess.InProcessReply, tenant: str) -> AsyncIterator[bytes]:
         """Each link is stored before the client can see it. Inline images stream through and store nothing."""

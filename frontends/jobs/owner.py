@@ -9,25 +9,25 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Send
 
-from frontends.errors import ApiError
-from frontends.handlers import Written, call_of, not_found, send_stream
-from frontends.lifecycle import inprocess
-from frontends.lifecycle.interfaces import Call
+from frontends.api.errors import ApiError
+from frontends.proxy import inprocess
+from frontends.proxy.ports import ProxyRequest
+from frontends.routes.handlers import CallbackResponse, not_found, proxy_request_of, send_stream
 from frontends.store.store import Kind, Record, Store
 
 if TYPE_CHECKING:
-    from frontends.services import Services
+    from frontends.process.wiring import Services
 
 
 async def find_job(store: Store, kind: Kind, request: Request) -> Record:
     name = request.path_params["id"]
-    if job := await store.get(kind, call_of(request).tenant, name):
+    if job := await store.get(kind, proxy_request_of(request).tenant, name):
         return job
     raise not_found(kind, name)
 
 
 def ask_owner(
-    services: "Services", call: Call, job: Record, route: str
+    services: "Services", call: ProxyRequest, job: Record, route: str
 ) -> AbstractAsyncContextManager[inprocess.InProcessReply]:
     """The path is `route` with the worker's own id for the job: nothing of the client's path travels."""
     worker = services.view.workers.get(job.worker)
@@ -39,9 +39,9 @@ def ask_owner(
     return inprocess.relay(services, replace(call, path=path, pinned=job.worker, model=worker.models[0]), route)
 
 
-def download(services: "Services", call: Call, job: Record, route: str) -> Response:
+def download(services: "Services", call: ProxyRequest, job: Record, route: str) -> Response:
     async def write(send: Send) -> None:
         async with ask_owner(services, replace(call, method=b"GET"), job, route) as reply:
             await send_stream(send, reply.status, reply.headers, reply, reply.length)
 
-    return Written(write)
+    return CallbackResponse(write)

@@ -9,7 +9,7 @@ from frontends.jobs import images, videos
 from frontends.store.store import Store
 
 if TYPE_CHECKING:
-    from frontends.services import Services
+    from frontends.process.wiring import Services
 
 
 def routes(services: "Services", store: Store) -> list[Route]:

@@ -11,24 +11,24 @@ import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
-from frontends import json_body
-from frontends.errors import ApiError
-from frontends.handlers import MAX_PAGE, Paging, call_of, listing, not_found, whole
+from frontends.api.errors import ApiError
+from frontends.http import json_body
 from frontends.jobs.owner import ask_owner, download, find_job
-from frontends.lifecycle import inprocess
-from frontends.lifecycle.interfaces import Call
+from frontends.proxy import inprocess
+from frontends.proxy.ports import ProxyRequest
+from frontends.routes.handlers import MAX_PAGE, Paging, json_response, listing, not_found, proxy_request_of
 from frontends.store.database import StoreError
 from frontends.store.store import Record, Store, is_valid_id
 
 if TYPE_CHECKING:
-    from frontends.services import Services
+    from frontends.process.wiring import Services
 
 VIDEOS = "/v1/videos"
 VIDEO, CONTENT, REMIX = (f"{VIDEOS}/{{id}}{suffix}" for suffix in ("", "/content", "/remix"))
 
 _ENDED = ("completed", "failed", "cancelled")
 _LOST = {"status": "failed", "error": {"code": "job_lost", "message": "The worker no longer has this job."}}
-_ASIDE_SECONDS = 3  # for requests to workers that the client did not ask for
+_INTERNAL_REQUEST_SECONDS = 3  # for requests to workers that the client did not ask for
 _REFRESHES_AT_ONCE = 4
 _decoder = msgspec.json.Decoder(dict[str, Any])
 
@@ -39,34 +39,36 @@ class Videos:
         self._store = store
 
     async def create(self, request: Request) -> Response:
-        call = replace(call_of(request), path=VIDEOS.encode())
+        call = replace(proxy_request_of(request), path=VIDEOS.encode())
         await self._store.page("video", call.tenant, None, 0, True)  # A broken store fails before work starts.
         return await self._submit(call, inprocess.relay(self._services, call, VIDEOS))
 
     async def remix(self, request: Request) -> Response:
-        call, source = call_of(request), await find_job(self._store, "video", request)
+        call, source = proxy_request_of(request), await find_job(self._store, "video", request)
         return await self._submit(call, ask_owner(self._services, call, source, REMIX))
 
     async def poll(self, request: Request) -> Response:
         job = await find_job(self._store, "video", request)
-        return whole(*await self._poll(replace(call_of(request), method=b"GET"), job))
+        return json_response(*await self._poll(replace(proxy_request_of(request), method=b"GET"), job))
 
     async def content(self, request: Request) -> Response:
-        return download(self._services, call_of(request), await find_job(self._store, "video", request), CONTENT)
+        return download(
+            self._services, proxy_request_of(request), await find_job(self._store, "video", request), CONTENT
+        )
 
     async def delete(self, request: Request) -> Response:
         job = await find_job(self._store, "video", request)
         # The worker goes first: while it cannot delete the files, the client must be able to ask again.
         if job.worker in self._services.view.workers:
-            async with ask_owner(self._services, call_of(request), job, VIDEO) as reply:
+            async with ask_owner(self._services, proxy_request_of(request), job, VIDEO) as reply:
                 body = await reply.read()
             if reply.status >= 300 and reply.status != 404:
-                return whole(body, reply.status, reply.headers)
+                return json_response(body, reply.status, reply.headers)
         await self._store.delete(job)
-        return whole(msgspec.json.encode({"id": job.id, "object": "video.deleted", "deleted": True}))
+        return json_response(msgspec.json.encode({"id": job.id, "object": "video.deleted", "deleted": True}))
 
     async def page(self, request: Request) -> Response:
-        call, paging = call_of(request), Paging.of(request, default_limit=MAX_PAGE)
+        call, paging = proxy_request_of(request), Paging.of(request, default_limit=MAX_PAGE)
         after = await self._store.get("video", call.tenant, paging.after) if paging.after else None
         if paging.after and not after:
             raise not_found("video", paging.after, "after")
@@ -76,11 +78,13 @@ class Videos:
             jobs = await self._store.page("video", call.tenant, after, paging.limit + 1, paging.ascending)
         return listing([job.read_body() for job in jobs[: paging.limit]], len(jobs) > paging.limit)
 
-    async def _submit(self, call: Call, request: AbstractAsyncContextManager[inprocess.InProcessReply]) -> Response:
+    async def _submit(
+        self, call: ProxyRequest, request: AbstractAsyncContextManager[inprocess.InProcessReply]
+    ) -> Response:
         async with request as reply:
             body = await reply.read()
         if reply.status >= 300 or reply.worker is None:
-            return whole(body, reply.status, reply.headers)
+            return json_response(body, reply.status, reply.headers)
         name = _read_job(body)["id"]
         job = Record("video", call.tenant, name, body, reply.worker, name)
         try:
@@ -91,13 +95,13 @@ class Videos:
                 await self._store.add(job)
         except ApiError:
             with contextlib.suppress(ApiError, TimeoutError):  # Nobody could ever fetch it, so stop the work.
-                async with asyncio.timeout(_ASIDE_SECONDS):
-                    async with ask_owner(self._services, self._aside(call, b"DELETE"), job, VIDEO):
+                async with asyncio.timeout(_INTERNAL_REQUEST_SECONDS):
+                    async with ask_owner(self._services, self._internal_request(call, b"DELETE"), job, VIDEO):
                         pass
             raise
-        return whole(job.body, reply.status, reply.headers)
+        return json_response(job.body, reply.status, reply.headers)
 
-    async def _poll(self, call: Call, job: Record) -> tuple[bytes, int, bytes]:
+    async def _poll(self, call: ProxyRequest, job: Record) -> tuple[bytes, int, bytes]:
         async with ask_owner(self._services, call, job, VIDEO) as reply:
             body = await reply.read()
         if reply.status == 200:
@@ -113,18 +117,18 @@ class Videos:
             if body != job.body and not await self._store.update(job, body):
                 raise not_found("video", job.id)
 
-    async def _refresh(self, call: Call, jobs: list[Record]) -> None:
+    async def _refresh(self, call: ProxyRequest, jobs: list[Record]) -> None:
         """A worker that is down or slow leaves its jobs as they were last seen."""
         turns = {job.worker: asyncio.Semaphore(_REFRESHES_AT_ONCE) for job in jobs}
 
         async def refresh(job: Record) -> None:
             with contextlib.suppress(ApiError, TimeoutError):
-                async with asyncio.timeout(_ASIDE_SECONDS), turns[job.worker]:
-                    await self._poll(self._aside(call, b"GET"), job)
+                async with asyncio.timeout(_INTERNAL_REQUEST_SECONDS), turns[job.worker]:
+                    await self._poll(self._internal_request(call, b"GET"), job)
 
         await asyncio.gather(*map(refresh, jobs))
 
-    def _aside(self, call: Call, method: bytes) -> Call:
+    def _internal_request(self, call: ProxyRequest, method: bytes) -> ProxyRequest:
         return replace(call, id=self._services.ids.next_id(), method=method, query=b"", body=b"", stream=False)
 
 

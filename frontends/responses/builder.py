@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from frontends.errors import ApiError
+from frontends.api.errors import ApiError
 from frontends.responses.chat import Completion, ToolCall, Usage, UsageDetails
 from frontends.responses.items import Json, item_id
 

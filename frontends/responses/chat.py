@@ -5,8 +5,8 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from frontends import json_body
-from frontends.errors import ApiError
+from frontends.api.errors import ApiError
+from frontends.http import json_body
 from frontends.responses.items import Json
 
 

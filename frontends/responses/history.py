@@ -5,10 +5,10 @@ from collections import Counter
 
 import msgspec
 
-from frontends.errors import ApiError
-from frontends.handlers import not_found
+from frontends.api.errors import ApiError
 from frontends.responses.builder import failed
 from frontends.responses.items import Json, read_input, response_of, too_large
+from frontends.routes.handlers import not_found
 from frontends.store.store import Record, Store
 
 _ABANDONED = ApiError(500, "The frontend that was making this response died, or could not store it.")

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from frontends.errors import ApiError
+from frontends.api.errors import ApiError
 
 Json = dict[str, Any]
 

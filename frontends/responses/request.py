@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from frontends import json_body
-from frontends.errors import ApiError
+from frontends.api.errors import ApiError
+from frontends.http import json_body
 from frontends.responses.items import Json, invalid, shown, text_at, unsupported
 
 Metadata = Annotated[

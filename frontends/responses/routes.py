@@ -13,21 +13,29 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Send
 
-from frontends.errors import ApiError
-from frontends.handlers import Paging, Written, call_of, listing, not_found, send_stream, whole
-from frontends.headers import pairs
-from frontends.lifecycle import inprocess
-from frontends.lifecycle.interfaces import CHAT, JSON_HEADERS, SSE_HEADERS, Call
-from frontends.lifecycle.usage import UNREPORTED
+from frontends.api.errors import ApiError
+from frontends.api.usage import UNREPORTED
+from frontends.http.headers import pairs
+from frontends.proxy import inprocess
+from frontends.proxy.ports import CHAT, JSON_HEADERS, SSE_HEADERS, ProxyRequest
 from frontends.responses.history import History
 from frontends.responses.items import chat_messages, read_input, too_large, unsupported
 from frontends.responses.request import CreateRequest, new_response, read_request
 from frontends.responses.run import Run
 from frontends.responses.runs import Runs
+from frontends.routes.handlers import (
+    CallbackResponse,
+    Paging,
+    json_response,
+    listing,
+    not_found,
+    proxy_request_of,
+    send_stream,
+)
 from frontends.store.store import Record, Store
 
 if TYPE_CHECKING:
-    from frontends.services import Services
+    from frontends.process.wiring import Services
 
 ROUTE = "/v1/responses"
 # Background responses hold no connection, so nothing else bounds them.
@@ -53,7 +61,7 @@ class _Responses:
 
     async def create(self, request: Request) -> Response:
         try:
-            asked, run = await self._prepare(call_of(request))
+            asked, run = await self._prepare(proxy_request_of(request))
         except ApiError as error:  # The lifecycle counts the requests that reach it.
             self._services.meters[""].count(ROUTE, error.status, 0, UNREPORTED)
             raise
@@ -74,20 +82,22 @@ class _Responses:
             run.client_left()
             raise
         if run.refusal:
-            return whole(run.refusal.body, run.refusal.status, run.refusal.headers)
+            return json_response(run.refusal.body, run.refusal.status, run.refusal.headers)
         if asked.stream:
-            return Written(write_events)
-        return whole(encode(queued if asked.background else run.response), 200, JSON_HEADERS + run.worker_header)
+            return CallbackResponse(write_events)
+        return json_response(
+            encode(queued if asked.background else run.response), 200, JSON_HEADERS + run.worker_header
+        )
 
     async def retrieve(self, request: Request) -> Response:
         if request.query_params.get("stream", "").lower() == "true":
             raise unsupported("stream", "replaying the events of a stored response")
-        return whole(encode((await self._find(request)).read_body()))
+        return json_response(encode((await self._find(request)).read_body()))
 
     async def delete(self, request: Request) -> Response:
         record = await self._find(request)
         await self._store.delete(record)
-        return whole(encode({"id": record.id, "object": "response", "deleted": True}))
+        return json_response(encode({"id": record.id, "object": "response", "deleted": True}))
 
     async def cancel(self, request: Request) -> Response:
         record = await self._find(request)
@@ -99,7 +109,7 @@ class _Responses:
         if record.running:
             await self._store.finish(record, encode(response | {"status": "cancelled"}))
             response = (await self._find(request)).read_body()  # It may have ended otherwise just before.
-        return whole(encode(response))
+        return json_response(encode(response))
 
     async def input_items(self, request: Request) -> Response:
         paging = Paging.of(request, default_limit=20)
@@ -113,10 +123,10 @@ class _Responses:
         return listing(items[: paging.limit], len(items) > paging.limit)
 
     async def _find(self, request: Request, *, with_input: bool = False) -> Record:
-        history = History(self._store, call_of(request).tenant)
+        history = History(self._store, proxy_request_of(request).tenant)
         return await history.require(request.path_params["id"], with_input=with_input)
 
-    async def _prepare(self, call: Call) -> tuple[CreateRequest, Run]:
+    async def _prepare(self, call: ProxyRequest) -> tuple[CreateRequest, Run]:
         """The work that grows with the conversation is done on a thread, so that other streams go on."""
         asked, chat = await asyncio.to_thread(read_request, call.body)
         if asked.background and len(self._runs) >= _MAX_RUNS:

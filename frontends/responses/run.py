@@ -9,21 +9,21 @@ from contextlib import AbstractAsyncContextManager
 
 import msgspec
 
-from frontends.errors import ApiError
-from frontends.handlers import not_found
-from frontends.lifecycle.delivery import WholeReply, worker_header
-from frontends.lifecycle.inprocess import InProcessReply
-from frontends.lifecycle.sse import data_of, split_events
+from frontends.api.errors import ApiError
+from frontends.http.sse import data_of, split_events
+from frontends.proxy.inprocess import InProcessReply
+from frontends.proxy.response_writer import WholeReply, worker_header
 from frontends.responses.builder import ResponseBuilder, failed
 from frontends.responses.chat import read_completion, read_error
 from frontends.responses.items import Json
+from frontends.routes.handlers import not_found
 from frontends.store.database import StoreError
 from frontends.store.store import Record, Store
 
 Relay = Callable[[], AbstractAsyncContextManager[InProcessReply]]
 
 # A background response has no client to tell of a store's fault, so it outwaits a short one.
-_PATIENCE_SECONDS = 30
+_STORE_RETRY_SECONDS = 30
 
 log = logging.getLogger(__name__)
 
@@ -151,7 +151,7 @@ class Run:
             self.response = stored.read_body() if stored else outcome | {"status": "cancelled", "completed_at": None}
 
     async def _finish(self, record: Record, body: bytes) -> bool:
-        give_up_at = time.monotonic() + _PATIENCE_SECONDS * self._background
+        give_up_at = time.monotonic() + _STORE_RETRY_SECONDS * self._background
         while True:
             try:
                 return await self._store.finish(record, body)

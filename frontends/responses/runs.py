@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 
-from frontends.errors import ApiError
+from frontends.api.errors import ApiError
 from frontends.responses.run import Run
 from frontends.store.database import StoreError
 from frontends.store.store import LEASE_SECONDS, Store

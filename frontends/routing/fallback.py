@@ -4,9 +4,9 @@ import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 
-from frontends.lifecycle.reservation import Reservation
-from frontends.lifecycle.usage import Counts
-from frontends.routing.view import View
+from frontends.api.usage import Counts
+from frontends.proxy.reservation import Reservation
+from frontends.proxy.topology import TopologyView
 from ipc.link import Outcome, Refusal
 from ipc.settings.routing import KeyLimits, Limits
 from ipc.workers import Worker
@@ -35,7 +35,7 @@ class _Window:
 
 class Fallback:
     def __init__(
-        self, view: View, limits: Limits, key_limits: dict[str, KeyLimits], on_selection: Callable[[], None]
+        self, view: TopologyView, limits: Limits, key_limits: dict[str, KeyLimits], on_selection: Callable[[], None]
     ) -> None:
         self.waiting: list[Reservation] = []
         self._view = view
@@ -73,9 +73,9 @@ class Fallback:
         waiting, self.waiting = self.waiting, []
         since, self._waiting_since = self._waiting_since, {}
         # Those who already wait keep their places when the queue is full.
-        room = self._share(self._limits.queue_size) - sum(bool(r.claimant) and r.attempt in since for r in waiting)
+        room = self._share(self._limits.queue_size) - sum(bool(r.listener) and r.attempt in since for r in waiting)
         for reservation in sorted(waiting, key=lambda each: (not each.retry, each.call.priority, each.attempt)):
-            if not reservation.claimant or self._answer(reservation, now):
+            if not reservation.listener or self._answer(reservation, now):
                 continue
             if reservation.attempt not in since:
                 if room <= 0 and not reservation.retry:

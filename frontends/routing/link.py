@@ -23,7 +23,7 @@ class LinkListener(Protocol):
     def on_messages(self, messages: list[ToFrontend]) -> None: ...
 
 
-class Link:
+class CoordinatorLink:
     def __init__(self, listener: LinkListener, dial: Dial) -> None:
         self._listener = listener
         self._dial = dial

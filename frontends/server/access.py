@@ -2,12 +2,12 @@
 
 from hashlib import sha256
 
-from frontends.errors import ApiError
-from frontends.headers import OURS, value_in
-from frontends.server.request import Request
+from frontends.api.errors import ApiError
+from frontends.http.headers import FLEET_HEADERS, value_in
+from frontends.server.request import IncomingRequest
 from ipc.settings.frontend import ApiKey
 
-_EXPOSED = b", ".join(sorted({*OURS, b"retry-after"}))
+_EXPOSED = b", ".join(sorted({*FLEET_HEADERS, b"retry-after"}))
 
 
 class Keys:
@@ -15,11 +15,15 @@ class Keys:
         # Only digests are compared, so the time taken says nothing about how much of a secret was right.
         self._names = {sha256(key.secret.encode()).digest(): key.name for key in keys}
 
-    def check(self, request: Request) -> ApiError | None:
+    def check(self, request: IncomingRequest) -> ApiError | None:
         """Sets the request's tenant, or returns why it has none."""
-        noted = request.noted
-        scheme, _, bearer = noted.get(b"authorization", b"").partition(b" ")
-        offered = (bearer if scheme.lower() == b"bearer" else None, noted.get(b"x-api-key"), noted.get(b"api-key"))
+        special_headers = request.special_headers
+        scheme, _, bearer = special_headers.get(b"authorization", b"").partition(b" ")
+        offered = (
+            bearer if scheme.lower() == b"bearer" else None,
+            special_headers.get(b"x-api-key"),
+            special_headers.get(b"api-key"),
+        )
         for secret in offered:
             if secret and (name := self._names.get(sha256(secret.strip()).digest())):
                 request.tenant = name
@@ -33,8 +37,8 @@ class Cors:
     def __init__(self, origins: tuple[str, ...]) -> None:
         self._origins = {origin.lower().rstrip("/").encode() for origin in origins}
 
-    def headers(self, request: Request) -> bytes:
-        origin = request.noted.get(b"origin")
+    def headers(self, request: IncomingRequest) -> bytes:
+        origin = request.special_headers.get(b"origin")
         lines = b"vary: origin\r\n"
         if not origin or not (b"*" in self._origins or origin.lower() in self._origins):
             return lines

@@ -6,9 +6,9 @@ from urllib.parse import unquote
 
 from starlette.types import ASGIApp, Message
 
-from frontends.errors import ApiError
-from frontends.headers import OURS, pairs
-from frontends.lifecycle.interfaces import Call
+from frontends.api.errors import ApiError
+from frontends.http.headers import FLEET_HEADERS, pairs
+from frontends.proxy.ports import ProxyRequest
 from frontends.server.reply import Reply
 
 log = logging.getLogger(__name__)
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 class AsgiCycle:
     """A hang-up cancels the app's task, so that a handler's `finally` releases what it holds at once."""
 
-    def __init__(self, app: ASGIApp, call: Call, reply: Reply, running: set["AsgiCycle"]) -> None:
+    def __init__(self, app: ASGIApp, call: ProxyRequest, reply: Reply, running: set["AsgiCycle"]) -> None:
         self._call = call
         self._reply = reply
         self._body_read = self._started = self._ended = False
@@ -45,13 +45,13 @@ class AsgiCycle:
         scope = {
             "type": "http",
             "asgi": {"version": "3.0", "spec_version": "2.4"},
-            "http_version": "1.0" if request.old_http else "1.1",
+            "http_version": "1.0" if request.is_http_10 else "1.1",
             "scheme": "http",
             "method": call.method.decode(),
             "path": unquote(call.path.decode("latin-1")),
             "raw_path": call.path,
             "query_string": call.query[1:],
-            "headers": [*pairs(call.headers), (b"host", request.noted.get(b"host", b"localhost"))],
+            "headers": [*pairs(call.headers), (b"host", request.special_headers.get(b"host", b"localhost"))],
             "tenant": call.tenant,
             "call": call,
         }
@@ -80,7 +80,7 @@ class AsgiCycle:
         if message["type"] == "http.response.start":
             headers = [(name.lower(), value) for name, value in message.get("headers", ())]
             length = next((int(value) for name, value in headers if name == b"content-length"), None)
-            own = (OURS - {b"x-fleet-worker"}) | {b"content-length"}
+            own = (FLEET_HEADERS - {b"x-fleet-worker"}) | {b"content-length"}
             lines = [b"%b: %b" % pair for pair in headers if pair[0] not in own]
             if any(b"\r" in line or b"\n" in line for line in lines):
                 raise ValueError("a header holds a line break")

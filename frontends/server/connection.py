@@ -12,17 +12,17 @@ import struct
 import time
 from typing import TYPE_CHECKING, Any, cast
 
-from frontends.clock import NEVER
-from frontends.errors import ApiError
+from frontends.api.errors import ApiError
+from frontends.process.clock import NEVER
 from frontends.server.reply import Reply
-from frontends.server.request import Request, RequestParser
+from frontends.server.request import IncomingRequest, RequestParser
 
 if TYPE_CHECKING:
     from frontends.server.gateway import Gateway
 
 _MAX_PIPELINED = 16
 _LINGER_SECONDS = 5.0
-_GOODBYE_SECONDS = 2.0
+_TLS_CLOSE_SECONDS = 2.0
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class ClientConnection(asyncio.Protocol):
         "_blocked_at",
         "_backlog",
         "_advancing",
-        "_deaf",
+        "_discard_input",
         "_read_paused",
     )
     transport: asyncio.Transport
@@ -50,13 +50,13 @@ class ClientConnection(asyncio.Protocol):
         """Called by uvicorn at accept, so that a drain also waits for a TLS handshake."""
         self.gateway: Gateway = app_state["gateway"]
         self._timeouts = self.gateway.timeouts
-        self._reading: Request | None = None  # the request whose body is arriving
+        self._reading: IncomingRequest | None = None  # the request whose body is arriving
         self._in_head = False
-        self._queue: list[Request] = []
+        self._queue: list[IncomingRequest] = []
         self._reply: Reply | None = None
         self._deadline = time.monotonic() + self._timeouts.headers  # for the client's next bytes
         self._blocked_at = NEVER  # since when the client has not been reading
-        self._advancing = self._deaf = self._read_paused = False
+        self._advancing = self._discard_input = self._read_paused = False
         self.gateway.connections.add(self)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -76,7 +76,7 @@ class ClientConnection(asyncio.Protocol):
             handler.cancel()
 
     def data_received(self, data: bytes) -> None:
-        if self._deaf:
+        if self._discard_input:
             return
         try:
             self._parser.feed(data)
@@ -104,15 +104,15 @@ class ClientConnection(asyncio.Protocol):
         self._in_head = True
         self._deadline = time.monotonic() + self._timeouts.headers
 
-    def on_request_head(self, request: Request) -> None:
+    def on_request_head(self, request: IncomingRequest) -> None:
         self._in_head, self._reading = False, request
         self._deadline = time.monotonic() + self._timeouts.client
-        waits = b"expect" in request.noted and not request.old_http
-        if rejection := self.gateway.screen(request):
+        waits = b"expect" in request.special_headers and not request.is_http_10
+        if rejection := self.gateway.check_head(request):
             request.keep_alive &= not waits  # It may now send the body or not, and we could not tell which.
             self._reject(request, rejection)
         elif waits and not (self._reply or self._queue):
-            del request.noted[b"expect"]
+            del request.special_headers[b"expect"]
             self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     def on_request_body(self, data: bytes) -> None:
@@ -134,7 +134,7 @@ class ClientConnection(asyncio.Protocol):
 
     # For the reply, the gateway and the clock.
 
-    def release_body(self, request: Request) -> None:
+    def release_body(self, request: IncomingRequest) -> None:
         self.gateway.body_room += request.size
         request.size = 0
 
@@ -151,7 +151,7 @@ class ClientConnection(asyncio.Protocol):
         self._deadline = time.monotonic() + (self._timeouts.client if reading else self._timeouts.keep_alive)
         if self._queue:
             self._advance()
-        elif reading and not reading.rejection and reading.noted.pop(b"expect", None):
+        elif reading and not reading.rejection and reading.special_headers.pop(b"expect", None):
             self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     def reset(self) -> None:
@@ -183,7 +183,7 @@ class ClientConnection(asyncio.Protocol):
             self.gateway.connections.discard(self)
         elif self.transport.is_closing():
             self.transport.abort()
-        elif not self._deaf and (self._in_head or (self._reading and not self._reading.rejection)):
+        elif not self._discard_input and (self._in_head or (self._reading and not self._reading.rejection)):
             self._refuse_the_rest(
                 ApiError(408, f"The request's {'headers' if self._in_head else 'body'} came too slowly.")
             )
@@ -193,11 +193,11 @@ class ClientConnection(asyncio.Protocol):
 
     def _close(self) -> None:
         # TLS waits for the client's own goodbye, which an idle client does not send.
-        grace = self._timeouts.client if self.transport.get_write_buffer_size() else _GOODBYE_SECONDS
+        grace = self._timeouts.client if self.transport.get_write_buffer_size() else _TLS_CLOSE_SECONDS
         self._deadline = time.monotonic() + grace
         self.transport.close()
 
-    def _reject(self, request: Request, error: ApiError) -> None:
+    def _reject(self, request: IncomingRequest, error: ApiError) -> None:
         """Answers at once, and discards the body as it comes: closing on it would reset the answer away."""
         request.rejection = error
         request.parts.clear()
@@ -205,8 +205,8 @@ class ClientConnection(asyncio.Protocol):
         self._queue.append(request)
 
     def _refuse_the_rest(self, error: ApiError) -> None:
-        self._deaf = True
-        request = self._reading or Request(b"", b"", b"", {})
+        self._discard_input = True
+        request = self._reading or IncomingRequest(b"", b"", b"", {})
         request.keep_alive = False
         if not request.rejection:
             self._reject(request, error)
@@ -231,11 +231,11 @@ class ClientConnection(asyncio.Protocol):
             (self.transport.pause_reading if self._read_paused else self.transport.resume_reading)()
 
     def _close_after_reply(self) -> None:
-        more_is_coming = self._deaf or self._reading or self._in_head or self._queue
+        more_is_coming = self._discard_input or self._reading or self._in_head or self._queue
         for request in self._queue:
             self.release_body(request)
         self._queue.clear()
-        self._deaf = True
+        self._discard_input = True
         if self.transport.is_closing():
             return
         if more_is_coming:

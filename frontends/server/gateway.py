@@ -5,17 +5,17 @@ from email.utils import formatdate
 
 from starlette.types import ASGIApp
 
-from frontends.clock import SWEEP_TICKS
-from frontends.errors import ApiError
-from frontends.headers import CONVERSATION_IDS, CREDENTIALS
-from frontends.lifecycle.exchange import Exchange
-from frontends.lifecycle.interfaces import Call
+from frontends.api.errors import ApiError
+from frontends.http.headers import CONVERSATION_IDS, CREDENTIALS
+from frontends.process.clock import SWEEP_TICKS
+from frontends.process.wiring import Services
+from frontends.proxy.exchange import Exchange
+from frontends.proxy.ports import ProxyRequest
 from frontends.server.access import Cors, Keys
 from frontends.server.asgi import AsgiCycle
 from frontends.server.connection import ClientConnection
 from frontends.server.reply import Reply
-from frontends.server.request import Request
-from frontends.services import Services
+from frontends.server.request import IncomingRequest
 from ipc.settings.cluster import REGISTRATION_PATHS
 
 # Nothing else reaches an engine: engines have unauthenticated admin routes on the same port.
@@ -49,14 +49,17 @@ class Gateway:
         self._tick(time.monotonic())
         services.clock.every(SWEEP_TICKS, self._tick)
 
-    def screen(self, request: Request) -> ApiError | None:
+    def check_head(self, request: IncomingRequest) -> ApiError | None:
         """Judges a request by its head, before any of its body is kept."""
-        noted = request.noted
+        special_headers = request.special_headers
         if self._keys and request.path not in self._open_paths and (error := self._keys.check(request)):
             return None if self._is_preflight(request) else error
-        if (size := int(noted.get(b"content-length", 0))) > self.max_body_bytes or size > self.body_room:
+        if (size := int(special_headers.get(b"content-length", 0))) > self.max_body_bytes or size > self.body_room:
             return self.body_refusal(size)
-        if b"content-encoding" in noted and noted[b"content-encoding"].strip().lower() != b"identity":
+        if (
+            b"content-encoding" in special_headers
+            and special_headers[b"content-encoding"].strip().lower() != b"identity"
+        ):
             return ApiError(415, "Compressed request bodies are not supported; send it without `Content-Encoding`.")
         return None
 
@@ -69,9 +72,9 @@ class Gateway:
 
     def serve(self, reply: Reply) -> None:
         request, services = reply.request, self._services
-        noted, number = request.noted, services.ids.next_id()
+        special_headers, number = request.special_headers, services.ids.next_id()
         digits = b"%d" % number
-        id_line = b"x-request-id: %b\r\n" % (noted.get(b"x-request-id") or digits)
+        id_line = b"x-request-id: %b\r\n" % (special_headers.get(b"x-request-id") or digits)
         reply.own_headers = b"%bx-fleet-request-id: %b\r\n" % (id_line, digits)
         if self._cors:
             reply.own_headers += self._cors.headers(request)
@@ -79,11 +82,13 @@ class Gateway:
                 reply.reply(204, b"", b"")
                 return
         lines, body = request.lines + id_line, request.take_body()
-        call = Call(number, request.method, request.path, request.query, lines, body, request.tenant)
+        call = ProxyRequest(number, request.method, request.path, request.query, lines, body, request.tenant)
         if services.backend.forwards_keys:
-            call.client_key = b"".join(b"%b: %b\r\n" % (name, noted[name]) for name in CREDENTIALS if name in noted)
-        if not _CONVERSATION_IDS.isdisjoint(noted):
-            names = (noted.get(name, b"").strip() for name in CONVERSATION_IDS)
+            call.client_key = b"".join(
+                b"%b: %b\r\n" % (name, special_headers[name]) for name in CREDENTIALS if name in special_headers
+            )
+        if not _CONVERSATION_IDS.isdisjoint(special_headers):
+            names = (special_headers.get(name, b"").strip() for name in CONVERSATION_IDS)
             call.conversation = next((name.decode("latin-1") for name in names if name), None)
         route, error = self._routes.get(request.path), request.rejection
         if route and request.method == b"POST":
@@ -100,7 +105,7 @@ class Gateway:
         else:
             reply.handler = AsgiCycle(self._app, call, reply, self.cycles)
 
-    def _is_preflight(self, request: Request) -> bool:
+    def _is_preflight(self, request: IncomingRequest) -> bool:
         return self._cors is not None and request.method == b"OPTIONS"
 
     def _tick(self, now: float) -> None:

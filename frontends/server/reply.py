@@ -3,8 +3,8 @@
 from http import HTTPStatus
 from typing import TYPE_CHECKING
 
-from frontends.lifecycle.interfaces import Leg
-from frontends.server.request import Request
+from frontends.proxy.ports import UpstreamRequest
+from frontends.server.request import IncomingRequest
 
 if TYPE_CHECKING:
     from frontends.server.connection import ClientConnection
@@ -17,25 +17,25 @@ _NO_BODY = (204, 304)
 class Reply:
     """A `Sink`."""
 
-    __slots__ = ("request", "own_headers", "handler", "_connection", "_transport", "_head", "_chunked", "_mute")
+    __slots__ = ("request", "own_headers", "handler", "_connection", "_transport", "_head", "_chunked", "_head_only")
 
-    def __init__(self, connection: "ClientConnection", request: Request) -> None:
+    def __init__(self, connection: "ClientConnection", request: IncomingRequest) -> None:
         self.request = request
         self.own_headers = b""
-        self.handler: Leg | None = None  # told of back-pressure and of a hang-up
+        self.handler: UpstreamRequest | None = None  # told of back-pressure and of a hang-up
         self._connection = connection
         self._transport = connection.transport
-        self._mute = request.method == b"HEAD"
+        self._head_only = request.method == b"HEAD"
 
     def reply(self, status: int, headers: bytes, body: bytes) -> None:
         framing = b"" if status in _NO_BODY else b"content-length: %d\r\n" % len(body)
         head = self._make_head(status, headers, framing)
         if not self._transport.is_closing():
-            self._transport.write(head if self._mute else head + body)
+            self._transport.write(head if self._head_only else head + body)
         self._connection.on_reply_end(self)
 
     def start(self, status: int, headers: bytes, length: int | None) -> None:
-        self._chunked = length is None and not (self.request.old_http or self._mute)
+        self._chunked = length is None and not (self.request.is_http_10 or self._head_only)
         if self._chunked:
             framing = b"transfer-encoding: chunked\r\n"
         else:
@@ -46,7 +46,7 @@ class Reply:
     def write(self, data: bytes) -> None:
         if self._chunked and data:
             data = b"%x\r\n%b\r\n" % (len(data), data)
-        elif self._mute:
+        elif self._head_only:
             data = b""
         if self._head:
             data, self._head = self._head + data, b""

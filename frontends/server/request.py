@@ -4,36 +4,36 @@ from typing import Protocol
 
 import httptools
 
-from frontends.errors import ApiError
-from frontends.headers import CONVERSATION_IDS, KEPT_FROM_ENGINES, without_named
+from frontends.api.errors import ApiError
+from frontends.http.headers import CONVERSATION_IDS, STRIPPED_REQUEST_HEADERS, without_named
 
 MAX_HEAD_BYTES = 2**16
-_NOTED = KEPT_FROM_ENGINES | {*CONVERSATION_IDS, b"content-encoding"}
+_SPECIAL_HEADERS = STRIPPED_REQUEST_HEADERS | {*CONVERSATION_IDS, b"content-encoding"}
 
 
-class Request:
+class IncomingRequest:
     __slots__ = (
         "method",
         "path",
         "query",
         "lines",
-        "noted",
+        "special_headers",
         "keep_alive",
-        "old_http",
+        "is_http_10",
         "parts",
         "size",
         "tenant",
         "rejection",
     )
 
-    def __init__(self, method: bytes, target: bytes, lines: bytes, noted: dict[bytes, bytes]) -> None:
+    def __init__(self, method: bytes, target: bytes, lines: bytes, special_headers: dict[bytes, bytes]) -> None:
         self.method = method
         self.path, mark, query = target.partition(b"?")
         self.query = mark + query
         self.lines = lines  # the headers that may travel to an engine
-        self.noted = noted  # those that we act on
+        self.special_headers = special_headers  # those that we act on
         self.keep_alive = True
-        self.old_http = False  # HTTP/1.0, which has no chunks
+        self.is_http_10 = False  # HTTP/1.0, which has no chunks
         self.parts: list[bytes] = []
         self.size = 0  # what it holds of the body budget
         self.tenant = ""
@@ -47,7 +47,7 @@ class Request:
 class RequestListener(Protocol):
     def on_request_begin(self) -> None: ...
 
-    def on_request_head(self, request: Request) -> None: ...
+    def on_request_head(self, request: IncomingRequest) -> None: ...
 
     def on_request_body(self, data: bytes) -> None: ...
 
@@ -55,7 +55,7 @@ class RequestListener(Protocol):
 
 
 class RequestParser:
-    __slots__ = ("on_body", "_listener", "_parser", "_target", "_lines", "_noted", "_head_bytes", "_upgrade")
+    __slots__ = ("on_body", "_listener", "_parser", "_target", "_lines", "_special_headers", "_head_bytes", "_upgrade")
 
     def __init__(self, listener: RequestListener) -> None:
         self.on_body = listener.on_request_body
@@ -87,7 +87,7 @@ class RequestParser:
 
     def on_message_begin(self) -> None:
         self._target = self._lines = b""
-        self._noted: dict[bytes, bytes] = {}
+        self._special_headers: dict[bytes, bytes] = {}
         self._head_bytes = 0
         self._listener.on_request_begin()
 
@@ -98,9 +98,9 @@ class RequestParser:
         if self._head_bytes is None:  # a trailer
             return
         name = name.lower()
-        if name in _NOTED:
-            self._noted[name] = value
-            if name in KEPT_FROM_ENGINES:
+        if name in _SPECIAL_HEADERS:
+            self._special_headers[name] = value
+            if name in STRIPPED_REQUEST_HEADERS:
                 return
         self._lines += b"%b: %b\r\n" % (name, value)
         if len(self._lines) > MAX_HEAD_BYTES:
@@ -108,19 +108,19 @@ class RequestParser:
 
     def on_headers_complete(self) -> None:
         self._head_bytes = None
-        parser, target, lines, noted = self._parser, self._target, self._lines, self._noted
+        parser, target, lines, special_headers = self._parser, self._target, self._lines, self._special_headers
         if parser.should_upgrade():
             self._decline_upgrade()
             return
         if target[0] != 47 and b"://" in target:  # the absolute form that a client sends to a proxy
             target = b"/" + target.partition(b"://")[2].partition(b"/")[2]
-        if connection := noted.get(b"connection"):
+        if connection := special_headers.get(b"connection"):
             lines = without_named(lines, connection)
-        request = Request(parser.get_method(), target, lines, noted)
+        request = IncomingRequest(parser.get_method(), target, lines, special_headers)
         # HTTP/1.0 is kept alive only on request, so an ordinary request needs no look at its version.
         if connection or not parser.should_keep_alive():
-            request.old_http = parser.get_http_version() != "1.1"
-            request.keep_alive = parser.should_keep_alive() and not request.old_http
+            request.is_http_10 = parser.get_http_version() != "1.1"
+            request.keep_alive = parser.should_keep_alive() and not request.is_http_10
         self._listener.on_request_head(request)
 
     def on_message_complete(self) -> None:
@@ -132,8 +132,10 @@ class RequestParser:
         method = self._parser.get_method()
         if method == b"CONNECT":
             raise ApiError(405, "This server is not a proxy.")
-        self._noted.pop(b"upgrade", None)
-        lines = b"".join(b"%b: %b\r\n" % pair for pair in self._noted.items() if pair[0] in KEPT_FROM_ENGINES)
+        self._special_headers.pop(b"upgrade", None)
+        lines = b"".join(
+            b"%b: %b\r\n" % pair for pair in self._special_headers.items() if pair[0] in STRIPPED_REQUEST_HEADERS
+        )
         version = self._parser.get_http_version().encode()
         self._upgrade = b"%b %b HTTP/%b\r\n%b%b\r\n" % (method, self._target, version, self._lines, lines)
 

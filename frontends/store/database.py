@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
-from frontends.errors import ApiError
+from frontends.api.errors import ApiError
 
 # How long an operation waits for another frontend's lock, or for a connection.
 WAIT_SECONDS = 5

@@ -14,7 +14,7 @@ from typing import Any, Literal, TypeVar
 
 import msgspec
 
-from frontends.errors import ApiError
+from frontends.api.errors import ApiError
 from frontends.store import retention
 from frontends.store.database import Database, Sql, StoreError, damaged
 from frontends.store.thread import DatabaseThread

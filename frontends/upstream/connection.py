@@ -6,11 +6,11 @@ from typing import Protocol, cast
 
 import httptools
 
-from frontends.headers import KEPT_FROM_CLIENTS, without_named
-from frontends.lifecycle.interfaces import Receiver
+from frontends.http.headers import STRIPPED_REPLY_HEADERS, without_named
+from frontends.proxy.ports import Receiver
 
 _MAX_HEAD_BYTES = 2**16
-_NOTED = KEPT_FROM_CLIENTS | {b"content-type"}
+_SPECIAL_HEADERS = STRIPPED_REPLY_HEADERS | {b"content-type"}
 
 
 class Requester(Protocol):
@@ -38,7 +38,7 @@ class UpstreamConnection(asyncio.Protocol):
         "_requester",
         "_parts",
         "_lines",
-        "_noted",
+        "_special_headers",
         "_head_bytes",
         "_status",
         "_head_sent",
@@ -59,7 +59,7 @@ class UpstreamConnection(asyncio.Protocol):
     def request(self, requester: Requester, head: bytes, body: bytes) -> None:
         self._requester = requester
         self._lines = b""
-        self._noted: dict[bytes, bytes] = {}
+        self._special_headers: dict[bytes, bytes] = {}
         self._head_bytes = self._status = 0
         self._head_sent = self._complete = False
         if len(body) < 16384:
@@ -110,8 +110,10 @@ class UpstreamConnection(asyncio.Protocol):
         requester = self._requester
         if requester is None:
             return
-        noted = self._noted
-        framed = b"content-length" in noted or b"chunked" in noted.get(b"transfer-encoding", b"").lower()
+        special_headers = self._special_headers
+        framed = (
+            b"content-length" in special_headers or b"chunked" in special_headers.get(b"transfer-encoding", b"").lower()
+        )
         if self._head_sent and not framed and exc is None:
             self._reusable = False
             self._finish(requester)
@@ -123,8 +125,8 @@ class UpstreamConnection(asyncio.Protocol):
         if self._status:  # a trailer
             return
         name = name.lower()
-        if name in _NOTED:
-            self._noted[name] = value
+        if name in _SPECIAL_HEADERS:
+            self._special_headers[name] = value
             if name != b"content-type":
                 return
         self._lines += b"%b: %b\r\n" % (name, value)
@@ -136,7 +138,7 @@ class UpstreamConnection(asyncio.Protocol):
         if status >= 200:
             self._status = status
         else:
-            self._lines, self._noted = b"", {}
+            self._lines, self._special_headers = b"", {}
 
     def on_message_complete(self) -> None:
         if self._status:
@@ -145,11 +147,11 @@ class UpstreamConnection(asyncio.Protocol):
 
     def _send_head(self, receiver: Receiver) -> None:
         self._head_sent = True
-        noted, lines = self._noted, self._lines
-        if connection := noted.get(b"connection"):
+        special_headers, lines = self._special_headers, self._lines
+        if connection := special_headers.get(b"connection"):
             lines = without_named(lines, connection)
-        length = noted.get(b"content-length")
-        events = noted.get(b"content-type", b"")[:17].lower() == b"text/event-stream"
+        length = special_headers.get(b"content-length")
+        events = special_headers.get(b"content-type", b"")[:17].lower() == b"text/event-stream"
         receiver.on_head(self._status, lines, events, int(length) if length else None)
 
     def _finish(self, requester: Requester) -> None:

@@ -17,7 +17,7 @@ def _tls_context(ca_file: str | None) -> ssl.SSLContext:
     return ssl.create_default_context(cafile=ca_file)
 
 
-class Pool:
+class ConnectionPool:
     def __init__(self, endpoint: Endpoint, ca_file: str | None) -> None:
         self._endpoint = endpoint
         self._ca_file = ca_file

@@ -11,7 +11,7 @@ import msgspec
 
 from fleet.proxy.server import Proxy
 from frontends.generation.backend import GeneratorBackend
-from frontends.lifecycle.interfaces import Call
+from frontends.proxy.ports import ProxyRequest
 from ipc.generation.messages import Sampling, Submit
 from ipc.generation.server import GeneratorServer
 from ipc.rundir import RunDir
@@ -123,7 +123,7 @@ def events(body):
 
 
 def call(path="/v1/completions", model="tiny", **body):
-    return Call(2**41, b"POST", path.encode(), b"", b"", json.dumps(body).encode(), model=model)
+    return ProxyRequest(2**41, b"POST", path.encode(), b"", b"", json.dumps(body).encode(), model=model)
 
 
 @contextlib.contextmanager

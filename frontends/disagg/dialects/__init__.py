@@ -5,7 +5,7 @@ from frontends.disagg.dialects.generators import Generators
 from frontends.disagg.dialects.sglang import Sglang
 from frontends.disagg.dialects.trtllm import ContextFirst, GenerationFirst
 from frontends.disagg.dialects.vllm import Mooncake, Nixl
-from frontends.disagg.ranks import engine_of
+from frontends.upstream.ranks import engine_of
 from ipc.workers import Worker
 
 

@@ -5,16 +5,16 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-from frontends import json_body
-from frontends.json_body import Fields
-from frontends.lifecycle.interfaces import CHAT, COMPLETIONS, Call
+from frontends.http import json_body
+from frontends.http.json_body import Fields
+from frontends.proxy.ports import CHAT, COMPLETIONS, ProxyRequest
 from ipc.workers import Worker
 
 MESSAGES = b"/v1/messages"
 DEFAULT_BOOTSTRAP_PORT = 8998
 
 
-class BadHandoff(ValueError):
+class BadPrefillReply(ValueError):
     """The prefill worker's reply lacks what the decode worker needs."""
 
 
@@ -29,7 +29,7 @@ class Finished:
 class Dialect(ABC):
     """One transfer. `fields` is the call's body, free of the client's transfer fields."""
 
-    call: Call
+    call: ProxyRequest
     fields: Fields
     transfer_id: int
     prefill: Worker
@@ -45,13 +45,13 @@ class Dialect(ABC):
         return json_body.value_of(fields, "best_of", 1) == 1 and not json_body.value_of(fields, "use_beam_search")
 
     @abstractmethod
-    def prefill_call(self) -> Call: ...
+    def prefill_call(self) -> ProxyRequest: ...
 
-    def decode_call(self) -> Call | None:
+    def decode_call(self) -> ProxyRequest | None:
         """The decode leg, if it runs beside the prefill leg. None: it comes from `after_prefill`."""
         return None
 
-    def after_prefill(self, reply: Fields) -> Call | Finished | None:
+    def after_prefill(self, reply: Fields) -> ProxyRequest | Finished | None:
         """What follows the prefill worker's reply. None: it kept no KV, so decode gets the plain request."""
         raise NotImplementedError
 
@@ -61,21 +61,21 @@ class Dialect(ABC):
         return True
 
     @property
-    def amends(self) -> bool:
+    def merges_logprobs(self) -> bool:
         """True when the decode worker's reply lacks something that only the prefill worker's has."""
         return False
 
-    def amend(self, prefilled: list[bytes], decoded: bytes) -> bytes:
+    def merge_logprobs(self, prefilled: list[bytes], decoded: bytes) -> bytes:
         """Completes one JSON document (a reply, or an event's data) from those of the prefill leg."""
         return decoded
 
-    def shaped(self, changes: Mapping[str, object], remove: Iterable[str] = ()) -> Call:
+    def shaped(self, changes: Mapping[str, object], remove: Iterable[str] = ()) -> ProxyRequest:
         fields = {**self.fields, **{name: json_body.raw(value) for name, value in changes.items()}}
         for name in remove:
             fields.pop(name, None)
-        return replace(self.call, body=json_body.encode(fields), single_use=True)
+        return replace(self.call, body=json_body.encode(fields), non_idempotent=True)
 
-    def unstreamed(self, changes: Mapping[str, object], remove: Iterable[str] = ()) -> Call:
+    def unstreamed(self, changes: Mapping[str, object], remove: Iterable[str] = ()) -> ProxyRequest:
         return replace(self.shaped({**changes, "stream": False}, (*remove, "stream_options")), stream=False)
 
     @property

@@ -1,8 +1,8 @@
 """Fleet's own generators: both legs at once. The request is already tokens, so there is nothing to shape."""
 
 from frontends.disagg.dialects.base import Dialect
-from frontends.json_body import Fields
-from frontends.lifecycle.interfaces import Call
+from frontends.http.json_body import Fields
+from frontends.proxy.ports import ProxyRequest
 
 
 class Generators(Dialect):
@@ -12,8 +12,8 @@ class Generators(Dialect):
     def can_transfer(cls, fields: Fields) -> bool:
         return True
 
-    def prefill_call(self) -> Call:
+    def prefill_call(self) -> ProxyRequest:
         return self.call
 
-    def decode_call(self) -> Call:
+    def decode_call(self) -> ProxyRequest:
         return self.call

@@ -6,10 +6,10 @@ from typing import Any
 from xxhash import xxh3_64_intdigest
 
 from frontends.disagg.dialects.base import Dialect
-from frontends.disagg.ranks import sglang_before
 from frontends.disagg.split import GENERATE, batch_of
-from frontends.json_body import Fields, value_of
-from frontends.lifecycle.interfaces import CHAT, COMPLETIONS, Call
+from frontends.http.json_body import Fields, value_of
+from frontends.proxy.ports import CHAT, COMPLETIONS, ProxyRequest
+from frontends.upstream.ranks import sglang_before
 from ipc.addresses import Endpoint
 
 _PROMPT_LOGPROBS = ("input_token_logprobs", "input_top_logprobs", "input_token_ids_logprobs")
@@ -26,13 +26,13 @@ class Sglang(Dialect):
     def can_transfer(cls, fields: Fields) -> bool:
         return True
 
-    def prefill_call(self) -> Call:
+    def prefill_call(self) -> ProxyRequest:
         return self._leg(sglang_before(self.prefill, (0, 5, 10)))
 
-    def decode_call(self) -> Call:
+    def decode_call(self) -> ProxyRequest:
         return self._leg(sglang_before(self.decode, (0, 5, 10)))
 
-    def _leg(self, old: bool) -> Call:
+    def _leg(self, old: bool) -> ProxyRequest:
         host, port = Endpoint.of(self.prefill.spec.url).host, self.bootstrap_port
         changes: dict[str, object]
         if batch := batch_of(self.call.path, self.fields):
@@ -59,11 +59,11 @@ class Sglang(Dialect):
         return len(batch_of(self.call.path, self.fields)) <= 1
 
     @property
-    def amends(self) -> bool:
+    def merges_logprobs(self) -> bool:
         asked = value_of(self.fields, "return_logprob") if self.call.path == GENERATE else False
         return any(asked) if isinstance(asked, list) else bool(asked)
 
-    def amend(self, prefilled: list[bytes], decoded: bytes) -> bytes:
+    def merge_logprobs(self, prefilled: list[bytes], decoded: bytes) -> bytes:
         """Only the prefill worker reads the prompt, so its logprobs go before the decode worker's."""
         sources = {index: meta for document in prefilled for index, meta in _metas(json.loads(document))}
         reply = json.loads(decoded)

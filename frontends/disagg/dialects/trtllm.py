@@ -5,9 +5,9 @@ import json
 from dataclasses import replace
 from typing import Any
 
-from frontends.disagg.dialects.base import BadHandoff, Dialect, Finished
-from frontends.json_body import Fields, value_of
-from frontends.lifecycle.interfaces import CHAT, Call
+from frontends.disagg.dialects.base import BadPrefillReply, Dialect, Finished
+from frontends.http.json_body import Fields, value_of
+from frontends.proxy.ports import CHAT, ProxyRequest
 
 _PROMPT_IDS = ("prompt_token_ids", "prompt_token_ids_b64")
 
@@ -24,11 +24,11 @@ def signature(key: str, params: dict[str, Any]) -> bytes | None:
 
 
 class _Trtllm(Dialect):
-    def context(self, schedule_style: int) -> Call:
+    def context(self, schedule_style: int) -> ProxyRequest:
         params = {"request_type": "context_only", "disagg_request_id": self.transfer_id}
         return self.unstreamed({"disaggregated_params": {**params, "schedule_style": schedule_style}})
 
-    def generation(self, params: dict[str, Any], changes: Fields) -> Call:
+    def generation(self, params: dict[str, Any], changes: Fields) -> ProxyRequest:
         params = {**params, "request_type": "generation_only"}
         if isinstance(endpoints := params.get("ctx_info_endpoint"), list):
             params["ctx_info_endpoint"] = endpoints[0] if endpoints else None
@@ -40,16 +40,18 @@ class _Trtllm(Dialect):
 
 
 class ContextFirst(_Trtllm):
-    def prefill_call(self) -> Call:
+    def prefill_call(self) -> ProxyRequest:
         return self.context(0)
 
-    def after_prefill(self, reply: Fields) -> Call | Finished:
+    def after_prefill(self, reply: Fields) -> ProxyRequest | Finished:
         choice = value_of(reply, "choices")[0]
         params = choice.get("disaggregated_params") or {}
         if choice.get("finish_reason") not in ("length", "not_finished") and params.get("remote_tail_start") is None:
             return self._finished(reply)
         if params.get("ctx_request_id") is None or params.get("disagg_request_id") is None:
-            raise BadHandoff("its reply has no disaggregated_params; was it started with a cache_transceiver_config?")
+            raise BadPrefillReply(
+                "its reply has no disaggregated_params; was it started with a cache_transceiver_config?"
+            )
         params["schedule_style"] = 0
         if usage := value_of(reply, "usage"):
             params["ctx_usage"] = usage
@@ -80,9 +82,9 @@ class ContextFirst(_Trtllm):
 class GenerationFirst(_Trtllm):
     """Both legs at once: the context worker waits until the generation worker has asked for the KV."""
 
-    def prefill_call(self) -> Call:
+    def prefill_call(self) -> ProxyRequest:
         return self.context(1)
 
-    def decode_call(self) -> Call:
+    def decode_call(self) -> ProxyRequest:
         ids = {"ctx_request_id": self.transfer_id, "disagg_request_id": self.transfer_id}
         return self.generation({**ids, **self.prefill.facts.transfer_params, "schedule_style": 1}, {})

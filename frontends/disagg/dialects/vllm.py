@@ -3,15 +3,15 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from frontends.disagg.client_fields import without_headers
-from frontends.disagg.dialects.base import MESSAGES, BadHandoff, Dialect
-from frontends.json_body import Fields, value_of
-from frontends.lifecycle.interfaces import CHAT, COMPLETIONS, Call
+from frontends.disagg.dialects.base import MESSAGES, BadPrefillReply, Dialect
+from frontends.http.json_body import Fields, value_of
+from frontends.proxy.ports import CHAT, COMPLETIONS, ProxyRequest
+from frontends.upstream.kv_fields import without_headers
 from ipc.addresses import Endpoint, host_port
 
 
 class _Vllm(Dialect):
-    def shaped(self, changes: Mapping[str, object], remove: Iterable[str] = ()) -> Call:
+    def shaped(self, changes: Mapping[str, object], remove: Iterable[str] = ()) -> ProxyRequest:
         call = super().shaped(changes, remove)
         if self.transfer_id == call.id:
             return call
@@ -25,7 +25,7 @@ class _Vllm(Dialect):
         echoes_logprobs = value_of(fields, "echo") and value_of(fields, "logprobs", False) is not False
         return super().can_transfer(fields) and value_of(fields, "prompt_logprobs") is None and not echoes_logprobs
 
-    def one_token(self, **params: object) -> Call:
+    def one_token(self, **params: object) -> ProxyRequest:
         """It must end by length, as Mooncake frees the KV of a request that ends in any other way."""
         changes: dict[str, object] = {"max_tokens": 1}
         if "max_completion_tokens" in self.fields:
@@ -41,10 +41,10 @@ class Nixl(_Vllm):
 
     routes = (COMPLETIONS, CHAT, MESSAGES)
 
-    def prefill_call(self) -> Call:
+    def prefill_call(self) -> ProxyRequest:
         return self.one_token()
 
-    def after_prefill(self, reply: Fields) -> Call | None:
+    def after_prefill(self, reply: Fields) -> ProxyRequest | None:
         if not value_of(reply, "kv_transfer_params"):
             return None
         return self.shaped({"kv_transfer_params": reply["kv_transfer_params"]})
@@ -53,12 +53,12 @@ class Nixl(_Vllm):
 class Mooncake(_Vllm):
     """There is no ticket: we name the transfer, and tell decode where the prefill worker is."""
 
-    def prefill_call(self) -> Call:
+    def prefill_call(self) -> ProxyRequest:
         return self.one_token(transfer_id=str(self.transfer_id))
 
-    def after_prefill(self, reply: Fields) -> Call | None:
+    def after_prefill(self, reply: Fields) -> ProxyRequest | None:
         if not self.prefill.facts.engine_id:
-            raise BadHandoff(f"its bootstrap server on port {self.bootstrap_port} has not given its engine id")
+            raise BadPrefillReply(f"its bootstrap server on port {self.bootstrap_port} has not given its engine id")
         if any(choice.get("finish_reason") != "length" for choice in value_of(reply, "choices", [])):
             return None
         params = {

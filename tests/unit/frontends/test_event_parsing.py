@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from frontends.lifecycle.event_stream import EventStream
-from frontends.lifecycle.sse import EventCutter, data_of, split_events
+from frontends.http.sse import SseFramer, data_of, split_events
+from frontends.proxy.event_stream import EventStream
 
 line_ends = st.sampled_from([b"\n", b"\r\n", b"\r"])
 cuts = st.lists(st.integers(1, 120), min_size=1, max_size=20)
@@ -26,7 +26,7 @@ def chunk(text=None, finish=None, index=0):
 
 
 def relayed(stream, data):
-    return data if stream.take_ordinary(data) else stream.feed(data)
+    return data if stream.try_passthrough(data) else stream.feed(data)
 
 
 def fed(*payloads):
@@ -43,13 +43,13 @@ def fed(*payloads):
 )
 def test_an_event_is_passed_on_as_soon_as_it_is_whole_and_never_before(events, end, sizes):
     encoded = [end.join(lines) + end + end for lines in events]
-    whole, cutter, received, passed = b"".join(encoded), EventCutter(), 0, b""
+    whole, framer, received, passed = b"".join(encoded), SseFramer(), 0, b""
     boundaries = [len(b"".join(encoded[:count])) for count in range(len(encoded) + 1)]
     # A CR alone ends a line, so a CRLF event is whole one byte before its last.
     boundaries += [boundary - 1 for boundary in boundaries[1:] if end == b"\r\n"]
     for part in cut(whole, sizes):
         received += len(part)
-        passed += cutter.feed(part)
+        passed += framer.feed(part)
         assert passed == whole[: max(boundary for boundary in boundaries if boundary <= received)]
     assert split_events(whole) == encoded
 
@@ -76,7 +76,7 @@ def test_a_long_stream_keeps_its_text_rather_than_its_events():
     for _ in range(5000):
         relayed(stream, b"data: %b\n\n" % chunk("ab"))
     assert stream.transcript.size < 2**16
-    stream.transcript.digest()
+    stream.transcript.parse_buffered()
     assert (stream.transcript.text, stream.transcript.content_events) == (b"ab" * 5000, 5000)
 
 

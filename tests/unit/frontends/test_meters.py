@@ -1,4 +1,4 @@
-from frontends.lifecycle.meters import Meters
+from frontends.proxy.meters import Meters
 from ipc import metrics
 from ipc.counters import CounterReader, Counters, create_memory
 

@@ -6,8 +6,8 @@ import json
 
 import pytest
 
-from frontends.errors import ApiError
-from frontends.lifecycle.interfaces import Fault
+from frontends.api.errors import ApiError
+from frontends.proxy.ports import Fault
 from ipc.generation.messages import End, Transfer
 from ipc.routing_key import namespace, token_key
 from ipc.workers import Worker, WorkerSpec

@@ -7,7 +7,7 @@ import threading
 import httpx
 import pytest
 
-from frontends.lifecycle.retry_budget import RetryBudget
+from frontends.proxy.retry_budget import RetryBudget
 from tests.support.engine import LAST_CHUNK, SSE_HEAD, Visit, chunk, event, expected_text
 from tests.support.fleet import wait_until
 from tests.support.http import CHAT, COMPLETIONS, RawClient, Stream, chat, completion, post_bytes

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from frontends.errors import ApiError
+from frontends.api.errors import ApiError
 from frontends.store import schema, thread
 from frontends.store.database import StoreError
 from frontends.store.store import LEASE_SECONDS, Record, open_store

@@ -5,10 +5,10 @@ import random
 
 import pytest
 
-from frontends import json_body
 from frontends.disagg.dialects.trtllm import signature
 from frontends.disagg.merge import Merge
 from frontends.disagg.split import split
+from frontends.http import json_body
 from tests.support.disagg_fleet import events_of
 from tests.support.standins.model import Completion
 

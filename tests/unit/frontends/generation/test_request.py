@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from frontends.errors import ApiError
+from frontends.api.errors import ApiError
 from frontends.generation import request as request_module
 from frontends.generation.fields import Field
 from frontends.generation.request import parse_request

@@ -9,7 +9,7 @@ from openai.lib.streaming.responses import ResponseStreamState
 from openai.types.responses import Response, ResponseItem, ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from frontends.errors import ApiError
+from frontends.api.errors import ApiError
 from frontends.responses.builder import ResponseBuilder, failed
 from frontends.responses.chat import read_completion, read_error
 from frontends.responses.items import chat_messages, read_input, response_of

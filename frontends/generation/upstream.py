@@ -1,0 +1,153 @@
+"""One attempt on one generator: a stream for each unfinished choice, shown to the lifecycle as one HTTP reply."""
+
+from abc import ABC, abstractmethod
+
+from msgspec.structs import replace
+
+from frontends.api.errors import ApiError
+from frontends.generation.generation import Choice, Generation
+from frontends.proxy.ports import JSON_HEADERS, SSE_HEADERS, Failure, Fault, ProxyRequest, Receiver
+from ipc.generation.client import Loss, Stream
+from ipc.generation.messages import Delta, End, Transfer
+from ipc.generation.proxies import Proxies
+from ipc.workers import WorkerSpec
+
+_FAULTS = {
+    Loss.NO_PROXY: Fault.UNREACHABLE,
+    Loss.NO_GENERATOR: Fault.UNREACHABLE,
+    Loss.PROXY_GONE: Fault.PATH_LOST,
+    Loss.GENERATOR_GONE: Fault.BROKEN,
+    Loss.LISTENER_FAILED: Fault.PATH_LOST,
+}
+_END_FAULTS: dict[End | None, Fault] = {
+    End.BUSY: Fault.PATH_LOST,
+    End.PEER_FAILED: Fault.PATH_LOST,
+    End.STOPPING: Fault.UNREACHABLE,
+}
+_GOING_WELL = (None, End.STOP, End.LENGTH)
+
+
+class _Listener:
+    __slots__ = ("_leg", "_choice")
+
+    def __init__(self, leg: "_GeneratorRequest", choice: Choice) -> None:
+        self._leg, self._choice = leg, choice
+
+    def on_delta(self, delta: Delta) -> None:
+        if delta.end in _GOING_WELL:
+            self._leg.on_progress(self._choice, delta)
+        else:
+            self._leg.on_error(delta)
+
+    def on_loss(self, loss: Loss) -> None:
+        self._leg.on_loss(loss)
+
+
+class _GeneratorRequest(ABC):
+    def __init__(
+        self,
+        proxies: Proxies,
+        call: ProxyRequest,
+        worker: WorkerSpec,
+        receiver: Receiver,
+        transfer: Transfer | None = None,
+    ) -> None:
+        assert call.generation, "the call must be prepared"
+        self._generation: Generation = call.generation
+        self._receiver = receiver
+        self._head_sent = self._cancelled = False
+        self._streams: dict[int, Stream] = {}
+        for choice in self._generation.unfinished():
+            submit = self._generation.submit(choice, call.priority)
+            submit.transfer = replace(transfer, part=choice.index) if transfer else None
+            self._streams[choice.index] = proxies.open(worker, submit, _Listener(self, choice))
+        # Its last token and its ending leave in one piece, so nothing can fail between them.
+        assert self._streams, "the call has been answered"
+
+    def cancel(self) -> None:
+        self._cancelled = True
+        self._drop_streams()
+
+    def pause(self) -> None:
+        for stream in self._streams.values():
+            stream.pause()
+
+    def resume(self) -> None:
+        for stream in self._streams.values():
+            stream.resume()
+
+    @abstractmethod
+    def on_progress(self, choice: Choice, delta: Delta) -> None: ...
+
+    def on_error(self, delta: Delta) -> None:
+        self._drop_streams()
+        cause = delta.error or "it gave up the request"
+        if delta.end is End.REJECTED and not self._head_sent:
+            self._reply_error(ApiError(400, cause))
+        elif delta.end is End.BUSY and not self._head_sent:
+            self._reply_error(ApiError(503, cause, code="worker_busy", retry_after=1))
+        else:
+            self._fail(_END_FAULTS.get(delta.end, Fault.BROKEN), cause)
+
+    def on_loss(self, loss: Loss) -> None:
+        self._drop_streams()
+        if loss is Loss.LISTENER_FAILED:
+            self._generation.corrupted = True
+        self._fail(_FAULTS[loss], loss.value)
+
+    def _drop_streams(self) -> None:
+        while self._streams:
+            self._streams.popitem()[1].cancel()
+
+    def _fail(self, fault: Fault, cause: str) -> None:
+        self._receiver.on_failure(Failure(fault, cause))
+
+    def _reply_error(self, error: ApiError) -> None:
+        self._reply(error.status, error.headers(), error.body())
+
+    def _reply(self, status: int, headers: bytes, body: bytes) -> None:
+        self._receiver.on_head(status, headers, False, len(body))
+        self._end(body)
+
+    def _end(self, last: bytes) -> None:
+        # The receiver may cancel from inside any call.
+        if last and not self._cancelled:
+            self._receiver.on_body(last)
+        if not self._cancelled:
+            self._receiver.on_end()
+
+
+class ReplyRequest(_GeneratorRequest):
+    """A stream's head waits for its first token, so that a refusal can still have its own status."""
+
+    def on_progress(self, choice: Choice, delta: Delta) -> None:
+        generation = self._generation
+        if generation.corrupted:
+            self._drop_streams()
+            self._reply_error(ApiError(500, "The frontend failed; its log has the cause."))
+            return
+        if not self._head_sent and generation.stream:
+            self._head_sent = True
+            self._receiver.on_head(200, SSE_HEADERS, True, None)
+            if self._cancelled:
+                return
+        events = choice.take(delta)
+        if choice.finish_reason:
+            self._streams.pop(choice.index).cancel()  # After a stop string, the generator is still going.
+        if self._streams:
+            if events:
+                self._receiver.on_body(events)
+        elif generation.stream:
+            self._end(events + generation.ending())
+        else:
+            self._reply(200, JSON_HEADERS, generation.ending())
+
+
+class PrefillRequest(_GeneratorRequest):
+    """Its reply is empty, and comes when the KV of every choice has been handed over."""
+
+    def on_progress(self, choice: Choice, delta: Delta) -> None:
+        if delta.end is not None:
+            del self._streams[choice.index]
+            if not self._streams:
+                self._reply(200, JSON_HEADERS, b"")

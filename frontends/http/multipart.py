@@ -1,0 +1,32 @@
+"""Finds the fields of a multipart form in place, so that the body can be relayed byte for byte."""
+
+import re
+
+from frontends.api.errors import ApiError
+
+_BOUNDARY = re.compile(rb';\s*boundary=(?:"([^"]+)"|([^\s;]+))', re.IGNORECASE)
+_NAME = re.compile(rb'^content-disposition:[^\r\n]*?;\s*name=(?:"([^"]*)"|([^\s;]+))', re.IGNORECASE | re.MULTILINE)
+_MAX_PARTS = 1000
+_MAX_PART_HEAD_BYTES = 8192
+
+
+def field_spans(body: bytes, content_type: bytes) -> dict[bytes, slice]:
+    """Where each field's value lies in `body`."""
+    boundary = _BOUNDARY.search(content_type)
+    if not boundary:
+        raise ApiError(400, "The multipart content type names no boundary.")
+    delimiter = b"\r\n--" + (boundary[1] or boundary[2])
+    start = body.find(delimiter[2:]) - 2
+    spans: dict[bytes, slice] = {}
+    for _ in range(_MAX_PARTS):
+        head = start + len(delimiter)
+        if start >= -2 and body[head : head + 2] == b"--":
+            return spans
+        head_end = body.find(b"\r\n\r\n", head, head + _MAX_PART_HEAD_BYTES)
+        end = body.find(delimiter, head_end + 2)
+        if start < -2 or head_end < 0 or end < 0:
+            raise ApiError(400, "The multipart body is cut short or does not use its boundary.")
+        if name := _NAME.search(body[head:head_end]):
+            spans[name[1] or name[2] or b""] = slice(min(head_end + 4, end), end)
+        start = end
+    raise ApiError(400, f"The multipart body has more than {_MAX_PARTS} parts.")

@@ -1,0 +1,127 @@
+"""A frontend's life under uvicorn: start, serve, and drain without losing a request."""
+
+import asyncio
+import gc
+import logging
+import socket
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+
+import uvicorn
+from starlette.applications import Starlette
+
+from frontends.api.errors import ApiError
+from frontends.jobs.routes import routes as job_routes
+from frontends.process.wiring import Services
+from frontends.responses.routes import routes as response_routes
+from frontends.responses.runs import Runs
+from frontends.routes.app import create_app
+from frontends.server.connection import ClientConnection
+from frontends.server.gateway import Gateway
+from frontends.store.store import open_store
+from ipc.child import Child, Drain, Ready, ToChild
+from ipc.settings.frontend import FrontendSettings
+
+_BACKLOG = 65535  # The kernel caps it at net.core.somaxconn.
+_POLL_SECONDS = 0.05
+# When nobody takes over, an idle connection gets only long enough for a request that is already on its way.
+_IDLE_GRACE_SECONDS = 0.2
+_FLUSH_SECONDS = 1.0
+_HEAP_BLOCK_BYTES = 8 * 2**20
+
+log = logging.getLogger(__name__)
+
+
+class Frontend(uvicorn.Server):
+    def __init__(self, child: Child[FrontendSettings]) -> None:
+        settings = child.settings
+        self._child = child
+        self._services = services = Services(child)
+        self._store = open_store(settings.store, settings.state_dir)
+        self._runs = Runs(self._store)
+        self._drain_asked = asyncio.Event()
+        self._deadline = self._idle_deadline = float("inf")
+        routes = [*response_routes(services, self._store, self._runs), *job_routes(services, self._store)]
+        if settings.link.forwarded_paths:
+            from frontends.routes import forwarding
+
+            routes += forwarding.routes(child.run_dir, settings.link.forwarded_paths)
+        app = create_app(services.view, routes, self._lifespan)
+        self._gateway = Gateway(services, app)
+        config = uvicorn.Config(
+            app,
+            http=ClientConnection,
+            ws="none",
+            lifespan="on",
+            log_config=None,
+            log_level="warning",
+            backlog=_BACKLOG,
+            ssl_certfile=settings.http.tls_cert,
+            ssl_keyfile=settings.http.tls_key,
+        )
+        config.load()
+        super().__init__(config)
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # `Child.attach` turns signals into a `Drain`.
+
+    async def main_loop(self) -> None:
+        # What start-up made lives for ever, and requests make few cycles, so collect rarely and little.
+        gc.freeze()
+        gc.set_threshold(50_000, 20, 100)
+        # Freeing one large block raises glibc's thresholds. Else each large body's pages are unmapped and fault again.
+        bytes(_HEAP_BLOCK_BYTES)
+        self._child.send(Ready())
+        await self._drain_asked.wait()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        gateway = self._gateway
+        gateway.draining = True
+        for server in self.servers:
+            server.close()  # Only our copy of the listener: its queue stays with the supervisor.
+        while self._has_work() and time.monotonic() < self._deadline:
+            if time.monotonic() >= self._idle_deadline:
+                for connection in tuple(gateway.connections):
+                    connection.close_if_idle()
+            await asyncio.sleep(_POLL_SECONDS)
+        await self._end_the_rest()
+        await self.lifespan.shutdown()
+
+    async def _end_the_rest(self) -> None:
+        exchanges = tuple(self._services.exchanges)
+        if exchanges:
+            log.warning("the drain timeout ended %d requests", len(exchanges))
+        for exchange in exchanges:
+            exchange.give_up(
+                ApiError(503, "The server is stopping, and its drain timeout has run out.", code="draining")
+            )
+        flushed_by = time.monotonic() + _FLUSH_SECONDS
+        while self._has_work() and time.monotonic() < flushed_by:
+            for connection in tuple(self._gateway.connections):
+                connection.close_if_idle()
+            await asyncio.sleep(_POLL_SECONDS)
+
+    def _has_work(self) -> bool:
+        return bool(self._gateway.connections or self._gateway.cycles or len(self._runs))
+
+    def _on_message(self, message: ToChild) -> None:
+        if isinstance(message, Drain):
+            now = time.monotonic()
+            self._deadline = min(self._deadline, now + message.timeout)
+            if not message.replaced:
+                self._idle_deadline = now + _IDLE_GRACE_SECONDS
+            self._drain_asked.set()
+
+    @asynccontextmanager
+    async def _lifespan(self, _: Starlette) -> AsyncIterator[dict[str, Gateway]]:
+        yield {"gateway": self._gateway}
+        await self._runs.close()
+        await self._store.close()
+        self._services.close()
+
+    async def run_on(self, listeners: list[socket.socket]) -> None:
+        self._child.attach(self._on_message, self._child.settings.drain_timeout)
+        await self._services.start()
+        await self.serve(listeners)

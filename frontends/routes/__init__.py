@@ -1,0 +1,1 @@
+"""The routes off the hot path, which Starlette serves, and what their handlers share."""

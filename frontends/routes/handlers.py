@@ -1,0 +1,76 @@
+"""What the handlers of stored state share: the client's call, replies, and the paging of lists."""
+
+from collections.abc import AsyncIterable, Awaitable, Callable
+from typing import Any, NamedTuple
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from frontends.api.errors import ApiError
+from frontends.http.headers import pairs
+from frontends.proxy.ports import JSON_HEADERS, ProxyRequest
+
+MAX_PAGE = 100
+
+
+def proxy_request_of(request: Request) -> ProxyRequest:
+    call: ProxyRequest = request.scope["call"]
+    return call
+
+
+def json_response(body: bytes, status: int = 200, headers: bytes = JSON_HEADERS) -> Response:
+    response = Response(body, status)
+    response.raw_headers += pairs(headers)
+    return response
+
+
+class CallbackResponse(Response):
+    """A reply that a coroutine writes, so that its `with` and `finally` span the whole of the sending."""
+
+    def __init__(self, write: Callable[[Send], Awaitable[None]]) -> None:
+        self._write = write
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._write(send)
+
+
+async def send_stream(
+    send: Send, status: int, headers: bytes, chunks: AsyncIterable[bytes], length: int | None = None
+) -> None:
+    size = [] if length is None else [(b"content-length", b"%d" % length)]
+    await send({"type": "http.response.start", "status": status, "headers": pairs(headers) + size})
+    try:
+        async for chunk in chunks:
+            await send({"type": "http.response.body", "body": chunk, "more_body": True})
+    except ApiError:
+        return  # A reply that is left unfinished is reset, so it cannot pass for whole.
+    await send({"type": "http.response.body", "body": b""})
+
+
+class Paging(NamedTuple):
+    after: str | None
+    limit: int
+    ascending: bool
+
+    @classmethod
+    def of(cls, request: Request, default_limit: int) -> "Paging":
+        query = request.query_params
+        limit, order = query.get("limit", str(default_limit)), query.get("order", "desc")
+        if not (len(limit) <= 3 and limit.isdecimal() and 1 <= int(limit) <= MAX_PAGE):
+            raise ApiError(400, f"`limit` must be a number from 1 to {MAX_PAGE}.", param="limit")
+        if order not in ("asc", "desc"):
+            raise ApiError(400, "`order` must be asc or desc.", param="order")
+        return cls(query.get("after") or None, int(limit), order == "asc")
+
+
+def listing(entries: list[dict[str, Any]], has_more: bool) -> Response:
+    first, last = (entries[0]["id"], entries[-1]["id"]) if entries else (None, None)
+    page = {"object": "list", "data": entries, "first_id": first, "last_id": last, "has_more": has_more}
+    return json_response(msgspec.json.encode(page))
+
+
+def not_found(what: str, name: str, param: str | None = None) -> ApiError:
+    code = f"{what.replace(' ', '_')}_not_found"
+    return ApiError(404, f"No {what} with the id {name[:200]!r} was found.", code=code, param=param)

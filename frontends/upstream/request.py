@@ -1,0 +1,124 @@
+"""One request to one engine, on a pooled connection or a new one."""
+
+import asyncio
+import errno
+import math
+import os
+import ssl
+import time
+
+from frontends.proxy.ports import Failure, Fault, Receiver
+from frontends.upstream.connection import UpstreamConnection
+from frontends.upstream.pool import ConnectionPool
+
+# A pooled connection that closes this soon, with no reply, was already closing when we wrote to it.
+_STALE_SECONDS = 2.0
+_OUR_OWN_SHORTAGE = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+
+
+class HttpRequest:
+    __slots__ = (
+        "receiver",
+        "_pool",
+        "_head",
+        "_body",
+        "_connect_seconds",
+        "_non_idempotent",
+        "_connection",
+        "_connecting",
+        "_pooled_at",
+        "_paused",
+    )
+
+    def __init__(
+        self,
+        pool: ConnectionPool,
+        head: bytes,
+        body: bytes,
+        receiver: Receiver,
+        connect_seconds: float,
+        non_idempotent: bool = False,
+    ) -> None:
+        self.receiver = receiver
+        self._pool = pool
+        self._head = head
+        self._body = body
+        self._connect_seconds = connect_seconds
+        self._non_idempotent = non_idempotent
+        self._connecting: asyncio.Task[None] | None = None
+        self._paused = False
+        self._connection: UpstreamConnection | None = pool.take()
+        if connection := self._connection:
+            self._pooled_at = time.monotonic()
+            connection.request(self, head, body)
+        else:
+            self._reconnect(Fault.UNREACHABLE)
+
+    def cancel(self) -> None:
+        if self._connecting:
+            self._connecting.cancel()
+            self._connecting = None
+        if self._connection:
+            self._connection.abandon()
+            self._connection = None
+
+    def pause(self) -> None:
+        self._paused = True
+        if self._connection and not self._connection.transport.is_closing():
+            self._connection.transport.pause_reading()
+
+    def resume(self) -> None:
+        self._paused = False
+        if self._connection and not self._connection.transport.is_closing():
+            self._connection.transport.resume_reading()
+
+    def on_answered(self) -> None:
+        self._head = self._body = b""
+
+    def on_released(self) -> None:
+        if self._paused:
+            self.resume()
+        self._connection = None
+
+    def on_lost(self, problem: str, answered: bool, reset: bool) -> None:
+        self._connection = None
+        if not answered and self._pooled_at and (reset or time.monotonic() - self._pooled_at < _STALE_SECONDS):
+            # If the engine then refuses us, this very request may be what killed it.
+            self._reconnect(Fault.BROKEN)
+        else:
+            self.receiver.on_failure(Failure(Fault.BROKEN, problem))
+
+    def _reconnect(self, fault: Fault) -> None:
+        self._pooled_at = 0.0
+        self._connecting = asyncio.get_running_loop().create_task(self._connect(fault))
+
+    async def _connect(self, fault: Fault) -> None:
+        try:
+            async with asyncio.timeout(self._connect_seconds):
+                connection = await self._pool.connect()
+        except OSError as error:
+            self._connecting = None
+            fault = Fault.PATH_LOST if error.errno in _OUR_OWN_SHORTAGE else fault
+            self.receiver.on_failure(Failure(fault, f"no connection could be made ({self._describe(error)})"))
+            return
+        self._connecting = None
+        if connection.transport.is_closing():
+            self.receiver.on_failure(Failure(fault, "it closed the connection at once"))
+            return
+        if self._non_idempotent and fault is Fault.BROKEN:
+            # The engine lives, and may have read the request. The next attempt gets no other kept connection.
+            connection.abandon()
+            self._pool.expire(math.inf)
+            self.receiver.on_failure(Failure(Fault.PATH_LOST, "a kept connection was closed"))
+            return
+        self._connection = connection
+        connection.request(self, self._head, self._body)
+        if self._paused:
+            self.pause()
+
+    def _describe(self, error: OSError) -> str:
+        if isinstance(error, TimeoutError):
+            return f"no answer in {self._connect_seconds:g} s"
+        if isinstance(error, ssl.SSLError) or (error.errno or 0) <= 0:
+            return str(error)
+        return os.strerror(error.errno or 0)
