@@ -1,55 +1,66 @@
-"""Token counts, in the spellings of the APIs that we relay."""
+"""Token counts, in the spellings of the APIs that Fleet relays."""
+
+from typing import Any
 
 import msgspec
 from msgspec import Struct
 
 from frontends.http import json_body
 
+# Prompt, cached and completion tokens; -1 for a count that was not reported.
+Counts = tuple[int, int, int]
+UNREPORTED: Counts = (-1, -1, -1)
 
-class _Details(Struct, gc=False):
+
+class UsageDetails(Struct, gc=False):
     cached_tokens: int | None = None
+    cache_write_tokens: int | None = None
+    reasoning_tokens: int | None = None
 
 
 class Usage(Struct, gc=False):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
-    prompt_tokens_details: _Details | None = None
-    cached_tokens: int | None = None  # SGLang's /generate
-    input_tokens: int | None = None  # /v1/messages, which counts cached tokens apart
+    prompt_tokens_details: UsageDetails | None = None
+    completion_tokens_details: UsageDetails | None = None
+    reasoning_tokens: int | None = None  # for engines that give no `completion_tokens_details`
+    # The `meta_info` of /generate has the counts above, and these two.
+    cached_tokens: int | None = None
+    finish_reason: Any = None
+    # /v1/messages, whose `input_tokens` leaves out what was read from the cache or written to it.
+    input_tokens: int | None = None
     output_tokens: int | None = None
     cache_read_input_tokens: int | None = None
+    cache_creation_input_tokens: int | None = None
 
-    def counts(self) -> tuple[int, int, int]:
-        """Prompt, cached and completion tokens; -1 for one that was not reported."""
+    def counts(self) -> Counts:
         if self.prompt_tokens is None:
             cached = self.cache_read_input_tokens
-            prompt = None if self.input_tokens is None else self.input_tokens + (cached or 0)
+            prompt = self.input_tokens
+            if prompt is not None:
+                prompt += (cached or 0) + (self.cache_creation_input_tokens or 0)
             return _count(prompt), _count(cached), _count(self.completion_tokens or self.output_tokens)
         details = self.prompt_tokens_details
         cached = details.cached_tokens if details else self.cached_tokens
         return _count(self.prompt_tokens), _count(cached), _count(self.completion_tokens)
 
 
-Counts = tuple[int, int, int]
-UNREPORTED: Counts = (-1, -1, -1)
-
-
 def _count(value: int | None) -> int:
     return value if value is not None and 0 <= value < 2**40 else -1
 
 
-class _Reply(Struct, gc=False):
+class UsageHolder(Struct, gc=False):
     usage: Usage | None = None
     meta_info: Usage | None = None
 
 
-_reply_decoder = msgspec.json.Decoder(_Reply)
+_holder_decoder = msgspec.json.Decoder(UsageHolder)
 
 
 def counts_in_reply(body: bytes) -> Counts | None:
     """The usage of a whole JSON reply; None if the JSON stops short."""
     try:
-        reply = json_body.decode(_reply_decoder, body)
+        reply = json_body.decode(_holder_decoder, body)
     except (ValueError, RecursionError) as error:
         return None if "truncated" in str(error) else UNREPORTED
     usage = reply.usage or reply.meta_info

@@ -4,12 +4,13 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from frontends.disagg.replies import DONE, PARSE_ERRORS, JsonReader, error_status
+from frontends.api.chunks import Json
+from frontends.api.engine_errors import error_in
+from frontends.disagg.replies import PARSE_ERRORS, JsonReader
 from frontends.disagg.split import Part
-from frontends.http.sse import event_of
-from frontends.proxy.ports import JSON_HEADERS, Failure, Fault, Receiver
-
-Json = dict[str, Any]
+from frontends.http.messages import JSON_HEADERS
+from frontends.http.sse import DONE, event_of
+from frontends.proxy.request import Failure, Fault, Receiver
 
 
 class Merge:
@@ -23,6 +24,11 @@ class Merge:
         self._identity: Json = {}
         self._usage_event: Json | None = None
 
+    def close(self) -> None:
+        """Also breaks the reference cycle with the branches, so that the replies are freed at once."""
+        self.closed = True
+        self.branches = []
+
     def fail(self, failure: Failure) -> None:
         if not self.closed:
             self.closed = True
@@ -32,7 +38,8 @@ class Merge:
         if self.answering:
             self.fail(Failure(Fault.BROKEN, f"it answered {status} to a part of the request"))
         elif not self.closed:
-            self.closed = self.answering = True
+            self.closed = True
+            self.answering = True
             self._receiver.on_head(status, headers, False, len(body))
             self._receiver.on_body(body)
             self._receiver.on_end()
@@ -74,9 +81,9 @@ class Merge:
             branch.done = True
             return None
         event = json.loads(document)
-        if event.get("error") or event.get("object") == "error":
+        if error_in(document):
             return document
-        if "choices" not in event:  # SGLang's /generate
+        if "choices" not in event:  # /generate
             return _encode(branch.renumbered(event))
         self._identity = self._identity or {name: event[name] for name in ("id", "created") if name in event}
         event |= self._identity
@@ -121,7 +128,8 @@ class _Branch:
         self.part = part
         self.usage: Json | None = None
         self.finished: dict[int, bool] = {}  # by choice
-        self.done = self.ended = False
+        self.done = False
+        self.ended = False
         self.body = b""
         self._merge = merge
 
@@ -130,7 +138,8 @@ class _Branch:
         return choice
 
     def on_head(self, status: int, headers: bytes, events: bool, length: int | None) -> None:
-        self._status, self.headers = status, headers
+        self._status = status
+        self.headers = headers
         self.reply = JsonReader(events and status == 200)
 
     def on_body(self, data: bytes) -> None:
@@ -142,13 +151,16 @@ class _Branch:
             self._merge.relay(self, documents)
 
     def on_end(self) -> None:
-        merge, documents = self._merge, self.reply.end()
+        merge = self._merge
+        documents = self.reply.end()
         if self.reply.events:
             merge.relay(self, documents)
             if not (self.done or (self.finished and all(self.finished.values()))):
                 merge.fail(Failure(Fault.BROKEN, "its stream ended early"))
-        elif self._status != 200 or error_status(documents[0]):
-            merge.reply(error_status(documents[0]) if self._status == 200 else self._status, self.headers, documents[0])
+        elif self._status != 200:
+            merge.reply(self._status, self.headers, documents[0])
+        elif error := error_in(documents[0]):
+            merge.reply(*error.reply())
         else:
             self.body = documents[0]
         self.ended = True

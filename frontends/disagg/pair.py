@@ -1,69 +1,80 @@
 """The two legs of one KV transfer, run as their dialect says.
 
-While the prefill leg is open, the decode worker's head is held back until its first output. Up to then the
+While the prefill leg is open, the decode worker's head is held back until its first output. Until then the
 client has nothing, so a failed prefill can be repeated, or reported with its own status.
 """
 
 import asyncio
-from typing import TYPE_CHECKING, Protocol
+from typing import NamedTuple, Protocol
 
-from frontends.api.transcript import is_preamble
+from frontends.api.engine_errors import error_in
 from frontends.disagg.dialects.base import BadPrefillReply, Dialect, Finished
 from frontends.disagg.prefill import PrefillError, PrefillListener
-from frontends.disagg.replies import DONE, PARSE_ERRORS, JsonReader, error_status
+from frontends.disagg.replies import PARSE_ERRORS, JsonReader
 from frontends.http import json_body
-from frontends.http.sse import event_of
-from frontends.proxy.ports import JSON_HEADERS, SSE_HEADERS, Failure, Fault, ProxyRequest, Receiver, UpstreamRequest
-
-if TYPE_CHECKING:
-    from frontends.process.wiring import Services
+from frontends.http.messages import JSON_HEADERS, SSE_HEADERS
+from frontends.http.sse import DONE, event_of
+from frontends.proxy.ports import Transport
+from frontends.proxy.request import Attempt, Failure, Fault, ProxyRequest, Receiver
+from ipc.workers import DECODE, PREFILL, Role
 
 # How long a prefill reply may trail the end of the decode reply. Closing its connection would be an abort.
 _LINGER_SECONDS = 5.0
-_HELD_BYTES = 2**20
+_MAX_HELD_BYTES = 2**20
 
 
 class PairOwner(Protocol):
     def on_prefilled(self, pair: "Pair") -> None: ...
 
-    def on_prefill_setback(self, pair: "Pair", setback: PrefillError) -> None: ...
+    def on_prefill_error(self, pair: "Pair", error: PrefillError) -> None: ...
 
     def on_transfer_lost(self, failure: Failure) -> None:
-        """Through no known fault of either worker."""
+        """The transfer failed through no known fault of either worker."""
 
 
-class Pair:
-    """A `UpstreamRequest` towards its receiver, and the `Receiver` of its decode leg."""
+class _Head(NamedTuple):
+    status: int
+    headers: bytes
+    events: bool
+    length: int | None
 
-    def __init__(self, services: "Services", dialect: Dialect, owner: PairOwner, receiver: Receiver) -> None:
+
+class Pair(Attempt):
+    """An `Attempt` towards its receiver, and the `Receiver` of its decode leg."""
+
+    def __init__(self, transport: Transport, dialect: Dialect, owner: PairOwner, receiver: Receiver) -> None:
         self.dialect = dialect
         self.prefilled: list[bytes] | None = None  # the prefill worker's reply, once it is whole
         self.transferred = True  # False: the prefill worker kept no KV, so decode computes it again
-        self.answering = False  # the receiver has the decode worker's head
+        self.answering = False  # The receiver has the decode worker's head.
+        self._transport = transport
+        self._owner = owner
+        self._receiver = receiver
         self._decode_ended = False
         self._stream_done = False  # noted only while the prefill leg is open
-        self._services, self._owner, self._receiver = services, owner, receiver
-        self._head: tuple[int, bytes, bool, int | None] | None = None
+        self._head: _Head | None = None
         self._held: list[bytes] = []
         self._held_bytes = 0
         self._merges_logprobs = dialect.merges_logprobs
-        self._paused = self._cancelled = False
-        self._listener = PrefillListener(self._on_prefill_done, self._on_prefill_setback)
-        prefill_call, decode_call = dialect.prefill_call(), dialect.decode_call()
-        self._at_once = decode_call is not None
-        self._prefill_leg: UpstreamRequest | None = self._send_prefill(prefill_call)
-        self._decode_leg = self._send_decode(decode_call) if decode_call else None
+        self._paused = False
+        self._cancelled = False
+        prefill_request = dialect.prefill_request()
+        decode_request = dialect.decode_request()
+        self._at_once = decode_request is not None
+        self._listener = PrefillListener(dialect.request.endpoint, self)
+        self._prefill_leg: Attempt | None = transport.send(prefill_request, dialect.prefill, self._listener)
+        self._decode_leg = self._send_decode(decode_request) if decode_request else None
 
     @property
-    def late_role(self) -> str | None:
+    def late_role(self) -> Role | None:
         """Who keeps the request waiting. None when each leg may be waiting for the other."""
         if self.prefilled is not None:
-            return "generation"
+            return DECODE
         if not self._at_once or (self._merges_logprobs and self._held):
-            return "context"
+            return PREFILL
         if bool(self._listener.status) == bool(self._head):
             return None
-        return "context" if self._head else "generation"
+        return PREFILL if self._head else DECODE
 
     @property
     def trailing(self) -> bool:
@@ -73,13 +84,14 @@ class Pair:
 
     def cancel(self) -> None:
         self._cancelled = True
+        self._listener.owner = None
         if self._decode_leg:
             self._decode_leg.cancel()
             self._decode_leg = None
-        if self.trailing:
-            asyncio.get_running_loop().call_later(_LINGER_SECONDS, self._close_prefill)
-        else:
-            self._close_prefill()
+        if self._prefill_leg and self.trailing:
+            asyncio.get_running_loop().call_later(_LINGER_SECONDS, self._prefill_leg.cancel)
+            self._prefill_leg = None
+        self._close_prefill()
 
     def pause(self) -> None:
         self._paused = True
@@ -97,7 +109,7 @@ class Pair:
         if status != 200:
             self._merges_logprobs = False
             self._close_prefill()
-        self._head = status, headers, events, None if self._merges_logprobs else length
+        self._head = _Head(status, headers, events, None if self._merges_logprobs else length)
         self._reply = JsonReader(events)
         if self._prefill_leg is None:
             self._answer()
@@ -111,7 +123,8 @@ class Pair:
             self._read(data)
 
     def on_end(self) -> None:
-        self._decode_leg, self._decode_ended = None, True
+        self._decode_leg = None
+        self._decode_ended = True
         if self._merges_logprobs:
             self._hold(self._reply.end())
         if self._prefill_leg is None or not self._merges_logprobs:
@@ -138,25 +151,26 @@ class Pair:
         else:
             self._held.append(data)
             self._held_bytes += len(data)
-            waiting = self._reply.events and all(map(is_preamble, documents)) and self._held_bytes <= _HELD_BYTES
-            has_output = not waiting
+            is_preamble = self._reply.events and all(map(self.dialect.request.endpoint.is_preamble, documents))
+            has_output = not is_preamble or self._held_bytes > _MAX_HELD_BYTES
         if has_output or self._prefill_leg is None:
             self._answer()
 
     def _hold(self, documents: list[bytes]) -> None:
-        """They wait for the prefill worker's reply, which will never come if one of them is an error."""
+        """Keeps documents until the prefill worker's reply, which never comes if one of them is an error."""
         self._held += documents
         self._held_bytes += sum(map(len, documents))
-        if self._prefill_leg and any(map(error_status, documents)):
+        if self._prefill_leg and any(map(error_in, documents)):
             self._close_prefill()
-        elif self._prefill_leg and self._decode_leg and self._held_bytes > _HELD_BYTES:
+        elif self._prefill_leg and self._decode_leg and self._held_bytes > _MAX_HELD_BYTES:
             self._decode_leg.pause()
 
     def _answer(self) -> None:
         """Passes on all that is held. The receiver may cancel from inside any call."""
         if self._head is None:
             return
-        held, self._held = self._held, []
+        held = self._held
+        self._held = []
         if self._merges_logprobs:
             try:
                 held = [self._with_prompt_logprobs(document) for document in held]
@@ -177,28 +191,29 @@ class Pair:
             document = self.dialect.merge_logprobs(self.prefilled, document)
         return event_of(document) if self._reply.events else document
 
+    def _send_decode(self, request: ProxyRequest) -> Attempt:
+        leg = self._transport.send(request, self.dialect.decode, self)
+        if self._paused:
+            leg.pause()
+        return leg
+
     # The prefill leg.
 
-    def _on_prefill_done(self, documents: list[bytes]) -> None:
+    def on_prefill_done(self, documents: list[bytes]) -> None:
         self._prefill_leg = None
-        if self._cancelled:
-            return
         step: ProxyRequest | Finished | None = None
         if not self._at_once:
             try:
                 step = self.dialect.after_prefill(json_body.fields_of(documents[0]))
             except PARSE_ERRORS as error:
                 problem = str(error) if isinstance(error, BadPrefillReply) else "its reply is not a completion"
-                self._owner.on_prefill_setback(self, Failure(Fault.BROKEN, problem))
+                self._owner.on_prefill_error(self, Failure(Fault.BROKEN, problem))
                 return
             self.transferred = step is not None
         self.prefilled = documents
         self._owner.on_prefilled(self)
         if isinstance(step, Finished):
-            stream = self.dialect.call.stream
-            self._head = 200, SSE_HEADERS if stream else JSON_HEADERS, stream, None if stream else len(step.body)
-            self._held, self._decode_ended = [step.body], True
-            self._answer()
+            self._answer_from_prefill(step.body)
         elif not self._at_once:
             self._decode_leg = self._send_decode(step or self.dialect.shaped({}))
         elif not self.answering:
@@ -206,28 +221,20 @@ class Pair:
                 self._decode_leg.resume()
             self._answer()
 
-    def _on_prefill_setback(self, setback: PrefillError) -> None:
+    def on_prefill_error(self, error: PrefillError) -> None:
         self._close_prefill()
-        if not self._cancelled:
-            self._owner.on_prefill_setback(self, setback)
+        self._owner.on_prefill_error(self, error)
+
+    def _answer_from_prefill(self, body: bytes) -> None:
+        if self.dialect.request.stream:
+            self._head = _Head(200, SSE_HEADERS, True, None)
+        else:
+            self._head = _Head(200, JSON_HEADERS, False, len(body))
+        self._held = [body]
+        self._decode_ended = True
+        self._answer()
 
     def _close_prefill(self) -> None:
         if self._prefill_leg:
             self._prefill_leg.cancel()
             self._prefill_leg = None
-
-    def _send_prefill(self, call: ProxyRequest) -> UpstreamRequest:
-        dialect, generators = self.dialect, self._services.generators
-        if dialect.prefill.spec.kind == "generator" and generators:
-            return generators.send_prefill(call, dialect.prefill, dialect.decode, dialect.transfer_id, self._listener)
-        return self._services.backend.send(call, dialect.prefill, self._listener)
-
-    def _send_decode(self, call: ProxyRequest) -> UpstreamRequest:
-        dialect, generators = self.dialect, self._services.generators
-        if dialect.decode.spec.kind == "generator" and generators:
-            leg = generators.send_decode(call, dialect.decode, dialect.prefill, dialect.transfer_id, self)
-        else:
-            leg = self._services.backend.send(call, dialect.decode, self)
-        if self._paused:
-            leg.pause()
-        return leg

@@ -1,77 +1,90 @@
 """Listens to a prefill worker, whose reply no client sees unless it is an error."""
 
-from collections.abc import Callable
+from typing import Protocol
 
-from frontends.api.errors import ApiError
-from frontends.api.transcript import is_preamble
-from frontends.disagg.replies import DONE, JsonReader, ReplyTooLarge, error_status, is_json
-from frontends.proxy.ports import JSON_HEADERS, Failure, Fault
-from frontends.proxy.reservation import outcome_of, outcome_of_fault
-from frontends.proxy.response_writer import WholeReply, worker_header
+from frontends.api.endpoint import Endpoint
+from frontends.api.engine_errors import error_in
+from frontends.disagg.replies import JsonReader, ReplyTooLarge, is_json
+from frontends.http.headers import worker_header
+from frontends.http.messages import WholeReply
+from frontends.http.sse import DONE
+from frontends.proxy.request import Failure, Fault
+from frontends.proxy.retry import failure_reply, outcome_of_fault, outcome_of_status
 from ipc.link import Outcome
 
-PrefillError = Failure | WholeReply  # the latter is an error reply
+PrefillError = Failure | WholeReply  # The reply is an error reply.
 
 
-def outcome_for(setback: PrefillError) -> Outcome:
-    if isinstance(setback, Failure):
-        return outcome_of_fault(setback.fault)
-    return outcome_of(setback.status)
+def outcome_for(error: PrefillError) -> Outcome:
+    return outcome_of_fault(error.fault) if isinstance(error, Failure) else outcome_of_status(error.status)
 
 
-def reply_for(setback: PrefillError, worker_id: str) -> WholeReply:
+def reply_for(error: PrefillError, worker_id: str) -> WholeReply:
     """What the client gets if nothing better follows."""
-    if isinstance(setback, Failure):
-        status, code = (504, "timeout") if setback.fault is Fault.TIMEOUT else (502, "worker_failed")
-        message = f"Prefill worker {worker_id} failed: {setback.message.rstrip('.')}."
-        setback = WholeReply.of(ApiError(status, message, code=code))
-    return setback._replace(headers=setback.headers + worker_header(worker_id))
+    if isinstance(error, Failure):
+        return failure_reply(error.fault, f"Prefill worker {worker_id} failed: {error.message.rstrip('.')}.", worker_id)
+    return error._replace(headers=error.headers + worker_header(worker_id))
+
+
+class PrefillOwner(Protocol):
+    def on_prefill_done(self, documents: list[bytes]) -> None: ...
+
+    def on_prefill_error(self, error: PrefillError) -> None:
+        """The owner must cancel the leg."""
 
 
 class PrefillListener:
-    """A `Receiver`. It reports once, and after a setback its leg must be cancelled."""
+    """A `Receiver` that reports to its owner once."""
 
-    def __init__(self, on_done: Callable[[list[bytes]], None], on_setback: Callable[[PrefillError], None]) -> None:
+    def __init__(self, endpoint: Endpoint, owner: PrefillOwner) -> None:
         self.status = 0
-        self._on_done = on_done
-        self._on_setback = on_setback
+        self.owner: PrefillOwner | None = owner  # None once nobody needs the report
+        self._endpoint = endpoint
         self._documents: list[bytes] = []
-        self._whole = False  # its stream has shown that the prompt was read
+        self._has_output = False  # The stream has shown that the prompt was read.
 
     def on_head(self, status: int, headers: bytes, events: bool, length: int | None) -> None:
-        self.status, self._headers, self._length = status, headers, length
+        self.status = status
+        self._headers = headers
+        self._length = length
         self._reply = JsonReader(events and status == 200)
 
     def on_body(self, data: bytes) -> None:
         try:
             self._take(self._reply.feed(data))
         except ReplyTooLarge as error:
-            self._on_setback(Failure(Fault.BROKEN, str(error)))
+            self._report(Failure(Fault.BROKEN, str(error)))
 
     def on_end(self) -> None:
         documents = self._reply.end()
         if self.status >= 400:
-            self._on_setback(WholeReply(self.status, self._headers, documents[0]))
+            self._report(WholeReply(self.status, self._headers, documents[0]))
         elif self.status != 200:
-            self._on_setback(Failure(Fault.BROKEN, f"it answered {self.status}"))
+            self._report(Failure(Fault.BROKEN, f"it answered {self.status}"))
         elif not self._take(documents):
             return
-        elif self._reply.events and not self._whole:
-            self._on_setback(Failure(Fault.BROKEN, "its stream ended early"))
-        elif self._reply.events or self._length == 0 or is_json(documents[0]):
-            self._on_done(self._documents)
-        else:  # Taken for a success, it would leave a decode worker waiting for KV, and blamed.
-            self._on_setback(Failure(Fault.BROKEN, "its reply is not JSON"))
+        elif self._reply.events and not self._has_output:
+            self._report(Failure(Fault.BROKEN, "its stream ended early"))
+        elif not (self._reply.events or self._length == 0 or is_json(documents[0])):
+            # Taken for a success, such a reply would leave a decode worker waiting for KV, and blamed.
+            self._report(Failure(Fault.BROKEN, "its reply is not JSON"))
+        elif self.owner:
+            self.owner.on_prefill_done(self._documents)
 
     def on_failure(self, failure: Failure) -> None:
-        self._on_setback(failure)
+        self._report(failure)
 
     def _take(self, documents: list[bytes]) -> bool:
+        """Keeps the documents. Returns False if one of them is an error."""
         for document in documents:
-            if status := error_status(document):
-                self._on_setback(WholeReply(status, JSON_HEADERS, document))
+            if error := error_in(document):
+                self._report(error.reply())
                 return False
-            self._whole = self._whole or (self._reply.events and not is_preamble(document))
+            self._has_output = self._has_output or (self._reply.events and not self._endpoint.is_preamble(document))
             if document != DONE:
                 self._documents.append(document)
         return True
+
+    def _report(self, error: PrefillError) -> None:
+        if self.owner:
+            self.owner.on_prefill_error(error)

@@ -1,13 +1,11 @@
 """Reads a worker's reply as JSON documents: the whole body, or each event's data. No I/O."""
 
 import json
-from typing import Any
 
 import msgspec
 
-from frontends.http.sse import SseFramer, data_of, split_events
+from frontends.http.sse import DONE, SseFramer, data_of, split_events
 
-DONE = b"[DONE]"
 MAX_BYTES = 256 * 2**20
 # What reading a document of another shape than the expected one raises.
 PARSE_ERRORS = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
@@ -19,6 +17,8 @@ class ReplyTooLarge(ValueError):
 
 
 class JsonReader:
+    """Cuts a body into documents as it arrives."""
+
     def __init__(self, events: bool) -> None:
         self.events = events
         self._framer = SseFramer()
@@ -44,32 +44,9 @@ def is_json(document: bytes) -> bool:
     try:
         _validator.decode(document)
     except (ValueError, RecursionError):
-        return _parsed(document) is not None  # Python's engines also write NaN and Infinity.
+        # Engines written in Python also write NaN and Infinity, which only Python's `json` reads.
+        try:
+            json.loads(document)
+        except (ValueError, RecursionError):
+            return False
     return True
-
-
-def error_status(document: bytes) -> int:
-    """The status of an error that came under a 200, or 0. SGLang's /generate reports one as a finish reason."""
-    if b'"error"' not in document and b'"abort"' not in document:
-        return 0
-    parsed = _parsed(document)
-    for item in parsed if isinstance(parsed, list) else [parsed]:
-        match item:
-            case (
-                {"error": {"code": int(code)}}
-                | {"object": "error", "code": int(code)}
-                | {"meta_info": {"finish_reason": {"status_code": int(code)}}}
-            ):
-                return code if 400 <= code < 600 else 500
-            case {"error": dict() | str()} | {"meta_info": {"finish_reason": {"type": "abort"}}}:
-                return 500
-            case {"choices": [{"finish_reason": "abort" | "error"}, *_]}:
-                return 500
-    return 0
-
-
-def _parsed(document: bytes) -> Any:
-    try:
-        return json.loads(document)
-    except (ValueError, RecursionError):
-        return None

@@ -6,10 +6,11 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
+from frontends.api.completions import CHAT
+from frontends.api.endpoint import Endpoint
+from frontends.api.registry import GENERATE
 from frontends.http.json_body import Fields, raw, value_of
-from frontends.proxy.ports import CHAT
 
-GENERATE = b"/generate"  # SGLang's own API
 MAX_PARTS = 128
 
 _decode_items = msgspec.json.Decoder(list[Raw]).decode
@@ -29,9 +30,9 @@ class Part:
         return self.first % self.stride == 0
 
 
-def batch_of(path: bytes, fields: Fields) -> list[Raw]:
+def batch_of(endpoint: Endpoint, fields: Fields) -> list[Raw]:
     """The prompts, if they come as a batch, even one of one. Empty for a single prompt."""
-    for name in ("text", "input_ids", "input_embeds") if path == GENERATE else ("prompt",):
+    for name in ("text", "input_ids", "input_embeds") if endpoint is GENERATE else ("prompt",):
         value = bytes(fields.get(name, b""))
         # One prompt may itself be a list: of token ids, or of embeddings.
         depth = value[:256].translate(None, b" \t\r\n")
@@ -43,24 +44,24 @@ def batch_of(path: bytes, fields: Fields) -> list[Raw]:
     return []
 
 
-def split(path: bytes, fields: Fields, keep_batches: bool) -> list[Part] | None:
+def split(endpoint: Endpoint, fields: Fields, keep_batches: bool) -> list[Part] | None:
     """None if there would be too many parts. Values of the wrong type are left for the engine to refuse."""
-    samples = _sample_count(path, fields)
-    prompts = [] if keep_batches or path == CHAT else batch_of(path, fields)
+    samples = _sample_count(endpoint, fields)
+    prompts = [] if keep_batches or endpoint is CHAT else batch_of(endpoint, fields)
     if samples * max(len(prompts), 1) > MAX_PARTS:
         return None
     wholes = [{**fields, "prompt": prompt} for prompt in prompts] or [fields]
     if samples == 1:
         return [Part(whole, place) for place, whole in enumerate(wholes)]
     return [
-        Part(_one_sample(path, whole, sample), place * samples + sample, samples)
+        Part(_one_sample(endpoint, whole, sample), place * samples + sample, samples)
         for place, whole in enumerate(wholes)
         for sample in range(samples)
     ]
 
 
-def _sample_count(path: bytes, fields: Fields) -> int:
-    if path != GENERATE:
+def _sample_count(endpoint: Endpoint, fields: Fields) -> int:
+    if endpoint is not GENERATE:
         counts = [value_of(fields, "n")]
     else:
         given = value_of(fields, "sampling_params", {})
@@ -69,10 +70,10 @@ def _sample_count(path: bytes, fields: Fields) -> int:
     return max(count or 1, 1)
 
 
-def _one_sample(path: bytes, fields: Fields, sample: int) -> Fields:
-    """Seeds count up, as within vLLM, since equal seeds would give equal samples."""
-    fields = {name: value for name, value in fields.items() if name != "rid"}  # SGLang refuses a repeated one.
-    if path != GENERATE:
+def _one_sample(endpoint: Endpoint, fields: Fields, sample: int) -> Fields:
+    """Seeds count up, as within an engine, since equal seeds would give equal samples."""
+    fields = {name: value for name, value in fields.items() if name != "rid"}  # An engine may refuse a repeated id.
+    if endpoint is not GENERATE:
         changes = _single(value_of(fields, "seed"), "seed", sample)
         return {**fields, **{name: raw(value) for name, value in changes.items()}}
     given = value_of(fields, "sampling_params")

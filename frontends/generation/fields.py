@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 from msgspec import Raw, Struct
 
-from frontends.api.errors import ApiError
+from frontends.api.errors import ApiError, unreadable_body
 from frontends.http import json_body
 
 T = TypeVar("T")
@@ -58,10 +58,8 @@ class Body:
     def __init__(self, body: bytes) -> None:
         try:
             fields = msgspec.structs.asdict(_split(body))
-        except RecursionError:
-            raise ApiError(400, "The body's JSON is nested too deeply.", code="invalid_json") from None
-        except (msgspec.DecodeError, UnicodeError) as error:
-            raise ApiError(400, f"The body must be a JSON object: {error}", code="invalid_json") from None
+        except (ValueError, RecursionError) as error:
+            raise unreadable_body(error, body) from None
         self.raw: dict[str, Raw] = {name: raw for name, raw in fields.items() if raw is not _NULL and raw != _NULL}
 
     def __contains__(self, field: Field[Any]) -> bool:

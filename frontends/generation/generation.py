@@ -1,7 +1,7 @@
 """A request's progress: tokens in, reply bytes out, with no I/O.
 
-It outlives the legs that feed it. A choice keeps its tokens, its half-built character and its held-back text, so
-after a failure the next leg submits the tokens so far and the reply goes on with no gap or repeat.
+It outlives the attempts that feed it. A choice keeps its tokens, its half-built character and its held-back text, so
+after a failure the next attempt submits the tokens so far and the reply goes on with no gap or repeat.
 """
 
 from array import array
@@ -75,7 +75,8 @@ class Choice:
         # The end is found here rather than awaited, so that no failure can fall between it and the last token.
         self.tokens.append(token)
         if token in self._stop_tokens:
-            text, self.finish_reason = "", "stop"
+            text = ""
+            self.finish_reason = "stop"
         else:
             text = self._detokenizer.add(token)
             if len(self.tokens) >= self.sampling.max_tokens:
@@ -103,10 +104,14 @@ class Choice:
 
 
 class Generation:
+    """All the choices of one request."""
+
     def __init__(self, request_id: int, model: str, request: GenerationRequest, pieces: Pieces) -> None:
         self.stream = request.stream
         self.corrupted = False  # A bug lost some of its output, so that going on would leave a gap.
-        self._id, self._n, self._cache_salt = request_id, request.n, request.cache_salt
+        self._id = request_id
+        self._n = request.n
+        self._cache_salt = request.cache_salt
         self._format = (ChatFormat if request.chat else CompletionFormat)(request_id, model, pieces)
         self._choices = [Choice(index, request, pieces, self._format) for index in range(len(request.samplings))]
 

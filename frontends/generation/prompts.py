@@ -62,7 +62,8 @@ def chat_prompt(body: Body, model: TextModel, limit: int, *, with_tools: bool) -
     messages = [_plain(message, index) for index, message in enumerate(given)]
     if model.template is None:
         raise invalid("messages", f"The model {model.name} has no chat template. Use /v1/completions.")
-    continued, start_reply = body[CONTINUE_FINAL_MESSAGE], body[_ADD_GENERATION_PROMPT]
+    continued = body[CONTINUE_FINAL_MESSAGE]
+    start_reply = body[_ADD_GENERATION_PROMPT]
     if continued and start_reply:
         raise invalid(
             "continue_final_message", "`continue_final_message` and `add_generation_prompt` cannot both be true."

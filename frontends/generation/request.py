@@ -88,9 +88,12 @@ class GenerationRequest:
 def parse_request(raw: bytes, model: TextModel, *, chat: bool) -> GenerationRequest:
     """Raises `ApiError`. The cheap checks come before the tokenizing."""
     body = Body(raw)
-    n, stop, echo, stream = body[_N], body[_STOP], body[_ECHO], body[_STREAM]
+    n = body[_N]
+    stop = body[_STOP]
+    echo = body[_ECHO]
+    stream = body[_STREAM]
     refuse_unsupported(body, n)
-    body[_STREAM_OPTIONS]  # only checked: a leg always reports usage
+    body[_STREAM_OPTIONS]  # only checked: a generator's reply always reports usage
     sampling = _sampling(body, model, chat)
     if echo and (chat or sampling.logprobs is not None):
         cause = "in chat" if chat else "with `logprobs`, as the engine does not score prompts"
@@ -118,8 +121,11 @@ def parse_request(raw: bytes, model: TextModel, *, chat: bool) -> GenerationRequ
 
 
 def _sampling(body: Body, model: TextModel, chat: bool) -> Sampling:
-    temperature, top_p, ignore_eos = body[_TEMPERATURE], body[_TOP_P], body[_IGNORE_EOS]
-    bias, stop_tokens = body[_LOGIT_BIAS], body[_STOP_TOKEN_IDS]
+    temperature = body[_TEMPERATURE]
+    top_p = body[_TOP_P]
+    ignore_eos = body[_IGNORE_EOS]
+    bias = body[_LOGIT_BIAS]
+    stop_tokens = body[_STOP_TOKEN_IDS]
     check_tokens(list(bias), model, "logit_bias")
     check_tokens(stop_tokens, model, "stop_token_ids")
     return Sampling(
@@ -167,7 +173,7 @@ def _max_tokens(body: Body, prompt_length: int, limit: int, chat: bool) -> int:
 
 
 def _seed(given: int, choice: int) -> int:
-    """Always a definite one, so that another generator can go on with the same draws. -1 means any, as in vLLM."""
+    """Always a definite one, so that another generator can go on with the same draws. -1 means any."""
     if given == -1:
         return random.getrandbits(64)
     seed = given % 2**64

@@ -1,5 +1,9 @@
 """Which headers cross the relay."""
 
+from collections.abc import Iterable
+from functools import lru_cache
+from urllib.parse import quote
+
 HOP_BY_HOP = frozenset(
     b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer "
     b"transfer-encoding upgrade http2-settings".split()
@@ -33,9 +37,25 @@ def without_named(lines: bytes, connection: bytes) -> bytes:
     return b"".join(line for line in lines.splitlines(keepends=True) if line.partition(b":")[0] not in named)
 
 
+def without_prefixed(lines: bytes, prefixes: tuple[bytes, ...]) -> bytes:
+    """Drops the lines that begin with any of `prefixes`. Returns `lines` itself if there is none."""
+    if not any(prefix in lines for prefix in prefixes):
+        return lines
+    return b"".join(line for line in lines.splitlines(keepends=True) if not line.startswith(prefixes))
+
+
+def lines_of(headers: Iterable[tuple[bytes, bytes]]) -> bytes:
+    return b"".join(b"%b: %b\r\n" % pair for pair in headers)
+
+
 def pairs(lines: bytes) -> list[tuple[bytes, bytes]]:
     return [(name, value) for name, _, value in (line.partition(b": ") for line in lines.splitlines())]
 
 
 def value_in(lines: bytes, name: bytes) -> bytes:
     return next((value for found, value in pairs(lines) if found == name), b"")
+
+
+@lru_cache(maxsize=4096)
+def worker_header(worker_id: str) -> bytes:
+    return b"x-fleet-worker: %b\r\n" % quote(worker_id, safe="/:@[]").encode()

@@ -46,11 +46,18 @@ def fields_of(body: bytes) -> Fields:
     except msgspec.ValidationError:
         raise
     except msgspec.DecodeError:
-        # Lone surrogates and NaN, which Python's engines both read and write.
+        # Python's `json` takes lone surrogates and NaN, which engines written in Python both read and write.
         parsed = json.loads(body)
         if not isinstance(parsed, dict):
             raise
         return {name: raw(value) for name, value in parsed.items()}
+
+
+def fields_or_none(body: bytes) -> Fields | None:
+    try:
+        return fields_of(body)
+    except (ValueError, RecursionError):
+        return None
 
 
 def raw(value: object) -> Raw:

@@ -2,6 +2,7 @@
 
 import re
 
+DONE = b"[DONE]"  # the data of an OpenAI stream's last event
 _EVENT = re.compile(rb".*?(?:\r\n|\r(?!\n)|\n){2}|.+", re.DOTALL)
 # Any two line ends in a row contain one of these.
 _BLANK_LINES = (b"\n\n", b"\n\r", b"\r\r")
@@ -50,3 +51,7 @@ def data_of(event: bytes) -> bytes | None:
 
 def event_of(data: bytes) -> bytes:
     return b"data: %b\n\n" % data
+
+
+def named_event(name: str, data: bytes) -> bytes:
+    return b"event: %b\ndata: %b\n\n" % (name.encode(), data)

@@ -3,22 +3,20 @@
 import contextlib
 import re
 from collections.abc import AsyncIterator
-from typing import TYPE_CHECKING
 
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Send
 
+from frontends.api.endpoint import Endpoint
 from frontends.jobs.owner import download, find_job
 from frontends.proxy import inprocess
-from frontends.routes.handlers import CallbackResponse, proxy_request_of, send_stream
+from frontends.proxy.proxy import Proxy
+from frontends.routes.handlers import CallbackResponse, proxy_request_of, send_stream, to_endpoint
 from frontends.store.database import StoreError
 from frontends.store.store import Record, Store, is_valid_id
 
-if TYPE_CHECKING:
-    from frontends.process.wiring import Services
-
-CONTENT = "/v1/images/{id}/content"
+CONTENT = Endpoint("/v1/images/{id}/content")
 
 # Only in a `url` field: a reply may echo the prompt, and a link there must not give its writer the image.
 _LINK = re.compile(rb'"url"\s*:\s*"[^"]{0,1000}?/v1\\?/images\\?/([^"/\\]{1,200})\\?/content')
@@ -26,25 +24,22 @@ _LONGEST_LINK = 1300
 
 
 class Images:
-    def __init__(self, services: "Services", store: Store) -> None:
-        self._services = services
+    def __init__(self, proxy: Proxy, store: Store) -> None:
+        self._proxy = proxy
         self._store = store
 
-    async def create(self, request: Request, route: str) -> Response:
-        call = proxy_request_of(request)
-        call.path = route.encode()
+    async def create(self, request: Request, endpoint: Endpoint) -> Response:
+        proxy_request = to_endpoint(proxy_request_of(request), endpoint)
 
         async def write(send: Send) -> None:
-            async with inprocess.relay(self._services, call, route) as reply:
-                chunks = self._recording(reply, call.tenant) if reply.status == 200 else reply
+            async with inprocess.relay(self._proxy, proxy_request) as reply:
+                chunks = self._recording(reply, proxy_request.tenant) if reply.status == 200 else reply
                 await send_stream(send, reply.status, reply.headers, chunks, reply.length)
 
         return CallbackResponse(write)
 
     async def content(self, request: Request) -> Response:
-        return download(
-            self._services, proxy_request_of(request), await find_job(self._store, "image", request), CONTENT
-        )
+        return download(self._proxy, proxy_request_of(request), await find_job(self._store, "image", request), CONTENT)
 
     async def _recording(self, reply: inprocess.InProcessReply, tenant: str) -> AsyncIterator[bytes]:
         """Each link is stored before the client can see it. Inline images stream through and store nothing."""

@@ -1,29 +1,29 @@
 """The routes of video and image jobs."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
 
 from starlette.routing import Route
 
+from frontends.api.registry import IMAGE_EDITS, IMAGE_GENERATIONS
 from frontends.jobs import images, videos
+from frontends.proxy.proxy import Proxy
 from frontends.store.store import Store
 
-if TYPE_CHECKING:
-    from frontends.process.wiring import Services
 
-
-def routes(services: "Services", store: Store) -> list[Route]:
-    video, image = videos.Videos(services, store), images.Images(services, store)
+def routes(proxy: Proxy, store: Store, next_id: Callable[[], int]) -> list[Route]:
+    video = videos.Videos(proxy, store, next_id)
+    image = images.Images(proxy, store)
     return [
-        Route(videos.VIDEOS, video.create, methods=["POST"]),
-        Route(videos.VIDEOS, video.page, methods=["GET"]),
-        Route(videos.VIDEO, video.poll, methods=["GET"]),
-        Route(videos.VIDEO, video.delete, methods=["DELETE"]),
-        Route(videos.CONTENT, video.content, methods=["GET"]),
-        Route(videos.REMIX, video.remix, methods=["POST"]),
-        Route(images.CONTENT, image.content, methods=["GET"]),
+        Route(videos.VIDEOS.route, video.create, methods=["POST"]),
+        Route(videos.VIDEOS.route, video.page, methods=["GET"]),
+        Route(videos.VIDEO.route, video.poll, methods=["GET"]),
+        Route(videos.VIDEO.route, video.delete, methods=["DELETE"]),
+        Route(videos.CONTENT.route, video.content, methods=["GET"]),
+        Route(videos.REMIX.route, video.remix, methods=["POST"]),
+        Route(images.CONTENT.route, image.content, methods=["GET"]),
         *(
-            Route(route, partial(image.create, route=route), methods=["POST"])
-            for route in ("/v1/images/generations", "/v1/images/edits")
+            Route(endpoint.route, partial(image.create, endpoint=endpoint), methods=["POST"])
+            for endpoint in (IMAGE_GENERATIONS, IMAGE_EDITS)
         ),
     ]

@@ -2,29 +2,32 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import secrets
+from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 from starlette.requests import Request
 from starlette.responses import Response
 
+from frontends.api.endpoint import Endpoint
 from frontends.api.errors import ApiError
 from frontends.http import json_body
 from frontends.jobs.owner import ask_owner, download, find_job
 from frontends.proxy import inprocess
-from frontends.proxy.ports import ProxyRequest
-from frontends.routes.handlers import MAX_PAGE, Paging, json_response, listing, not_found, proxy_request_of
+from frontends.proxy.proxy import Proxy
+from frontends.proxy.request import ProxyRequest
+from frontends.routes.handlers import MAX_PAGE, Paging, json_response, listing, not_found, proxy_request_of, to_endpoint
 from frontends.store.database import StoreError
 from frontends.store.store import Record, Store, is_valid_id
 
-if TYPE_CHECKING:
-    from frontends.process.wiring import Services
-
-VIDEOS = "/v1/videos"
-VIDEO, CONTENT, REMIX = (f"{VIDEOS}/{{id}}{suffix}" for suffix in ("", "/content", "/remix"))
+VIDEOS = Endpoint("/v1/videos")
+VIDEO = Endpoint("/v1/videos/{id}")
+CONTENT = Endpoint("/v1/videos/{id}/content")
+REMIX = Endpoint("/v1/videos/{id}/remix")
 
 _ENDED = ("completed", "failed", "cancelled")
 _LOST = {"status": "failed", "error": {"code": "job_lost", "message": "The worker no longer has this job."}}
@@ -34,33 +37,33 @@ _decoder = msgspec.json.Decoder(dict[str, Any])
 
 
 class Videos:
-    def __init__(self, services: "Services", store: Store) -> None:
-        self._services = services
+    def __init__(self, proxy: Proxy, store: Store, next_id: Callable[[], int]) -> None:
+        self._next_id = next_id
+        self._proxy = proxy
         self._store = store
 
     async def create(self, request: Request) -> Response:
-        call = replace(proxy_request_of(request), path=VIDEOS.encode())
-        await self._store.page("video", call.tenant, None, 0, True)  # A broken store fails before work starts.
-        return await self._submit(call, inprocess.relay(self._services, call, VIDEOS))
+        proxy_request = to_endpoint(proxy_request_of(request), VIDEOS)
+        await self._store.page("video", proxy_request.tenant, None, 0, True)  # A broken store fails before work starts.
+        return await self._submit(proxy_request, inprocess.relay(self._proxy, proxy_request))
 
     async def remix(self, request: Request) -> Response:
-        call, source = proxy_request_of(request), await find_job(self._store, "video", request)
-        return await self._submit(call, ask_owner(self._services, call, source, REMIX))
+        proxy_request = proxy_request_of(request)
+        source = await find_job(self._store, "video", request)
+        return await self._submit(proxy_request, ask_owner(self._proxy, proxy_request, source, REMIX))
 
     async def poll(self, request: Request) -> Response:
         job = await find_job(self._store, "video", request)
         return json_response(*await self._poll(replace(proxy_request_of(request), method=b"GET"), job))
 
     async def content(self, request: Request) -> Response:
-        return download(
-            self._services, proxy_request_of(request), await find_job(self._store, "video", request), CONTENT
-        )
+        return download(self._proxy, proxy_request_of(request), await find_job(self._store, "video", request), CONTENT)
 
     async def delete(self, request: Request) -> Response:
         job = await find_job(self._store, "video", request)
         # The worker goes first: while it cannot delete the files, the client must be able to ask again.
-        if job.worker in self._services.view.workers:
-            async with ask_owner(self._services, proxy_request_of(request), job, VIDEO) as reply:
+        if job.worker in self._proxy.topology.workers:
+            async with ask_owner(self._proxy, proxy_request_of(request), job, VIDEO) as reply:
                 body = await reply.read()
             if reply.status >= 300 and reply.status != 404:
                 return json_response(body, reply.status, reply.headers)
@@ -68,41 +71,42 @@ class Videos:
         return json_response(msgspec.json.encode({"id": job.id, "object": "video.deleted", "deleted": True}))
 
     async def page(self, request: Request) -> Response:
-        call, paging = proxy_request_of(request), Paging.of(request, default_limit=MAX_PAGE)
-        after = await self._store.get("video", call.tenant, paging.after) if paging.after else None
+        proxy_request = proxy_request_of(request)
+        paging = Paging.of(request, default_limit=MAX_PAGE)
+        after = await self._store.get("video", proxy_request.tenant, paging.after) if paging.after else None
         if paging.after and not after:
             raise not_found("video", paging.after, "after")
-        jobs = await self._store.page("video", call.tenant, after, paging.limit + 1, paging.ascending)
+        jobs = await self._store.page("video", proxy_request.tenant, after, paging.limit + 1, paging.ascending)
         if unfinished := [job for job in jobs if job.read_body().get("status") not in _ENDED]:
-            await self._refresh(call, unfinished)
-            jobs = await self._store.page("video", call.tenant, after, paging.limit + 1, paging.ascending)
+            await self._refresh(proxy_request, unfinished)
+            jobs = await self._store.page("video", proxy_request.tenant, after, paging.limit + 1, paging.ascending)
         return listing([job.read_body() for job in jobs[: paging.limit]], len(jobs) > paging.limit)
 
     async def _submit(
-        self, call: ProxyRequest, request: AbstractAsyncContextManager[inprocess.InProcessReply]
+        self, proxy_request: ProxyRequest, relay: AbstractAsyncContextManager[inprocess.InProcessReply]
     ) -> Response:
-        async with request as reply:
+        async with relay as reply:
             body = await reply.read()
         if reply.status >= 300 or reply.worker is None:
             return json_response(body, reply.status, reply.headers)
         name = _read_job(body)["id"]
-        job = Record("video", call.tenant, name, body, reply.worker, name)
+        job = Record("video", proxy_request.tenant, name, body, reply.worker, name)
         try:
             # Ids are the worker's own, unless one is unfit for a URL or another worker has given it too.
             if not (is_valid_id(name) and await self._store.add(job)):
-                job = replace(job, id=f"video_{secrets.token_hex(16)}")
-                job = replace(job, body=_as_shown(job, body))
+                job = dataclasses.replace(job, id=f"video_{secrets.token_hex(16)}")
+                job = dataclasses.replace(job, body=_as_shown(job, body))
                 await self._store.add(job)
         except ApiError:
             with contextlib.suppress(ApiError, TimeoutError):  # Nobody could ever fetch it, so stop the work.
                 async with asyncio.timeout(_INTERNAL_REQUEST_SECONDS):
-                    async with ask_owner(self._services, self._internal_request(call, b"DELETE"), job, VIDEO):
+                    async with ask_owner(self._proxy, self._internal_request(proxy_request, b"DELETE"), job, VIDEO):
                         pass
             raise
         return json_response(job.body, reply.status, reply.headers)
 
-    async def _poll(self, call: ProxyRequest, job: Record) -> tuple[bytes, int, bytes]:
-        async with ask_owner(self._services, call, job, VIDEO) as reply:
+    async def _poll(self, proxy_request: ProxyRequest, job: Record) -> tuple[bytes, int, bytes]:
+        async with ask_owner(self._proxy, proxy_request, job, VIDEO) as reply:
             body = await reply.read()
         if reply.status == 200:
             _read_job(body)
@@ -117,19 +121,19 @@ class Videos:
             if body != job.body and not await self._store.update(job, body):
                 raise not_found("video", job.id)
 
-    async def _refresh(self, call: ProxyRequest, jobs: list[Record]) -> None:
+    async def _refresh(self, proxy_request: ProxyRequest, jobs: list[Record]) -> None:
         """A worker that is down or slow leaves its jobs as they were last seen."""
-        turns = {job.worker: asyncio.Semaphore(_REFRESHES_AT_ONCE) for job in jobs}
+        slots = {job.worker: asyncio.Semaphore(_REFRESHES_AT_ONCE) for job in jobs}
 
         async def refresh(job: Record) -> None:
             with contextlib.suppress(ApiError, TimeoutError):
-                async with asyncio.timeout(_INTERNAL_REQUEST_SECONDS), turns[job.worker]:
-                    await self._poll(self._internal_request(call, b"GET"), job)
+                async with asyncio.timeout(_INTERNAL_REQUEST_SECONDS), slots[job.worker]:
+                    await self._poll(self._internal_request(proxy_request, b"GET"), job)
 
         await asyncio.gather(*map(refresh, jobs))
 
-    def _internal_request(self, call: ProxyRequest, method: bytes) -> ProxyRequest:
-        return replace(call, id=self._services.ids.next_id(), method=method, query=b"", body=b"", stream=False)
+    def _internal_request(self, proxy_request: ProxyRequest, method: bytes) -> ProxyRequest:
+        return replace(proxy_request, id=self._next_id(), method=method, query=b"", body=b"", stream=False)
 
 
 def _read_job(body: bytes) -> dict[str, Any]:

@@ -7,7 +7,6 @@ from collections.abc import Callable
 
 TICK_SECONDS = 0.25
 SWEEP_TICKS = 2  # for a check that visits every connection or request
-NEVER = float("inf")
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +27,7 @@ class Clock:
     def _tick(self, due: float) -> None:
         self.start()
         now = time.monotonic()
-        # After a stall of our own, peers only look silent: read what they sent before judging them.
+        # Skips one tick after a stall of this process, so that peers' messages are read before peers are judged.
         self._skipped = now - due > TICK_SECONDS and not self._skipped
         if self._skipped:
             return

@@ -7,18 +7,21 @@ import socket
 import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
+from math import inf
 
 import uvicorn
 from starlette.applications import Starlette
 
 from frontends.api.errors import ApiError
 from frontends.jobs.routes import routes as job_routes
-from frontends.process.wiring import Services
+from frontends.process.clock import SWEEP_TICKS
+from frontends.process.wiring import Wiring
 from frontends.responses.routes import routes as response_routes
 from frontends.responses.runs import Runs
 from frontends.routes.app import create_app
 from frontends.server.connection import ClientConnection
 from frontends.server.gateway import Gateway
+from frontends.server.state import ServerState
 from frontends.store.store import open_store
 from ipc.child import Child, Drain, Ready, ToChild
 from ipc.settings.frontend import FrontendSettings
@@ -37,18 +40,23 @@ class Frontend(uvicorn.Server):
     def __init__(self, child: Child[FrontendSettings]) -> None:
         settings = child.settings
         self._child = child
-        self._services = services = Services(child)
+        self._wiring = wiring = Wiring(child)
+        self._state = ServerState(settings.http, child.boot.slot)
+        self._connections: set[ClientConnection] = set()
         self._store = open_store(settings.store, settings.state_dir)
         self._runs = Runs(self._store)
         self._drain_asked = asyncio.Event()
-        self._deadline = self._idle_deadline = float("inf")
-        routes = [*response_routes(services, self._store, self._runs), *job_routes(services, self._store)]
+        self._deadline = inf
+        self._idle_deadline = inf
+        routes = response_routes(wiring.proxy, self._store, self._runs, settings.http.max_body_bytes)
+        routes += job_routes(wiring.proxy, self._store, wiring.ids.next_id)
         if settings.link.forwarded_paths:
             from frontends.routes import forwarding
 
             routes += forwarding.routes(child.run_dir, settings.link.forwarded_paths)
-        app = create_app(services.view, routes, self._lifespan)
-        self._gateway = Gateway(services, app)
+        app = create_app(wiring.proxy.topology, routes, self._lifespan)
+        self._gateway = Gateway(settings, self._state, wiring.proxy, app, wiring.ids.next_id)
+        wiring.clock.every(SWEEP_TICKS, self._tick)
         config = uvicorn.Config(
             app,
             http=ClientConnection,
@@ -68,7 +76,7 @@ class Frontend(uvicorn.Server):
         yield  # `Child.attach` turns signals into a `Drain`.
 
     async def main_loop(self) -> None:
-        # What start-up made lives for ever, and requests make few cycles, so collect rarely and little.
+        # Collects rarely and little: what start-up made lives for ever, and requests are freed by reference counting.
         gc.freeze()
         gc.set_threshold(50_000, 20, 100)
         # Freeing one large block raises glibc's thresholds. Else each large body's pages are unmapped and fault again.
@@ -77,34 +85,35 @@ class Frontend(uvicorn.Server):
         await self._drain_asked.wait()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        gateway = self._gateway
-        gateway.draining = True
+        self._state.draining = True
         for server in self.servers:
-            server.close()  # Only our copy of the listener: its queue stays with the supervisor.
+            server.close()  # Closes only this process's copy of the listener. Its queue stays with the supervisor.
         while self._has_work() and time.monotonic() < self._deadline:
             if time.monotonic() >= self._idle_deadline:
-                for connection in tuple(gateway.connections):
+                for connection in tuple(self._connections):
                     connection.close_if_idle()
             await asyncio.sleep(_POLL_SECONDS)
         await self._end_the_rest()
         await self.lifespan.shutdown()
 
     async def _end_the_rest(self) -> None:
-        exchanges = tuple(self._services.exchanges)
-        if exchanges:
-            log.warning("the drain timeout ended %d requests", len(exchanges))
-        for exchange in exchanges:
-            exchange.give_up(
-                ApiError(503, "The server is stopping, and its drain timeout has run out.", code="draining")
-            )
+        proxy = self._wiring.proxy
+        if proxy.exchanges:
+            log.warning("the drain timeout ended %d requests", len(proxy.exchanges))
+        proxy.fail_all(ApiError(503, "The server is stopping, and its drain timeout has run out.", code="draining"))
         flushed_by = time.monotonic() + _FLUSH_SECONDS
         while self._has_work() and time.monotonic() < flushed_by:
-            for connection in tuple(self._gateway.connections):
+            for connection in tuple(self._connections):
                 connection.close_if_idle()
             await asyncio.sleep(_POLL_SECONDS)
 
+    def _tick(self, now: float) -> None:
+        self._state.refresh_date()
+        for connection in tuple(self._connections):
+            connection.tick(now)
+
     def _has_work(self) -> bool:
-        return bool(self._gateway.connections or self._gateway.cycles or len(self._runs))
+        return bool(self._connections or self._gateway.cycles or len(self._runs))
 
     def _on_message(self, message: ToChild) -> None:
         if isinstance(message, Drain):
@@ -115,13 +124,13 @@ class Frontend(uvicorn.Server):
             self._drain_asked.set()
 
     @asynccontextmanager
-    async def _lifespan(self, _: Starlette) -> AsyncIterator[dict[str, Gateway]]:
-        yield {"gateway": self._gateway}
+    async def _lifespan(self, _: Starlette) -> AsyncIterator[dict[str, object]]:
+        yield {"gateway": self._gateway, "connections": self._connections}
         await self._runs.close()
         await self._store.close()
-        self._services.close()
+        self._wiring.close()
 
     async def run_on(self, listeners: list[socket.socket]) -> None:
         self._child.attach(self._on_message, self._child.settings.drain_timeout)
-        await self._services.start()
+        await self._wiring.start()
         await self.serve(listeners)

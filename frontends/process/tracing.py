@@ -5,6 +5,7 @@ bounded queue, so a slow or absent collector costs spans and never requests.
 """
 
 import threading
+from functools import partial
 from urllib.parse import urlsplit
 
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
@@ -15,21 +16,20 @@ from opentelemetry.sdk.trace.sampling import ParentBasedTraceIdRatio
 from opentelemetry.trace import Span, SpanKind, StatusCode, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from frontends.http.headers import pairs
-from frontends.proxy.ports import ProxyRequest
-from frontends.proxy.stats import RequestSummary
+from frontends.http.headers import lines_of, pairs
+from frontends.proxy.stats import EndSpan, RequestSummary
 from ipc.settings.tracing import TracingSettings
 
 _CONTEXT_HEADERS = (b"traceparent", b"tracestate")
 _FLUSH_SECONDS = 2
 
 
-class Tracer:
-    def __init__(self, settings: TracingSettings, process: str) -> None:
+class OtlpTracer:
+    def __init__(self, settings: TracingSettings, instance: str) -> None:
         assert settings.endpoint
         url = urlsplit(settings.endpoint)
         endpoint = url._replace(path=url.path.rstrip("/") or "/v1/traces").geturl()
-        resource = Resource.create({"service.instance.id": process})
+        resource = Resource.create({"service.instance.id": instance})
         if str(resource.attributes["service.name"]).startswith("unknown_service"):  # OTEL_SERVICE_NAME is not set.
             resource = resource.merge(Resource({"service.name": "fleet"}))
         sampler = ParentBasedTraceIdRatio(settings.sample_ratio)
@@ -38,42 +38,41 @@ class Tracer:
         self._tracer = self._provider.get_tracer("fleet")
         self._propagator = TraceContextTextMapPropagator()
 
-    def begin(self, call: ProxyRequest) -> Span:
-        """Joins the client's trace, and rewrites `call.headers` so that an engine's spans nest in this one."""
-        headers = pairs(call.headers)
+    def begin(self, method: bytes, lines: bytes) -> tuple[bytes, EndSpan]:
+        """Joins the client's trace, if its headers name one."""
+        headers = pairs(lines)
         received = {name.decode(): value.decode("latin-1") for name, value in headers if name in _CONTEXT_HEADERS}
-        attributes = {"http.request.method": call.method.decode()}
+        attributes = {"http.request.method": method.decode()}
         span = self._tracer.start_span("request", self._propagator.extract(received), SpanKind.SERVER, attributes)
         sent: dict[str, str] = {}
         self._propagator.inject(sent, set_span_in_context(span))
         headers = [pair for pair in headers if pair[0] not in _CONTEXT_HEADERS]
         headers += [(name.encode(), value.encode()) for name, value in sent.items()]
-        call.headers = b"".join(b"%b: %b\r\n" % pair for pair in headers)
-        return span
+        return lines_of(headers), partial(self._end, span)
 
-    def end(self, span: Span, record: RequestSummary) -> None:
+    def _end(self, span: Span, summary: RequestSummary) -> None:
         if not span.is_recording():
             return
         attributes: dict[str, str | float | None] = {
-            "http.route": record.route,
-            "http.response.status_code": record.status,
-            "gen_ai.request.model": record.model,
-            "gen_ai.usage.input_tokens": record.prompt_tokens,
-            "gen_ai.usage.cache_read.input_tokens": record.cached_tokens,
-            "gen_ai.usage.output_tokens": record.completion_tokens,
-            "fleet.request_id": str(record.request_id),
-            "fleet.key_name": record.tenant,
-            "fleet.worker": record.worker,
-            "fleet.failed_attempts": record.failures,
-            "fleet.queue_seconds": record.queue_seconds,
-            "fleet.first_token_seconds": record.first_token_seconds,
+            "http.route": summary.route,
+            "http.response.status_code": summary.status,
+            "gen_ai.request.model": summary.model,
+            "gen_ai.usage.input_tokens": summary.prompt_tokens,
+            "gen_ai.usage.cache_read.input_tokens": summary.cached_tokens,
+            "gen_ai.usage.output_tokens": summary.completion_tokens,
+            "fleet.request_id": str(summary.request_id),
+            "fleet.key_name": summary.tenant,
+            "fleet.worker": summary.worker,
+            "fleet.failed_attempts": summary.failures,
+            "fleet.queue_seconds": summary.queue_seconds,
+            "fleet.first_token_seconds": summary.first_token_seconds,
         }
-        span.update_name(record.route)
+        span.update_name(summary.route)
         span.set_attributes(
             {name: value for name, value in attributes.items() if value is not None and value not in ("", -1)}
         )
-        if record.cut or record.status >= 500:
-            span.set_status(StatusCode.ERROR, "the reply was cut short" if record.cut else None)
+        if summary.cut or summary.status >= 500:
+            span.set_status(StatusCode.ERROR, "the reply was cut short" if summary.cut else None)
         span.end()
 
     def close(self) -> None:

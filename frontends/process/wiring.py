@@ -1,104 +1,107 @@
-"""The parts of a frontend that every request shares, wired together."""
+"""Builds a frontend's proxy from its settings, and connects it to the coordinator, the workers and the timer."""
 
 import asyncio
-from typing import TYPE_CHECKING
+import socket
+import time
+from contextlib import ExitStack
+from functools import partial
 
-import msgspec
-
+from frontends.disagg.attempt import PrefillDecodeAttempt
+from frontends.generation.refusals import NoTokenizer
 from frontends.process.clock import SWEEP_TICKS, Clock
-from frontends.proxy.exchange import Exchange
-from frontends.proxy.meters import MetersByModel
-from frontends.proxy.retention import enforce_budget
+from frontends.proxy.ports import ProxyDeps, Tokenizer
+from frontends.proxy.proxy import Proxy
 from frontends.proxy.retry_budget import RetryBudget
+from frontends.proxy.stats import Telemetry, Tracer
 from frontends.proxy.topology import TopologyView
 from frontends.routing.coordinator_client import SILENCE_SECONDS, CoordinatorClient
-from frontends.routing.fallback import Fallback
 from frontends.routing.link import CoordinatorLink
 from frontends.upstream.transport import WorkerTransport
-from ipc import metrics
 from ipc.child import Child
 from ipc.rundir import COORDINATOR_SOCKET, TOPOLOGY_FILE
 from ipc.settings.frontend import FrontendSettings
 from ipc.snowflake import IdGenerator
+from ipc.state_file import StateFile
 from ipc.workers import Topology
 
-if TYPE_CHECKING:
-    from frontends.generation.backend import GeneratorBackend
-    from frontends.process.tracing import Tracer
+# A selection may take this much longer than the queue's limit, so that the queue's own refusal comes first.
+_SELECTION_GRACE_SECONDS = 5.0
 
 
-class Services:
+class Wiring:
     def __init__(self, child: Child[FrontendSettings]) -> None:
-        self.child = child
-        self.settings = settings = child.settings
-        self.counters = counters = child.counters
-        self.ids = IdGenerator(child.boot.node, child.boot.shard, counters.id_high_water)
-        self.log_access = child.boot.log.access
-        self.meters = MetersByModel(counters)
-        self.retry_budget = RetryBudget()
-        self.exchanges: set[Exchange] = set()
+        """Raises `ValueError`, `OSError` or `ImportError` if the settings cannot be used."""
+        settings = child.settings
+        self.ids = IdGenerator(child.boot.node, child.boot.shard, child.counters.id_high_water)
         self.clock = Clock()
-        self.view = TopologyView(settings.aliases)
-        self.generators = _generators(child)
-        self.tracer = _tracer(child)
-        self.backend = WorkerTransport(self.view, self.generators, settings.timeouts.connect)
-        fallback = Fallback(
-            self.view, settings.limits, settings.key_limits, lambda: counters.add(metrics.LOCAL_SELECTIONS)
+        self._child = child
+        self._cleanup = ExitStack()
+        topology = TopologyView(settings.aliases)
+        transport = WorkerTransport(settings.timeouts.connect)
+        self._client = CoordinatorClient(topology, settings.limits, settings.key_limits, child.counters, time.monotonic)
+        deps = ProxyDeps(
+            now=time.monotonic,
+            topology=topology,
+            selector=self._client,
+            transport=transport,
+            tokenizer=self._tokenizer(),
+            start_prefill_decode=partial(
+                PrefillDecodeAttempt, next_id=self.ids.next_id, max_local_prefill=settings.max_local_prefill
+            ),
+            telemetry=Telemetry(child.counters, self._tracer(), child.boot.log.access),
+            retry_budget=RetryBudget(),
+            timeouts=settings.timeouts,
+            relay=settings.relay,
+            selection_timeout=settings.limits.queue_timeout + _SELECTION_GRACE_SECONDS,
         )
-        self.dispatcher = CoordinatorClient(self.view, fallback)
-        self.dispatcher.on_topology += (self.backend.on_topology, self._wake_exchanges)
-        self.clock.every(SWEEP_TICKS, self._tick_exchanges)
-        self.clock.every(1, self.dispatcher.tick)
-        self.clock.every(1, lambda _: self.meters.flush())
-        self.clock.every(SWEEP_TICKS, self.backend.tick)
-        self.clock.every(2 * SWEEP_TICKS, lambda _: enforce_budget(self.exchanges, settings.relay.resume_budget_bytes))
+        self.proxy = proxy = Proxy(deps)
+        self._client.on_topology += (transport.on_topology, proxy.on_topology)
+        self.clock.every(SWEEP_TICKS, proxy.tick)
+        self.clock.every(1, self._client.tick)
+        self.clock.every(1, lambda _: proxy.telemetry.meters.flush())
+        self.clock.every(SWEEP_TICKS, transport.tick)
+        self.clock.every(2 * SWEEP_TICKS, lambda _: proxy.enforce_resume_budget())
 
     async def start(self) -> None:
-        """Returns once there is a topology: the coordinator's or, if it is away, the last that it wrote."""
-        loop, run_dir = asyncio.get_running_loop(), self.child.run_dir
+        """Returns once there is a topology: the coordinator's or, if the coordinator is away, the last it wrote."""
+        run_dir = self._child.run_dir
         learnt = asyncio.Event()
-        self.dispatcher.on_topology.append(learnt.set)
-        path = run_dir.socket_path(COORDINATOR_SOCKET)
-        self._link = CoordinatorLink(self.dispatcher, lambda protocol: loop.create_unix_connection(protocol, path))
-        self.dispatcher.send = self._link.send
-        if self.generators:
-            self.generators.start()
+        self._client.on_topology.append(learnt.set)
+        self._cleanup.callback(CoordinatorLink(self._client, run_dir.socket_path(COORDINATOR_SOCKET)).close)
         self.clock.start()
         try:
             await asyncio.wait_for(learnt.wait(), SILENCE_SECONDS)
         except TimeoutError:
-            saved = run_dir.path / TOPOLOGY_FILE
-            if saved.exists():
-                self.dispatcher.learn(msgspec.msgpack.decode(saved.read_bytes(), type=Topology))
+            self._client.learn(StateFile(run_dir.path / TOPOLOGY_FILE, Topology).read_or(Topology()))
 
     def close(self) -> None:
-        self.meters.flush()
-        self._link.close()
-        if self.generators:
-            self.generators.close()
-        if self.tracer:
-            self.tracer.close()
+        self.proxy.telemetry.meters.flush()
+        self._cleanup.close()
 
-    def _tick_exchanges(self, now: float) -> None:
-        for exchange in tuple(self.exchanges):
-            exchange.tick(now)
+    # These two import late, so that a frontend loads the libraries only if it needs them.
 
-    def _wake_exchanges(self) -> None:
-        for exchange in tuple(self.exchanges):
-            exchange.wake()
+    def _tokenizer(self) -> Tokenizer:
+        settings = self._child.settings
+        if not settings.local_models:
+            return NoTokenizer()
+        from frontends.generation.tokenizer import LocalTokenizer
+        from ipc.generation.messages import PROXY_SOCKET
+        from ipc.generation.proxies import Proxies
 
+        local_proxy = self._child.run_dir.zmq_endpoint(PROXY_SOCKET)
+        proxies = Proxies(local_proxy, settings.timeouts.worker_wait, settings.link.secret)
+        tokenizer = LocalTokenizer(settings.local_models, proxies)
+        self._cleanup.callback(tokenizer.close)
+        if any(model.generated for model in settings.local_models):
+            proxies.connect()
+        return tokenizer
 
-def _generators(child: Child[FrontendSettings]) -> "GeneratorBackend | None":
-    if not child.settings.local_models:
-        return None
-    from frontends.generation.backend import GeneratorBackend
+    def _tracer(self) -> Tracer | None:
+        if not self._child.settings.tracing.endpoint:
+            return None
+        from frontends.process.tracing import OtlpTracer
 
-    return GeneratorBackend(child, child.settings)
-
-
-def _tracer(child: Child[FrontendSettings]) -> "Tracer | None":
-    if not child.settings.tracing.endpoint:
-        return None
-    from frontends.process.tracing import Tracer
-
-    return Tracer(child.settings.tracing, child.boot.name)
+        boot = self._child.boot
+        tracer = OtlpTracer(self._child.settings.tracing, f"{socket.gethostname()}/{boot.node}/{boot.name}")
+        self._cleanup.callback(tracer.close)
+        return tracer

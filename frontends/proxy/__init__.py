@@ -1,1 +1,1 @@
-"""One request's life: select, send, first token, finish, with retries and resumption."""
+"""One request's lifecycle: select a worker, send, relay the reply, and retry or resume after a failure."""

@@ -2,13 +2,25 @@
 
 import asyncio
 import json
-from dataclasses import replace
+from typing import NamedTuple
 
-from frontends.proxy.ports import JSON_HEADERS, Failure, ProxyRequest, Transport
+from msgspec.structs import replace
+
+from frontends.http.messages import JSON_HEADERS
+from frontends.proxy.ports import Transport
+from frontends.proxy.request import Failure, ProxyRequest
+from ipc.engines import profile_of
 from ipc.workers import Worker
 
 _SECONDS = 2.0
 _MAX_REPLY_BYTES = 16 * 2**20
+
+
+class Tokens(NamedTuple):
+    """As much as the engine told."""
+
+    total: int | None = None
+    ids: list[int] | None = None
 
 
 class _Reply:
@@ -31,29 +43,28 @@ class _Reply:
         self.ended.set()
 
 
-async def tokenize(
-    backend: Transport, worker: Worker, call: ProxyRequest, text: str
-) -> tuple[int | None, list[int] | None]:
-    """The count and the ids, as far as the engine gives them."""
-    path, question = {
-        "llamacpp": (b"/tokenize", {"content": text}),
-        "trtllm": (b"/_internal/tokenize", {"prompt": text}),
-        "lightllm": (b"/tokens", {"text": text}),
-    }.get(worker.facts.name, (b"/tokenize", {"model": call.model, "prompt": text, "add_special_tokens": False}))
-    asking = replace(call, path=path, query=b"", headers=JSON_HEADERS, body=json.dumps(question).encode(), stream=False)
+async def tokenize(transport: Transport, worker: Worker, request: ProxyRequest, text: str) -> Tokens:
+    if not text:
+        return Tokens()
+    route = profile_of(worker).tokenize
+    question: dict[str, object] = {route.text_field: text}
+    if route.takes_options:
+        question |= {"model": request.model, "add_special_tokens": False}
+    body = json.dumps(question).encode()
     reply = _Reply()
-    leg = backend.send(asking, worker, reply)
+    asking = replace(request, path=route.path, query=b"", headers=JSON_HEADERS, body=body, stream=False)
+    attempt = transport.send(asking, worker, reply)
     try:
         await asyncio.wait_for(reply.ended.wait(), _SECONDS)
         answer = json.loads(reply.body) if reply.status == 200 else None
     except (TimeoutError, ValueError):
         answer = None
     finally:
-        leg.cancel()
+        attempt.cancel()
     if not isinstance(answer, dict):
-        return None, None
+        return Tokens()
     ids = answer.get("tokens")
     if isinstance(ids, list) and ids and all(type(each) is int for each in ids):
-        return len(ids), ids
+        return Tokens(len(ids), ids)
     count = answer.get("count", answer.get("ntokens"))
-    return (count if type(count) is int and count > 0 else None), None
+    return Tokens(count if type(count) is int and count > 0 else None)

@@ -1,338 +1,445 @@
-"""One request from arrival to its last byte, over as many attempts as that takes.
+"""One request from its arrival to its last byte, over as many attempts as that takes.
 
-    begin -> select -> send -> first token -> end
-               ^                  |
-               +-- retry, resume -+       `recovery` decides which; `delivery` talks to the client
-
-Every way out passes through `_close`, which releases the reservation and counts the request, once.
+`states` lists the states. `failover` says what follows a failed attempt, and `response_writer` talks to the
+client. Every way out passes through `_close`, which releases the reservation and counts the request, once.
 """
 
 import asyncio
 import logging
-import time
-from collections.abc import Coroutine
-from typing import TYPE_CHECKING, Any
+from collections.abc import Awaitable, Callable
+from functools import partial
+from math import inf
 
-from frontends.api.errors import ApiError
+from msgspec.structs import replace
+
+from frontends.api.errors import ApiError, internal_error
 from frontends.api.usage import UNREPORTED, Counts, counts_in_reply
-from frontends.disagg.attempt import PrefillDecodeAttempt
-from frontends.proxy.continuation import expected_choices
-from frontends.proxy.failover import Failover, Step
-from frontends.proxy.ports import JSON_HEADERS, Failure, Fault, ProxyRequest, Sink, UpstreamRequest
-from frontends.proxy.preparation import prepare
-from frontends.proxy.request_parser import read_call
-from frontends.proxy.reservation import Reservation, outcome_of, outcome_of_fault
-from frontends.proxy.response_writer import ResponseWriter, WholeReply, worker_header
+from frontends.http.headers import worker_header
+from frontends.http.messages import JSON_HEADERS, Sink, WholeReply
+from frontends.proxy.event_stream import ErrorEvent
+from frontends.proxy.failover import Failover, NextStep
+from frontends.proxy.ports import ProxyDeps, Reservation
+from frontends.proxy.preparation import for_worker, prepare
+from frontends.proxy.request import Attempt, Failure, Fault, ProxyRequest
+from frontends.proxy.request_parser import parse_request
+from frontends.proxy.response_writer import ResponseWriter
+from frontends.proxy.resume import Resumer
+from frontends.proxy.retry import UNRESPONSIVE_SECONDS, Decision, outcome_of_fault, outcome_of_status, queue_timeout
+from frontends.proxy.states import (
+    AWAITING_OUTPUT,
+    CLOSED,
+    PREPARING,
+    RESUMING,
+    SELECTING,
+    STREAMING,
+    TRANSITIONS,
+    WAITING_FOR_WORKER,
+    State,
+)
 from frontends.proxy.stats import CLIENT_LEFT, RequestStats
-from frontends.proxy.topology import ModelView
+from frontends.proxy.topology import ModelView, meets
+from ipc.engines import TOKEN_API
 from ipc.link import Outcome, Refusal
-from ipc.workers import Role, Worker
-
-if TYPE_CHECKING:
-    from frontends.process.wiring import Services
+from ipc.workers import DECODE, Worker
 
 # How long a stream's head waits for the first event, so that the two leave in one packet.
 _HEAD_HOLD_SECONDS = 0.25
-# How long a leg may stay silent on a worker that the coordinator has found unresponsive.
-_UNRESPONSIVE_SILENCE_SECONDS = 3.0
+_ABORTED = Failure(Fault.ABORTED, "it aborted the request")
+_ENDED_EARLY = Failure(Fault.BROKEN, "its stream ended early")
 
 log = logging.getLogger(__name__)
 
 
 class Exchange:
     __slots__ = (
-        "call",
-        "delivery",
-        "_services",
-        "_role",
-        "_exclude",
-        "_reservation",
-        "_worker",
-        "_leg",
-        "_task",
-        "_recovery",
-        "_parked",
+        "request",
+        "writer",
+        "worker",
+        "state",
+        "deadline",
+        "_deps",
+        "_open",
+        "_stats",
+        "_since",
         "_paused",
-        "_closed",
-        "_sent_at",
-        "_account",
+        "_prepared_for",
+        "_task",
+        "_reservation",
+        "_attempt",
+        "_failover",
     )
 
-    def __init__(self, services: "Services", call: ProxyRequest, route: str, sink: Sink) -> None:
-        """`route` labels the request in metrics, so it must not come from the client."""
-        self.call = call
-        self.delivery = ResponseWriter(sink)
-        self._services = services
-        self._role: Role = "any"
-        self._exclude: tuple[str, ...] = ()
-        self._reservation: Reservation | None = None
-        self._worker: Worker | None = None
-        self._leg: UpstreamRequest | None = None
+    def __init__(self, deps: ProxyDeps, request: ProxyRequest, sink: Sink, open_exchanges: set["Exchange"]) -> None:
+        """The exchange is in `open_exchanges` until it closes."""
+        now = deps.now()
+        self._stats = stats = RequestStats(deps.telemetry, now)
+        self.request = stats.begin_span(request) if deps.telemetry.tracer else request
+        self.writer = ResponseWriter(sink, request.endpoint, deps.now)
+        self.worker: Worker | None = None  # of the latest attempt
+        self.state = PREPARING
+        self.deadline = now + deps.timeouts.first_token
+        self._deps = deps
+        self._open = open_exchanges
+        self._since = now  # when the attempt was sent, the wait began, or the client last held the reply back
+        self._paused = False
+        self._prepared_for = 0  # the capabilities that the model had when the request was last tokenized
         self._task: asyncio.Task[None] | None = None
-        self._recovery: Failover | None = None
-        self._parked = self._paused = self._closed = False
-        self._account = RequestStats(services, call, route)
-        services.exchanges.add(self)
-        services.retry_budget.requests += 1
-
-    @property
-    def worker_id(self) -> str | None:
-        return self._worker.spec.id if self._worker else None
-
-    def begin(self) -> None:
-        services, call = self._services, self.call
-        try:
-            if call.pinned:
-                self._select()
-                return
-            model = read_call(call, services.view, services.settings.relay.ask_for_usage)
-        except ApiError as error:
-            self.give_up(error)
-            return
-        self._role = model.role
-        if model.generator_ids or model.token_block:
-            self._spawn(self._prepare(model))
-        else:
-            self._select()
+        self._reservation: Reservation | None = None
+        self._attempt: Attempt | None = None
+        self._failover: Failover | None = None
+        open_exchanges.add(self)
+        deps.retry_budget.requests += 1
 
     # What the client's side may do.
 
+    def begin(self) -> None:
+        if not self.request.pinned:
+            try:
+                self.request = parse_request(self.request, self._deps.topology)
+            except ApiError as error:
+                self.fail(error.reply())
+                return
+        self._route()
+
     def cancel(self) -> None:
-        stream = self.delivery.stream
-        if stream and stream.done:  # Clients hang up on `[DONE]` without waiting for the HTTP end.
+        stream = self.writer.stream
+        if stream and stream.done:  # Clients hang up on the last event, without waiting for the HTTP end.
             self._close(200, Outcome.OK)
         else:
             self._close(CLIENT_LEFT, Outcome.CANCELLED)
 
     def pause(self) -> None:
         self._paused = True
-        if self._leg:
-            self._leg.pause()
+        if self._attempt:
+            self._attempt.pause()
 
     def resume(self) -> None:
         self._paused = False
-        self._sent_at = time.monotonic()  # The silence so far was the client's doing.
-        if self._leg:
-            self._leg.resume()
+        if self._attempt:
+            self._since = self._deps.now()  # The silence so far was the client's doing.
+            self._attempt.resume()
 
-    def give_up(self, error: ApiError) -> None:
-        self.fail(*WholeReply.of(error))
-
-    def fail(self, status: int, headers: bytes, body: bytes) -> None:
+    def fail(self, reply: WholeReply) -> None:
         """Ends with this error, with no retry and no blame."""
-        if not self._closed:
-            self._close(status, Outcome.CANCELLED, cut=self.delivery.started)
-            self.delivery.fail(self.call, WholeReply(status, headers, body))
+        if self.state is not CLOSED:
+            self._close(reply.status, Outcome.CANCELLED, cut=self.writer.started)
+            self.writer.fail(reply)
 
     # As a `SelectionListener`.
 
     def on_selected(self, reservation: Reservation, worker: Worker) -> None:
-        self._worker = worker
-        self._account.placed()
-        if self._recovery and self._recovery.must_continue:
-            self._spawn(self._continue(self._recovery, worker))
+        now = self._deps.now()
+        if self.worker is None:
+            self.writer.gaps = self._stats.placed(self.request.model, now).gaps
+        self.worker = worker
+        if self._failover and (resumer := self._failover.resumer):
+            self._run(RESUMING, partial(self._resume, resumer, worker))
         else:
-            self._send(self.call, worker)
+            self._send(self.request, worker, now)
 
     def on_refused(self, reason: Refusal, error: ApiError) -> None:
         self._reservation = None
-        self._follow(self._recover().after_refusal(reason, error))
+        self._follow(self._recovery().after_refusal(self.request, reason, error))
 
-    # As a `Receiver`.
+    # As the `Receiver` of an attempt.
 
     def on_head(self, status: int, headers: bytes, events: bool, length: int | None) -> None:
-        assert self._worker
-        self.delivery.head(self.call, status, headers + worker_header(self._worker.spec.id), events, length)
+        assert self.worker
+        request = self.request
+        hide_usage = request.lacks_usage and (self._deps.relay.ask_for_usage or request.tokenized is not None)
+        self.writer.head(request, status, headers + worker_header(self.worker.spec.id), events, length, hide_usage)
 
     def on_body(self, data: bytes) -> None:
-        delivery = self.delivery
-        if not delivery.relaying_events:
-            delivery.body(data)
-        elif not delivery.events(data, self._account.meters):
-            self._attend_to_stream()
+        writer = self.writer
+        if writer.relaying_events:
+            if not writer.events(data):
+                self._check_stream()
+        else:
+            writer.body(data)
+            if writer.last_output_at and self.state is AWAITING_OUTPUT:
+                self._enter(STREAMING, writer.last_output_at + self._deps.timeouts.silence)
 
     def on_end(self) -> None:
-        delivery = self.delivery
-        if delivery.relaying_events:
-            assert delivery.stream
-            if not delivery.stream.done and (last := delivery.stream.last_event()):
-                delivery.write(last)
-            self._end_stream(Failure(Fault.BROKEN, "its stream ended early"), tidy=True)
+        writer = self.writer
+        if writer.relaying_events:
+            self._end_stream()
             return
-        status, body = delivery.status, delivery.whole_body()
+        status = writer.status
+        body = writer.whole_body()
         if body is None:
-            self._close(status, outcome_of(status))
-            delivery.sink.end()
-        elif status >= 400 or delivery.started:
-            self._release(outcome_of(status))
-            self._follow(self._recover().after_error_reply(self._worker, WholeReply(status, delivery.headers, body)))
-        elif (counts := counts_in_reply(body)) is None and delivery.length is None and b"json" in delivery.headers:
+            self._close(status, outcome_of_status(status))
+            writer.sink.end()
+        elif status >= 400 or writer.started:
+            self._after_error_reply(WholeReply(status, writer.headers, body))
+        elif (counts := counts_in_reply(body)) is None and writer.length is None and b"json" in writer.headers:
             self.on_failure(Failure(Fault.BROKEN, "its reply was cut short"))
+        elif self.request.endpoint.was_aborted(body):
+            self.on_failure(_ABORTED)
         else:
-            delivery.sink.reply(status, delivery.headers, body)
+            writer.sink.reply(status, writer.headers, body)
             self._close(status, Outcome.OK, counts or UNREPORTED)
 
-    def on_failure(self, failure: Failure) -> None:
-        self._end_stream(failure, tidy=False)
+    def on_failure(self, failure: Failure, clean_eof: bool = False) -> None:
+        assert self.worker
+        request = self.request
+        stream = self.writer.stream
+        if stream and (
+            stream.done or stream.transcript.is_finished(request.endpoint.expected_choices(request.body), clean_eof)
+        ):
+            self._close(200, Outcome.OK)
+            self.writer.sink.end()
+        else:
+            self._release(outcome_of_fault(failure.fault))
+            seconds = self._deps.now() - self._since
+            self._follow(self._recovery().after_failure(request, self.worker, failure, seconds))
+
+    # What the proxy tells every exchange.
+
+    def tick(self, now: float) -> None:
+        if self._attempt:
+            self._attempt.tick(now)
+        if self._attempt:
+            self._watch_attempt(now)
+        if now > self.deadline:
+            self._on_deadline(now)
+
+    def on_topology(self) -> None:
+        if self.state is WAITING_FOR_WORKER:
+            self._stop_waiting(self._deps.now())
+        elif self.state is SELECTING and self._should_prepare(self._deps.topology.models.get(self.request.model)):
+            # A generator has joined the model, and can take the request only once it is tokenized.
+            self._release(Outcome.CANCELLED)
+            self._route()
+
+    def drop_request(self) -> None:
+        """Frees the request's body. The stream goes on, but cannot be resumed from its text."""
+        self.request = replace(self.request, body=b"")
+
+    # The steps of an attempt.
+
+    def _enter(self, state: State, deadline: float) -> None:
+        if state not in TRANSITIONS[self.state]:
+            raise RuntimeError(f"a request cannot go from {self.state.name} to {state.name}")
+        self.state = state
+        self.deadline = deadline
+
+    def _route(self) -> None:
+        deps = self._deps
+        request = self.request
+        model = deps.topology.models.get(request.model)
+        if model and model.tokenizes and self._should_prepare(model):
+            self._prepared_for |= model.capabilities
+            self._run(PREPARING, partial(self._prepare, model))
+            return
+        exclude: tuple[str, ...] = ()
+        if failover := self._failover:
+            exclude = failover.retries.excluded
+            if failover.resumer:
+                request = replace(request, requires=failover.resumer.requires)
+        role = model.role if model and not request.pinned else "any"
+        self._enter(SELECTING, deps.now() + deps.selection_timeout)
+        self._reservation = deps.selector.select(request, role, self, exclude, self.worker is not None)
+
+    def _should_prepare(self, model: ModelView | None) -> bool:
+        """True until the request has been tokenized for the kinds of worker that the model has now."""
+        if model is None or self.request.tokenized or self.request.pinned or self.writer.stream:
+            return False
+        return model.tokenizes and bool(model.capabilities & ~self._prepared_for)
+
+    async def _prepare(self, model: ModelView) -> None:
+        prepared = await prepare(self.request, model, self._deps.tokenizer)
+        self._task = None
+        if isinstance(prepared, bytes):
+            self._close(200, Outcome.OK)
+            self.writer.sink.reply(200, JSON_HEADERS, prepared)
+        else:
+            self.request = prepared
+            self._route()
+
+    async def _resume(self, resumer: Resumer, worker: Worker) -> None:
+        remainder = await resumer.remainder(self.request, worker)
+        self._task = None
+        if isinstance(remainder, bytes):
+            self._close(200, Outcome.CANCELLED)
+            self.writer.sink.write(remainder)
+            self.writer.sink.end()
+        else:
+            self._send(remainder, worker, self._deps.now())
+
+    def _send(self, request: ProxyRequest, worker: Worker, now: float) -> None:
+        assert self._reservation
+        deps = self._deps
+        try:
+            request = for_worker(request, worker, deps.relay.ask_for_usage)
+        except ApiError as error:
+            self.fail(error.reply())
+            return
+        self._since = now
+        timeouts = deps.timeouts
+        deadline = now + timeouts.first_token if request.stream else self._stats.arrived_at + timeouts.request
+        self._enter(AWAITING_OUTPUT, deadline)
+        if worker.spec.role == DECODE and not request.pinned:
+            self._attempt = deps.start_prefill_decode(deps, request, self._reservation, self)
+        else:
+            self._attempt = deps.transport.send(request, worker, self)
+        if self._paused:
+            self._attempt.pause()
+
+    def _check_stream(self) -> None:
+        """Deals with the attempt's first token, with an error event, and with an event that is too large."""
+        writer = self.writer
+        stream = writer.stream
+        assert stream and self.worker
+        if writer.last_output_at and self.state is AWAITING_OUTPUT:
+            assert self._reservation
+            self._enter(STREAMING, writer.last_output_at + self._deps.timeouts.silence)
+            self._deps.selector.first_token(self._reservation)
+            self._stats.first_token(writer.last_output_at)
+            if self.request.tokenized and meets(self.worker, TOKEN_API):
+                stream.transcript.stop_recording()
+            if self._failover:
+                self._failover.after_first_token(self.request)
+        if stream.error:
+            self._after_error_event(stream.error)
+        elif stream.overflowed:
+            message = "The worker sent an event that is too large to relay."
+            self.fail(ApiError(502, message, code="worker_failed").reply())
+
+    def _end_stream(self) -> None:
+        stream = self.writer.stream
+        assert stream
+        if not stream.done and (last := stream.last_event()):
+            self.writer.write(last)
+        if stream.error:
+            self._after_error_event(stream.error)
+        else:
+            self.on_failure(_ENDED_EARLY, clean_eof=True)
+
+    # After a failed attempt.
+
+    def _after_error_reply(self, reply: WholeReply) -> None:
+        assert self.worker
+        self._release(outcome_of_status(reply.status))
+        if reply.status < 400:
+            error = ApiError(502, "The worker did not continue the stream.", code="worker_failed")
+            self.fail(error.reply())
+        else:
+            self._follow(self._recovery().after_error(self.request, self.worker, reply, in_stream=False))
+
+    def _after_error_event(self, event: ErrorEvent) -> None:
+        assert self.worker
+        error = event.error
+        if error.aborted:
+            self.on_failure(_ABORTED)
+            return
+        self._release(outcome_of_status(error.status))
+        reply = error.reply(worker_header(self.worker.spec.id))
+        step = self._recovery().after_error(self.request, self.worker, reply, in_stream=True)
+        if step is Decision.RETRY:
+            self._follow(step)
+        else:
+            self._close(error.status, Outcome.CANCELLED, cut=True)
+            self.writer.write(event.events)
+            self.writer.sink.end()
+
+    def _recovery(self) -> Failover:
+        self._failover = self._failover or Failover(self._deps, self.writer)
+        return self._failover
+
+    def _follow(self, step: NextStep) -> None:
+        if isinstance(step, WholeReply):
+            self.fail(step)
+            return
+        self.writer.next_attempt()
+        if step is Decision.WAIT:
+            self._since = self._deps.now()
+            self._enter(WAITING_FOR_WORKER, self._since)
+        else:
+            self._route()
+
+    def _stop_waiting(self, now: float) -> None:
+        self._recovery().retries.after_wait(now - self._since)
+        self._route()
 
     # Deadlines.
 
-    def tick(self, now: float) -> None:
-        if self._parked:
-            self.wake()
-        leg = self._leg
-        if isinstance(leg, PrefillDecodeAttempt):
-            leg.tick(now)
-        if self._leg is None or self._worker is None or self._paused:
-            return
-        services, delivery, worker = self._services, self.delivery, self._worker.spec.id
-        timeouts = services.settings.timeouts
-        silent = now - max(delivery.last_output_at, self._sent_at)
-        if delivery.last_output_at:
-            if silent < 1:
-                services.dispatcher.active.add(worker)
-            elif silent > timeouts.silence:
-                self._time_out(f"it was silent for {timeouts.silence:g} s")
-                return
-        elif not self.call.stream:
-            if now - self._account.arrived_at > timeouts.request:
-                self._release(leg.expire() if isinstance(leg, PrefillDecodeAttempt) else Outcome.FAILED)
-                self.give_up(ApiError(504, f"No reply came in {timeouts.request:g} s.", code="timeout"))
-                return
-        elif silent > timeouts.first_token:
-            self._time_out(f"it gave no first token in {timeouts.first_token:g} s")
-            return
-        elif delivery.relaying_events and not delivery.started and silent > _HEAD_HOLD_SECONDS:
-            delivery.write(b"")
-        unwell = silent > _UNRESPONSIVE_SILENCE_SECONDS and worker in services.view.unresponsive
-        if unwell and self._recover().should_leave_unresponsive(worker):
+    def _watch_attempt(self, now: float) -> None:
+        """Moves the deadline past the latest output, and leaves a worker that has stopped responding."""
+        assert self.worker
+        deps = self._deps
+        writer = self.writer
+        if self._paused:  # The client's connection has the deadline meanwhile.
+            self._since = now
+        quiet_since = max(writer.last_output_at, self._since)
+        if self.state is STREAMING:
+            self.deadline = quiet_since + deps.timeouts.silence
+            if now - writer.last_output_at < 1:
+                deps.selector.active.add(self.worker.spec.id)
+        elif self.request.stream:
+            self.deadline = quiet_since + deps.timeouts.first_token
+            if writer.relaying_events and not writer.started and now - quiet_since > _HEAD_HOLD_SECONDS:
+                writer.write(b"")
+        is_stuck = now - quiet_since > UNRESPONSIVE_SECONDS and self.worker.spec.id in deps.topology.unresponsive
+        if is_stuck and self._recovery().should_leave_unresponsive(self.request, self.worker):
             self.on_failure(Failure(Fault.TIMEOUT, "it stopped responding"))
 
-    def wake(self) -> None:
-        """Tries again for a request that waits for a worker to come back."""
-        if self._parked:
-            self._parked = False
-            self._recover().forgive()
-            self._select()
-
-    # The steps.
-
-    async def _prepare(self, model: ModelView) -> None:
-        reply = await prepare(self.call, self._account.route, model, self._services.generators)
-        self._task = None
-        if reply is None:
-            self._exclude = () if self.call.generation else model.generator_ids
-            self._select()
+    def _on_deadline(self, now: float) -> None:
+        timeouts = self._deps.timeouts
+        if self.state is WAITING_FOR_WORKER:
+            self._stop_waiting(now)
+        elif self.state is SELECTING:
+            self.fail(queue_timeout().reply())
+        elif self._attempt is None:
+            message = f"The request could not be prepared for a worker in {timeouts.first_token:g} s."
+            self.fail(ApiError(504, message, code="timeout").reply())
+        elif self.state is STREAMING:
+            self.on_failure(Failure(Fault.TIMEOUT, f"it was silent for {timeouts.silence:g} s"))
+        elif not self.request.stream:
+            self._release(self._attempt.on_request_timeout())
+            self.fail(ApiError(504, f"No reply came in {timeouts.request:g} s.", code="timeout").reply())
         else:
-            self._close(200, Outcome.OK)
-            self.delivery.sink.reply(200, JSON_HEADERS, reply)
+            self._since = now
+            self.deadline = now + timeouts.first_token
+            if not self._attempt.on_first_token_timeout():
+                self.on_failure(Failure(Fault.TIMEOUT, f"it gave no first token in {timeouts.first_token:g} s"))
 
-    def _select(self) -> None:
-        recovery = self._recovery
-        exclude = self._exclude + recovery.exclude if recovery else self._exclude
-        retry = self._worker is not None
-        self._reservation = self._services.dispatcher.select(self.call, self._role, self, exclude, retry)
+    # Tasks, and the end.
 
-    def _send(self, call: ProxyRequest, worker: Worker) -> None:
-        assert self._reservation
-        self._sent_at = time.monotonic()
-        if worker.spec.role == "generation" and not call.pinned:
-            self._leg = PrefillDecodeAttempt(self._services, call, self._reservation, self)
-        else:
-            self._leg = self._services.backend.send(call, worker, self)
-        if self._paused:
-            self._leg.pause()
+    def _run(self, state: State, step: Callable[[], Awaitable[None]]) -> None:
+        self._enter(state, self._deps.now() + self._deps.timeouts.first_token)
+        self._task = asyncio.get_running_loop().create_task(self._run_step(step))
 
-    async def _continue(self, recovery: Failover, worker: Worker) -> None:
-        remainder = await recovery.remainder(worker)
-        self._task = None
-        if isinstance(remainder, ProxyRequest):
-            self._send(remainder, worker)
-        else:
-            self._close(200, Outcome.CANCELLED)
-            self.delivery.sink.write(remainder)
-            self.delivery.sink.end()
-
-    def _attend_to_stream(self) -> None:
-        delivery, stream = self.delivery, self.delivery.stream
-        assert stream
-        if delivery.last_output_at and self._reservation and self._reservation.prefilling:
-            self._reservation.first_token()
-            self._account.first_token(delivery.last_output_at)
-            if self._worker and self._worker.spec.kind == "generator":
-                stream.transcript.stop_recording()
-            if self._recovery:
-                self._recovery.made_progress()
-        if stream.error is not None:
-            error, status = stream.error, stream.error_status
-            self._release(outcome_of(status))
-            if self._recover().can_outlive_error_event(self._worker, status):
-                self._follow(Step.SELECT)
-                return
-            self._close(status, Outcome.CANCELLED, cut=True)
-            delivery.write(error)
-            delivery.sink.end()
-        elif stream.overflowed:
-            self.give_up(ApiError(502, "The worker sent an event that is too large to relay.", code="worker_failed"))
-
-    def _end_stream(self, failure: Failure, tidy: bool) -> None:
-        stream = self.delivery.stream
-        if stream and (stream.done or stream.transcript.is_finished(expected_choices(self.call), tidy)):
-            self._close(200, Outcome.OK)
-            self.delivery.sink.end()
-        else:
-            self._release(outcome_of_fault(failure.fault))
-            self._follow(self._recover().after_failure(self._worker, failure))
-
-    def _time_out(self, what: str) -> None:
-        if isinstance(self._leg, PrefillDecodeAttempt) and not self.delivery.last_output_at:
-            self._sent_at = time.monotonic()
-            self._leg.time_out()  # It knows which of its two workers is late.
-        else:
-            self.on_failure(Failure(Fault.TIMEOUT, what))
-
-    def _recover(self) -> Failover:
-        self._recovery = self._recovery or Failover(self._services, self.call, self.delivery)
-        return self._recovery
-
-    def _follow(self, step: Step | WholeReply) -> None:
-        if isinstance(step, WholeReply):
-            self.fail(*step)
-            return
-        self.delivery.next_leg()
-        if step is Step.SELECT:
-            self._select()
-        else:
-            self._parked = True
-
-    def _spawn(self, step: Coroutine[Any, Any, None]) -> None:
-        self._task = asyncio.get_running_loop().create_task(step)
-        self._task.add_done_callback(self._after_task)
-
-    def _after_task(self, task: "asyncio.Task[None]") -> None:
-        if not task.cancelled() and (error := task.exception()):
-            if not isinstance(error, ApiError):
-                log.error("request %d failed", self.call.id, exc_info=error)
-                error = ApiError(500, "The frontend failed; its log has the cause.")
-            self.give_up(error)
+    async def _run_step(self, step: Callable[[], Awaitable[None]]) -> None:
+        try:
+            await step()
+        except ApiError as error:
+            self._task = None
+            self.fail(error.reply())
+        except Exception:
+            log.exception("request %d failed", self.request.id)
+            self._task = None
+            self.fail(internal_error().reply())
 
     def _release(self, outcome: Outcome, counts: Counts = UNREPORTED) -> None:
-        leg, reservation = self._leg, self._reservation
-        self._leg = self._reservation = None
-        if leg:
-            leg.cancel()
-        if reservation:
-            reservation.finish(outcome, counts)
+        """Ends the attempt, and gives its reservation back."""
+        if attempt := self._attempt:
+            self._attempt = None
+            attempt.cancel()
+        if reservation := self._reservation:
+            self._reservation = None
+            self._deps.selector.finish(reservation, outcome, counts)
 
     def _close(self, status: int, outcome: Outcome, counts: Counts = UNREPORTED, cut: bool = False) -> None:
-        if self._closed:
+        if self.state is CLOSED:
             return
-        self._closed, self._parked = True, False
-        stream = self.delivery.stream
-        self._services.exchanges.discard(self)
-        if self._task:
-            self._task.cancel()
-        if stream:
+        self.state = CLOSED
+        self.deadline = inf
+        self._open.discard(self)
+        if task := self._task:
+            self._task = None
+            task.cancel()
+        if stream := self.writer.stream:
             counts = stream.counts
         self._release(outcome, counts)
-        self._account.close(status, cut, counts, self._worker, self._recovery.setbacks if self._recovery else 0)
+        failures = self._failover.failures if self._failover else 0
+        self._stats.close(self.request, self._deps.now(), status, cut, counts, self.worker, failures)

@@ -1,18 +1,15 @@
-"""The lifecycle for routes off the hot path: send a request through it, and read the reply with `await`."""
+"""The proxy for routes off the hot path: send a request through it, and read the reply with `await`."""
 
 import asyncio
 from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING
 
 from frontends.api.errors import ApiError
 from frontends.http.headers import value_in
-from frontends.proxy.exchange import Exchange
-from frontends.proxy.ports import ProxyRequest
-
-if TYPE_CHECKING:
-    from frontends.process.wiring import Services
+from frontends.http.messages import Producer
+from frontends.proxy.proxy import Proxy
+from frontends.proxy.request import ProxyRequest
 
 _HIGH_WATER_BYTES = 2**18
 
@@ -20,21 +17,18 @@ _HIGH_WATER_BYTES = 2**18
 class InProcessReply:
     """A `Sink`. The chunks of an event stream are always whole events."""
 
-    exchange: Exchange
-
     def __init__(self) -> None:
         self.status = 0
         self.headers = b""
         self.length: int | None = None
+        self.worker: str | None = None  # the id of the worker that answered
+        self.producer: Producer | None = None
         self._chunks: deque[bytes] = deque()
         self._buffered = 0
         self._changed = asyncio.Event()
-        self._ended = self._aborted = self._paused = False
-
-    @property
-    def worker(self) -> str | None:
-        """The id of the worker that answered."""
-        return self.exchange.worker_id
+        self._ended = False
+        self._aborted = False
+        self._paused = False
 
     def header(self, name: bytes) -> bytes:
         return value_in(self.headers, name)
@@ -48,9 +42,9 @@ class InProcessReply:
                 chunk = self._chunks.popleft()
                 self._buffered -= len(chunk)
                 yield chunk
-            elif self._paused:
+            elif self._paused and self.producer:
                 self._paused = False
-                self.exchange.resume()
+                self.producer.resume()
             else:
                 await self.changed()
         if self._aborted:
@@ -66,7 +60,9 @@ class InProcessReply:
         self.end()
 
     def start(self, status: int, headers: bytes, length: int | None) -> None:
-        self.status, self.headers, self.length = status, headers, length
+        self.status = status
+        self.headers = headers
+        self.length = length
         self._changed.set()
 
     def write(self, data: bytes) -> None:
@@ -74,9 +70,9 @@ class InProcessReply:
             self._chunks.append(data)
             self._buffered += len(data)
             self._changed.set()
-            if self._buffered > _HIGH_WATER_BYTES and not self._paused:
+            if self._buffered > _HIGH_WATER_BYTES and not self._paused and self.producer:
                 self._paused = True
-                self.exchange.pause()
+                self.producer.pause()
 
     def end(self) -> None:
         self._ended = True
@@ -88,17 +84,19 @@ class InProcessReply:
 
 
 @asynccontextmanager
-async def relay(services: "Services", call: ProxyRequest, route: str) -> AsyncIterator[InProcessReply]:
-    """Yields once the reply's status is known; leaving the block cancels whatever still runs.
+async def relay(proxy: Proxy, request: ProxyRequest) -> AsyncIterator[InProcessReply]:
+    """Yields once the reply's status is known. Leaving the block cancels whatever still runs.
 
-    `route` labels the request in metrics. A pinned call is sent as it is, and needs its `model` set.
+    A pinned request is sent as it is, and needs its `model` set.
     """
     reply = InProcessReply()
-    exchange = reply.exchange = Exchange(services, call, route, reply)
+    reply.producer = exchange = proxy.open(request, reply)
     try:
         exchange.begin()
         while not reply.status:
             await reply.changed()
+        reply.worker = exchange.worker.spec.id if exchange.worker else None
         yield reply
     finally:
+        reply.producer = None  # Breaks the reference cycle, so that the request is freed at once.
         exchange.cancel()

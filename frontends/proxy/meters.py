@@ -36,7 +36,9 @@ class Meters:
 
     def flush(self) -> None:
         if self.gaps:
-            gaps, self.gaps, below = sorted(self.gaps), [], 0
+            gaps = sorted(self.gaps)
+            self.gaps.clear()
+            below = 0
             for place, bound in enumerate((*_BUCKETS, inf), self._inter_token):
                 within = bisect_right(gaps, bound)
                 self._values[place] += within - below

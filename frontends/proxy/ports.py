@@ -1,107 +1,85 @@
-"""The seams of the request lifecycle.
+"""What the proxy needs from the rest of the frontend. Tests replace all of it, the clock included."""
 
-    Sink <-- Exchange (a Receiver) <-- Leg <-- Backend.send(call, worker, receiver)
-
-Every worker looks like an OpenAI-compatible server from here: a leg yields a head, then body bytes.
-Headers are raw lines (`name: value\\r\\n`, names in lower case), as the relay never needs them parsed.
-All of it runs on callbacks, since a task or a future per request costs more than the relay itself.
-"""
-
+from collections.abc import Callable
 from dataclasses import dataclass
-from enum import Enum
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
+from frontends.api.errors import ApiError
+from frontends.api.usage import UNREPORTED, Counts
+from frontends.http.messages import WholeReply
+from frontends.proxy.request import Attempt, ProxyRequest, Receiver
+from frontends.proxy.retry_budget import RetryBudget
+from frontends.proxy.stats import Telemetry
+from frontends.proxy.topology import TopologyView
+from ipc.link import Outcome, Refusal, Select
 from ipc.routing_key import RoutingKey
-from ipc.workers import Worker
-
-if TYPE_CHECKING:
-    from frontends.generation.generation import Generation
-
-JSON_HEADERS = b"content-type: application/json\r\n"
-SSE_HEADERS = b"content-type: text/event-stream; charset=utf-8\r\ncache-control: no-cache\r\n"
-NO_KEY = RoutingKey()
-CHAT, COMPLETIONS, TOKENIZE = b"/v1/chat/completions", b"/v1/completions", b"/tokenize"
+from ipc.settings.frontend import RelaySettings, Timeouts
+from ipc.workers import Role, Worker
 
 
-@dataclass(slots=True)
-class ProxyRequest:
-    """A request as workers see it. `dataclasses.replace` derives a leg's own version."""
+class SelectionListener(Protocol):
+    """Gets one of these calls, never from inside `Selector.select` and never after `Selector.finish`."""
 
-    id: int
-    method: bytes
-    path: bytes
-    query: bytes  # empty, or with its "?"
-    headers: bytes  # those that may travel; no host, length or credentials
-    body: bytes
-    tenant: str = ""
-    client_key: bytes = b""  # the client's credential lines, for workers configured to get them
-    conversation: str | None = None  # from a session header
-    model: str = ""
-    stream: bool = False
-    key: RoutingKey = NO_KEY
-    priority: int = 0
-    hide_usage: bool = False  # the usage event is ours, not the client's
-    may_have_kv_fields: bool = True  # it may hold a client's KV transfer fields; False once it is known not to
-    non_idempotent: bool = False  # it names a KV transfer, so its bytes must never be sent twice
-    pinned: str | None = None  # the only worker that may serve it; never retried elsewhere
-    # For a model on generators: the parsed, tokenized request and its progress, which outlive a leg.
-    generation: "Generation | None" = None
+    def on_selected(self, reservation: "Reservation", worker: Worker) -> None: ...
+
+    def on_refused(self, reason: Refusal, error: ApiError) -> None: ...
 
 
-class Fault(Enum):
-    UNREACHABLE = "unreachable"  # The worker never got the request.
-    BROKEN = "broken"  # It may have got it, and then failed or went away.
-    TIMEOUT = "timeout"
-    PATH_LOST = "path_lost"  # The proxy or a kept connection broke, through no fault of worker or request.
+class Reservation:
+    """A place on a worker, from asking for it to giving it back. A request holds at most one for each role."""
+
+    __slots__ = ("select", "listener", "worker", "cached_tokens", "prefilling")
+
+    def __init__(self, select: Select, listener: SelectionListener) -> None:
+        self.select = select
+        self.listener: SelectionListener | None = listener  # None once it has its answer
+        self.worker: Worker | None = None
+        self.cached_tokens = 0  # how much of the prompt the chosen worker is expected to hold
+        self.prefilling = True
 
 
-@dataclass(slots=True, frozen=True)
-class Failure:
-    fault: Fault
-    message: str  # for the client: no prompt text and no secret
+class Selector(Protocol):
+    active: set[str]  # The proxy adds each worker that it sees producing output.
 
+    def select(
+        self, request: ProxyRequest, role: Role, listener: SelectionListener, exclude: tuple[str, ...], retry: bool
+    ) -> Reservation:
+        """The chosen worker meets `request.requires`. A `retry` is not charged or queued as a new request."""
 
-class Receiver(Protocol):
-    """Gets `on_head`, any number of `on_body` and `on_end`; or, at any point, `on_failure`.
+    def first_token(self, reservation: Reservation) -> None: ...
 
-    Nothing is called from inside `Transport.send` or after `UpstreamRequest.cancel`, `on_end` or `on_failure`.
-    """
-
-    def on_head(self, status: int, headers: bytes, events: bool, length: int | None) -> None:
-        """`events`: the body is server-sent events. `length`: the body's size, where it is known."""
-
-    def on_body(self, data: bytes) -> None: ...
-
-    def on_end(self) -> None: ...
-
-    def on_failure(self, failure: Failure) -> None: ...
-
-
-class UpstreamRequest(Protocol):
-    """One attempt on one worker. `pause` and `resume` carry back-pressure; `cancel` is harmless after the end."""
-
-    def cancel(self) -> None: ...
-
-    def pause(self) -> None: ...
-
-    def resume(self) -> None: ...
+    def finish(self, reservation: Reservation, outcome: Outcome, counts: Counts = UNREPORTED) -> None:
+        """Releases the reservation, or takes it out of the queue. Only the first call counts."""
 
 
 class Transport(Protocol):
-    def send(self, call: ProxyRequest, worker: Worker, receiver: Receiver) -> UpstreamRequest: ...
+    def send(self, request: ProxyRequest, worker: Worker, receiver: Receiver) -> Attempt: ...
 
 
-class Sink(Protocol):
-    """Where a reply goes: one `reply`, or `start`, any number of `write`, and `end` or `abort`."""
+class Tokenizer(Protocol):
+    async def for_generators(self, request: ProxyRequest) -> ProxyRequest | bytes:
+        """The request with its tokens and key, or else the whole reply if no worker is needed. Raises `ApiError`."""
 
-    def reply(self, status: int, headers: bytes, body: bytes) -> None: ...
+    async def token_key(self, request: ProxyRequest, block_tokens: int) -> RoutingKey | None:
+        """The key for an HTTP engine that reports its cache in tokens; None if the prompt cannot be read."""
 
-    def start(self, status: int, headers: bytes, length: int | None) -> None: ...
 
-    def write(self, data: bytes) -> None:
-        """The head may wait for the first `write`, which may be empty."""
+class AttemptReceiver(Receiver, Protocol):
+    def fail(self, reply: WholeReply) -> None:
+        """Ends the request with an error that is not the selected worker's."""
 
-    def end(self) -> None: ...
 
-    def abort(self) -> None:
-        """Ends a reply so that its reader cannot take it as whole."""
+@dataclass(slots=True, frozen=True, kw_only=True)
+class ProxyDeps:
+    now: Callable[[], float]
+    topology: TopologyView
+    selector: Selector
+    transport: Transport
+    tokenizer: Tokenizer
+    # Starts an attempt on a reserved decode worker, with a prefill worker of the attempt's own choice.
+    start_prefill_decode: Callable[["ProxyDeps", ProxyRequest, Reservation, AttemptReceiver], Attempt]
+    telemetry: Telemetry
+    retry_budget: RetryBudget
+    timeouts: Timeouts
+    relay: RelaySettings
+    selection_timeout: float  # a little over the admission queue's own limit

@@ -1,36 +1,14 @@
-"""Carries a leg's reply to the sink, and keeps from the client whatever another attempt could still replace."""
+"""Carries an attempt's reply to the sink, and keeps from the client whatever another attempt could still replace."""
 
-from functools import lru_cache
-from time import monotonic
-from typing import NamedTuple
-from urllib.parse import quote
+from collections.abc import Callable
 
-import msgspec
-
-from frontends.api.errors import ApiError
-from frontends.http.headers import value_in
-from frontends.http.sse import event_of
+from frontends.api.endpoint import Endpoint
+from frontends.http.messages import UNBUFFERED_HEADER, Sink, WholeReply
 from frontends.proxy.event_stream import EventStream
-from frontends.proxy.meters import Meters
-from frontends.proxy.ports import CHAT, COMPLETIONS, ProxyRequest, Sink
+from frontends.proxy.request import ProxyRequest
 
 # A JSON reply up to this size is sent whole, so that a failure in its middle can still be retried.
 _WHOLE_REPLY_BYTES = 8 * 2**20
-
-
-class WholeReply(NamedTuple):
-    status: int
-    headers: bytes
-    body: bytes
-
-    @classmethod
-    def of(cls, error: ApiError) -> "WholeReply":
-        return cls(error.status, error.headers(), error.body())
-
-
-@lru_cache(maxsize=4096)
-def worker_header(worker_id: str) -> bytes:
-    return b"x-fleet-worker: %b\r\n" % quote(worker_id, safe="/:@[]").encode()
 
 
 class ResponseWriter:
@@ -43,49 +21,64 @@ class ResponseWriter:
         "started",
         "relaying_events",
         "last_output_at",
+        "gaps",
+        "_endpoint",
+        "_now",
         "_parts",
         "_size",
     )
+    gaps: list[float]  # gets the seconds between events; set before the first attempt
 
-    def __init__(self, sink: Sink) -> None:
+    def __init__(self, sink: Sink, endpoint: Endpoint, now: Callable[[], float]) -> None:
         self.sink = sink
         self.stream: EventStream | None = None
-        self.status = 0  # of the current leg; 0 until its head
-        self.started = False  # the client has a head, so the status can no longer change
+        self.started = False  # The client has a head, so the status can no longer change.
+        self.status = 0  # of the current attempt; 0 until its head
         self.relaying_events = False
-        self.last_output_at = 0.0  # when the current leg last produced output; 0 before its first
-        self._parts: list[bytes] | None = None
+        self.last_output_at = 0.0  # of the current attempt; 0 before its first output
+        self._endpoint = endpoint
+        self._now = now
+        self._parts: list[bytes] | None = None  # a body that is being gathered
 
-    def next_leg(self) -> None:
-        self.status, self.relaying_events, self.last_output_at, self._parts = 0, False, 0.0, None
+    def next_attempt(self) -> None:
+        self.status = 0
+        self.relaying_events = False
+        self.last_output_at = 0.0
+        self._parts = None
+        if self.stream:
+            self.stream.next_attempt()
 
-    def head(self, call: ProxyRequest, status: int, headers: bytes, events: bool, length: int | None) -> None:
-        self.status, self.headers, self.length = status, headers, length
-        if call.stream and not events and call.path in (CHAT, COMPLETIONS):  # Some engines mislabel their streams.
-            events = b"json" not in value_in(headers, b"content-type")
-        if events and status == 200:
+    def head(
+        self, request: ProxyRequest, status: int, headers: bytes, events: bool, length: int | None, hide_usage: bool
+    ) -> None:
+        self.status = status
+        self.headers = headers
+        self.length = length
+        if status == 200 and (events or (request.stream and self._endpoint.is_event_stream(headers))):
             self.relaying_events = True
-            self.headers += b"x-accel-buffering: no\r\n"
-            self.stream = self.stream or EventStream(call.hide_usage)
-        elif self.started or status >= 400 or (not call.stream and (length or b"application/json" in headers)):
-            self._parts, self._size = [], 0
+            self.headers += UNBUFFERED_HEADER
+            self.stream = self.stream or EventStream(self._endpoint, hide_usage)
+        elif self.started or status >= 400 or (not request.stream and (length or b"application/json" in headers)):
+            self._parts = []
+            self._size = 0
 
-    def events(self, data: bytes, meters: Meters) -> bool:
-        """Relays a part of an event stream. False when the leg's first event, or trouble, needs attention."""
-        stream, before = self.stream, self.last_output_at
+    def events(self, data: bytes) -> bool:
+        """Relays a part of an event stream. Returns False after the attempt's first output, and after any trouble."""
+        stream = self.stream
         assert stream is not None
+        before = self.last_output_at
         if stream.try_passthrough(data):
             self.sink.write(data)
-            self.last_output_at = now = monotonic()
-            meters.gaps.append(now - before)
+            self.last_output_at = now = self._now()
+            self.gaps.append(now - before)
             return True
         if passed := stream.feed(data):
             self.write(passed)
-        if not stream.heard:
+        if not stream.had_output:
             return False
-        self.last_output_at = monotonic()
+        self.last_output_at = self._now()
         if before and not stream.done:
-            meters.gaps.append(self.last_output_at - before)
+            self.gaps.append(self.last_output_at - before)
         return bool(before) and stream.error is None
 
     def body(self, data: bytes) -> None:
@@ -97,12 +90,13 @@ class ResponseWriter:
                 parts.append(data)
             if self._size <= _WHOLE_REPLY_BYTES or self.started:
                 return
-            data, self._parts = b"".join(parts), None
-        self.last_output_at = monotonic()
+            data = b"".join(parts)
+            self._parts = None
+        self.last_output_at = self._now()
         self.write(data)
 
     def whole_body(self) -> bytes | None:
-        """The leg's body, unless the client already has it."""
+        """The attempt's body, unless the client already has it."""
         parts = self._parts
         if parts is None:
             return None if self.started else b""
@@ -114,25 +108,12 @@ class ResponseWriter:
             self.sink.start(self.status, self.headers, None if self.relaying_events else self.length)
         self.sink.write(data)
 
-    def fail(self, call: ProxyRequest, reply: WholeReply) -> None:
-        """Ends with an error in whichever form the client can still see."""
+    def fail(self, reply: WholeReply) -> None:
+        """Ends with an error, in whichever form the client can still see."""
         if not self.started:
-            self.sink.reply(*reply)
+            self.sink.reply(*self._endpoint.error_reply(reply))
         elif self.stream:
-            self.sink.write(_error_event(call, reply))
+            self.sink.write(self._endpoint.error_event(reply))
             self.sink.end()
         else:
             self.sink.abort()
-
-
-def _error_event(call: ProxyRequest, reply: WholeReply) -> bytes:
-    try:
-        parsed = msgspec.json.decode(reply.body, type=dict)
-    except (ValueError, RecursionError):
-        parsed = {}
-    error = parsed.get("error", parsed)
-    if not (isinstance(error, dict) and error.get("message")):
-        error = {"message": f"The worker answered {reply.status}.", "type": "server_error", "code": reply.status}
-    if call.path == b"/v1/messages":
-        return b"event: error\n" + event_of(msgspec.json.encode({"type": "error", "error": error}))
-    return event_of(msgspec.json.encode({"error": error}))

@@ -1,7 +1,7 @@
 """Holds retries after error replies to a share of the traffic, so that they cannot deepen an overload."""
 
 _SHARE = 0.2
-_MOST = 20.0
+_MAX_BALANCE = 20.0
 _FLOOR = 10.0
 _FLOOR_PER_SECOND = 0.5
 
@@ -14,8 +14,9 @@ class RetryBudget:
 
     def spend(self, now: float) -> bool:
         refilled = min(self._balance + (now - self._spent_at) * _FLOOR_PER_SECOND, _FLOOR)
-        self._balance = min(max(self._balance, refilled) + self.requests * _SHARE, _MOST)
-        self.requests, self._spent_at = 0, now
+        self._balance = min(max(self._balance, refilled) + self.requests * _SHARE, _MAX_BALANCE)
+        self.requests = 0
+        self._spent_at = now
         if self._balance < 1:
             return False
         self._balance -= 1

@@ -1,27 +1,26 @@
 """Counts each request once: in the shared counters, the access log and the trace."""
 
 import logging
-import time
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import Protocol
+
+from msgspec import Struct
+from msgspec.structs import asdict, replace
 
 from frontends.api.usage import Counts
 from frontends.http.headers import value_in
-from frontends.proxy.meters import Meters
-from frontends.proxy.ports import ProxyRequest
+from frontends.proxy.meters import Meters, MetersByModel
+from frontends.proxy.request import ProxyRequest
 from ipc import metrics
+from ipc.counters import Counters
 from ipc.workers import Worker
-
-if TYPE_CHECKING:
-    from frontends.process.wiring import Services
 
 CLIENT_LEFT = 499
 
 access_log = logging.getLogger("fleet.access")
 
 
-@dataclass(frozen=True, slots=True)
-class RequestSummary:
+class RequestSummary(Struct, frozen=True, kw_only=True):
     """A request that has ended. It holds no prompt and no secret."""
 
     request_id: int
@@ -29,62 +28,105 @@ class RequestSummary:
     model: str
     tenant: str
     status: int  # 499: the client left
-    cut: bool  # it failed after its first byte
+    cut: bool  # It failed after its first byte.
     worker: str | None
     failures: int
     queue_seconds: float | None
     first_token_seconds: float | None
     seconds: float
-    prompt_tokens: int  # these three are -1 when the worker did not report them
+    prompt_tokens: int  # These three are -1 when the worker did not report them.
     cached_tokens: int
     completion_tokens: int
 
 
-class RequestStats:
-    __slots__ = ("route", "arrived_at", "meters", "_services", "_call", "_queued", "_first_token", "_span")
-    meters: Meters  # from `placed` on
+EndSpan = Callable[[RequestSummary], None]
 
-    def __init__(self, services: "Services", call: ProxyRequest, route: str) -> None:
-        self.route = route
-        self.arrived_at = time.monotonic()
-        self._services = services
-        self._call = call
+
+class Tracer(Protocol):
+    def begin(self, method: bytes, lines: bytes) -> tuple[bytes, EndSpan]:
+        """Starts a span. Returns the headers that make an engine's spans nest in it, and the way to end it."""
+
+
+class Telemetry:
+    """Where a frontend's requests are counted."""
+
+    def __init__(self, counters: Counters, tracer: Tracer | None = None, log_access: bool = False) -> None:
+        self.counters = counters
+        self.meters = MetersByModel(counters)
+        self.tracer = tracer
+        self.log_access = log_access
+
+
+class RequestStats:
+    __slots__ = ("arrived_at", "_telemetry", "_meters", "_queued", "_first_token", "_end_span")
+
+    def __init__(self, telemetry: Telemetry, now: float) -> None:
+        self.arrived_at = now
+        self._telemetry = telemetry
         self._queued: float | None = None
         self._first_token: float | None = None
-        self._span = services.tracer.begin(call) if services.tracer else None
+        self._end_span: EndSpan | None = None
 
-    def placed(self) -> None:
-        if self._queued is None:
-            self.meters = meters = self._services.meters[self._call.model]
-            self._queued = waited = time.monotonic() - self.arrived_at
-            meters.observe(meters.queue, waited)
+    def begin_span(self, request: ProxyRequest) -> ProxyRequest:
+        assert self._telemetry.tracer
+        headers, self._end_span = self._telemetry.tracer.begin(request.method, request.headers)
+        return replace(request, headers=headers)
+
+    def placed(self, model: str, now: float) -> Meters:
+        """The request has its first worker."""
+        self._meters = meters = self._telemetry.meters[model]
+        self._queued = waited = now - self.arrived_at
+        meters.observe(meters.queue, waited)
+        return meters
 
     def first_token(self, now: float) -> None:
         if self._first_token is None:
             self._first_token = now - self.arrived_at
-            self.meters.observe(self.meters.first_token, self._first_token)
+            self._meters.observe(self._meters.first_token, self._first_token)
 
-    def close(self, status: int, cut: bool, counts: Counts, worker: Worker | None, failures: int) -> None:
-        services, call, seconds = self._services, self._call, time.monotonic() - self.arrived_at
-        services.meters[call.model].count(self.route, status, seconds, counts)
+    def close(
+        self,
+        request: ProxyRequest,
+        now: float,
+        status: int,
+        cut: bool,
+        counts: Counts,
+        worker: Worker | None,
+        failures: int,
+    ) -> None:
+        telemetry = self._telemetry
+        seconds = now - self.arrived_at
+        telemetry.meters[request.model].count(request.route, status, seconds, counts)
         if cut:
-            services.counters.add(metrics.CUT_STREAMS, call.model)
-        if not (self._span or services.log_access):
+            telemetry.counters.add(metrics.CUT_STREAMS, request.model)
+        if not (self._end_span or telemetry.log_access):
             return
-        names = (call.id, self.route, call.model, call.tenant)
-        times = (self._queued, self._first_token, seconds)
-        record = RequestSummary(*names, status, cut, worker.spec.id if worker else None, failures, *times, *counts)
-        if services.tracer and self._span:
-            services.tracer.end(self._span, record)
-        if services.log_access:
-            _log_access(call, record)
+        summary = RequestSummary(
+            request_id=request.id,
+            route=request.route,
+            model=request.model,
+            tenant=request.tenant,
+            status=status,
+            cut=cut,
+            worker=worker.spec.id if worker else None,
+            failures=failures,
+            queue_seconds=self._queued,
+            first_token_seconds=self._first_token,
+            seconds=seconds,
+            prompt_tokens=counts[0],
+            cached_tokens=counts[1],
+            completion_tokens=counts[2],
+        )
+        if self._end_span:
+            self._end_span(summary)
+        if telemetry.log_access:
+            _log_access(request, summary)
 
 
-def _log_access(call: ProxyRequest, record: RequestSummary) -> None:
-    fields = {name: getattr(record, name) for name in record.__slots__}
-    fields = {name: round(value, 4) if isinstance(value, float) else value for name, value in fields.items()}
-    fields["request_id"] = str(record.request_id)  # It does not fit the double that JSON readers use.
-    if (client_request_id := value_in(call.headers, b"x-request-id")) != b"%d" % call.id:
+def _log_access(request: ProxyRequest, summary: RequestSummary) -> None:
+    fields = {name: round(value, 4) if isinstance(value, float) else value for name, value in asdict(summary).items()}
+    fields["request_id"] = str(summary.request_id)  # The number does not fit the double that JSON readers use.
+    if (client_request_id := value_in(request.headers, b"x-request-id")) != b"%d" % request.id:
         fields["client_request_id"] = client_request_id[:200].decode(errors="replace")
     shown = {name: value for name, value in fields.items() if value not in (None, "", -1)}
     access_log.info("request", extra={"fields": shown})

@@ -1,55 +1,54 @@
 """The last topology, arranged for the request path."""
 
-from dataclasses import dataclass, field
+from collections.abc import Collection
 
 from frontends.api.errors import ApiError
+from ipc.admission.eligibility import serving_role, workers_by_model, workers_for_role
+from ipc.engines import TOKEN_API, Capabilities, capabilities_of
 from ipc.routing_key import namespace
-from ipc.workers import Role, Topology, Worker
+from ipc.workers import PREFILL, Topology, Worker
 
 
-@dataclass(slots=True)
 class ModelView:
-    name: str
-    seed: int
-    token_block: int = 0  # not 0: requests are keyed by token ids
-    serving: list[Worker] = field(default_factory=list)  # every worker that can give the answer
-    prefill: list[Worker] = field(default_factory=list)
-    role: Role = "any"  # what to select `serving` by
-    generator_ids: tuple[str, ...] = ()
-    engine_ids: tuple[str, ...] = ()
-    supervised: bool = False  # a missing worker is expected back
+    """One model's workers, in any state."""
 
-    def pool(self, role: Role) -> list[Worker]:
-        return self.prefill if role == "context" else self.serving
+    __slots__ = ("name", "seed", "token_block", "serving", "prefill", "role", "capabilities", "supervised", "tokenizes")
+
+    def __init__(self, name: str, workers: list[Worker], token_block: int) -> None:
+        self.name = name
+        self.seed = namespace(name)
+        self.token_block = token_block  # not 0: requests are keyed by token ids
+        self.serving = workers_for_role(workers, "any")  # those that can give the answer
+        self.prefill = [worker for worker in workers if worker.spec.role == PREFILL]
+        self.role = serving_role(workers)  # the role to select a serving worker by
+        self.capabilities = 0  # what at least one serving worker has
+        for worker in self.serving:
+            self.capabilities |= capabilities_of(worker)
+        self.supervised = any(worker.spec.supervised for worker in self.serving)  # A missing worker is expected back.
+        self.tokenizes = bool(token_block or self.capabilities & TOKEN_API)
 
 
 class TopologyView:
     def __init__(self, aliases: dict[str, str]) -> None:
-        self.aliases = self._own_aliases = aliases
-        self.topology = Topology()
+        self.aliases = aliases
+        self.current = Topology()
         self.workers: dict[str, Worker] = {}
         self.models: dict[str, ModelView] = {}
         self.unresponsive: set[str] = set()
+        self.forwards_keys = False  # whether any worker gets clients' keys
+        self._own_aliases = aliases
 
     def update(self, topology: Topology) -> None:
-        self.topology = topology
+        self.current = topology
         self.workers = {worker.spec.id: worker for worker in topology.workers}
         self.unresponsive = {worker.spec.id for worker in topology.workers if worker.unresponsive}
-        models: dict[str, ModelView] = {}
-        for worker in topology.workers:
-            for name in worker.models:
-                if name not in models:
-                    models[name] = ModelView(name, namespace(name), topology.token_blocks.get(name, 0))
-                models[name].pool(worker.spec.role).append(worker)
-        for model in models.values():
-            specs = [worker.spec for worker in model.serving]
-            model.role = "generation" if all(spec.role == "generation" for spec in specs) else "any"
-            model.generator_ids = tuple(spec.id for spec in specs if spec.kind == "generator")
-            model.engine_ids = tuple(spec.id for spec in specs if spec.kind == "http")
-            model.supervised = any(spec.supervised for spec in specs)
-        self.models = models
+        self.forwards_keys = any(worker.spec.forward_client_key for worker in topology.workers)
+        self.models = {
+            name: ModelView(name, workers, topology.token_blocks.get(name, 0))
+            for name, workers in workers_by_model(topology.workers).items()
+        }
         self.aliases = {
-            alias: name if name in models else topology.aliases.get(alias, name)
+            alias: name if name in self.models else topology.aliases.get(alias, name)
             for alias, name in self._own_aliases.items()
         }
 
@@ -68,3 +67,13 @@ class TopologyView:
             raise ApiError(400, f"Set `model` to one of: {known}.", param="model")
         message = f"The model {name[:200]!r} does not exist. Known models: {known}."
         raise ApiError(404, message, code="model_not_found", param="model")
+
+
+def meets(worker: Worker, requires: Capabilities) -> bool:
+    return capabilities_of(worker) & requires == requires
+
+
+def any_healthy(workers: list[Worker], exclude: Collection[str], requires: Capabilities = 0) -> bool:
+    return any(
+        worker.state == "healthy" and worker.spec.id not in exclude and meets(worker, requires) for worker in workers
+    )

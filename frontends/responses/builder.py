@@ -9,9 +9,12 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from frontends.api.chunks import ChatMessage, Chunk, Json, ToolCall
 from frontends.api.errors import ApiError
-from frontends.responses.chat import Completion, ToolCall, Usage, UsageDetails
-from frontends.responses.items import Json, item_id
+from frontends.api.translation import logprobs_of
+from frontends.api.usage import Usage, UsageDetails
+from frontends.http.sse import named_event
+from frontends.responses.items import item_id
 
 _INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
 # For each kind of content part: the type of its item, and the field that holds its text.
@@ -66,18 +69,18 @@ class ResponseBuilder:
         self._events.clear()
 
     def take_events(self) -> bytes:
-        events, self._events = self._events, []
-        return b"".join(events)
+        events = b"".join(self._events)
+        self._events.clear()
+        return events
 
-    def feed(self, completion: Completion) -> None:
+    def feed(self, completion: Chunk[ChatMessage]) -> None:
         self._usage = completion.usage or self._usage
         for choice in (completion.choices or [])[:1]:
             self._answered = True
             self._finish_reason = choice.finish_reason or self._finish_reason
             if message := choice.delta or choice.message:
-                logprobs = choice.logprobs.content if choice.logprobs else None
                 self._add_text("reasoning_text", message.reasoning_content or message.reasoning, [])
-                self._add_text("output_text", message.content, [_logprob(entry) for entry in logprobs or ()])
+                self._add_text("output_text", message.content, [_logprob(entry) for entry in logprobs_of(choice)])
                 self._add_text("refusal", message.refusal, [])
                 for position, call in enumerate(message.tool_calls or ()):
                     self._add_call(call.index if choice.delta and call.index is not None else position, call)
@@ -120,7 +123,8 @@ class ResponseBuilder:
         self._emit(f"{kind}.delta", **self._text.place, delta=text or "", **extra)
 
     def _add_call(self, index: int, call: ToolCall) -> None:
-        name, arguments = (call.function.name, call.function.arguments) if call.function else (None, None)
+        name = call.function.name if call.function else None
+        arguments = call.function.arguments if call.function else None
         current = self._call_at.get(index)
         # Some engines number every call 0, and only a new id and name tell them apart.
         if current is None or (name and call.id and call.id != current.item["call_id"]):
@@ -152,7 +156,8 @@ class ResponseBuilder:
         return opened
 
     def _close_text(self, status: str) -> None:
-        closing, self._text = self._text, None
+        closing = self._text
+        self._text = None
         if closing is not None:
             part = _part(closing)
             closing.item["content"] = [part]
@@ -181,7 +186,7 @@ class ResponseBuilder:
     def _write(self, event: str, fields: Json) -> None:
         if self._streaming:
             data = msgspec.json.encode({"type": event, "sequence_number": self._sequence, **fields})
-            self._events.append(b"event: %b\ndata: %b\n\n" % (event.encode(), data))
+            self._events.append(named_event(event, data))
             self._sequence += 1
 
 
@@ -195,8 +200,10 @@ def _logprob(entry: Json) -> Json:
 
 
 def _usage(usage: Usage) -> Json:
-    prompt, completion = usage.prompt_tokens or 0, usage.completion_tokens or 0
-    cache, output = usage.prompt_tokens_details or UsageDetails(), usage.completion_tokens_details or UsageDetails()
+    prompt = usage.prompt_tokens or 0
+    completion = usage.completion_tokens or 0
+    cache = usage.prompt_tokens_details or UsageDetails()
+    output = usage.completion_tokens_details or UsageDetails()
     return {
         "input_tokens": prompt,
         "input_tokens_details": {

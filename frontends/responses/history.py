@@ -5,9 +5,10 @@ from collections import Counter
 
 import msgspec
 
+from frontends.api.chunks import Json
 from frontends.api.errors import ApiError
 from frontends.responses.builder import failed
-from frontends.responses.items import Json, read_input, response_of, too_large
+from frontends.responses.items import read_input, response_of, too_large
 from frontends.routes.handlers import not_found
 from frontends.store.store import Record, Store
 

@@ -2,11 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
 
+from frontends.api.chunks import Json
 from frontends.api.errors import ApiError
-
-Json = dict[str, Any]
 
 _ID_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc", "function_call_output": "fco"}
 _ROLES = ("user", "assistant", "system", "developer")

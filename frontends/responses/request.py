@@ -1,14 +1,14 @@
 """A request to create a response, and the chat completion request that it becomes. No I/O."""
 
-import re
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
-from frontends.api.errors import ApiError
+from frontends.api.chunks import Json
+from frontends.api.errors import ApiError, unreadable_body
 from frontends.http import json_body
-from frontends.responses.items import Json, invalid, shown, text_at, unsupported
+from frontends.responses.items import invalid, shown, text_at, unsupported
 
 Metadata = Annotated[
     dict[Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_length=512)]], Meta(max_length=16)
@@ -88,12 +88,8 @@ def read_request(body: bytes) -> tuple[CreateRequest, Json]:
         fields = {name: value for name, value in json_body.decode(_decoder, body).items() if value is not None}
         _check_depth(fields)
         request = msgspec.convert(fields, CreateRequest)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        field = re.search(r"`\$\.(\w+)", str(error))
-        code, param = ("invalid_value", field[1]) if field else ("invalid_json", None)
-        raise ApiError(400, f"The request body is not valid: {error}", code=code, param=param) from None
-    except RecursionError:
-        raise ApiError(400, "The request body is nested too deeply.", code="invalid_json") from None
+    except (ValueError, RecursionError) as error:
+        raise unreadable_body(error, body, code="invalid_value") from None
     for name, what in _UNSUPPORTED.items():
         if fields.get(name) and (name, fields[name]) != ("n", 1):
             raise unsupported(name, what)

@@ -3,21 +3,23 @@
 import asyncio
 import secrets
 import time
-from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
 
 from msgspec.json import encode
+from msgspec.structs import replace
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Send
 
+from frontends.api.completions import CHAT
 from frontends.api.errors import ApiError
 from frontends.api.usage import UNREPORTED
-from frontends.http.headers import pairs
+from frontends.http.headers import without_prefixed
+from frontends.http.messages import JSON_HEADERS, SSE_HEADERS, UNBUFFERED_HEADER
 from frontends.proxy import inprocess
-from frontends.proxy.ports import CHAT, JSON_HEADERS, SSE_HEADERS, ProxyRequest
+from frontends.proxy.proxy import Proxy
+from frontends.proxy.request import ProxyRequest
 from frontends.responses.history import History
 from frontends.responses.items import chat_messages, read_input, too_large, unsupported
 from frontends.responses.request import CreateRequest, new_response, read_request
@@ -30,20 +32,18 @@ from frontends.routes.handlers import (
     listing,
     not_found,
     proxy_request_of,
+    reply_response,
     send_stream,
 )
 from frontends.store.store import Record, Store
-
-if TYPE_CHECKING:
-    from frontends.process.wiring import Services
 
 ROUTE = "/v1/responses"
 # Background responses hold no connection, so nothing else bounds them.
 _MAX_RUNS = 8192
 
 
-def routes(services: "Services", store: Store, runs: Runs) -> list[Route]:
-    api = _Responses(services, store, runs)
+def routes(proxy: Proxy, store: Store, runs: Runs, max_body_bytes: int) -> list[Route]:
+    api = _Responses(proxy, store, runs, max_body_bytes)
     return [
         Route(ROUTE, api.create, methods=["POST"]),
         Route(ROUTE + "/{id}", api.retrieve, methods=["GET"]),
@@ -54,24 +54,23 @@ def routes(services: "Services", store: Store, runs: Runs) -> list[Route]:
 
 
 class _Responses:
-    def __init__(self, services: "Services", store: Store, runs: Runs) -> None:
-        self._services = services
+    def __init__(self, proxy: Proxy, store: Store, runs: Runs, max_body_bytes: int) -> None:
+        self._proxy = proxy
         self._store = store
         self._runs = runs
+        self._max_body_bytes = max_body_bytes
 
     async def create(self, request: Request) -> Response:
         try:
             asked, run = await self._prepare(proxy_request_of(request))
-        except ApiError as error:  # The lifecycle counts the requests that reach it.
-            self._services.meters[""].count(ROUTE, error.status, 0, UNREPORTED)
+        except ApiError as error:  # The proxy counts the requests that reach it.
+            self._proxy.telemetry.meters[""].count(ROUTE, error.status, 0, UNREPORTED)
             raise
         queued = run.response | {"status": "queued"}
 
         async def write_events(send: Send) -> None:
             try:
-                await send_stream(
-                    send, 200, SSE_HEADERS + b"x-accel-buffering: no\r\n" + run.worker_header, run.events()
-                )
+                await send_stream(send, 200, SSE_HEADERS + UNBUFFERED_HEADER + run.worker_header, run.events())
             finally:
                 run.client_left()
 
@@ -82,7 +81,7 @@ class _Responses:
             run.client_left()
             raise
         if run.refusal:
-            return json_response(run.refusal.body, run.refusal.status, run.refusal.headers)
+            return reply_response(run.refusal)
         if asked.stream:
             return CallbackResponse(write_events)
         return json_response(
@@ -126,15 +125,15 @@ class _Responses:
         history = History(self._store, proxy_request_of(request).tenant)
         return await history.require(request.path_params["id"], with_input=with_input)
 
-    async def _prepare(self, call: ProxyRequest) -> tuple[CreateRequest, Run]:
+    async def _prepare(self, proxy_request: ProxyRequest) -> tuple[CreateRequest, Run]:
         """The work that grows with the conversation is done on a thread, so that other streams go on."""
-        asked, chat = await asyncio.to_thread(read_request, call.body)
+        asked, chat = await asyncio.to_thread(read_request, proxy_request.body)
         if asked.background and len(self._runs) >= _MAX_RUNS:
             raise ApiError(429, "Too many background responses are running.", code="overloaded", retry_after=1)
-        model = self._services.view.resolve(asked.model).name
+        model = self._proxy.topology.resolve(asked.model).name
         response_id = f"resp_{secrets.token_hex(16)}"
-        limit = self._services.settings.http.max_body_bytes
-        history = History(self._store, call.tenant)
+        limit = self._max_body_bytes
+        history = History(self._store, proxy_request.tenant)
         given = await asyncio.to_thread(read_input, [] if asked.input is None else asked.input, response_id)
         items = await history.resolve_references(given, limit)
         parent, earlier = await history.up_to(asked.previous_response_id) if asked.previous_response_id else (None, [])
@@ -142,12 +141,16 @@ class _Responses:
         body = encode(chat | {"model": model, "messages": messages})
         if len(body) > limit:
             raise too_large(limit)
-        # Clients such as curl call their JSON a form, and this body is ours.
-        headers = b"".join(b"%b: %b\r\n" % pair for pair in pairs(call.headers) if pair[0] != b"content-type")
-        chat_call = replace(call, path=CHAT, query=b"", headers=headers + JSON_HEADERS, body=body)
+        # The content type is replaced, because clients such as curl label their JSON as a form.
+        headers = without_prefixed(proxy_request.headers, (b"content-type:",)) + JSON_HEADERS
+        chat_request = replace(
+            proxy_request, endpoint=CHAT, route=ROUTE, path=CHAT.path, query=b"", headers=headers, body=body
+        )
         response = new_response(asked, response_id, model, time.time())
         record = None
         if asked.store:
-            record = Record("response", call.tenant, response_id, encode(response), parent=parent, input=encode(items))
-        relay = partial(inprocess.relay, self._services, chat_call, ROUTE)
+            record = Record(
+                "response", proxy_request.tenant, response_id, encode(response), parent=parent, input=encode(items)
+            )
+        relay = partial(inprocess.relay, self._proxy, chat_request)
         return asked, Run(self._store, record, response, relay, stream=asked.stream)

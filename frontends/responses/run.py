@@ -9,20 +9,21 @@ from contextlib import AbstractAsyncContextManager
 
 import msgspec
 
-from frontends.api.errors import ApiError
-from frontends.http.sse import data_of, split_events
+from frontends.api.chunks import Json
+from frontends.api.errors import ApiError, internal_error
+from frontends.api.translation import read_completion, read_error
+from frontends.http.headers import worker_header
+from frontends.http.messages import WholeReply
+from frontends.http.sse import DONE, data_of, split_events
 from frontends.proxy.inprocess import InProcessReply
-from frontends.proxy.response_writer import WholeReply, worker_header
 from frontends.responses.builder import ResponseBuilder, failed
-from frontends.responses.chat import read_completion, read_error
-from frontends.responses.items import Json
 from frontends.routes.handlers import not_found
 from frontends.store.database import StoreError
 from frontends.store.store import Record, Store
 
 Relay = Callable[[], AbstractAsyncContextManager[InProcessReply]]
 
-# A background response has no client to tell of a store's fault, so it outwaits a short one.
+# A background response has no client to tell of a store's fault, so its last write is tried again for this long.
 _STORE_RETRY_SECONDS = 30
 
 log = logging.getLogger(__name__)
@@ -45,31 +46,34 @@ class Run:
         self._background: bool = response["background"]
         self._builder = ResponseBuilder(response, streaming=stream)
         self._generating: asyncio.Task[Json] | None = None
-        self._stopped = self._ended = False
+        self._stopped = False
+        self._ended = False
         self._stop_cause: ApiError | None = None
-        self._news, self._news_taken = asyncio.Event(), asyncio.Event()
+        self._events_ready = asyncio.Event()
+        self._events_taken = asyncio.Event()
 
     async def events(self) -> AsyncIterator[bytes]:
         while True:
-            self._news.clear()
+            self._events_ready.clear()
             if events := self._builder.take_events():
-                self._news_taken.set()
+                self._events_taken.set()
                 yield events
             elif self._ended:
                 return
             else:
-                await self._news.wait()
+                await self._events_ready.wait()
 
     def client_left(self) -> None:
         self._builder.mute()
-        self._news_taken.set()
+        self._events_taken.set()
         if not (self._background and self.answerable.is_set()):
             self.stop()
 
     def stop(self, cause: ApiError | None = None) -> None:
         """Ends it as failed, or with no cause as cancelled."""
         if not self._stopped:
-            self._stopped, self._stop_cause = True, cause
+            self._stopped = True
+            self._stop_cause = cause
             if self._generating:
                 self._generating.cancel()
 
@@ -82,10 +86,10 @@ class Run:
             self._fail(error)
         except Exception:
             log.exception("response %s failed", self.response["id"])
-            self._fail(ApiError(500, "The frontend failed; its log has the cause."))
+            self._fail(internal_error())
         finally:
             self._ended = True
-            self._news.set()
+            self._events_ready.set()
             self.answerable.set()
 
     async def _begin(self) -> None:
@@ -97,20 +101,26 @@ class Run:
             self.answerable.set()
 
     async def _outcome(self) -> Json:
-        self._generating = generating = asyncio.create_task(self._generate())
+        self._generating = generating = asyncio.create_task(self._generate_or_fail())
         if self._stopped:
             generating.cancel()
         await asyncio.wait([generating])
+        self._generating = None
+        if not generating.cancelled():
+            return generating.result()
+        if self._stop_cause:
+            return self._failed(self._stop_cause)
+        return self._builder.interrupt() | {"status": "cancelled"}
+
+    async def _generate_or_fail(self) -> Json:
         try:
-            if not generating.cancelled():
-                return generating.result()
-            cause = self._stop_cause
+            return await self._generate()
         except ApiError as error:
-            cause = error
-        if cause is None:
-            return self._builder.interrupt() | {"status": "cancelled"}
+            return self._failed(error)
+
+    def _failed(self, cause: ApiError) -> Json:
         if not self.answerable.is_set():
-            self.refusal = self.refusal or WholeReply.of(cause)
+            self.refusal = self.refusal or cause.reply()
         return failed(self._builder.interrupt(), cause)
 
     async def _generate(self) -> Json:
@@ -132,15 +142,16 @@ class Run:
 
     async def _feed(self, chunk: bytes) -> None:
         for event in split_events(chunk):
-            if (data := (data_of(event) or b"").strip()) and data != b"[DONE]":
+            if (data := (data_of(event) or b"").strip()) and data != DONE:
                 self._builder.feed(read_completion(data))
         if self._builder.has_events:  # Waiting for the client here passes its back-pressure on to the worker.
-            self._news_taken.clear()
-            self._news.set()
-            await self._news_taken.wait()
+            self._events_taken.clear()
+            self._events_ready.set()
+            await self._events_taken.wait()
 
     async def _keep(self, outcome: Json) -> None:
-        self.response, record = outcome, self.record
+        self.response = outcome
+        record = self.record
         if record is None:
             return
         if self.refusal or (self._stopped and not self.answerable.is_set()):  # No client will learn its id.
@@ -164,4 +175,4 @@ class Run:
         if self.answerable.is_set():
             self._builder.announce(failed(self.response, error))
         else:
-            self.refusal = WholeReply.of(error)
+            self.refusal = error.reply()

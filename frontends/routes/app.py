@@ -12,23 +12,24 @@ from starlette.types import Lifespan
 
 from frontends.api.errors import ApiError
 from frontends.http import json_body
-from frontends.http.headers import pairs
+from frontends.http.headers import lines_of
 from frontends.proxy.topology import TopologyView
+from frontends.routes.handlers import reply_response
 
 
-def create_app(view: TopologyView, more_routes: Sequence[BaseRoute], lifespan: Lifespan[Starlette]) -> Starlette:
+def create_app(topology: TopologyView, more_routes: Sequence[BaseRoute], lifespan: Lifespan[Starlette]) -> Starlette:
     async def health(_: Request) -> Response:
-        ready = view.topology.ready
+        ready = topology.current.ready
         return JSONResponse({"ready": ready}, 200 if ready else 503)
 
     async def models(_: Request) -> Response:
-        listing = {"object": "list", "data": [msgspec.Raw(_card(view, name)) for name in view.names()]}
+        listing = {"object": "list", "data": [msgspec.Raw(_card(topology, name)) for name in topology.names()]}
         return Response(msgspec.json.encode(listing), media_type="application/json")
 
     async def model(request: Request) -> Response:
         name = request.path_params["name"]
-        served = view.resolve(name)
-        return Response(_card(view, name or served.name), media_type="application/json")
+        served = topology.resolve(name)
+        return Response(_card(topology, name or served.name), media_type="application/json")
 
     routes = [Route("/health", health), Route("/v1/models", models), Route("/v1/models/{name:path}", model)]
     handlers = {ApiError: _render_error, HTTPException: _render_error}
@@ -37,19 +38,18 @@ def create_app(view: TopologyView, more_routes: Sequence[BaseRoute], lifespan: L
     return app
 
 
-def _card(view: TopologyView, name: str) -> bytes:
-    served = view.aliases.get(name, name)
-    card = view.topology.model_cards.get(served) or b'{"object":"model","created":0,"owned_by":"fleet"}'
+def _card(topology: TopologyView, name: str) -> bytes:
+    served = topology.aliases.get(name, name)
+    card = topology.current.model_cards.get(served) or b'{"object":"model","created":0,"owned_by":"fleet"}'
     return json_body.edit(card, {"id": name})
 
 
 async def _render_error(request: Request, error: Exception) -> Response:
-    headers = {}
+    headers = b""
     if isinstance(error, HTTPException):
-        headers = dict(error.headers or {})
+        headers = lines_of((name.lower().encode(), value.encode()) for name, value in (error.headers or {}).items())
         place = f"{request.method} {request.scope['path'][:200]}"
         hint = " To relay another of an engine's routes, add it to `relay.extra_routes`." * (error.status_code == 404)
         error = ApiError(error.status_code, f"{error.detail}: {place}.{hint}")
     assert isinstance(error, ApiError)
-    headers.update((name.decode(), value.decode()) for name, value in pairs(error.headers()))
-    return Response(error.body(), error.status, headers)
+    return reply_response(error.reply(headers))

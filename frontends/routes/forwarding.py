@@ -1,4 +1,4 @@
-"""Routes of the coordinator that the public port serves too, since TensorRT-LLM's workers and tools look there."""
+"""Routes of the coordinator that the public port serves too, for workers and tools that look for them there."""
 
 from collections.abc import Sequence
 
@@ -19,7 +19,8 @@ _MAX_BODY_BYTES = 2**16
 
 def routes(run_dir: RunDir, paths: Sequence[str]) -> list[Route]:
     async def forward(request: Request) -> Response:
-        path, body = request.scope["path"], await request.body()
+        path = request.scope["path"]
+        body = await request.body()
         if path in REGISTRATION_PATHS:
             _refuse_web_pages(request)
         if len(body) > _MAX_BODY_BYTES:

@@ -1,29 +1,41 @@
-"""What the handlers of stored state share: the client's call, replies, and the paging of lists."""
+"""What the handlers of stored state share: the client's request, replies, and the paging of lists."""
 
 from collections.abc import AsyncIterable, Awaitable, Callable
 from typing import Any, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from frontends.api.endpoint import Endpoint
 from frontends.api.errors import ApiError
 from frontends.http.headers import pairs
-from frontends.proxy.ports import JSON_HEADERS, ProxyRequest
+from frontends.http.messages import JSON_HEADERS, WholeReply
+from frontends.proxy.request import ProxyRequest
 
 MAX_PAGE = 100
 
 
 def proxy_request_of(request: Request) -> ProxyRequest:
-    call: ProxyRequest = request.scope["call"]
-    return call
+    proxy_request: ProxyRequest = request.scope["proxy_request"]
+    return proxy_request
+
+
+def to_endpoint(request: ProxyRequest, endpoint: Endpoint) -> ProxyRequest:
+    """The request, addressed to that endpoint of a worker."""
+    return replace(request, endpoint=endpoint, route=endpoint.route, path=endpoint.path)
 
 
 def json_response(body: bytes, status: int = 200, headers: bytes = JSON_HEADERS) -> Response:
     response = Response(body, status)
     response.raw_headers += pairs(headers)
     return response
+
+
+def reply_response(reply: WholeReply) -> Response:
+    return json_response(reply.body, reply.status, reply.headers)
 
 
 class CallbackResponse(Response):
@@ -57,7 +69,8 @@ class Paging(NamedTuple):
     @classmethod
     def of(cls, request: Request, default_limit: int) -> "Paging":
         query = request.query_params
-        limit, order = query.get("limit", str(default_limit)), query.get("order", "desc")
+        limit = query.get("limit", str(default_limit))
+        order = query.get("order", "desc")
         if not (len(limit) <= 3 and limit.isdecimal() and 1 <= int(limit) <= MAX_PAGE):
             raise ApiError(400, f"`limit` must be a number from 1 to {MAX_PAGE}.", param="limit")
         if order not in ("asc", "desc"):
@@ -66,7 +79,8 @@ class Paging(NamedTuple):
 
 
 def listing(entries: list[dict[str, Any]], has_more: bool) -> Response:
-    first, last = (entries[0]["id"], entries[-1]["id"]) if entries else (None, None)
+    first = entries[0]["id"] if entries else None
+    last = entries[-1]["id"] if entries else None
     page = {"object": "list", "data": entries, "first_id": first, "last_id": last, "has_more": has_more}
     return json_response(msgspec.json.encode(page))
 

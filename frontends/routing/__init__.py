@@ -1,1 +1,1 @@
-"""Where requests go: the coordinator's choice over the link, or our own while it is away."""
+"""Gets workers for requests: from the coordinator over the link, or locally while the coordinator is away."""

@@ -1,20 +1,24 @@
-"""Gets reservations from the coordinator, and from the fallback whenever the coordinator is away or silent.
+"""The proxy's `Selector`. It asks the coordinator, or the local selector whenever the coordinator is away or silent.
 
-While it is away, nothing is sent but one ping. When it speaks again, one `Declare` replaces all that it
-believed about this frontend, which also releases whatever it selected too late.
+While the coordinator is away, nothing is sent to it but one ping. When it speaks again, one `Declare` replaces
+all that it believed about this frontend, which also releases whatever it selected too late.
 """
 
 import asyncio
 import logging
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from math import inf
 
-from frontends.api.usage import Counts
-from frontends.process.clock import NEVER
-from frontends.proxy.ports import ProxyRequest
-from frontends.proxy.reservation import Reservation, SelectionListener
-from frontends.proxy.topology import TopologyView
-from frontends.routing.fallback import Fallback
+from msgspec.structs import replace
+
+from frontends.api.errors import ApiError
+from frontends.api.usage import UNREPORTED, Counts
+from frontends.proxy.ports import Reservation, SelectionListener
+from frontends.proxy.request import ProxyRequest
+from frontends.proxy.topology import TopologyView, meets
+from frontends.routing.local import LocalSelector
+from ipc import metrics
+from ipc.counters import Counters
 from ipc.link import (
     Declare,
     Finish,
@@ -30,6 +34,7 @@ from ipc.link import (
     ToCoordinator,
     ToFrontend,
 )
+from ipc.settings.routing import KeyLimits, Limits
 from ipc.workers import Role, Topology
 
 SILENCE_SECONDS = 1.0
@@ -38,138 +43,201 @@ log = logging.getLogger(__name__)
 
 
 class CoordinatorClient:
-    send: Callable[[ToCoordinator], None]  # set by the owner of the link
-
-    def __init__(self, view: TopologyView, fallback: Fallback) -> None:
+    def __init__(
+        self,
+        topology: TopologyView,
+        limits: Limits,
+        key_limits: Mapping[str, KeyLimits],
+        counters: Counters,
+        now: Callable[[], float],
+    ) -> None:
         self.active: set[str] = set()  # the workers that produced output since the last ping
         self.on_topology: list[Callable[[], None]] = []
-        self._view = view
-        self._fallback = fallback
+        self._topology = topology
+        self._counters = counters
+        self._now = now
+        self._local = LocalSelector(limits, key_limits, self._queue_local_answer)
+        self._local_answers: list[Selected | Refused] = []
+        self._link: Callable[[ToCoordinator], None] | None = None
+        self._send: Callable[[ToCoordinator], None] = self._send_locally  # to whichever selector is in charge
+        self._is_local = True
         self._live: dict[int, Reservation] = {}  # by attempt, in the order of asking
         self._attempts = 0
-        self._reachable = False
         self._ping_serial = 0
-        self._pinged_at = NEVER  # when the unanswered ping was sent
+        self._pinged_at = inf  # when the unanswered ping was sent
+
+    # As a `Selector`.
 
     def select(
-        self,
-        call: ProxyRequest,
-        role: Role,
-        listener: SelectionListener,
-        exclude: tuple[str, ...] = (),
-        retry: bool = False,
+        self, request: ProxyRequest, role: Role, listener: SelectionListener, exclude: tuple[str, ...], retry: bool
     ) -> Reservation:
         self._attempts = attempt = self._attempts + 1
-        reservation = self._live[attempt] = Reservation(self, attempt, call, role, listener, exclude, retry)
-        if self._reachable:
-            self._ask(reservation)
-        else:
-            self._fallback.waiting.append(reservation)
-            asyncio.get_running_loop().call_soon(self._place_locally)
+        select = Select(
+            request.id,
+            role,
+            attempt,
+            request.model,
+            request.key,
+            request.stream,
+            request.tenant,
+            request.priority,
+            exclude,
+            retry,
+            request.pinned,
+            request.requires,
+        )
+        self._live[attempt] = reservation = Reservation(select, listener)
+        self._send(select)
         return reservation
 
     def first_token(self, reservation: Reservation) -> None:
-        if self._reachable:
-            self.send(FirstToken(reservation.call.id, reservation.role))
+        reservation.prefilling = False
+        select = reservation.select
+        self._send(FirstToken(select.req_id, select.role))
 
-    def finish(self, reservation: Reservation, outcome: Outcome, counts: Counts) -> None:
-        if self._live.pop(reservation.attempt, None) is None:
-            return
-        if self._reachable:
-            self.send(Finish(reservation.call.id, reservation.role, outcome, *counts))
-        else:
-            self._fallback.release(reservation, outcome, counts, time.monotonic())
-            asyncio.get_running_loop().call_soon(self._place_locally)
+    def finish(self, reservation: Reservation, outcome: Outcome, counts: Counts = UNREPORTED) -> None:
+        reservation.listener = None
+        select = reservation.select
+        if self._live.pop(select.attempt, None):
+            self._send(Finish(select.req_id, select.role, outcome, *counts))
 
-    def forget(self, reservation: Reservation) -> None:
-        self._live.pop(reservation.attempt, None)
+    # As the listener of the link.
 
-    def tick(self, now: float) -> None:
-        if not self._reachable:
-            self._place_locally()
-        elif now - self._pinged_at >= SILENCE_SECONDS:
-            log.warning("the coordinator is silent; routing on the last known topology")
-            self._go_local()
-            self._ping(now)
-        elif self._pinged_at == NEVER and self._live:
-            self._ping(now)
-
-    def on_link_up(self) -> None:
-        self._reachable, self._pinged_at = True, NEVER
-        self._fallback.reset([])
-        live = list(self._live.values())
-        self.send(Declare([_held(each, each.worker.spec.id) for each in live if each.worker]))
-        for reservation in live:
-            if not reservation.worker:
-                self._ask(reservation)
+    def on_link_up(self, send: Callable[[ToCoordinator], None]) -> None:
+        self._link = self._send = send
+        self._is_local = False
+        self._pinged_at = inf
+        self._local.declare([], self._now())
+        self._local_answers.clear()
+        send(Declare(self._held()))
+        self._ask_again()
 
     def on_link_down(self) -> None:
-        if self._reachable:
+        self._link = None
+        if not self._is_local:
             log.warning("the coordinator is away; routing on the last known topology")
             self._go_local()
 
     def on_messages(self, messages: list[ToFrontend]) -> None:
         for message in messages:
-            if type(message) is Selected:
-                if self._reachable and (reservation := self._live.get(message.attempt)):
-                    if worker := self._view.workers.get(message.worker):
-                        reservation.grant(worker, message.cached_tokens)
-                    else:
-                        self.send(Finish(message.req_id, message.role, Outcome.CANCELLED))
-                        reservation.refuse(Refusal.NO_WORKER, "The chosen worker has gone.", 1)
-            elif type(message) is Refused:
-                if self._reachable and (reservation := self._live.get(message.attempt)):
-                    reservation.refuse(message.reason, message.message, message.retry_after)
-            elif type(message) is Pong:
-                if message.serial == self._ping_serial:
-                    self._pinged_at = NEVER
-                    if not self._reachable:
-                        log.info("the coordinator is back")
-                        self.on_link_up()
+            if type(message) is Selected or type(message) is Refused:
+                if not self._is_local:
+                    self._on_answer(message)
             elif type(message) is Topology:
                 self.learn(message)
+            elif type(message) is Pong and message.serial == self._ping_serial:
+                self._pinged_at = inf
+                if self._is_local and self._link:
+                    log.info("the coordinator is back")
+                    self.on_link_up(self._link)
+
+    # For the process.
 
     def learn(self, topology: Topology) -> None:
-        self._view.update(topology)
+        self._topology.update(topology)
+        if self._is_local:
+            self._local.set_topology(topology, self._now())
         for listener in self.on_topology:
             listener()
 
-    def _ask(self, reservation: Reservation) -> None:
-        call = reservation.call
-        self.send(
-            Select(
-                call.id,
-                reservation.role,
-                reservation.attempt,
-                call.model,
-                call.key,
-                call.stream,
-                call.tenant,
-                call.priority,
-                reservation.exclude,
-                reservation.retry,
-                call.pinned,
-            )
-        )
+    def tick(self, now: float) -> None:
+        if self._is_local:
+            self._local.tick(now)
+        elif now - self._pinged_at >= SILENCE_SECONDS:
+            log.warning("the coordinator is silent; routing on the last known topology")
+            self._go_local()
+            self._ping(now)
+        elif self._pinged_at == inf and self._live:
+            self._ping(now)
+
+    def _on_answer(self, answer: Selected | Refused) -> None:
+        reservation = self._live.get(answer.attempt)
+        if reservation is None or (listener := reservation.listener) is None:
+            return
+        try:
+            if isinstance(answer, Refused):
+                del self._live[answer.attempt]
+                reservation.listener = None
+                listener.on_refused(answer.reason, _refusal(answer.reason, answer.message, answer.retry_after))
+            elif (worker := self._topology.workers.get(answer.worker)) is None:
+                self.finish(reservation, Outcome.CANCELLED)
+                listener.on_refused(Refusal.NO_WORKER, _refusal(Refusal.NO_WORKER, "The chosen worker has gone.", 1))
+            elif meets(worker, reservation.select.requires) or reservation.select.pinned:
+                reservation.listener = None
+                reservation.worker = worker
+                reservation.cached_tokens = answer.cached_tokens
+                listener.on_selected(reservation, worker)
+            else:
+                self._ask_without_unfit_workers(reservation)
+        except Exception:
+            # The request's own deadline ends it. The other answers of the batch must still be delivered.
+            log.exception("request %d failed", answer.req_id)
+
+    def _ask_without_unfit_workers(self, reservation: Reservation) -> None:
+        """For a coordinator of a release that ignores `Select.requires`, as during an upgrade."""
+        old = reservation.select
+        self._send(Finish(old.req_id, old.role, Outcome.CANCELLED))
+        unfit = [name for name, worker in self._topology.workers.items() if not meets(worker, old.requires)]
+        reservation.select = replace(old, exclude=(*old.exclude, *unfit), retry=True)
+        self._send(reservation.select)
 
     def _ping(self, now: float) -> None:
         self._ping_serial += 1
         self._pinged_at = now
-        self.send(Ping(self._ping_serial, list(self.active)))
+        if self._link:
+            self._link(Ping(self._ping_serial, list(self.active)))
         self.active.clear()
 
     def _go_local(self) -> None:
-        self._reachable = False
-        self._fallback.reset(list(self._live.values()))
-        self._place_locally()
+        """Tells the local selector the state only now, which keeps it off the hot path."""
+        self._is_local = True
+        self._send = self._send_locally
+        self._local.set_topology(self._topology.current, self._now())
+        self._local.declare(self._held(), self._now())
+        self._ask_again()
 
-    def _place_locally(self) -> None:
-        if not self._reachable:
-            self._fallback.place(time.monotonic())
+    def _held(self) -> list[HeldReservation]:
+        return [_as_held(each, each.worker.spec.id) for each in self._live.values() if each.worker]
+
+    def _ask_again(self) -> None:
+        for reservation in self._live.values():
+            if not reservation.worker:
+                self._send(reservation.select)
+
+    def _send_locally(self, message: ToCoordinator) -> None:
+        if type(message) is Select:
+            self._local.select(message, self._now())
+        elif type(message) is Finish:
+            self._local.finish(message, self._now())
+
+    def _queue_local_answer(self, answer: Selected | Refused) -> None:
+        """Defers the answer to the end of the turn, because a listener must not hear from inside `select`."""
+        if not self._local_answers:
+            asyncio.get_running_loop().call_soon(self._deliver_local_answers)
+        self._local_answers.append(answer)
+
+    def _deliver_local_answers(self) -> None:
+        answers = self._local_answers
+        self._local_answers = []
+        for answer in answers:
+            if type(answer) is Selected:
+                self._counters.add(metrics.LOCAL_SELECTIONS)
+            self._on_answer(answer)
 
 
-def _held(reservation: Reservation, worker: str) -> HeldReservation:
-    call = reservation.call
+def _refusal(reason: Refusal, message: str, retry_after: int) -> ApiError:
+    status = 503 if reason == Refusal.NO_WORKER else 429
+    return ApiError(status, message, code=reason.name.lower(), retry_after=retry_after or 1)
+
+
+def _as_held(reservation: Reservation, worker_id: str) -> HeldReservation:
+    select = reservation.select
     return HeldReservation(
-        call.id, reservation.role, worker, call.model, call.key.num_tokens, call.tenant, reservation.prefilling
+        select.req_id,
+        select.role,
+        worker_id,
+        select.model,
+        select.key.num_tokens,
+        select.tenant,
+        reservation.prefilling,
     )

@@ -6,9 +6,9 @@ from urllib.parse import unquote
 
 from starlette.types import ASGIApp, Message
 
-from frontends.api.errors import ApiError
+from frontends.api.errors import internal_error
 from frontends.http.headers import FLEET_HEADERS, pairs
-from frontends.proxy.ports import ProxyRequest
+from frontends.proxy.request import ProxyRequest
 from frontends.server.reply import Reply
 
 log = logging.getLogger(__name__)
@@ -17,15 +17,18 @@ log = logging.getLogger(__name__)
 class AsgiCycle:
     """A hang-up cancels the app's task, so that a handler's `finally` releases what it holds at once."""
 
-    def __init__(self, app: ASGIApp, call: ProxyRequest, reply: Reply, running: set["AsgiCycle"]) -> None:
-        self._call = call
+    def __init__(
+        self, app: ASGIApp, scheme: str, request: ProxyRequest, reply: Reply, running: set["AsgiCycle"]
+    ) -> None:
         self._reply = reply
-        self._body_read = self._started = self._ended = False
+        self._body: bytes | None = request.body  # until the app has read it
+        self._started = False
+        self._ended = False
         self._head: tuple[int, bytes, int | None] = (500, b"", None)
         self._writable = asyncio.Event()
         self._writable.set()
         self._over = asyncio.Event()
-        self._task = asyncio.get_running_loop().create_task(self._run(app))
+        self._task = asyncio.get_running_loop().create_task(self._run(app, scheme, request))
         running.add(self)
         self._task.add_done_callback(lambda _: running.discard(self))
 
@@ -40,39 +43,43 @@ class AsgiCycle:
     def resume(self) -> None:
         self._writable.set()
 
-    async def _run(self, app: ASGIApp) -> None:
-        call, request = self._call, self._reply.request
+    async def _run(self, app: ASGIApp, scheme: str, request: ProxyRequest) -> None:
+        incoming = self._reply.request
         scope = {
             "type": "http",
             "asgi": {"version": "3.0", "spec_version": "2.4"},
-            "http_version": "1.0" if request.is_http_10 else "1.1",
-            "scheme": "http",
-            "method": call.method.decode(),
-            "path": unquote(call.path.decode("latin-1")),
-            "raw_path": call.path,
-            "query_string": call.query[1:],
-            "headers": [*pairs(call.headers), (b"host", request.special_headers.get(b"host", b"localhost"))],
-            "tenant": call.tenant,
-            "call": call,
+            "http_version": "1.0" if incoming.is_http_10 else "1.1",
+            "scheme": scheme,
+            "method": request.method.decode(),
+            "path": unquote(request.path.decode("latin-1")),
+            "raw_path": request.path,
+            "query_string": request.query[1:],
+            "headers": [*pairs(request.headers), (b"host", incoming.special_headers.get(b"host", b"localhost"))],
+            "tenant": request.tenant,
+            "proxy_request": request,
         }
         try:
             await app(scope, self._receive, self._send)
         except Exception:
-            log.exception("request %d failed", call.id)
+            log.exception("request %d failed", request.id)
+        finally:
+            # Starlette leaves reference cycles that reach the scope, so the body is taken out of their reach.
+            scope.clear()
+            self._body = None
         if self._ended:
             return
         if self._started:
             self._reply.abort()
         else:
-            error = ApiError(500, "The frontend failed; its log has the cause.")
-            self._reply.reply(error.status, error.headers(), error.body())
+            self._reply.reply(*internal_error().reply())
 
     async def _receive(self) -> Message:
-        if self._body_read:
+        body = self._body
+        if body is None:
             await self._over.wait()
             return {"type": "http.disconnect"}
-        self._body_read = True
-        return {"type": "http.request", "body": self._call.body}
+        self._body = None
+        return {"type": "http.request", "body": body}
 
     async def _send(self, message: Message) -> None:
         if self._ended:
@@ -86,7 +93,8 @@ class AsgiCycle:
                 raise ValueError("a header holds a line break")
             self._head = (message["status"], b"".join(line + b"\r\n" for line in lines), length)
             return
-        body, more = bytes(message.get("body", b"")), message.get("more_body", False)
+        body = bytes(message.get("body", b""))
+        more = message.get("more_body", False)
         self._ended = not more
         if not (more or self._started):
             self._reply.reply(*self._head[:2], body)

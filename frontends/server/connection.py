@@ -1,6 +1,6 @@
 """One client connection: its requests in order, its deadlines, and a close that loses nothing.
 
-We never close a connection that the client believes usable, except at its keep-alive timeout: a draining
+Fleet never closes a connection that the client believes usable, except at its keep-alive timeout: a draining
 frontend marks its next reply `connection: close` instead, as the client's next request may be on its way.
 """
 
@@ -10,15 +10,13 @@ import logging
 import socket
 import struct
 import time
-from typing import TYPE_CHECKING, Any, cast
+from math import inf
+from typing import Any, cast
 
 from frontends.api.errors import ApiError
-from frontends.process.clock import NEVER
+from frontends.server.gateway import Gateway
 from frontends.server.reply import Reply
 from frontends.server.request import IncomingRequest, RequestParser
-
-if TYPE_CHECKING:
-    from frontends.server.gateway import Gateway
 
 _MAX_PIPELINED = 16
 _LINGER_SECONDS = 5.0
@@ -29,7 +27,9 @@ log = logging.getLogger(__name__)
 
 class ClientConnection(asyncio.Protocol):
     __slots__ = (
-        "gateway",
+        "server",
+        "_gateway",
+        "_connections",
         "transport",
         "_timeouts",
         "_parser",
@@ -48,32 +48,37 @@ class ClientConnection(asyncio.Protocol):
 
     def __init__(self, app_state: dict[str, Any], **_: object) -> None:
         """Called by uvicorn at accept, so that a drain also waits for a TLS handshake."""
-        self.gateway: Gateway = app_state["gateway"]
-        self._timeouts = self.gateway.timeouts
+        self._gateway: Gateway = app_state["gateway"]
+        self._connections: set[ClientConnection] = app_state["connections"]
+        self.server = self._gateway.state
+        self._timeouts = self._gateway.timeouts
         self._reading: IncomingRequest | None = None  # the request whose body is arriving
         self._in_head = False
         self._queue: list[IncomingRequest] = []
         self._reply: Reply | None = None
         self._deadline = time.monotonic() + self._timeouts.headers  # for the client's next bytes
-        self._blocked_at = NEVER  # since when the client has not been reading
-        self._advancing = self._discard_input = self._read_paused = False
-        self.gateway.connections.add(self)
+        self._blocked_at = inf  # since when the client has not been reading
+        self._advancing = False
+        self._discard_input = False
+        self._read_paused = False
+        self._connections.add(self)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
         self._parser = RequestParser(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self.gateway.connections.discard(self)
+        self._connections.discard(self)
         self._parser.close()
-        reply, self._reply = self._reply, None
+        reply = self._reply
+        self._reply = None
         for request in (*self._queue, self._reading, reply and reply.request):
             if request:
                 self.release_body(request)
         self._queue.clear()
-        if reply and (handler := reply.handler):
-            reply.handler = None
-            handler.cancel()
+        if reply and (producer := reply.producer):
+            reply.producer = None
+            producer.cancel()
 
     def data_received(self, data: bytes) -> None:
         if self._discard_input:
@@ -86,17 +91,18 @@ class ClientConnection(asyncio.Protocol):
             self._advance()
 
     def pause_writing(self) -> None:
-        self._blocked_at, self._backlog = time.monotonic(), self.transport.get_write_buffer_size()
-        if self._reply and self._reply.handler:
-            self._reply.handler.pause()
+        self._blocked_at = time.monotonic()
+        self._backlog = self.transport.get_write_buffer_size()
+        if self._reply and self._reply.producer:
+            self._reply.producer.pause()
 
     def resume_writing(self) -> None:
-        self._blocked_at = NEVER
+        self._blocked_at = inf
         if self._reply is None:
             self._deadline = time.monotonic() + self._timeouts.keep_alive
             self._advance()
-        elif self._reply.handler:
-            self._reply.handler.resume()
+        elif self._reply.producer:
+            self._reply.producer.resume()
 
     # As a `RequestListener`.
 
@@ -105,28 +111,31 @@ class ClientConnection(asyncio.Protocol):
         self._deadline = time.monotonic() + self._timeouts.headers
 
     def on_request_head(self, request: IncomingRequest) -> None:
-        self._in_head, self._reading = False, request
+        self._in_head = False
+        self._reading = request
         self._deadline = time.monotonic() + self._timeouts.client
         waits = b"expect" in request.special_headers and not request.is_http_10
-        if rejection := self.gateway.check_head(request):
-            request.keep_alive &= not waits  # It may now send the body or not, and we could not tell which.
+        if rejection := self._gateway.check_head(request):
+            request.keep_alive &= not waits  # It may now send the body or not, and the parser could not tell which.
             self._reject(request, rejection)
         elif waits and not (self._reply or self._queue):
             del request.special_headers[b"expect"]
             self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     def on_request_body(self, data: bytes) -> None:
-        request, gateway = self._reading, self.gateway
+        request = self._reading
+        server = self.server
         if request and not request.rejection:
             request.parts.append(data)
             request.size += len(data)
-            gateway.body_room -= len(data)
+            server.body_room -= len(data)
             self._deadline = time.monotonic() + self._timeouts.client
-            if request.size > gateway.max_body_bytes or gateway.body_room < 0:
-                self._reject(request, gateway.body_refusal(request.size))
+            if request.size > server.max_body_bytes or server.body_room < 0:
+                self._reject(request, server.body_refusal(request.size))
 
     def on_request_end(self) -> None:
-        request, self._reading = self._reading, None
+        request = self._reading
+        self._reading = None
         if request and not request.rejection:
             self._queue.append(request)
         elif not self._reply:
@@ -135,11 +144,11 @@ class ClientConnection(asyncio.Protocol):
     # For the reply, the gateway and the clock.
 
     def release_body(self, request: IncomingRequest) -> None:
-        self.gateway.body_room += request.size
+        self.server.body_room += request.size
         request.size = 0
 
     def on_reply_end(self, reply: Reply) -> None:
-        reply.handler = None
+        reply.producer = None
         if reply is not self._reply:
             return
         self._reply = None
@@ -162,7 +171,7 @@ class ClientConnection(asyncio.Protocol):
         self.transport.abort()
 
     def tick(self, now: float) -> None:
-        if self._blocked_at != NEVER:
+        if self._blocked_at != inf:
             backlog = self.transport.get_write_buffer_size()
             if backlog < self._backlog:
                 self._blocked_at = now
@@ -174,13 +183,13 @@ class ClientConnection(asyncio.Protocol):
 
     def close_if_idle(self) -> None:
         if not hasattr(self, "transport"):
-            self.gateway.connections.discard(self)
+            self._connections.discard(self)
         elif not (self._reply or self._reading or self._in_head or self._queue or self.transport.is_closing()):
             self._close()
 
     def _time_out(self) -> None:
         if not hasattr(self, "transport"):  # The TLS handshake failed or is too slow.
-            self.gateway.connections.discard(self)
+            self._connections.discard(self)
         elif self.transport.is_closing():
             self.transport.abort()
         elif not self._discard_input and (self._in_head or (self._reading and not self._reading.rejection)):
@@ -192,14 +201,14 @@ class ClientConnection(asyncio.Protocol):
             self._close()
 
     def _close(self) -> None:
-        # TLS waits for the client's own goodbye, which an idle client does not send.
+        # TLS waits for the client's close_notify, which an idle client does not send.
         grace = self._timeouts.client if self.transport.get_write_buffer_size() else _TLS_CLOSE_SECONDS
         self._deadline = time.monotonic() + grace
         self.transport.close()
 
     def _reject(self, request: IncomingRequest, error: ApiError) -> None:
         """Answers at once, and discards the body as it comes: closing on it would reset the answer away."""
-        request.rejection = error
+        request.rejection = error.with_traceback(None)  # A traceback would hold the connection and its bytes.
         request.parts.clear()
         self.release_body(request)
         self._queue.append(request)
@@ -218,9 +227,9 @@ class ClientConnection(asyncio.Protocol):
             return
         self._advancing = True
         try:
-            while self._queue and self._reply is None and self._blocked_at == NEVER:
+            while self._queue and self._reply is None and self._blocked_at == inf:
                 self._reply = reply = Reply(self, self._queue.pop(0))
-                self.gateway.serve(reply)
+                self._gateway.serve(reply)
         except Exception:
             log.exception("a request could not be served")
             self.reset()

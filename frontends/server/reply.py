@@ -1,28 +1,38 @@
 """Writes one reply to a client's connection."""
 
+import asyncio
 from http import HTTPStatus
-from typing import TYPE_CHECKING
+from typing import Protocol
 
-from frontends.proxy.ports import UpstreamRequest
+from frontends.http.messages import Producer
 from frontends.server.request import IncomingRequest
-
-if TYPE_CHECKING:
-    from frontends.server.connection import ClientConnection
+from frontends.server.state import ServerState
 
 _PHRASES = {status.value: status.phrase for status in HTTPStatus}
 _STATUS_LINES = {code: f"HTTP/1.1 {code} {_PHRASES.get(code, 'Unknown')}\r\n".encode() for code in range(100, 1000)}
 _NO_BODY = (204, 304)
 
 
+class ReplyConnection(Protocol):
+    transport: asyncio.Transport
+    server: ServerState
+
+    def release_body(self, request: IncomingRequest) -> None: ...
+
+    def on_reply_end(self, reply: "Reply") -> None: ...
+
+    def reset(self) -> None: ...
+
+
 class Reply:
     """A `Sink`."""
 
-    __slots__ = ("request", "own_headers", "handler", "_connection", "_transport", "_head", "_chunked", "_head_only")
+    __slots__ = ("request", "own_headers", "producer", "_connection", "_transport", "_head", "_chunked", "_head_only")
 
-    def __init__(self, connection: "ClientConnection", request: IncomingRequest) -> None:
+    def __init__(self, connection: ReplyConnection, request: IncomingRequest) -> None:
         self.request = request
         self.own_headers = b""
-        self.handler: UpstreamRequest | None = None  # told of back-pressure and of a hang-up
+        self.producer: Producer | None = None  # told of back-pressure and of a hang-up
         self._connection = connection
         self._transport = connection.transport
         self._head_only = request.method == b"HEAD"
@@ -49,7 +59,8 @@ class Reply:
         elif self._head_only:
             data = b""
         if self._head:
-            data, self._head = self._head + data, b""
+            data = self._head + data
+            self._head = b""
         if not self._transport.is_closing():
             self._transport.write(data)
 
@@ -59,12 +70,12 @@ class Reply:
         self._connection.on_reply_end(self)
 
     def abort(self) -> None:
-        self.handler = None
+        self.producer = None
         self._connection.reset()
 
     def _make_head(self, status: int, headers: bytes, framing: bytes) -> bytes:
-        gateway = self._connection.gateway
-        if gateway.draining:
+        server = self._connection.server
+        if server.draining:
             self.request.keep_alive = False
         end = b"\r\n" if self.request.keep_alive else b"connection: close\r\n\r\n"
-        return b"".join((_STATUS_LINES[status], gateway.common_headers, self.own_headers, headers, framing, end))
+        return b"".join((_STATUS_LINES[status], server.common_headers, self.own_headers, headers, framing, end))

@@ -31,7 +31,7 @@ class IncomingRequest:
         self.path, mark, query = target.partition(b"?")
         self.query = mark + query
         self.lines = lines  # the headers that may travel to an engine
-        self.special_headers = special_headers  # those that we act on
+        self.special_headers = special_headers  # those that Fleet acts on
         self.keep_alive = True
         self.is_http_10 = False  # HTTP/1.0, which has no chunks
         self.parts: list[bytes] = []
@@ -40,8 +40,9 @@ class IncomingRequest:
         self.rejection: ApiError | None = None
 
     def take_body(self) -> bytes:
-        parts, self.parts = self.parts, []
-        return b"".join(parts)
+        body = b"".join(self.parts)
+        self.parts.clear()
+        return body
 
 
 class RequestListener(Protocol):
@@ -71,7 +72,8 @@ class RequestParser:
         try:
             self._parser.feed_data(data)
         except httptools.HttpParserUpgrade as upgrade:
-            head, self._upgrade = self._upgrade, b""
+            head = self._upgrade
+            self._upgrade = b""
             self._parser = httptools.HttpRequestParser(self)
             self.feed(head + data[upgrade.args[0] :])
         except httptools.HttpParserCallbackError as error:
@@ -83,10 +85,11 @@ class RequestParser:
             raise _head_too_large()
 
     def close(self) -> None:
-        del self._parser, self._listener, self.on_body  # They refer back to us; this spares the cycle collector.
+        del self._parser, self._listener, self.on_body  # Breaks the reference cycles.
 
     def on_message_begin(self) -> None:
-        self._target = self._lines = b""
+        self._target = b""
+        self._lines = b""
         self._special_headers: dict[bytes, bytes] = {}
         self._head_bytes = 0
         self._listener.on_request_begin()
@@ -108,11 +111,14 @@ class RequestParser:
 
     def on_headers_complete(self) -> None:
         self._head_bytes = None
-        parser, target, lines, special_headers = self._parser, self._target, self._lines, self._special_headers
+        parser = self._parser
+        target = self._target
+        lines = self._lines
+        special_headers = self._special_headers
         if parser.should_upgrade():
             self._decline_upgrade()
             return
-        if target[0] != 47 and b"://" in target:  # the absolute form that a client sends to a proxy
+        if not target.startswith(b"/") and b"://" in target:  # the absolute form that a client sends to a proxy
             target = b"/" + target.partition(b"://")[2].partition(b"/")[2]
         if connection := special_headers.get(b"connection"):
             lines = without_named(lines, connection)

@@ -1,1 +1,1 @@
-"""The HTTP/1.1 client that carries legs to engines. It is our own because it is the measured hot path."""
+"""Sends requests to workers. The HTTP/1.1 client is Fleet's own, because it is the measured hot path."""

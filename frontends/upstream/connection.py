@@ -7,7 +7,7 @@ from typing import Protocol, cast
 import httptools
 
 from frontends.http.headers import STRIPPED_REPLY_HEADERS, without_named
-from frontends.proxy.ports import Receiver
+from frontends.proxy.request import Receiver
 
 _MAX_HEAD_BYTES = 2**16
 _SPECIAL_HEADERS = STRIPPED_REPLY_HEADERS | {b"content-type"}
@@ -60,8 +60,10 @@ class UpstreamConnection(asyncio.Protocol):
         self._requester = requester
         self._lines = b""
         self._special_headers: dict[bytes, bytes] = {}
-        self._head_bytes = self._status = 0
-        self._head_sent = self._complete = False
+        self._head_bytes = 0
+        self._status = 0
+        self._head_sent = False
+        self._complete = False
         if len(body) < 16384:
             self.transport.write(head + body)
         else:
@@ -84,7 +86,8 @@ class UpstreamConnection(asyncio.Protocol):
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
-            problem, self._reusable = f"its reply is not valid HTTP ({error})", False
+            problem = f"its reply is not valid HTTP ({error})"
+            self._reusable = False
         if not self._head_sent:
             self._head_bytes += len(data)
             if self._status:
@@ -104,7 +107,7 @@ class UpstreamConnection(asyncio.Protocol):
             requester.on_lost(problem, True, False)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        del self._parser  # It refers back to us; this spares the cycle collector.
+        del self._parser  # Breaks the reference cycle with the parser.
         if self.on_closed:
             self.on_closed()
         requester = self._requester
@@ -138,7 +141,8 @@ class UpstreamConnection(asyncio.Protocol):
         if status >= 200:
             self._status = status
         else:
-            self._lines, self._special_headers = b"", {}
+            self._lines = b""
+            self._special_headers = {}
 
     def on_message_complete(self) -> None:
         if self._status:
@@ -147,7 +151,8 @@ class UpstreamConnection(asyncio.Protocol):
 
     def _send_head(self, receiver: Receiver) -> None:
         self._head_sent = True
-        special_headers, lines = self._special_headers, self._lines
+        special_headers = self._special_headers
+        lines = self._lines
         if connection := special_headers.get(b"connection"):
             lines = without_named(lines, connection)
         length = special_headers.get(b"content-length")

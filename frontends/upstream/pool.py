@@ -1,20 +1,14 @@
 """The connections to one engine address."""
 
 import asyncio
-import functools
-import ssl
 import time
 
 from frontends.upstream.connection import UpstreamConnection
 from ipc.addresses import Endpoint
+from ipc.tls import client_context
 
-# vLLM, SGLang, TensorRT-LLM and llama.cpp all close an idle connection after five seconds.
+# Engines close an idle connection after five seconds.
 _IDLE_SECONDS = 3.5
-
-
-@functools.cache
-def _tls_context(ca_file: str | None) -> ssl.SSLContext:
-    return ssl.create_default_context(cafile=ca_file)
 
 
 class ConnectionPool:
@@ -38,7 +32,7 @@ class ConnectionPool:
     async def connect(self) -> UpstreamConnection:
         """Resolves the name anew each time, and tries each of its addresses."""
         endpoint = self._endpoint
-        tls = _tls_context(self._ca_file) if endpoint.tls else None
+        tls = client_context(self._ca_file) if endpoint.tls else None
         self._open += 1
         try:
             loop = asyncio.get_running_loop()
@@ -47,7 +41,8 @@ class ConnectionPool:
             self._open -= 1
         if not connection.transport.is_closing():
             self._open += 1
-            connection.on_idle, connection.on_closed = self._put, self._forget
+            connection.on_idle = self._put
+            connection.on_closed = self._forget
         return connection
 
     def expire(self, now: float) -> None:

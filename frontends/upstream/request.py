@@ -7,16 +7,16 @@ import os
 import ssl
 import time
 
-from frontends.proxy.ports import Failure, Fault, Receiver
+from frontends.proxy.request import Attempt, Failure, Fault, Receiver
 from frontends.upstream.connection import UpstreamConnection
 from frontends.upstream.pool import ConnectionPool
 
-# A pooled connection that closes this soon, with no reply, was already closing when we wrote to it.
+# A pooled connection that closes this soon, with no reply, was already closing when the request was written.
 _STALE_SECONDS = 2.0
-_OUR_OWN_SHORTAGE = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+_LOCAL_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 
-class HttpRequest:
+class HttpRequest(Attempt):
     __slots__ = (
         "receiver",
         "_pool",
@@ -83,7 +83,7 @@ class HttpRequest:
     def on_lost(self, problem: str, answered: bool, reset: bool) -> None:
         self._connection = None
         if not answered and self._pooled_at and (reset or time.monotonic() - self._pooled_at < _STALE_SECONDS):
-            # If the engine then refuses us, this very request may be what killed it.
+            # If the engine then refuses the new connection, this very request may be what killed it.
             self._reconnect(Fault.BROKEN)
         else:
             self.receiver.on_failure(Failure(Fault.BROKEN, problem))
@@ -98,7 +98,7 @@ class HttpRequest:
                 connection = await self._pool.connect()
         except OSError as error:
             self._connecting = None
-            fault = Fault.PATH_LOST if error.errno in _OUR_OWN_SHORTAGE else fault
+            fault = Fault.PATH_LOST if error.errno in _LOCAL_SHORTAGES else fault
             self.receiver.on_failure(Failure(fault, f"no connection could be made ({self._describe(error)})"))
             return
         self._connecting = None

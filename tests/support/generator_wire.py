@@ -5,17 +5,17 @@ import contextlib
 import json
 import threading
 import time
-from types import SimpleNamespace
 
 import msgspec
 
 from fleet.proxy.server import Proxy
-from frontends.generation.backend import GeneratorBackend
-from frontends.proxy.ports import ProxyRequest
-from ipc.generation.messages import Sampling, Submit
+from frontends.api.registry import relayed_endpoints
+from frontends.generation.tokenizer import LocalTokenizer
+from frontends.proxy.request import ProxyRequest
+from ipc.generation.messages import PROXY_SOCKET, Sampling, Submit
+from ipc.generation.proxies import Proxies
 from ipc.generation.server import GeneratorServer
 from ipc.rundir import RunDir
-from ipc.settings.frontend import FrontendSettings
 from ipc.settings.generation import LocalModel, ProxySettings
 
 
@@ -122,19 +122,17 @@ def events(body):
     return [json.loads(event.removeprefix(b"data: ")) for event in body.split(b"\n\n")[:-2]]
 
 
-def call(path="/v1/completions", model="tiny", **body):
-    return ProxyRequest(2**41, b"POST", path.encode(), b"", b"", json.dumps(body).encode(), model=model)
+def proxy_request(path="/v1/completions", model="tiny", **body):
+    endpoint = relayed_endpoints(())[path.encode()]
+    return ProxyRequest(2**41, endpoint, path, b"POST", endpoint.path, b"", b"", json.dumps(body).encode(), model=model)
 
 
 @contextlib.contextmanager
-def started_backend(run_dir, model_dir):
-    settings = FrontendSettings(local_models=(LocalModel(name="tiny", directory=str(model_dir)),))
-    backend = GeneratorBackend(SimpleNamespace(run_dir=RunDir(run_dir)), settings)
-    try:
-        backend.start()
-        yield backend
-    finally:
-        backend.close()
+def started_tokenizer(run_dir, model_dir):
+    proxies = Proxies(RunDir(run_dir).zmq_endpoint(PROXY_SOCKET), 30, "")
+    with contextlib.closing(LocalTokenizer([LocalModel(name="tiny", directory=str(model_dir))], proxies)) as tokenizer:
+        proxies.connect()
+        yield tokenizer
 
 
 def over_the_wire(message):

@@ -5,14 +5,14 @@ from frontends.disagg.dialects.generators import Generators
 from frontends.disagg.dialects.sglang import Sglang
 from frontends.disagg.dialects.trtllm import ContextFirst, GenerationFirst
 from frontends.disagg.dialects.vllm import Mooncake, Nixl
-from frontends.upstream.ranks import engine_of
+from ipc.engines import profile_of
 from ipc.workers import Worker
 
 
 def dialect_of(decode: Worker, *prefill: Worker) -> type[Dialect] | None:
     """A connector or a schedule counts whichever side it was configured on."""
     specs = [worker.spec for worker in (decode, *prefill)]
-    match engine_of(decode):
+    match profile_of(decode).name:
         case "generator":
             return Generators
         case "vllm":

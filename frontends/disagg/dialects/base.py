@@ -2,15 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import ClassVar
 
+from msgspec.structs import replace
+
+from frontends.api.completions import CHAT, COMPLETIONS
+from frontends.api.endpoint import Endpoint
 from frontends.http import json_body
 from frontends.http.json_body import Fields
-from frontends.proxy.ports import CHAT, COMPLETIONS, ProxyRequest
+from frontends.proxy.request import ProxyRequest
 from ipc.workers import Worker
 
-MESSAGES = b"/v1/messages"
 DEFAULT_BOOTSTRAP_PORT = 8998
 
 
@@ -27,16 +30,15 @@ class Finished:
 
 @dataclass(slots=True)
 class Dialect(ABC):
-    """One transfer. `fields` is the call's body, free of the client's transfer fields."""
+    """One transfer. `fields` is the request's body, free of the client's transfer fields."""
 
-    call: ProxyRequest
+    request: ProxyRequest
     fields: Fields
     transfer_id: int
     prefill: Worker
     decode: Worker
 
-    routes: ClassVar[tuple[bytes, ...]] = (COMPLETIONS, CHAT)  # those that have a prefill leg
-    local_prefill: ClassVar[bool] = True  # a decode worker also serves a plain request
+    endpoints: ClassVar[tuple[Endpoint, ...]] = (COMPLETIONS, CHAT)  # those that have a prefill leg
     carries_batches: ClassVar[bool] = False  # one pair of legs can hold several prompts
 
     @classmethod
@@ -45,9 +47,9 @@ class Dialect(ABC):
         return json_body.value_of(fields, "best_of", 1) == 1 and not json_body.value_of(fields, "use_beam_search")
 
     @abstractmethod
-    def prefill_call(self) -> ProxyRequest: ...
+    def prefill_request(self) -> ProxyRequest: ...
 
-    def decode_call(self) -> ProxyRequest | None:
+    def decode_request(self) -> ProxyRequest | None:
         """The decode leg, if it runs beside the prefill leg. None: it comes from `after_prefill`."""
         return None
 
@@ -73,7 +75,7 @@ class Dialect(ABC):
         fields = {**self.fields, **{name: json_body.raw(value) for name, value in changes.items()}}
         for name in remove:
             fields.pop(name, None)
-        return replace(self.call, body=json_body.encode(fields), non_idempotent=True)
+        return replace(self.request, body=json_body.encode(fields), non_idempotent=True)
 
     def unstreamed(self, changes: Mapping[str, object], remove: Iterable[str] = ()) -> ProxyRequest:
         return replace(self.shaped({**changes, "stream": False}, (*remove, "stream_options")), stream=False)

@@ -1,8 +1,10 @@
-"""Fleet's own generators: both legs at once. The request is already tokens, so there is nothing to shape."""
+"""Fleet's own generators: both legs at once. The request is already tokens, so no body is shaped."""
+
+from msgspec.structs import replace
 
 from frontends.disagg.dialects.base import Dialect
 from frontends.http.json_body import Fields
-from frontends.proxy.ports import ProxyRequest
+from frontends.proxy.request import KvLeg, ProxyRequest
 
 
 class Generators(Dialect):
@@ -12,8 +14,8 @@ class Generators(Dialect):
     def can_transfer(cls, fields: Fields) -> bool:
         return True
 
-    def prefill_call(self) -> ProxyRequest:
-        return self.call
+    def prefill_request(self) -> ProxyRequest:
+        return replace(self.request, kv_leg=KvLeg("prefill", self.transfer_id, self.decode))
 
-    def decode_call(self) -> ProxyRequest:
-        return self.call
+    def decode_request(self) -> ProxyRequest:
+        return replace(self.request, kv_leg=KvLeg("decode", self.transfer_id, self.prefill))

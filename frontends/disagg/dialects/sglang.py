@@ -5,12 +5,15 @@ from typing import Any
 
 from xxhash import xxh3_64_intdigest
 
+from frontends.api.completions import CHAT, COMPLETIONS
+from frontends.api.registry import GENERATE
 from frontends.disagg.dialects.base import Dialect
-from frontends.disagg.split import GENERATE, batch_of
+from frontends.disagg.split import batch_of
 from frontends.http.json_body import Fields, value_of
-from frontends.proxy.ports import CHAT, COMPLETIONS, ProxyRequest
-from frontends.upstream.ranks import sglang_before
+from frontends.proxy.request import ProxyRequest
 from ipc.addresses import Endpoint
+from ipc.engines import is_at_least
+from ipc.workers import Worker
 
 _PROMPT_LOGPROBS = ("input_token_logprobs", "input_top_logprobs", "input_token_ids_logprobs")
 # For an engine that has not told its number of ranks: every usual number divides this.
@@ -18,30 +21,30 @@ _ANY_RANKS = 3 * 5 * 7 * 128
 
 
 class Sglang(Dialect):
-    routes = (COMPLETIONS, CHAT, GENERATE)
-    local_prefill = False
+    endpoints = (COMPLETIONS, CHAT, GENERATE)
     carries_batches = True
 
     @classmethod
     def can_transfer(cls, fields: Fields) -> bool:
         return True
 
-    def prefill_call(self) -> ProxyRequest:
-        return self._leg(sglang_before(self.prefill, (0, 5, 10)))
+    def prefill_request(self) -> ProxyRequest:
+        return self._leg(self.prefill)
 
-    def decode_call(self) -> ProxyRequest:
-        return self._leg(sglang_before(self.decode, (0, 5, 10)))
+    def decode_request(self) -> ProxyRequest:
+        return self._leg(self.decode)
 
-    def _leg(self, old: bool) -> ProxyRequest:
-        host, port = Endpoint.of(self.prefill.spec.url).host, self.bootstrap_port
+    def _leg(self, worker: Worker) -> ProxyRequest:
+        host = Endpoint.of(self.prefill.spec.url).host
+        port = self.bootstrap_port
         changes: dict[str, object]
-        if batch := batch_of(self.call.path, self.fields):
+        if batch := batch_of(self.request.endpoint, self.fields):
             size = len(batch)
             rooms = [self._room(index) for index in range(size)]
             changes = {"bootstrap_host": [host] * size, "bootstrap_port": [port] * size, "bootstrap_room": rooms}
         else:
             changes = {"bootstrap_host": host, "bootstrap_port": port, "bootstrap_room": self._room(0)}
-        if self.prefill.spec.dp_rank is not None and not old:
+        if self.prefill.spec.dp_rank is not None and is_at_least(worker, (0, 5, 10)):
             changes["disagg_prefill_dp_rank"] = self.prefill.spec.dp_rank
         return self.shaped(changes)
 
@@ -56,11 +59,11 @@ class Sglang(Dialect):
 
     @property
     def output_proves_transfer(self) -> bool:
-        return len(batch_of(self.call.path, self.fields)) <= 1
+        return len(batch_of(self.request.endpoint, self.fields)) <= 1
 
     @property
     def merges_logprobs(self) -> bool:
-        asked = value_of(self.fields, "return_logprob") if self.call.path == GENERATE else False
+        asked = value_of(self.fields, "return_logprob") if self.request.endpoint is GENERATE else False
         return any(asked) if isinstance(asked, list) else bool(asked)
 
     def merge_logprobs(self, prefilled: list[bytes], decoded: bytes) -> bytes:

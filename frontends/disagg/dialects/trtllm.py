@@ -2,12 +2,14 @@
 
 import hmac
 import json
-from dataclasses import replace
 from typing import Any
 
+from msgspec.structs import replace
+
+from frontends.api.completions import CHAT
 from frontends.disagg.dialects.base import BadPrefillReply, Dialect, Finished
 from frontends.http.json_body import Fields, value_of
-from frontends.proxy.ports import CHAT, ProxyRequest
+from frontends.proxy.request import ProxyRequest
 
 _PROMPT_IDS = ("prompt_token_ids", "prompt_token_ids_b64")
 
@@ -32,15 +34,15 @@ class _Trtllm(Dialect):
         params = {**params, "request_type": "generation_only"}
         if isinstance(endpoints := params.get("ctx_info_endpoint"), list):
             params["ctx_info_endpoint"] = endpoints[0] if endpoints else None
-        call = self.shaped({**changes, "disaggregated_params": params})
+        request = self.shaped({**changes, "disaggregated_params": params})
         key = self.decode.spec.internal_auth_key or self.prefill.spec.internal_auth_key
         if key and (signed := signature(key, params)):
-            return replace(call, headers=b"%bx-trtllm-disagg-auth: %b\r\n" % (call.headers, signed))
-        return call
+            return replace(request, headers=b"%bx-trtllm-disagg-auth: %b\r\n" % (request.headers, signed))
+        return request
 
 
 class ContextFirst(_Trtllm):
-    def prefill_call(self) -> ProxyRequest:
+    def prefill_request(self) -> ProxyRequest:
         return self.context(0)
 
     def after_prefill(self, reply: Fields) -> ProxyRequest | Finished:
@@ -56,7 +58,7 @@ class ContextFirst(_Trtllm):
         if usage := value_of(reply, "usage"):
             params["ctx_usage"] = usage
         ids = {name: reply[name] for name in _PROMPT_IDS if name in reply and bytes(reply[name]) != b"null"}
-        if self.call.path != CHAT:
+        if self.request.endpoint is not CHAT:
             ids = {"prompt": ids["prompt_token_ids"]} if "prompt_token_ids" in ids else {}
         return self.generation(params, ids)
 
@@ -64,10 +66,10 @@ class ContextFirst(_Trtllm):
         reply = {name: value_of(fields, name) for name in fields if name not in _PROMPT_IDS}
         for choice in reply["choices"]:
             choice.pop("disaggregated_params", None)
-        if not self.call.stream:
+        if not self.request.stream:
             return Finished(json.dumps(reply).encode())
         usage = reply.pop("usage", None)
-        if self.call.path == CHAT:
+        if self.request.endpoint is CHAT:
             reply["object"] = "chat.completion.chunk"
             for choice in reply["choices"]:
                 choice["delta"] = choice.pop("message")
@@ -82,9 +84,9 @@ class ContextFirst(_Trtllm):
 class GenerationFirst(_Trtllm):
     """Both legs at once: the context worker waits until the generation worker has asked for the KV."""
 
-    def prefill_call(self) -> ProxyRequest:
+    def prefill_request(self) -> ProxyRequest:
         return self.context(1)
 
-    def decode_call(self) -> ProxyRequest:
+    def decode_request(self) -> ProxyRequest:
         ids = {"ctx_request_id": self.transfer_id, "disagg_request_id": self.transfer_id}
         return self.generation({**ids, **self.prefill.facts.transfer_params, "schedule_style": 1}, {})

@@ -1,23 +1,26 @@
 """vLLM: prefill first, for one token, which is discarded. Decode then gets the client's own request."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 
-from frontends.disagg.dialects.base import MESSAGES, BadPrefillReply, Dialect
+from msgspec.structs import replace
+
+from frontends.api.completions import CHAT, COMPLETIONS
+from frontends.api.messages.endpoint import MESSAGES
+from frontends.disagg.dialects.base import BadPrefillReply, Dialect
+from frontends.http.headers import without_prefixed
 from frontends.http.json_body import Fields, value_of
-from frontends.proxy.ports import CHAT, COMPLETIONS, ProxyRequest
-from frontends.upstream.kv_fields import without_headers
+from frontends.proxy.request import ProxyRequest
 from ipc.addresses import Endpoint, host_port
 
 
 class _Vllm(Dialect):
     def shaped(self, changes: Mapping[str, object], remove: Iterable[str] = ()) -> ProxyRequest:
-        call = super().shaped(changes, remove)
-        if self.transfer_id == call.id:
-            return call
+        request = super().shaped(changes, remove)
+        if self.transfer_id == request.id:
+            return request
         # Older releases name the KV by this header alone, so a further part or attempt needs one of its own.
-        others = without_headers(call.headers, (b"x-request-id:",))
-        return replace(call, headers=b"%bx-request-id: %d\r\n" % (others, self.transfer_id))
+        others = without_prefixed(request.headers, (b"x-request-id:",))
+        return replace(request, headers=b"%bx-request-id: %d\r\n" % (others, self.transfer_id))
 
     @classmethod
     def can_transfer(cls, fields: Fields) -> bool:
@@ -30,7 +33,7 @@ class _Vllm(Dialect):
         changes: dict[str, object] = {"max_tokens": 1}
         if "max_completion_tokens" in self.fields:
             changes["max_completion_tokens"] = 1
-        if self.call.path != MESSAGES:
+        if self.request.endpoint is not MESSAGES:
             changes["ignore_eos"] = True
         changes["kv_transfer_params"] = {"do_remote_decode": True, "do_remote_prefill": False, **params}
         return self.unstreamed(changes, ("min_tokens", "stop", "stop_token_ids"))
@@ -39,9 +42,9 @@ class _Vllm(Dialect):
 class Nixl(_Vllm):
     """The prefill worker issues a ticket, whose keys differ by release: it is relayed as it came."""
 
-    routes = (COMPLETIONS, CHAT, MESSAGES)
+    endpoints = (COMPLETIONS, CHAT, MESSAGES)
 
-    def prefill_call(self) -> ProxyRequest:
+    def prefill_request(self) -> ProxyRequest:
         return self.one_token()
 
     def after_prefill(self, reply: Fields) -> ProxyRequest | None:
@@ -51,9 +54,9 @@ class Nixl(_Vllm):
 
 
 class Mooncake(_Vllm):
-    """There is no ticket: we name the transfer, and tell decode where the prefill worker is."""
+    """There is no ticket: Fleet names the transfer, and tells decode where the prefill worker is."""
 
-    def prefill_call(self) -> ProxyRequest:
+    def prefill_request(self) -> ProxyRequest:
         return self.one_token(transfer_id=str(self.transfer_id))
 
     def after_prefill(self, reply: Fields) -> ProxyRequest | None:

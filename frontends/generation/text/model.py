@@ -18,8 +18,8 @@ _SAMPLE_CHARACTERS = 2**15
 _TOKENS_PER_CUT = 64
 
 
-class ModelFilesError(Exception):
-    pass
+class ModelFilesError(ValueError):
+    """A model's folder cannot be used."""
 
 
 class TextModel:

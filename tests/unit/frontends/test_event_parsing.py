@@ -4,6 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from frontends.api.completions import CHAT
+from frontends.api.registry import relayed_endpoints
 from frontends.http.sse import SseFramer, data_of, split_events
 from frontends.proxy.event_stream import EventStream
 
@@ -29,8 +31,8 @@ def relayed(stream, data):
     return data if stream.try_passthrough(data) else stream.feed(data)
 
 
-def fed(*payloads):
-    stream = EventStream(hide_usage=False)
+def fed(*payloads, endpoint=CHAT):
+    stream = EventStream(endpoint, hide_usage=False)
     stream.feed(b"".join(b"data: %b\n\n" % payload for payload in payloads))
     return stream
 
@@ -59,7 +61,7 @@ def test_an_event_is_passed_on_as_soon_as_it_is_whole_and_never_before(events, e
 def test_a_stream_passes_unchanged_but_for_the_usage_that_we_asked_for(texts, end, sizes, hide_usage):
     usage = json.dumps({"choices": [], "usage": USAGE}).encode()
     payloads = [*map(chunk, texts), chunk(finish="stop"), usage, b"[DONE]"]
-    stream = EventStream(hide_usage)
+    stream = EventStream(CHAT, hide_usage)
     events = [b"data: " + each + end + end for each in payloads]
     passed = b"".join(relayed(stream, part) for part in (cut(b"".join(events), sizes) if sizes else events))
     if hide_usage:
@@ -67,12 +69,12 @@ def test_a_stream_passes_unchanged_but_for_the_usage_that_we_asked_for(texts, en
     else:
         assert passed == b"".join(events)
     assert (stream.done, stream.error, stream.counts) == (True, None, (7, 4, 3))
-    assert stream.transcript.is_finished(1, tidy_end=False)
+    assert stream.transcript.is_finished(1, clean_eof=False)
     assert stream.transcript.text.decode() == "".join(texts)
 
 
 def test_a_long_stream_keeps_its_text_rather_than_its_events():
-    stream = EventStream(hide_usage=False)
+    stream = EventStream(CHAT, hide_usage=False)
     for _ in range(5000):
         relayed(stream, b"data: %b\n\n" % chunk("ab"))
     assert stream.transcript.size < 2**16
@@ -95,16 +97,21 @@ def test_a_long_stream_keeps_its_text_rather_than_its_events():
         ([b'{"text": "a", "meta_info": {"finish_reason": {"type": "length"}}}'], 1, True),
         ([b'{"type": "speech.audio.delta"}'], 1, False),
         ([b'{"type": "speech.audio.delta"}', b'{"type": "speech.audio.done"}'], 1, True),
+        ([b'{"type": "response.created"}', b'{"type": "response.web_search_call.completed"}'], 1, False),
+        ([b'{"type": "response.created"}', b'{"type": "response.audio.done"}'], 1, False),
+        ([b'{"type": "response.created"}', b'{"type": "response.completed"}'], 1, True),
         ([b'{"of": "an unknown kind"}'], 1, True),
     ],
 )
-def test_whether_a_stream_with_a_tidy_end_and_no_done_is_finished(payloads, choices, finished):
-    assert fed(*payloads).transcript.is_finished(choices, tidy_end=True) == finished
+def test_whether_a_stream_with_a_clean_eof_and_no_done_is_finished(payloads, choices, finished):
+    endpoint = relayed_endpoints(["/custom"])[b"/custom"]
+    assert fed(*payloads, endpoint=endpoint).transcript.is_finished(choices, clean_eof=True) == finished
 
 
 def test_usage_is_gathered_across_the_events_of_a_message():
-    start = b'{"type": "message_start", "message": {"usage": {"input_tokens": 3, "cache_read_input_tokens": 9}}}'
-    assert fed(start, b'{"type": "message_delta", "usage": {"output_tokens": 5}}').counts == (12, 9, 5)
+    usage = {"input_tokens": 3, "cache_read_input_tokens": 9, "cache_creation_input_tokens": 4}
+    start = json.dumps({"type": "message_start", "message": {"usage": usage}}).encode()
+    assert fed(start, b'{"type": "message_delta", "usage": {"output_tokens": 5}}').counts == (16, 9, 5)
 
 
 @pytest.mark.parametrize(
@@ -112,10 +119,10 @@ def test_usage_is_gathered_across_the_events_of_a_message():
     [b": keep-alive\n\n", b"\n\n", b'data: {"choices": [{"delta": {"role": "assistant", "content": ""}}]}\n\n'],
 )
 def test_filler_is_passed_on_but_is_no_first_token(filler):
-    stream = EventStream(hide_usage=False)
-    assert (stream.feed(filler), stream.heard) == (filler, False)
+    stream = EventStream(CHAT, hide_usage=False)
+    assert (stream.feed(filler), stream.had_output) == (filler, False)
     stream.feed(b"data: %b\n\n" % chunk("a"))
-    assert stream.heard
+    assert stream.had_output
 
 
 @pytest.mark.parametrize(
@@ -124,15 +131,17 @@ def test_filler_is_passed_on_but_is_no_first_token(filler):
         (b'data: {"error": {"message": "m", "code": 503}}', 503),
         (b'data: {"error": {"message": "m", "type": "invalid_request_error", "code": "too_long"}}', 400),
         (b'data: {"object": "error", "message": "m", "code": 400}', 400),
+        (b'data: {"type": "error", "error": {"message": "m", "type": "overloaded_error"}}', 503),
+        (b'data: {"type": "error", "error": {"message": "m", "type": "rate_limit_error"}}', 429),
         (b'error: {"message": "m"}', 500),
     ],
 )
 def test_an_error_event_of_any_shape_is_held_back_in_the_shape_that_clients_raise(sent, status):
-    stream = EventStream(hide_usage=False)
-    assert (stream.feed(sent + b"\n\ndata: [DONE]\n\n"), stream.error_status, stream.done) == (b"", status, False)
-    assert json.loads(data_of(split_events(stream.error)[0]))["error"]["message"] == "m"
+    stream = EventStream(CHAT, hide_usage=False)
+    assert (stream.feed(sent + b"\n\ndata: [DONE]\n\n"), stream.error.error.status, stream.done) == (b"", status, False)
+    assert json.loads(data_of(split_events(stream.error.events)[0]))["error"]["message"] == "m"
 
 
 def test_an_event_with_infinite_logprobs_is_still_read():
     transcript = fed(b'{"choices": [{"text": "NaN", "logprobs": [-Infinity], "finish_reason": "stop"}]}').transcript
-    assert (transcript.is_finished(1, tidy_end=False), transcript.text) == (True, b"NaN")
+    assert (transcript.is_finished(1, clean_eof=False), transcript.text) == (True, b"NaN")

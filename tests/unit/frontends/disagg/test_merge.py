@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from frontends.api.completions import COMPLETIONS
 from frontends.disagg.dialects.trtllm import signature
 from frontends.disagg.merge import Merge
 from frontends.disagg.split import split
@@ -33,7 +34,7 @@ class Client:
 
 
 def merged(body, draw, spoil=lambda index, reply: reply):
-    parts, client = split(PATH.encode(), json_body.fields_of(json.dumps(body).encode()), draw.random() < 0.5), Client()
+    parts, client = split(COMPLETIONS, json_body.fields_of(json.dumps(body).encode()), draw.random() < 0.5), Client()
     merge, pending = Merge(parts, client), []
     for index, (part, branch) in enumerate(zip(parts, merge.branches, strict=True)):
         completion, end = (

@@ -141,7 +141,7 @@ def test_harmless_parameters_and_nulls_change_nothing(model):
 def test_malformed_json_gets_a_400(model, raw):
     with pytest.raises(ApiError) as caught:
         parse_request(raw, model, chat=False)
-    assert caught.value.status == 400 and json.loads(caught.value.body())["error"]["message"]
+    assert caught.value.status == 400 and json.loads(caught.value.reply().body)["error"]["message"]
 
 
 @pytest.mark.parametrize(
@@ -215,7 +215,7 @@ def test_any_body_is_either_refused_or_fit_to_send(model, body):
     try:
         request = parse(model, **body)
     except ApiError as error:
-        assert error.status == 400 and error.body()
+        assert error.status == 400 and error.reply().body
     else:
         message = submit(prompt=request.prompts[0].tokens, sampling=request.samplings[0], cache_salt=request.cache_salt)
         assert over_the_wire(message) == message

@@ -10,8 +10,8 @@ from openai.types.responses import Response, ResponseItem, ResponseStreamEvent
 from pydantic import TypeAdapter
 
 from frontends.api.errors import ApiError
+from frontends.api.translation import read_completion, read_error
 from frontends.responses.builder import ResponseBuilder, failed
-from frontends.responses.chat import read_completion, read_error
 from frontends.responses.items import chat_messages, read_input, response_of
 from frontends.responses.request import new_response, read_request
 

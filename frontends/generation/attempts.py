@@ -1,16 +1,17 @@
-"""One attempt on one generator: a stream for each unfinished choice, shown to the lifecycle as one HTTP reply."""
+"""One attempt on one generator: a stream for each unfinished choice, shown to the proxy as one HTTP reply."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 
 from msgspec.structs import replace
 
-from frontends.api.errors import ApiError
+from frontends.api.errors import ApiError, internal_error
 from frontends.generation.generation import Choice, Generation
-from frontends.proxy.ports import JSON_HEADERS, SSE_HEADERS, Failure, Fault, ProxyRequest, Receiver
+from frontends.http.messages import JSON_HEADERS, SSE_HEADERS
+from frontends.proxy.request import Attempt, Failure, Fault, ProxyRequest, Receiver
 from ipc.generation.client import Loss, Stream
 from ipc.generation.messages import Delta, End, Transfer
-from ipc.generation.proxies import Proxies
-from ipc.workers import WorkerSpec
+from ipc.generation.proxies import Proxies, generator_name
+from ipc.workers import Worker, WorkerSpec
 
 _FAULTS = {
     Loss.NO_PROXY: Fault.UNREACHABLE,
@@ -24,45 +25,70 @@ _END_FAULTS: dict[End | None, Fault] = {
     End.PEER_FAILED: Fault.PATH_LOST,
     End.STOPPING: Fault.UNREACHABLE,
 }
-_GOING_WELL = (None, End.STOP, End.LENGTH)
+_NORMAL_ENDS = (None, End.STOP, End.LENGTH)
+
+
+class GeneratorRequest:
+    """The proxy's `TokenizedRequest`."""
+
+    def __init__(self, proxies: Proxies, generation: Generation) -> None:
+        self._proxies = proxies
+        self._generation = generation
+
+    @property
+    def output_tokens(self) -> int:
+        return self._generation.output_tokens
+
+    def send(self, request: ProxyRequest, worker: Worker, receiver: Receiver) -> Attempt:
+        """Send both legs of a KV transfer in one turn of the loop, so that they cover the same tokens."""
+        transfer = None
+        if leg := request.kv_leg:
+            peer = leg.peer.spec
+            # A decode worker on the prefill worker's node gets no endpoint, so that the KV stays off the network.
+            endpoint = "" if leg.side == "decode" and peer.url == worker.spec.url else peer.kv_endpoint
+            transfer = Transfer(leg=leg.side, id=leg.transfer_id, peer=generator_name(peer), peer_endpoint=endpoint)
+        kind = _PrefillAttempt if leg and leg.side == "prefill" else _ReplyAttempt
+        return kind(self._proxies, self._generation, request.priority, worker.spec, receiver, transfer)
 
 
 class _Listener:
-    __slots__ = ("_leg", "_choice")
+    __slots__ = ("_attempt", "_choice")
 
-    def __init__(self, leg: "_GeneratorRequest", choice: Choice) -> None:
-        self._leg, self._choice = leg, choice
+    def __init__(self, attempt: "_GeneratorAttempt", choice: Choice) -> None:
+        self._attempt = attempt
+        self._choice = choice
 
     def on_delta(self, delta: Delta) -> None:
-        if delta.end in _GOING_WELL:
-            self._leg.on_progress(self._choice, delta)
+        if delta.end in _NORMAL_ENDS:
+            self._attempt.on_progress(self._choice, delta)
         else:
-            self._leg.on_error(delta)
+            self._attempt.on_error(delta)
 
     def on_loss(self, loss: Loss) -> None:
-        self._leg.on_loss(loss)
+        self._attempt.on_loss(loss)
 
 
-class _GeneratorRequest(ABC):
+class _GeneratorAttempt(Attempt):
     def __init__(
         self,
         proxies: Proxies,
-        call: ProxyRequest,
+        generation: Generation,
+        priority: int,
         worker: WorkerSpec,
         receiver: Receiver,
-        transfer: Transfer | None = None,
+        transfer: Transfer | None,
     ) -> None:
-        assert call.generation, "the call must be prepared"
-        self._generation: Generation = call.generation
+        self._generation = generation
         self._receiver = receiver
-        self._head_sent = self._cancelled = False
+        self._head_sent = False
+        self._cancelled = False
         self._streams: dict[int, Stream] = {}
         for choice in self._generation.unfinished():
-            submit = self._generation.submit(choice, call.priority)
+            submit = self._generation.submit(choice, priority)
             submit.transfer = replace(transfer, part=choice.index) if transfer else None
             self._streams[choice.index] = proxies.open(worker, submit, _Listener(self, choice))
-        # Its last token and its ending leave in one piece, so nothing can fail between them.
-        assert self._streams, "the call has been answered"
+        # A reply's last token and its ending leave in one piece, so no failure can leave nothing to resume.
+        assert self._streams, "the request has been answered"
 
     def cancel(self) -> None:
         self._cancelled = True
@@ -103,7 +129,7 @@ class _GeneratorRequest(ABC):
         self._receiver.on_failure(Failure(fault, cause))
 
     def _reply_error(self, error: ApiError) -> None:
-        self._reply(error.status, error.headers(), error.body())
+        self._reply(*error.reply())
 
     def _reply(self, status: int, headers: bytes, body: bytes) -> None:
         self._receiver.on_head(status, headers, False, len(body))
@@ -117,14 +143,14 @@ class _GeneratorRequest(ABC):
             self._receiver.on_end()
 
 
-class ReplyRequest(_GeneratorRequest):
+class _ReplyAttempt(_GeneratorAttempt):
     """A stream's head waits for its first token, so that a refusal can still have its own status."""
 
     def on_progress(self, choice: Choice, delta: Delta) -> None:
         generation = self._generation
         if generation.corrupted:
             self._drop_streams()
-            self._reply_error(ApiError(500, "The frontend failed; its log has the cause."))
+            self._reply_error(internal_error())
             return
         if not self._head_sent and generation.stream:
             self._head_sent = True
@@ -143,7 +169,7 @@ class ReplyRequest(_GeneratorRequest):
             self._reply(200, JSON_HEADERS, generation.ending())
 
 
-class PrefillRequest(_GeneratorRequest):
+class _PrefillAttempt(_GeneratorAttempt):
     """Its reply is empty, and comes when the KV of every choice has been handed over."""
 
     def on_progress(self, choice: Choice, delta: Delta) -> None:

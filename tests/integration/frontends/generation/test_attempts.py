@@ -1,17 +1,26 @@
-"""The backend's legs, through a real proxy to scripted generators."""
+"""Tokenized requests, through a real proxy to scripted generators."""
 
 import asyncio
 import contextlib
 import json
 
 import pytest
+from msgspec.structs import replace
 
 from frontends.api.errors import ApiError
-from frontends.proxy.ports import Fault
+from frontends.proxy.request import Fault, KvLeg
 from ipc.generation.messages import End, Transfer
 from ipc.routing_key import namespace, token_key
 from ipc.workers import Worker, WorkerSpec
-from tests.support.generator_wire import Generator, Reply, call, events, running_proxy, started_backend, until
+from tests.support.generator_wire import (
+    Generator,
+    Reply,
+    events,
+    proxy_request,
+    running_proxy,
+    started_tokenizer,
+    until,
+)
 
 
 def worker(name="generator-0", **spec):
@@ -22,30 +31,36 @@ def worker(name="generator-0", **spec):
 def path(tmp_path, model_dir, endpoint):
     @contextlib.contextmanager
     def start():
-        with running_proxy(endpoint), Generator(endpoint) as generator, started_backend(tmp_path, model_dir) as backend:
-            yield backend, generator
+        with (
+            running_proxy(endpoint),
+            Generator(endpoint) as generator,
+            started_tokenizer(tmp_path, model_dir) as tokenizer,
+        ):
+            yield tokenizer, generator
 
     return start
 
 
-async def prepared(backend, *route, **body):
-    request = call(*route, **body)
-    await backend.prepare(request)
-    return request
+async def prepared(tokenizer, *route, **body):
+    return await tokenizer.for_generators(proxy_request(*route, **body))
+
+
+def send(request, worker, receiver):
+    return request.tokenized.send(request, worker, receiver)
 
 
 @pytest.mark.parametrize("stream", [True, False])
 async def test_a_second_leg_goes_on_from_inside_a_character_and_a_stop_string(path, endpoint, model, stream):
     said = model.encode("a🙂 the fox", add_special_tokens=False, limit=99)
-    with path() as (backend, generator):
-        request, reply = await prepared(backend, prompt="p", n=3, stop="the fo", stream=stream), Reply()
+    with path() as (tokenizer, generator):
+        request, reply = await prepared(tokenizer, prompt="p", n=3, stop="the fo", stream=stream), Reply()
         with Generator(endpoint, "generator-1") as doomed:
-            backend.send(request, worker("generator-1"), reply)
+            send(request, worker("generator-1"), reply)
             first = await doomed.take(3)
             for sequence, count in zip(first, (len(said), 3, len(said) - 1), strict=True):
                 doomed.say(sequence, said[:count])
         await until(lambda: reply.failures)
-        backend.send(request, worker(), reply)
+        send(request, worker(), reply)
         second = await generator.take(2)
         assert [s.submit.output for s in second] == [said[:3], said[:-1]]
         assert [s.submit.sampling for s in second] == [s.submit.sampling for s in first[1:]]
@@ -70,9 +85,9 @@ async def test_a_second_leg_goes_on_from_inside_a_character_and_a_stop_string(pa
     ],
 )
 async def test_one_choices_error_ends_the_leg_and_stops_the_others(path, end, status, failures):
-    with path() as (backend, generator):
+    with path() as (tokenizer, generator):
         reply = Reply()
-        backend.send(await prepared(backend, prompt="p", n=2, stream=True), worker(), reply)
+        send(await prepared(tokenizer, prompt="p", n=2, stream=True), worker(), reply)
         failing, other = await generator.take(2)
         failing.finish(end, "the cause")
         await until(lambda: generator.poll() and other.ended)
@@ -81,34 +96,34 @@ async def test_one_choices_error_ends_the_leg_and_stops_the_others(path, end, st
 
 
 async def test_a_cancel_from_inside_the_head_loses_no_token(path):
-    with path() as (backend, generator):
-        request, reply = await prepared(backend, prompt="p", stream=True), Reply()
+    with path() as (tokenizer, generator):
+        request, reply = await prepared(tokenizer, prompt="p", stream=True), Reply()
         reply.on_head = lambda *_: leg.cancel()
-        leg = backend.send(request, worker(), reply)
+        leg = send(request, worker(), reply)
         (stream,) = await generator.take()
         generator.say(stream, [70])
         await until(lambda: generator.poll() and stream.ended)
-        backend.send(request, worker(), Reply())
+        send(request, worker(), Reply())
         assert ((await generator.take())[0].submit.output, reply.body) == ([], b"")
 
 
 async def test_output_that_a_bug_swallowed_is_not_resumed_past(path):
-    with path() as (backend, generator):
-        request, faulty, reply = await prepared(backend, prompt="p", stream=True), Reply(), Reply()
+    with path() as (tokenizer, generator):
+        request, faulty, reply = await prepared(tokenizer, prompt="p", stream=True), Reply(), Reply()
         faulty.on_body = lambda data: 1 / 0
         for receiver in (faulty, reply):
-            backend.send(request, worker(), receiver)
+            send(request, worker(), receiver)
             generator.say(*await generator.take(), [70])
             await until(lambda r=receiver: r.failures or r.ended)
     assert reply.status == 500
 
 
 async def test_both_sides_of_a_hand_off_get_every_choice(path, endpoint):
-    with path() as (backend, decoder), Generator(endpoint, "prefill-0") as prefiller:
-        request = await prepared(backend, prompt=[[5], [6]], max_tokens=1)
+    with path() as (tokenizer, decoder), Generator(endpoint, "prefill-0") as prefiller:
+        request = await prepared(tokenizer, prompt=[[5], [6]], max_tokens=1)
         prefill, handed, reply = worker("prefill-0", kv_endpoint="there"), Reply(), Reply()
-        backend.send_prefill(request, prefill, worker(), 9, handed)
-        backend.send_decode(request, worker(), prefill, 9, reply)
+        send(replace(request, kv_leg=KvLeg("prefill", 9, worker())), prefill, handed)
+        send(replace(request, kv_leg=KvLeg("decode", 9, prefill)), worker(), reply)
         sources, sinks = await prefiller.take(2), await decoder.take(2)
         for part, (source, sink) in enumerate(zip(sources, sinks, strict=True)):
             assert source.submit.prompt == sink.submit.prompt == [5 + part]
@@ -123,30 +138,28 @@ async def test_both_sides_of_a_hand_off_get_every_choice(path, endpoint):
 
 async def test_keys_and_tokenize_use_the_tokens_that_the_generator_gets(path):
     chat = {"messages": [{"role": "user", "content": "x" * 3000}], "cache_salt": "s"}
-    with path() as (backend, generator):
-        request = await prepared(backend, "/v1/chat/completions", **chat)
-        backend.send(request, worker(), Reply())
+    with path() as (tokenizer, generator):
+        request = await prepared(tokenizer, "/v1/chat/completions", **chat)
+        send(request, worker(), Reply())
         (stream,) = await generator.take()
         tokens = stream.submit.prompt
         assert (request.key, stream.submit.cache_salt) == (token_key(namespace("tiny", "", "s"), tokens, 16), "s")
 
-        counted = json.loads(await backend.tokenize(call("/tokenize", **chat)))
+        counted = json.loads(await tokenizer.for_generators(proxy_request("/tokenize", **chat)))
         assert (counted["tokens"], counted["count"], counted["max_model_len"]) == (tokens, len(tokens), 131072)
 
-        relayed = call("/v1/chat/completions", **chat, lora_path="a")
-        unreadable = call("/v1/chat/completions", messages=5)
-        before = unreadable.key
-        for request in (relayed, unreadable):
-            await backend.key_by_tokens(request, 64)
-        assert relayed.key == token_key(namespace("tiny", "a", "s"), tokens, 64) and unreadable.key is before
+        relayed = proxy_request("/v1/chat/completions", **chat, lora_path="a")
+        unreadable = proxy_request("/v1/chat/completions", messages=5)
+        assert await tokenizer.token_key(relayed, 64) == token_key(namespace("tiny", "a", "s"), tokens, 64)
+        assert await tokenizer.token_key(unreadable, 64) is None
 
         with pytest.raises(ApiError, match="no tokenizer"):
-            await backend.tokenize(call("/tokenize", model="other", prompt="a"))
+            await tokenizer.for_generators(proxy_request(model="other", prompt="a"))
 
 
 async def test_the_loop_runs_while_a_long_prompt_is_tokenized(path):
-    with path() as (backend, _):
-        task, turns = asyncio.create_task(prepared(backend, prompt=" the fox" * 50000)), 0
+    with path() as (tokenizer, _):
+        task, turns = asyncio.create_task(prepared(tokenizer, prompt=" the fox" * 50000)), 0
         while not task.done():
             await asyncio.sleep(0)
             turns += 1

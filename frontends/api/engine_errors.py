@@ -1,0 +1,91 @@
+"""Reads an engine's error, in any of the shapes that engines use."""
+
+import json
+from typing import Any, NamedTuple
+
+from frontends.api.chunks import Json
+from frontends.http import json_body
+from frontends.http.messages import JSON_HEADERS, WholeReply
+
+# Finish reasons of a reply that the engine broke off, because it was paused, put to sleep or stopped.
+ABORT_REASONS = ("abort", "server_interrupted")
+# A document with none of these strings holds no error, and need not be parsed.
+ERROR_MARKERS = (b'"error"', *(b'"%b"' % reason.encode() for reason in ABORT_REASONS))
+_STATUS_BY_TYPE = {
+    "invalid_request_error": 400,
+    "BadRequestError": 400,
+    "rate_limit_error": 429,
+    "overloaded_error": 503,
+}
+
+
+class EngineError(NamedTuple):
+    """An error that came under the status 200."""
+
+    status: int
+    details: Json  # OpenAI's `error` object
+    is_standard: bool = False  # Clients already see the document as an error, so it can pass unchanged.
+    aborted: bool = False
+
+    def reply(self, more_headers: bytes = b"") -> WholeReply:
+        return WholeReply(self.status, JSON_HEADERS + more_headers, bytes(json_body.raw({"error": self.details})))
+
+
+ABORTED = EngineError(503, {"message": "The worker aborted the request.", "type": "server_error"}, aborted=True)
+
+
+def error_in(document: bytes) -> EngineError | None:
+    """The error that a whole reply or an event's data reports, if any."""
+    if not any(marker in document for marker in ERROR_MARKERS):
+        return None
+    parsed = _parse(document)
+    items = parsed if isinstance(parsed, list) else [parsed]
+    return next(filter(None, map(_error_in_item, items)), None)
+
+
+def error_details(status: int, body: bytes) -> Json:
+    """OpenAI's `error` object for an error reply. It always has a message."""
+    found = _parse(body)
+    if found is None:
+        found = body[:500].decode(errors="replace")
+    if isinstance(found, dict):
+        found = found.get("error") or found.get("detail") or found
+    if isinstance(found, dict) and found.get("message") and isinstance(found["message"], str):
+        return found
+    message = found if found and isinstance(found, str) else f"The worker answered with status {status}."
+    return {"message": message, "type": "server_error" if status >= 500 else "invalid_request_error", "code": status}
+
+
+def _error_in_item(item: Any) -> EngineError | None:
+    match item:
+        case {"error": dict(details)} if details:
+            return EngineError(_status_of(details), details, is_standard=True)
+        case {"error": message} if message:
+            return EngineError(500, {"message": str(message)}, is_standard=True)
+        case {"object": "error"}:
+            return EngineError(_status_of(item), item)
+        case {"meta_info": {"finish_reason": {"status_code": int(code)} as details}}:
+            return EngineError(_status_of({"code": code}), details, is_standard=True)
+        case {"meta_info": {"finish_reason": {"type": "abort"}}}:
+            return ABORTED
+        case {"choices": list(choices)}:
+            reasons = [choice.get("finish_reason") for choice in choices if isinstance(choice, dict)]
+            if "error" in reasons:
+                return EngineError(500, {"message": "The worker gave up on the request.", "type": "server_error"})
+            if any(reason in ABORT_REASONS for reason in reasons):
+                return ABORTED
+    return None
+
+
+def _status_of(details: Json) -> int:
+    code = details.get("code")
+    if type(code) is int and 400 <= code < 600:
+        return code
+    return _STATUS_BY_TYPE.get(str(details.get("type")), 500)
+
+
+def _parse(document: bytes) -> Any:
+    try:
+        return json.loads(document)
+    except (ValueError, RecursionError):
+        return None

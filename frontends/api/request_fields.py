@@ -1,0 +1,104 @@
+"""The few fields of a request that Fleet reads. The rest of the body stays bytes."""
+
+from operator import attrgetter
+from typing import Any
+
+import msgspec
+from msgspec import Raw, Struct
+from xxhash import xxh3_64_hexdigest
+
+from frontends.api import multipart
+from frontends.api.errors import unreadable_body
+from frontends.http import json_body
+from frontends.http.headers import value_in
+
+# With these, a client could steer a KV transfer: they name hosts that an engine dials, and other requests' KV.
+KV_FIELDS = (
+    "kv_transfer_params",
+    "ec_transfer_params",
+    "bootstrap_host",
+    "bootstrap_port",
+    "bootstrap_room",
+    "bootstrap_pair_key",
+    "decode_tp_size",
+    "disagg_prefill_dp_rank",
+    "disaggregated_params",
+)
+_ABSENT = Raw()
+_MAX_PARSED_BYTES = 2**16
+
+
+class _StreamOptions(Struct, gc=False):
+    include_usage: Raw = _ABSENT
+
+
+class RequestFields(Struct, gc=False):
+    """Any field that could be a tree stays raw, because building a huge tree would stall every stream."""
+
+    model: str | None = None
+    stream: bool | None = None
+    stream_options: _StreamOptions | None = None
+    messages: Raw = _ABSENT
+    prompt: Raw = _ABSENT
+    text: Raw = _ABSENT
+    input_ids: Raw = _ABSENT
+    inputs: Raw = _ABSENT
+    system: Raw = _ABSENT
+    tools: Raw = _ABSENT
+    cache_salt: Raw = _ABSENT
+    lora_path: Raw = _ABSENT
+    priority: Raw = _ABSENT
+    prompt_cache_key: Raw = _ABSENT
+    conversation_params: Raw = _ABSENT
+
+
+class FormFields(RequestFields, gc=False):
+    """The fields of a multipart form."""
+
+
+# The decoder looks for the KV fields in the same pass, which spares a second pass over the body.
+_WithKvFields = msgspec.defstruct("_WithKvFields", [(name, Raw, _ABSENT) for name in KV_FIELDS], bases=(RequestFields,))
+_decoder: "msgspec.json.Decoder[RequestFields]" = msgspec.json.Decoder(_WithKvFields, strict=False)
+_any_decoder = msgspec.json.Decoder()
+kv_fields_of = attrgetter(*KV_FIELDS)
+
+
+def read_fields(headers: bytes, body: bytes) -> RequestFields:
+    """Raises `ApiError`."""
+    try:
+        return json_body.decode(_decoder, body)
+    except (ValueError, RecursionError) as error:
+        spans = _form_spans(headers, body)
+        if spans is None:
+            raise unreadable_body(error, body) from None
+    values = {name: body[spans[name]].decode(errors="replace") for name in (b"model", b"stream") if name in spans}
+    return FormFields(model=values.get(b"model"), stream=values.get(b"stream", "").lower() in ("true", "1"))
+
+
+def with_model(headers: bytes, body: bytes, model: str) -> bytes:
+    """The body, naming that model. Raises `ValueError` or `RecursionError` for a body that cannot be read."""
+    try:
+        return json_body.edit(body, {"model": model})
+    except ValueError:
+        spans = _form_spans(headers, body)
+        if spans is None:
+            raise
+    span = spans.get(b"model")
+    return body if span is None else body[: span.start] + model.encode() + body[span.stop :]
+
+
+def small_value(raw: Raw) -> Any:
+    """A field's value, or a digest of a value that is too large to mean anything but its identity."""
+    if len(raw) > _MAX_PARSED_BYTES:
+        return xxh3_64_hexdigest(memoryview(raw))
+    try:
+        return json_body.decode(_any_decoder, bytes(raw))
+    except (ValueError, RecursionError):
+        return None
+
+
+def _form_spans(headers: bytes, body: bytes) -> dict[bytes, slice] | None:
+    content_type = value_in(headers, b"content-type")
+    if not content_type.lower().startswith(b"multipart/form-data"):
+        return None
+    return multipart.field_spans(body, content_type)

@@ -1,0 +1,103 @@
+"""The proxy's `Tokenizer`, and the frontend's only user of models' tokenizers."""
+
+import asyncio
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import msgspec
+from msgspec.structs import replace
+
+from frontends.api.completions import CHAT, CompletionsEndpoint
+from frontends.api.errors import ApiError
+from frontends.api.registry import TOKENIZE
+from frontends.generation.attempts import GeneratorRequest
+from frontends.generation.fields import Body, Field, invalid
+from frontends.generation.generation import Generation
+from frontends.generation.prompts import MESSAGES, Prompt, chat_prompt, completion_prompts
+from frontends.generation.refusals import refusal
+from frontends.generation.request import CACHE_SALT, parse_request
+from frontends.generation.text.model import TextModel
+from frontends.proxy.request import ProxyRequest
+from ipc.generation.proxies import Proxies
+from ipc.routing_key import RoutingKey, namespace, token_key
+from ipc.settings.generation import LocalModel
+from ipc.settings.generator import BLOCK_TOKENS
+
+T = TypeVar("T")
+
+# A body up to this size is tokenized in about a millisecond, which is less than a hop to a thread can cost.
+_INLINE_BYTES = 2048
+# People call /tokenize to learn whether a text fits, so the count goes on past the context length.
+_MAX_TOKENIZE_TOKENS = 2**18
+_RETURN_TOKEN_STRS = Field("return_token_strs", bool, False)
+_LORA_PATH = Field("lora_path", str, "")
+
+
+class LocalTokenizer:
+    def __init__(self, models: Iterable[LocalModel], proxies: Proxies) -> None:
+        """Raises `ModelFilesError`."""
+        self._models = {model.name: TextModel(model) for model in models}
+        self._proxies = proxies
+        self._threads = ThreadPoolExecutor(2, "tokenizer")
+
+    def close(self) -> None:
+        self._proxies.close()
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    async def for_generators(self, request: ProxyRequest) -> ProxyRequest | bytes:
+        model = self._models.get(request.model)
+        if model and request.endpoint is TOKENIZE:
+            return await self._run(_tokenize_reply, request, model)
+        if model and isinstance(request.endpoint, CompletionsEndpoint):
+            return await self._run(self._tokenized, request, model)
+        raise refusal(request)
+
+    async def token_key(self, request: ProxyRequest, block_tokens: int) -> RoutingKey | None:
+        model = self._models.get(request.model)
+        if model is None or not isinstance(request.endpoint, CompletionsEndpoint):
+            return None
+        try:
+            return await self._run(_engine_key, request, model, block_tokens)
+        except ApiError:
+            return None  # What is wrong with the body is for the engine to say.
+
+    def _tokenized(self, request: ProxyRequest, model: TextModel) -> ProxyRequest:
+        parsed = parse_request(request.body, model, chat=request.endpoint is CHAT)
+        key = _key(namespace(request.model, "", parsed.cache_salt), parsed.prompts, BLOCK_TOKENS)
+        generation = Generation(request.id, model.name, parsed, model.pieces)
+        return replace(request, key=key, tokenized=GeneratorRequest(self._proxies, generation))
+
+    async def _run(self, work: Callable[..., T], request: ProxyRequest, *arguments: object) -> T:
+        if len(request.body) <= _INLINE_BYTES:
+            return work(request, *arguments)
+        return await asyncio.get_running_loop().run_in_executor(self._threads, work, request, *arguments)
+
+
+def _engine_key(request: ProxyRequest, model: TextModel, block_tokens: int) -> RoutingKey:
+    body = Body(request.body)
+    seed = namespace(request.model, body[_LORA_PATH], body[CACHE_SALT])
+    return _key(seed, _prompts(body, model, model.max_context), block_tokens)
+
+
+def _tokenize_reply(request: ProxyRequest, model: TextModel) -> bytes:
+    body = Body(request.body)
+    prompt, *others = _prompts(body, model, max(model.max_context, _MAX_TOKENIZE_TOKENS))
+    if others:
+        raise invalid("prompt", "`prompt` must be a single string.")
+    reply = {"count": len(prompt.tokens), "max_model_len": model.max_context, "tokens": prompt.tokens}
+    spellings = list(map(model.spelling, prompt.tokens)) if body[_RETURN_TOKEN_STRS] else None
+    return msgspec.json.encode({**reply, "token_strs": spellings})
+
+
+def _prompts(body: Body, model: TextModel, limit: int) -> list[Prompt]:
+    if MESSAGES in body:
+        return [chat_prompt(body, model, limit, with_tools=True)]
+    return completion_prompts(body, model, limit)
+
+
+def _key(seed: int, prompts: list[Prompt], block_tokens: int) -> RoutingKey:
+    """A batch goes where its first prompt is cached, and weighs as much as all of its prompts."""
+    key = token_key(seed, prompts[0].tokens, block_tokens)
+    key.num_tokens = sum(len(prompt.tokens) for prompt in prompts)
+    return key

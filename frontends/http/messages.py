@@ -1,0 +1,43 @@
+"""The two ends of a reply that travels by callbacks.
+
+Headers are raw lines (`name: value\\r\\n`, names in lower case), because the relay never needs them parsed.
+"""
+
+from typing import NamedTuple, Protocol
+
+JSON_HEADERS = b"content-type: application/json\r\n"
+SSE_HEADERS = b"content-type: text/event-stream; charset=utf-8\r\ncache-control: no-cache\r\n"
+# Tells nginx and its like to pass each event on at once.
+UNBUFFERED_HEADER = b"x-accel-buffering: no\r\n"
+
+
+class WholeReply(NamedTuple):
+    status: int
+    headers: bytes
+    body: bytes
+
+
+class Sink(Protocol):
+    """Where a reply goes: one `reply`, or else `start`, any number of `write`, and `end` or `abort`."""
+
+    def reply(self, status: int, headers: bytes, body: bytes) -> None: ...
+
+    def start(self, status: int, headers: bytes, length: int | None) -> None: ...
+
+    def write(self, data: bytes) -> None:
+        """The head may wait for the first `write`, which may be empty."""
+
+    def end(self) -> None: ...
+
+    def abort(self) -> None:
+        """Ends a reply so that its reader cannot take it as whole."""
+
+
+class Producer(Protocol):
+    """What makes a reply. `pause` and `resume` carry back-pressure, and `cancel` is harmless after the end."""
+
+    def cancel(self) -> None: ...
+
+    def pause(self) -> None: ...
+
+    def resume(self) -> None: ...

@@ -1,0 +1,66 @@
+"""A frontend's open requests."""
+
+import logging
+from collections.abc import Callable
+
+from frontends.api.errors import ApiError, internal_error
+from frontends.http.messages import Sink
+from frontends.proxy.exchange import Exchange
+from frontends.proxy.ports import ProxyDeps
+from frontends.proxy.request import ProxyRequest
+
+log = logging.getLogger(__name__)
+
+
+class Proxy:
+    def __init__(self, deps: ProxyDeps) -> None:
+        self.topology = deps.topology
+        self.telemetry = deps.telemetry
+        self.exchanges: set[Exchange] = set()
+        self._deps = deps
+
+    def open(self, request: ProxyRequest, sink: Sink) -> Exchange:
+        """The caller connects the exchange to the sink's back-pressure, and then calls `begin` or `fail`."""
+        return Exchange(self._deps, request, sink, self.exchanges)
+
+    def tick(self, now: float) -> None:
+        self._for_each(lambda exchange: exchange.tick(now))
+
+    def on_topology(self) -> None:
+        self._for_each(Exchange.on_topology)
+
+    def fail_all(self, error: ApiError) -> None:
+        self._for_each(lambda exchange: exchange.fail(error.reply()))
+
+    def enforce_resume_budget(self) -> None:
+        """The largest streams give up their request and text first: they go on, but can no longer be resumed."""
+        streams = [
+            (exchange, stream.transcript)
+            for exchange in self.exchanges
+            if (stream := exchange.writer.stream) and exchange.writer.last_output_at
+        ]
+        sizes = {exchange: len(exchange.request.body) + transcript.size for exchange, transcript in streams}
+        excess = sum(sizes.values()) - self._deps.relay.resume_budget_bytes
+        if excess <= 0:
+            return
+        streams.sort(key=lambda each: sizes[each[0]], reverse=True)
+        # Parsed text is a small part of its raw events, so parsing early is often enough.
+        for _, transcript in streams:
+            if excess > 0:
+                excess -= transcript.size
+                transcript.parse_buffered()
+                excess += transcript.size
+        for exchange, transcript in streams:
+            if excess > 0:
+                excess -= len(exchange.request.body) + transcript.size
+                exchange.drop_request()
+                transcript.forget_output()
+
+    def _for_each(self, action: Callable[[Exchange], None]) -> None:
+        """A bug in one exchange ends that exchange alone."""
+        for exchange in tuple(self.exchanges):
+            try:
+                action(exchange)
+            except Exception:
+                log.exception("request %d failed", exchange.request.id)
+                exchange.fail(internal_error().reply())

@@ -1,0 +1,27 @@
+"""What all of a frontend's client connections share."""
+
+import time
+from email.utils import formatdate
+
+from frontends.api.errors import ApiError
+from ipc.settings.frontend import HttpSettings
+
+
+class ServerState:
+    def __init__(self, settings: HttpSettings, slot: int) -> None:
+        self.max_body_bytes = settings.max_body_bytes
+        self.body_room = max(settings.body_budget_bytes, self.max_body_bytes)  # what is left of the body budget
+        self.draining = False
+        self.common_headers = b""
+        self._slot = slot
+        self.refresh_date()
+
+    def refresh_date(self) -> None:
+        date = formatdate(time.time(), usegmt=True).encode()
+        self.common_headers = b"date: %b\r\nx-fleet-frontend: %d\r\n" % (date, self._slot)
+
+    def body_refusal(self, size: int) -> ApiError:
+        if size > self.max_body_bytes:
+            message = f"The request body is over the limit of {self.max_body_bytes} bytes."
+            return ApiError(413, message, code="too_large")
+        return ApiError(503, "The frontend holds too many request bodies.", code="overloaded", retry_after=1)
