@@ -60,6 +60,8 @@ class AsgiCycle:
         }
         try:
             await app(scope, self._receive, self._send)
+        except asyncio.CancelledError:
+            pass  # A cancelled task would keep the error, and with its traceback the handler's variables.
         except Exception:
             log.exception("request %d failed", request.id)
         finally:

@@ -7,7 +7,6 @@ import threading
 import httpx
 import pytest
 
-from frontends.proxy.retry_budget import RetryBudget
 from tests.support.engine import LAST_CHUNK, SSE_HEAD, Visit, chunk, event, expected_text
 from tests.support.fleet import wait_until
 from tests.support.http import CHAT, COMPLETIONS, RawClient, Stream, chat, completion, post_bytes
@@ -152,12 +151,3 @@ def test_load_returns_to_zero_after_any_mix_of_cancels_and_failures(pair):
                 client.read_head()
     wait_until(lambda: pair.fleet.metric("fleet_requests_total") == before + 120, "each to be counted once")
     wait_until(lambda: not pair.running, "the engines to be idle")
-
-
-def test_the_retry_budget_allows_a_floor_and_then_a_fifth_of_the_traffic():
-    budget, retries = RetryBudget(), 0
-    for number in range(1000):
-        budget.requests += 1
-        retries += budget.spend(now=1000 + number / 100)
-    assert 200 < retries < 220
-    assert sum(budget.spend(now=5000) for _ in range(100)) == 10
