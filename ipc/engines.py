@@ -6,7 +6,7 @@ Code elsewhere reads a profile's fields and never compares an engine's name.
 
 import re
 from dataclasses import dataclass
-from typing import Final
+from typing import Final, Literal
 
 from ipc.workers import Worker
 
@@ -17,6 +17,8 @@ TOKEN_API: Final = 2  # It takes token ids from the frontend, and can resume a r
 CONTINUES_CHAT: Final = 4  # It obeys `continue_final_message`, so it can resume a chat from its text.
 
 Release = tuple[int, int, int]
+# How an engine takes unfinished reasoning: as the prompt's token ids, or as a final message with its markers.
+ReasoningPrefill = Literal["tokens", "text"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,8 +38,14 @@ class EngineProfile:
     tokenize: TokenizeRoute = TokenizeRoute(takes_options=True)
     # The limit that it assumes for a completion with no `max_tokens`. None: it has no limit.
     default_completion_tokens: int | None = None
+    # It samples the same answer again from the same `seed`, or at least accepts the field.
+    takes_seed: bool = True
+    # How it goes on with unfinished reasoning, and the first release that is known to.
+    reasoning_prefill: tuple[Release, ReasoningPrefill] | None = None
     # It can hand a prompt's KV from a prefill worker to a decode worker.
     disaggregates: bool = False
+    # The KV connectors with which it can do so for /v1/messages too.
+    messages_connectors: tuple[str, ...] = ()
     # Its decode worker also serves a request that no prefill worker has seen.
     local_prefill: bool = True
     # It obeys KV transfer fields in any request, so a client's must be removed.
@@ -60,7 +68,9 @@ PROFILES: Final[dict[str, EngineProfile]] = {
         title="vLLM",
         capabilities=HTTP_API | CONTINUES_CHAT,
         default_completion_tokens=16,
+        reasoning_prefill=((0, 35, 0), "tokens"),
         disaggregates=True,
+        messages_connectors=("nixl",),
         obeys_transfer_fields=True,
     ),
     "sglang": EngineProfile(
@@ -68,6 +78,7 @@ PROFILES: Final[dict[str, EngineProfile]] = {
         title="SGLang",
         capabilities=HTTP_API | CONTINUES_CHAT,
         default_completion_tokens=16,
+        reasoning_prefill=((1, 0, 0), "text"),
         disaggregates=True,
         local_prefill=False,
         obeys_transfer_fields=True,
@@ -94,7 +105,7 @@ PROFILES: Final[dict[str, EngineProfile]] = {
         tokenize=TokenizeRoute(text_field="content"),
     ),
     "ollama": EngineProfile(name="ollama", title="Ollama"),
-    "other": EngineProfile(name="other", title="an unknown engine"),
+    "other": EngineProfile(name="other", title="an unknown engine", takes_seed=False),
 }
 
 
@@ -120,6 +131,15 @@ def capabilities_of(worker: Worker) -> Capabilities:
     if spec.continue_chat is None:
         return capabilities
     return capabilities | CONTINUES_CHAT if spec.continue_chat else capabilities & ~CONTINUES_CHAT
+
+
+def reasoning_prefill_of(worker: Worker) -> ReasoningPrefill | None:
+    """None if the worker is not known to go on with reasoning, since one that cannot would repeat the reasoning."""
+    known = PROFILES[_engine_of(worker)].reasoning_prefill
+    if known is None or not is_at_least(worker, known[0]):
+        return None
+    # A KV transfer takes the field that would carry the token ids.
+    return None if known[1] == "tokens" and worker.spec.role != "any" else known[1]
 
 
 def _engine_of(worker: Worker) -> str:

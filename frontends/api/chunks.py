@@ -1,5 +1,6 @@
 """What Fleet reads of a worker's output. A whole reply and a stream's event share one shape, the chunk."""
 
+import re
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
@@ -42,6 +43,9 @@ class Choice(Struct, Generic[Delta], gc=False):
     message: Delta | None = None
     logprobs: msgspec.Raw = msgspec.Raw()
     finish_reason: Any = None
+    # The stop string or token that ended the choice, under either name.
+    stop_reason: Any = None
+    matched_stop: Any = None
 
 
 class Chunk(Struct, Generic[Delta], gc=False):
@@ -54,12 +58,15 @@ class Chunk(Struct, Generic[Delta], gc=False):
     # Typed events, such as those of /v1/messages.
     type: Any = None
     message: UsageHolder | str | None = None
+    delta: Any = None
+    content_block: Any = None
     # /generate.
     index: int = 0
     meta_info: Usage | None = None
 
 
 _decoder = msgspec.json.Decoder(Chunk[Json])
+_EVENT_NAME = re.compile(rb"\nevent:[^\r\n]*")
 
 
 def read_chunk(data: bytes) -> Chunk[Json]:
@@ -73,6 +80,8 @@ def read_chunk(data: bytes) -> Chunk[Json]:
 def read_chunks(events: bytes) -> list[Chunk[Json]]:
     """The chunks of any number of whole events."""
     lines = b"\n" + events
+    if events.startswith(b"event:"):
+        lines = _EVENT_NAME.sub(b"", lines)
     # Most streams have one line of JSON for each event, and are read in one call.
     with suppress(ValueError, RecursionError):
         chunks = _decoder.decode_lines(lines.replace(b"\ndata:", b"\n"))

@@ -2,6 +2,7 @@
 
 from msgspec import Raw
 
+from frontends.api.chunks import read_chunk
 from frontends.api.endpoint import PromptEndpoint
 from frontends.api.transcript import TextTranscript
 from frontends.http import json_body
@@ -13,6 +14,8 @@ _ASK_FOR_USAGE = b',"stream_options":{"include_usage":true}}'
 
 class CompletionsEndpoint(PromptEndpoint):
     usage_on_request = True
+    tool_call_markers = (b'"function"',)  # Some engines put `"tool_calls":null` in every event.
+    keep_alive = b": keep-alive\n\n"
 
     def expected_choices(self, body: bytes) -> int:
         try:
@@ -31,6 +34,9 @@ class CompletionsEndpoint(PromptEndpoint):
 
     def new_transcript(self) -> TextTranscript:
         return TextTranscript()
+
+    def starts_tool_call(self, data: bytes) -> bool:
+        return any(choice.delta and choice.delta.get("tool_calls") for choice in read_chunk(data).choices or ())
 
 
 def with_usage(body: bytes) -> bytes:

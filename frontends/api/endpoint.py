@@ -8,6 +8,7 @@ from frontends.api.chunks import read_chunk
 from frontends.api.engine_errors import ERROR_MARKERS, EngineError, error_details, error_in
 from frontends.api.request_fields import FormFields, RequestFields, small_value
 from frontends.api.transcript import Transcript
+from frontends.api.translation import Translation
 from frontends.http import json_body
 from frontends.http.messages import WholeReply
 from frontends.http.sse import event_of
@@ -23,6 +24,12 @@ class Endpoint:
     event_start: ClassVar[int] = ord("d")
     # An event with any of these strings is parsed. The first of them finds usage.
     event_markers: ClassVar[tuple[bytes, ...]] = (b'_tokens"', *ERROR_MARKERS)
+    # For a request with tools, these strings also find the start of a tool call.
+    tool_call_markers: ClassVar[tuple[bytes, ...]] = ()
+    # What a client ignores, but takes for a sign of life.
+    keep_alive: ClassVar[bytes] = b""
+    # For workers that lack this API.
+    translation: ClassVar[Translation | None] = None
 
     def __init__(self, route: str, final_events: frozenset[str] = frozenset()) -> None:
         """`route` is the path, and the label in metrics. `final_events` end a stream of typed events."""
@@ -59,6 +66,17 @@ class Endpoint:
             or any(value for name, value in (choice.delta or {}).items() if name != "role")
             for choice in chunk.choices
         )
+
+    def is_framing(self, data: bytes) -> bool:
+        """True for an event that only opens or closes something, so that the client can get it with the next output."""
+        return False
+
+    def starts_tool_call(self, data: bytes) -> bool:
+        return False
+
+    def hides_abort(self, last_events: bytes) -> bool:
+        """Whether a stream's tool calls and its end show that the engine broke it off, though it reports no abort."""
+        return False
 
     # Errors.
 

@@ -24,6 +24,13 @@ KV_FIELDS = (
     "disagg_prefill_dp_rank",
     "disaggregated_params",
 )
+# These make the answer follow a schema or a grammar.
+CONSTRAINT_FIELDS = (
+    *("response_format", "structured_outputs", "structural_tag", "grammar", "json_schema", "regex", "ebnf"),
+    *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
+)
+# With these, an engine may think without showing it.
+_REASONING_FIELDS = ("reasoning_effort", "include_reasoning", "stream_reasoning", "thinking")
 _ABSENT = Raw()
 _MAX_PARSED_BYTES = 2**16
 
@@ -56,11 +63,14 @@ class FormFields(RequestFields, gc=False):
     """The fields of a multipart form."""
 
 
-# The decoder looks for the KV fields in the same pass, which spares a second pass over the body.
-_WithKvFields = msgspec.defstruct("_WithKvFields", [(name, Raw, _ABSENT) for name in KV_FIELDS], bases=(RequestFields,))
-_decoder: "msgspec.json.Decoder[RequestFields]" = msgspec.json.Decoder(_WithKvFields, strict=False)
+# The decoder looks for the rarer fields in the same pass, which spares a second pass over the body.
+_RARE_FIELDS = [(name, Raw, _ABSENT) for name in (*KV_FIELDS, *CONSTRAINT_FIELDS, *_REASONING_FIELDS)]
+_AllFields = msgspec.defstruct("_AllFields", _RARE_FIELDS, bases=(RequestFields,))
+_decoder: "msgspec.json.Decoder[RequestFields]" = msgspec.json.Decoder(_AllFields, strict=False)
 _any_decoder = msgspec.json.Decoder()
 kv_fields_of = attrgetter(*KV_FIELDS)
+constraints_of = attrgetter(*CONSTRAINT_FIELDS)
+reasoning_options_of = attrgetter(*_REASONING_FIELDS)
 
 
 def read_fields(headers: bytes, body: bytes) -> RequestFields:
@@ -85,6 +95,11 @@ def with_model(headers: bytes, body: bytes, model: str) -> bytes:
             raise
     span = spans.get(b"model")
     return body if span is None else body[: span.start] + model.encode() + body[span.stop :]
+
+
+def is_constraint(value: object) -> bool:
+    """Whether this value of one of the `CONSTRAINT_FIELDS` constrains anything."""
+    return bool(value) and value != {"type": "text"}
 
 
 def small_value(raw: Raw) -> Any:

@@ -6,6 +6,7 @@ _MAX_RAW_BYTES = 32 * 2**10
 # The beginnings of the event types of APIs whose streams have a final event.
 _TYPED_FAMILIES = ("message_", "content_block_", "transcript.", "speech.", "image_", "response.")
 _NO_EVENTS: frozenset[str] = frozenset()
+_PLAIN_FIELDS = ("role", "reasoning_content", "reasoning")
 
 
 class Transcript:
@@ -78,25 +79,36 @@ class Transcript:
 
 
 class TextTranscript(Transcript):
-    """Also keeps a chat's or a completion's text, from which another engine can go on."""
+    """Also keeps a chat's or a completion's reasoning and text, from which another engine can go on."""
 
-    __slots__ = ("identity", "text", "content_events", "reported_tokens", "is_plain")
+    __slots__ = ("identity", "reasoning", "text", "content_events", "reported_tokens", "is_plain")
 
-    def __init__(self) -> None:
-        Transcript.__init__(self, _NO_EVENTS)
+    def __init__(self, final_events: frozenset[str] = _NO_EVENTS) -> None:
+        Transcript.__init__(self, final_events)
         self.identity: Json = {}  # the first event's id, time and model
+        self.reasoning = bytearray()
         self.text = bytearray()
         self.content_events = 0
-        self.reported_tokens: int | None = None  # the engine's own count of `text`, where it gave one
-        self.is_plain = True  # `text` holds all the output
+        self.reported_tokens: int | None = None  # the engine's own count of the output, where it gave one
+        self.is_plain = True  # All the output is `reasoning`, and then `text`.
 
     @property
     def size(self) -> int:
-        return self._raw_bytes + len(self.text)
+        return self._raw_bytes + len(self.reasoning) + len(self.text)
+
+    def as_chat(self) -> "TextTranscript":
+        """The transcript of a chat stream that has given the same output."""
+        self.parse_buffered()
+        chat = TextTranscript()
+        chat._open.add(0)
+        for name in ("events", *TextTranscript.__slots__):
+            setattr(chat, name, getattr(self, name))
+        return chat
 
     def parse_buffered(self) -> None:
         super().parse_buffered()
         if not self.is_plain:
+            self.reasoning.clear()
             self.text.clear()
 
     def forget_output(self) -> None:
@@ -115,16 +127,26 @@ class TextTranscript(Transcript):
         for choice in chunk.choices:
             (self._finished if choice.finish_reason else self._open).add(choice.index)
             text = choice.text
+            reasoning = None
             if delta := choice.delta:
-                content = delta.pop("content", None)
-                text = text or content
-                if delta and any(value for name, value in delta.items() if name != "role"):
-                    self.is_plain = False
-            if text and isinstance(text, str):
+                text = delta.pop("content", None) or text
+                if delta:
+                    reasoning = delta.get("reasoning_content") or delta.get("reasoning")
+                    self.is_plain &= not any(value for name, value in delta.items() if name not in _PLAIN_FIELDS)
+            self._note_output(reasoning, text)
+        if chunk.usage:
+            self.reported_tokens = chunk.usage.completion_tokens
+
+    def _note_output(self, reasoning: object, text: object) -> None:
+        if reasoning:
+            if isinstance(reasoning, str) and not self.text:
+                self.reasoning += reasoning.encode()
+            else:
+                self.is_plain = False
+        if text:
+            if isinstance(text, str):
                 self.text += text.encode()
                 self.content_events += 1
                 self.reported_tokens = None
-            elif text:
+            else:
                 self.is_plain = False
-        if chunk.usage:
-            self.reported_tokens = chunk.usage.completion_tokens

@@ -13,7 +13,6 @@ import logging
 from collections.abc import Callable
 
 from frontends.api.errors import ApiError
-from frontends.api.messages.endpoint import MESSAGES
 from frontends.api.usage import UNREPORTED, counts_in_reply
 from frontends.disagg.dialects import dialect_of
 from frontends.disagg.merge import Merge
@@ -190,8 +189,6 @@ class PrefillDecodeAttempt(Attempt):
         self._dialect = dialect
         can_prefill_locally = self._profile.local_prefill
         if endpoint not in dialect.endpoints:
-            if endpoint is MESSAGES and not can_prefill_locally:
-                raise ApiError(400, f"{self._profile.name} cannot serve /v1/messages with prefill and decode apart.")
             self._send_locally()
             return
         try:

@@ -69,7 +69,13 @@ class Choice:
         return events
 
     def whole(self) -> dict[str, Any]:
-        return self._format.choice(self.index, "".join(self._texts), self._scored, self.finish_reason, whole=True)
+        return self._unsent(whole=True)
+
+    def _unsent(self, *, whole: bool) -> dict[str, Any]:
+        choice = self._format.choice(self.index, "".join(self._texts), self._scored, self.finish_reason, whole=whole)
+        if self._stops and self._stops.stopped:
+            choice["stop_reason"] = self._stops.stopped
+        return choice
 
     def _advance(self, token: int, logprobs: Logprobs | None) -> str:
         # The end is found here rather than awaited, so that no failure can fall between it and the last token.
@@ -96,7 +102,7 @@ class Choice:
             self._texts.append(self._stops.held)
         if not self._stream:
             return b""
-        event = self._format.event(self.index, "".join(self._texts), self._scored, self.finish_reason)
+        event = self._format.event(self._unsent(whole=False))
         self._texts.clear()
         if self._scored:
             self._scored.clear()

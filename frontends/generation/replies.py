@@ -47,8 +47,8 @@ class Format(ABC):
     def opening_event(self, index: int) -> bytes:
         return b""
 
-    def event(self, index: int, text: str, scored: list[Scored] | None, finish_reason: str | None) -> bytes:
-        return self._event_start + _encode(self.choice(index, text, scored, finish_reason, whole=False)) + b"]}\n\n"
+    def event(self, choice: dict[str, Any]) -> bytes:
+        return self._event_start + _encode(choice) + b"]}\n\n"
 
     def closing_events(self, usage: dict[str, Any]) -> bytes:
         return self._event_start + b'],"usage":' + _encode(usage) + b"}\n\ndata: [DONE]\n\n"

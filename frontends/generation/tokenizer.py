@@ -8,14 +8,16 @@ from typing import TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from frontends.api.completions import CHAT, CompletionsEndpoint
+from frontends.api.completions import COMPLETIONS, CompletionsEndpoint
 from frontends.api.errors import ApiError
+from frontends.api.messages.endpoint import COUNT_TOKENS
+from frontends.api.messages.reply import token_count_reply
 from frontends.api.registry import TOKENIZE
 from frontends.generation.attempts import GeneratorRequest
 from frontends.generation.fields import Body, Field, invalid
 from frontends.generation.generation import Generation
 from frontends.generation.prompts import MESSAGES, Prompt, chat_prompt, completion_prompts
-from frontends.generation.refusals import refusal
+from frontends.generation.refusals import is_served, refusal
 from frontends.generation.request import CACHE_SALT, parse_request
 from frontends.generation.text.model import TextModel
 from frontends.proxy.request import ProxyRequest
@@ -49,7 +51,9 @@ class LocalTokenizer:
         model = self._models.get(request.model)
         if model and request.endpoint is TOKENIZE:
             return await self._run(_tokenize_reply, request, model)
-        if model and isinstance(request.endpoint, CompletionsEndpoint):
+        if model and request.endpoint is COUNT_TOKENS:
+            return await self._run(_count_tokens_reply, request, model)
+        if model and is_served(request.endpoint):
             return await self._run(self._tokenized, request, model)
         raise refusal(request)
 
@@ -63,7 +67,7 @@ class LocalTokenizer:
             return None  # What is wrong with the body is for the engine to say.
 
     def _tokenized(self, request: ProxyRequest, model: TextModel) -> ProxyRequest:
-        parsed = parse_request(request.body, model, chat=request.endpoint is CHAT)
+        parsed = parse_request(_openai_body(request), model, chat=request.endpoint is not COMPLETIONS)
         key = _key(namespace(request.model, "", parsed.cache_salt), parsed.prompts, BLOCK_TOKENS)
         generation = Generation(request.id, model.name, parsed, model.pieces)
         return replace(request, key=key, tokenized=GeneratorRequest(self._proxies, generation))
@@ -78,6 +82,16 @@ def _engine_key(request: ProxyRequest, model: TextModel, block_tokens: int) -> R
     body = Body(request.body)
     seed = namespace(request.model, body[_LORA_PATH], body[CACHE_SALT])
     return _key(seed, _prompts(body, model, model.max_context), block_tokens)
+
+
+def _openai_body(request: ProxyRequest) -> bytes:
+    translation = request.endpoint.translation
+    return msgspec.json.encode(translation.to_chat(request.body)) if translation else request.body
+
+
+def _count_tokens_reply(request: ProxyRequest, model: TextModel) -> bytes:
+    (prompt,) = _prompts(Body(_openai_body(request)), model, max(model.max_context, _MAX_TOKENIZE_TOKENS))
+    return token_count_reply(len(prompt.tokens))
 
 
 def _tokenize_reply(request: ProxyRequest, model: TextModel) -> bytes:

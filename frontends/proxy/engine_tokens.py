@@ -1,4 +1,4 @@
-"""Asks an engine to count a text's tokens, so that a resumed request keeps its exact `max_tokens` and usage."""
+"""Asks an engine for tokens, so that a resumed request keeps its exact prompt, `max_tokens` and usage."""
 
 import asyncio
 import json
@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from frontends.api.chunks import Json
 from frontends.http.messages import JSON_HEADERS
 from frontends.proxy.ports import Transport
 from frontends.proxy.request import Failure, ProxyRequest
@@ -13,6 +14,7 @@ from ipc.engines import profile_of
 from ipc.workers import Worker
 
 _SECONDS = 2.0
+_PROMPT_SECONDS = 10.0  # for a whole prompt, which may be far longer than an answer
 _MAX_REPLY_BYTES = 16 * 2**20
 
 
@@ -21,6 +23,11 @@ class Tokens(NamedTuple):
 
     total: int | None = None
     ids: list[int] | None = None
+
+
+class Rendered(NamedTuple):
+    ids: list[int]
+    text: str
 
 
 class _Reply:
@@ -43,28 +50,50 @@ class _Reply:
         self.ended.set()
 
 
-async def tokenize(transport: Transport, worker: Worker, request: ProxyRequest, text: str) -> Tokens:
-    if not text:
-        return Tokens()
-    route = profile_of(worker).tokenize
-    question: dict[str, object] = {route.text_field: text}
-    if route.takes_options:
-        question |= {"model": request.model, "add_special_tokens": False}
-    body = json.dumps(question).encode()
-    reply = _Reply()
-    asking = replace(request, path=route.path, query=b"", headers=JSON_HEADERS, body=body, stream=False)
-    attempt = transport.send(asking, worker, reply)
-    try:
-        await asyncio.wait_for(reply.ended.wait(), _SECONDS)
-        answer = json.loads(reply.body) if reply.status == 200 else None
-    except (TimeoutError, ValueError):
-        answer = None
-    finally:
-        attempt.cancel()
-    if not isinstance(answer, dict):
-        return Tokens()
+class EngineTokenizer:
+    def __init__(self, transport: Transport, worker: Worker, request: ProxyRequest) -> None:
+        self._transport = transport
+        self._worker = worker
+        self._request = request
+
+    async def tokenize(self, text: str) -> Tokens:
+        route = profile_of(self._worker).tokenize
+        question: Json = {route.text_field: text}
+        if route.takes_options:
+            question |= {"model": self._request.model, "add_special_tokens": False}
+        answer = await self._ask(route.path, question, _SECONDS)
+        if ids := _ids_in(answer):
+            return Tokens(len(ids), ids)
+        count = answer.get("count", answer.get("ntokens"))
+        return Tokens(count if type(count) is int and count > 0 else None)
+
+    async def render(self, chat: Json) -> Rendered | None:
+        """The prompt that the engine makes of these chat fields."""
+        model = {"model": self._request.model}
+        ids = _ids_in(await self._ask(b"/tokenize", model | chat, _PROMPT_SECONDS))
+        if not ids:
+            return None
+        question = model | {"tokens": ids, "skip_special_tokens": False}
+        answer = await self._ask(b"/detokenize", question, _PROMPT_SECONDS)
+        text = answer.get("prompt", answer.get("text"))
+        return Rendered(ids, text) if isinstance(text, str) else None
+
+    async def _ask(self, path: bytes, question: Json, seconds: float) -> Json:
+        """Empty if the engine gives no usable answer in time."""
+        body = json.dumps(question).encode()
+        asking = replace(self._request, path=path, query=b"", headers=JSON_HEADERS, body=body, stream=False)
+        reply = _Reply()
+        attempt = self._transport.send(asking, self._worker, reply)
+        try:
+            await asyncio.wait_for(reply.ended.wait(), seconds)
+            answer = json.loads(reply.body) if reply.status == 200 else None
+        except (TimeoutError, ValueError):
+            answer = None
+        finally:
+            attempt.cancel()
+        return answer if isinstance(answer, dict) else {}
+
+
+def _ids_in(answer: Json) -> list[int] | None:
     ids = answer.get("tokens")
-    if isinstance(ids, list) and ids and all(type(each) is int for each in ids):
-        return Tokens(len(ids), ids)
-    count = answer.get("count", answer.get("ntokens"))
-    return Tokens(count if type(count) is int and count > 0 else None)
+    return ids if isinstance(ids, list) and ids and all(type(each) is int for each in ids) else None

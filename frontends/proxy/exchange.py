@@ -12,6 +12,7 @@ from math import inf
 
 from msgspec.structs import replace
 
+from frontends.api.completions import CHAT
 from frontends.api.errors import ApiError, internal_error
 from frontends.api.usage import UNREPORTED, Counts, counts_in_reply
 from frontends.http.headers import worker_header
@@ -19,7 +20,7 @@ from frontends.http.messages import JSON_HEADERS, Sink, WholeReply
 from frontends.proxy.event_stream import ErrorEvent
 from frontends.proxy.failover import Failover, NextStep
 from frontends.proxy.ports import ProxyDeps, Reservation
-from frontends.proxy.preparation import for_worker, prepare
+from frontends.proxy.preparation import as_chat, for_worker, needs_chat, prepare
 from frontends.proxy.request import Attempt, Failure, Fault, ProxyRequest
 from frontends.proxy.request_parser import parse_request
 from frontends.proxy.response_writer import ResponseWriter
@@ -44,6 +45,9 @@ from ipc.workers import DECODE, Worker
 
 # How long a stream's head waits for the first event, so that the two leave in one packet.
 _HEAD_HOLD_SECONDS = 0.25
+# A wait for a worker that is limited to this gets no keep-alive, so that its refusal still has a status of its own.
+_STATUS_HOLD_SECONDS = 65.0
+_NO_SUCH_ROUTE = (404, 405, 501)
 _ABORTED = Failure(Fault.ABORTED, "it aborted the request")
 _ENDED_EARLY = Failure(Fault.BROKEN, "its stream ended early")
 
@@ -132,10 +136,17 @@ class Exchange:
         if self.worker is None:
             self.writer.gaps = self._stats.placed(self.request.model, now).gaps
         self.worker = worker
-        if self._failover and (resumer := self._failover.resumer):
-            self._run(RESUMING, partial(self._resume, resumer, worker))
-        else:
-            self._send(self.request, worker, now)
+        request = self.request
+        resumer = self._failover.resumer if self._failover else None
+        try:
+            if request.endpoint.translation and not request.pinned:
+                request = self._in_api_of(worker, resumes=resumer is not None)
+            if resumer:
+                self._run(RESUMING, partial(self._resume, resumer, request, worker))
+            else:
+                self._send(for_worker(request, worker, self._deps.relay), worker, now)
+        except ApiError as error:
+            self.fail(error.reply())
 
     def on_refused(self, reason: Refusal, error: ApiError) -> None:
         self._reservation = None
@@ -145,49 +156,37 @@ class Exchange:
 
     def on_head(self, status: int, headers: bytes, events: bool, length: int | None) -> None:
         assert self.worker
-        request = self.request
-        hide_usage = request.lacks_usage and (self._deps.relay.ask_for_usage or request.tokenized is not None)
-        self.writer.head(request, status, headers + worker_header(self.worker.spec.id), events, length, hide_usage)
+        headers += worker_header(self.worker.spec.id)
+        self.writer.head(self.request, self._deps.relay, status, headers, events, length)
 
     def on_body(self, data: bytes) -> None:
         writer = self.writer
         if writer.relaying_events:
-            if not writer.events(data):
-                self._check_stream()
+            try:
+                if not writer.events(data):
+                    self._check_stream()
+            except ApiError as error:
+                self.fail(error.reply())
         else:
             writer.body(data)
             if writer.last_output_at and self.state is AWAITING_OUTPUT:
                 self._enter(STREAMING, writer.last_output_at + self._deps.timeouts.silence)
 
     def on_end(self) -> None:
-        writer = self.writer
-        if writer.relaying_events:
-            self._end_stream()
-            return
-        status = writer.status
-        body = writer.whole_body()
-        if body is None:
-            self._close(status, outcome_of_status(status))
-            writer.sink.end()
-        elif status >= 400 or writer.started:
-            self._after_error_reply(WholeReply(status, writer.headers, body))
-        elif (counts := counts_in_reply(body)) is None and writer.length is None and b"json" in writer.headers:
-            self.on_failure(Failure(Fault.BROKEN, "its reply was cut short"))
-        elif self.request.endpoint.was_aborted(body):
-            self.on_failure(_ABORTED)
-        else:
-            writer.sink.reply(status, writer.headers, body)
-            self._close(status, Outcome.OK, counts or UNREPORTED)
+        try:
+            if self.writer.relaying_events:
+                self._end_stream()
+            else:
+                self._end_reply()
+        except ApiError as error:
+            self.fail(error.reply())
 
     def on_failure(self, failure: Failure, clean_eof: bool = False) -> None:
         assert self.worker
         request = self.request
         stream = self.writer.stream
-        if stream and (
-            stream.done or stream.transcript.is_finished(request.endpoint.expected_choices(request.body), clean_eof)
-        ):
-            self._close(200, Outcome.OK)
-            self.writer.sink.end()
+        if stream and (stream.done or stream.is_finished(request.endpoint.expected_choices(request.body), clean_eof)):
+            self._complete_stream(Outcome.OK)
         else:
             self._release(outcome_of_fault(failure.fault))
             seconds = self._deps.now() - self._since
@@ -202,6 +201,8 @@ class Exchange:
             self._watch_attempt(now)
         if now > self.deadline:
             self._on_deadline(now)
+        if self.request.stream and self.state is not CLOSED:
+            self._keep_alive(now)
 
     def on_topology(self) -> None:
         if self.state is WAITING_FOR_WORKER:
@@ -211,9 +212,23 @@ class Exchange:
             self._release(Outcome.CANCELLED)
             self._route()
 
-    def drop_request(self) -> None:
-        """Frees the request's body. The stream goes on, but cannot be resumed from its text."""
+    @property
+    def resume_bytes(self) -> int:
+        """The memory that a running stream takes only in case it must be resumed."""
+        stream = self.writer.stream
+        assert stream
+        return len(self.request.body) + stream.transcript.size + len(stream.held)
+
+    def drop_resume_state(self) -> None:
+        """Frees that memory. The stream goes on, but cannot be resumed from its text."""
+        stream = self.writer.stream
+        assert stream
         self.request = replace(self.request, body=b"")
+        try:
+            self.writer.write_events(stream.stop_holding())
+        except ApiError as error:
+            self.fail(error.reply())
+        stream.transcript.forget_output()
 
     # The steps of an attempt.
 
@@ -256,24 +271,25 @@ class Exchange:
             self.request = prepared
             self._route()
 
-    async def _resume(self, resumer: Resumer, worker: Worker) -> None:
-        remainder = await resumer.remainder(self.request, worker)
+    def _in_api_of(self, worker: Worker, resumes: bool) -> ProxyRequest:
+        """The request, or else the same as a chat. Only a chat can be resumed. Raises `ApiError`."""
+        writer = self.writer
+        if writer.filter is None and (resumes or needs_chat(self.request, worker, self._deps.topology)):
+            writer.translate(self.request)
+        return as_chat(self.request, worker) if writer.filter else self.request
+
+    async def _resume(self, resumer: Resumer, request: ProxyRequest, worker: Worker) -> None:
+        remainder = await resumer.remainder(for_worker(request, worker, self._deps.relay), worker)
         self._task = None
         if isinstance(remainder, bytes):
-            self._close(200, Outcome.CANCELLED)
-            self.writer.sink.write(remainder)
-            self.writer.sink.end()
+            self.writer.write_events(remainder)
+            self._complete_stream(Outcome.CANCELLED)
         else:
             self._send(remainder, worker, self._deps.now())
 
     def _send(self, request: ProxyRequest, worker: Worker, now: float) -> None:
         assert self._reservation
         deps = self._deps
-        try:
-            request = for_worker(request, worker, deps.relay.ask_for_usage)
-        except ApiError as error:
-            self.fail(error.reply())
-            return
         self._since = now
         timeouts = deps.timeouts
         deadline = now + timeouts.first_token if request.stream else self._stats.arrived_at + timeouts.request
@@ -286,7 +302,7 @@ class Exchange:
             self._attempt.pause()
 
     def _check_stream(self) -> None:
-        """Deals with the attempt's first token, with an error event, and with an event that is too large."""
+        """Deals with the attempt's first token, and with an error event."""
         writer = self.writer
         stream = writer.stream
         assert stream and self.worker
@@ -301,26 +317,55 @@ class Exchange:
                 self._failover.after_first_token(self.request)
         if stream.error:
             self._after_error_event(stream.error)
-        elif stream.overflowed:
-            message = "The worker sent an event that is too large to relay."
-            self.fail(ApiError(502, message, code="worker_failed").reply())
 
     def _end_stream(self) -> None:
         stream = self.writer.stream
         assert stream
-        if not stream.done and (last := stream.last_event()):
-            self.writer.write(last)
+        if not stream.done:
+            self.writer.write_events(stream.last_event())
         if stream.error:
             self._after_error_event(stream.error)
         else:
             self.on_failure(_ENDED_EARLY, clean_eof=True)
+
+    def _complete_stream(self, outcome: Outcome) -> None:
+        try:
+            self.writer.write_last_events()
+        except ApiError as error:
+            self.fail(error.reply())
+        else:
+            self._close(200, outcome)
+            self.writer.sink.end()
+
+    def _end_reply(self) -> None:
+        writer = self.writer
+        status = writer.status
+        body = writer.whole_body()
+        endpoint = CHAT if writer.filter else self.request.endpoint
+        if body is None:
+            self._close(status, outcome_of_status(status))
+            writer.sink.end()
+        elif status >= 400 or writer.started:
+            self._after_error_reply(WholeReply(status, writer.headers, body))
+        elif (counts := counts_in_reply(body)) is None and writer.length is None and b"json" in writer.headers:
+            self.on_failure(Failure(Fault.BROKEN, "its reply was cut short"))
+        elif endpoint.was_aborted(body):
+            self.on_failure(_ABORTED)
+        else:
+            writer.reply(body)
+            self._close(status, Outcome.OK, counts or UNREPORTED)
 
     # After a failed attempt.
 
     def _after_error_reply(self, reply: WholeReply) -> None:
         assert self.worker
         self._release(outcome_of_status(reply.status))
-        if reply.status < 400:
+        endpoint = self.request.endpoint
+        if reply.status in _NO_SUCH_ROUTE and endpoint.translation and not (self.writer.filter or self.request.pinned):
+            self._deps.topology.missing_routes.add((self.worker.spec.id, endpoint.route))
+            self.writer.translate(self.request)
+            self._follow(Decision.RETRY)
+        elif reply.status < 400:
             error = ApiError(502, "The worker did not continue the stream.", code="worker_failed")
             self.fail(error.reply())
         else:
@@ -337,6 +382,8 @@ class Exchange:
         step = self._recovery().after_error(self.request, self.worker, reply, in_stream=True)
         if step is Decision.RETRY:
             self._follow(step)
+        elif self.writer.filter:
+            self.fail(reply)
         else:
             self._close(error.status, Outcome.CANCELLED, cut=True)
             self.writer.write(event.events)
@@ -372,16 +419,35 @@ class Exchange:
             self._since = now
         quiet_since = max(writer.last_output_at, self._since)
         if self.state is STREAMING:
-            self.deadline = quiet_since + deps.timeouts.silence
+            self.deadline = quiet_since + self._silence_limit()
             if now - writer.last_output_at < 1:
                 deps.selector.active.add(self.worker.spec.id)
         elif self.request.stream:
-            self.deadline = quiet_since + deps.timeouts.first_token
-            if writer.relaying_events and not writer.started and now - quiet_since > _HEAD_HOLD_SECONDS:
-                writer.write(b"")
+            self.deadline = quiet_since + self._silence_limit()
         is_stuck = now - quiet_since > UNRESPONSIVE_SECONDS and self.worker.spec.id in deps.topology.unresponsive
         if is_stuck and self._recovery().should_leave_unresponsive(self.request, self.worker):
             self.on_failure(Failure(Fault.TIMEOUT, "it stopped responding"))
+
+    def _silence_limit(self) -> float:
+        """An engine may say nothing while it thinks or writes a tool call, so a healthy one then gets longer."""
+        timeouts = self._deps.timeouts
+        limit = timeouts.silence if self.state is STREAMING else timeouts.first_token
+        if self.request.may_pause and self.worker and self._deps.topology.is_working(self.worker.spec.id):
+            return max(limit, timeouts.thinking)
+        return limit
+
+    def _keep_alive(self, now: float) -> None:
+        deps = self._deps
+        writer = self.writer
+        quiet_seconds = now - max(writer.last_write_at, self._stats.arrived_at)
+        if not writer.started:
+            if writer.relaying_events and now - self._since > _HEAD_HOLD_SECONDS:
+                writer.write(b"")
+            longest_wait = max(deps.selection_timeout, deps.timeouts.worker_wait, quiet_seconds)
+            if self._attempt is None and longest_wait <= _STATUS_HOLD_SECONDS:
+                return
+        if quiet_seconds >= deps.timeouts.heartbeat and self.request.endpoint.keep_alive and not self._paused:
+            writer.keep_alive()
 
     def _on_deadline(self, now: float) -> None:
         timeouts = self._deps.timeouts
@@ -393,7 +459,7 @@ class Exchange:
             message = f"The request could not be prepared for a worker in {timeouts.first_token:g} s."
             self.fail(ApiError(504, message, code="timeout").reply())
         elif self.state is STREAMING:
-            self.on_failure(Failure(Fault.TIMEOUT, f"it was silent for {timeouts.silence:g} s"))
+            self.on_failure(Failure(Fault.TIMEOUT, f"it was silent for {self._silence_limit():g} s"))
         elif not self.request.stream:
             self._release(self._attempt.on_request_timeout())
             self.fail(ApiError(504, f"No reply came in {timeouts.request:g} s.", code="timeout").reply())
@@ -401,7 +467,7 @@ class Exchange:
             self._since = now
             self.deadline = now + timeouts.first_token
             if not self._attempt.on_first_token_timeout():
-                self.on_failure(Failure(Fault.TIMEOUT, f"it gave no first token in {timeouts.first_token:g} s"))
+                self.on_failure(Failure(Fault.TIMEOUT, f"it gave no first token in {self._silence_limit():g} s"))
 
     # Tasks, and the end.
 

@@ -4,12 +4,12 @@ import logging
 
 from frontends.api.errors import ApiError
 from frontends.http.messages import WholeReply
-from frontends.proxy.continuation import CannotResume
 from frontends.proxy.ports import ProxyDeps
 from frontends.proxy.request import Failure, Fault, ProxyRequest
 from frontends.proxy.response_writer import ResponseWriter
 from frontends.proxy.resume import Resumer, choose_resumer
 from frontends.proxy.retry import Decision, FailedAttempt, RetryState, failure_reply
+from frontends.proxy.splice import CannotResume
 from frontends.proxy.topology import any_healthy
 from ipc import metrics
 from ipc.link import Refusal

@@ -1,15 +1,19 @@
 """Turns the client's request into what a worker takes: tokens before selection, and a body after it."""
 
+import msgspec
 from msgspec.structs import replace
 
-from frontends.api.completions import with_usage
+from frontends.api.completions import CHAT, with_usage
+from frontends.api.endpoint import PromptEndpoint
 from frontends.api.errors import ApiError, unreadable_body
 from frontends.api.request_fields import with_model
 from frontends.proxy.ports import Tokenizer
+from frontends.proxy.replay import with_seed
 from frontends.proxy.request import ProxyRequest
-from frontends.proxy.topology import ModelView, meets
-from ipc.engines import HTTP_API, TOKEN_API
-from ipc.workers import Worker
+from frontends.proxy.topology import ModelView, TopologyView, meets
+from ipc.engines import HTTP_API, TOKEN_API, EngineProfile, profile_of
+from ipc.settings.frontend import RelaySettings
+from ipc.workers import DECODE, Worker
 
 
 async def prepare(request: ProxyRequest, model: ModelView, tokenizer: Tokenizer) -> ProxyRequest | bytes:
@@ -36,7 +40,26 @@ async def prepare(request: ProxyRequest, model: ModelView, tokenizer: Tokenizer)
     return request
 
 
-def for_worker(request: ProxyRequest, worker: Worker, ask_for_usage: bool) -> ProxyRequest:
+def needs_chat(request: ProxyRequest, worker: Worker, topology: TopologyView) -> bool:
+    """Whether the worker can serve the request only as a chat. An engine is taken to have an API until it says no."""
+    endpoint = request.endpoint
+    if not meets(worker, HTTP_API) or (worker.spec.id, endpoint.route) in topology.missing_routes:
+        return True
+    needs_prefill = worker.spec.role == DECODE and isinstance(endpoint, PromptEndpoint)
+    return needs_prefill and worker.spec.kv_connector not in profile_of(worker).messages_connectors
+
+
+def as_chat(request: ProxyRequest, worker: Worker) -> ProxyRequest:
+    """The same request as a chat completion. Raises `ApiError`."""
+    translation = request.endpoint.translation
+    assert translation
+    chat = replace(request, endpoint=CHAT, path=CHAT.path, query=b"", lacks_usage=request.stream)
+    if request.tokenized and meets(worker, TOKEN_API):
+        return chat
+    return replace(chat, body=msgspec.json.encode(translation.to_chat(request.body)))
+
+
+def for_worker(request: ProxyRequest, worker: Worker, relay: RelaySettings) -> ProxyRequest:
     """The request as this worker gets it. Raises `ApiError`."""
     if request.tokenized and meets(worker, TOKEN_API):
         return request
@@ -44,8 +67,17 @@ def for_worker(request: ProxyRequest, worker: Worker, ask_for_usage: bool) -> Pr
     try:
         if request.renames_model:
             body = with_model(request.headers, body, request.model)
-        if request.lacks_usage and ask_for_usage:
+        if request.lacks_usage and relay.ask_for_usage:
             body = with_usage(body)
+        if request.stream and relay.resume and _needs_seed(request, profile_of(worker)):
+            body = with_seed(body, request.id)
     except (ValueError, RecursionError) as error:
         raise unreadable_body(error, body) from None
     return request if body is request.body else replace(request, body=body)
+
+
+def _needs_seed(request: ProxyRequest, profile: EngineProfile) -> bool:
+    """Whether the stream may have to be resumed by a replay, which samples the same answer only with the same seed."""
+    if not (profile.takes_seed and request.endpoint.usage_on_request):
+        return False
+    return request.is_constrained or (profile.reasoning_prefill is None and request.endpoint is CHAT)

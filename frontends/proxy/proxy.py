@@ -34,27 +34,21 @@ class Proxy:
 
     def enforce_resume_budget(self) -> None:
         """The largest streams give up their request and text first: they go on, but can no longer be resumed."""
-        streams = [
-            (exchange, stream.transcript)
-            for exchange in self.exchanges
-            if (stream := exchange.writer.stream) and exchange.writer.last_output_at
-        ]
-        sizes = {exchange: len(exchange.request.body) + transcript.size for exchange, transcript in streams}
-        excess = sum(sizes.values()) - self._deps.relay.resume_budget_bytes
+        streams = [exchange for exchange in self.exchanges if exchange.writer.stream and exchange.writer.last_output_at]
+        excess = sum(exchange.resume_bytes for exchange in streams) - self._deps.relay.resume_budget_bytes
         if excess <= 0:
             return
-        streams.sort(key=lambda each: sizes[each[0]], reverse=True)
+        streams.sort(key=lambda exchange: exchange.resume_bytes, reverse=True)
         # Parsed text is a small part of its raw events, so parsing early is often enough.
-        for _, transcript in streams:
+        for exchange in streams:
+            if excess > 0 and (stream := exchange.writer.stream):
+                excess -= stream.transcript.size
+                stream.transcript.parse_buffered()
+                excess += stream.transcript.size
+        for exchange in streams:
             if excess > 0:
-                excess -= transcript.size
-                transcript.parse_buffered()
-                excess += transcript.size
-        for exchange, transcript in streams:
-            if excess > 0:
-                excess -= len(exchange.request.body) + transcript.size
-                exchange.drop_request()
-                transcript.forget_output()
+                excess -= exchange.resume_bytes
+                exchange.drop_resume_state()
 
     def _for_each(self, action: Callable[[Exchange], None]) -> None:
         """A bug in one exchange ends that exchange alone."""

@@ -118,6 +118,10 @@ class ProxyRequest(Struct, frozen=True):
     key: RoutingKey = field(default_factory=RoutingKey)
     priority: int = 0
     may_have_kv_fields: bool = True
+    # These three are read for streams only.
+    has_tools: bool = False
+    may_pause: bool = False  # An engine may be silent for long, while it writes a tool call or thinks.
+    is_constrained: bool = False  # The answer follows a schema or a grammar.
 
     # What `prepare` adds for a model that has generators.
     requires: Capabilities = HTTP_API

@@ -5,7 +5,16 @@ import re
 from msgspec.structs import replace
 from xxhash import xxh3_64_hexdigest
 
-from frontends.api.request_fields import FormFields, RequestFields, kv_fields_of, read_fields, small_value
+from frontends.api.request_fields import (
+    FormFields,
+    RequestFields,
+    constraints_of,
+    is_constraint,
+    kv_fields_of,
+    read_fields,
+    reasoning_options_of,
+    small_value,
+)
 from frontends.proxy.request import ProxyRequest
 from frontends.proxy.topology import TopologyView
 
@@ -27,6 +36,8 @@ def parse_request(request: ProxyRequest, topology: TopologyView) -> ProxyRequest
     stream = bool(fields.stream)
     options = fields.stream_options
     is_json = type(fields) is not FormFields
+    if stream and is_json and (fields.tools or any(constraints_of(fields)) or any(reasoning_options_of(fields))):
+        request = _with_output_kind(request, fields)
     return replace(
         request,
         model=model.name,
@@ -36,6 +47,16 @@ def parse_request(request: ProxyRequest, topology: TopologyView) -> ProxyRequest
         key=key,
         priority=_priority(fields) if fields.priority else 0,
         may_have_kv_fields=(is_json and any(kv_fields_of(fields))) or _KV_HEADER.search(request.headers) is not None,
+    )
+
+
+def _with_output_kind(request: ProxyRequest, fields: RequestFields) -> ProxyRequest:
+    has_tools = len(fields.tools) > len(b"null")
+    return replace(
+        request,
+        has_tools=has_tools,
+        may_pause=has_tools or any(reasoning_options_of(fields)),
+        is_constrained=any(is_constraint(small_value(raw)) for raw in constraints_of(fields) if raw),
     )
 
 

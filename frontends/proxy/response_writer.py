@@ -2,10 +2,14 @@
 
 from collections.abc import Callable
 
+from frontends.api.completions import CHAT
 from frontends.api.endpoint import Endpoint
-from frontends.http.messages import UNBUFFERED_HEADER, Sink, WholeReply
+from frontends.api.transcript import TextTranscript
+from frontends.api.translation import ReplyFilter
+from frontends.http.messages import SSE_HEADERS, UNBUFFERED_HEADER, Sink, WholeReply
 from frontends.proxy.event_stream import EventStream
 from frontends.proxy.request import ProxyRequest
+from ipc.settings.frontend import RelaySettings
 
 # A JSON reply up to this size is sent whole, so that a failure in its middle can still be retried.
 _WHOLE_REPLY_BYTES = 8 * 2**20
@@ -19,8 +23,11 @@ class ResponseWriter:
         "headers",
         "length",
         "started",
+        "is_event_stream",
         "relaying_events",
         "last_output_at",
+        "last_write_at",
+        "filter",
         "gaps",
         "_endpoint",
         "_now",
@@ -33,6 +40,9 @@ class ResponseWriter:
         self.sink = sink
         self.stream: EventStream | None = None
         self.started = False  # The client has a head, so the status can no longer change.
+        self.is_event_stream = False  # That head announced events.
+        self.last_write_at = 0.0
+        self.filter: ReplyFilter | None = None  # set once attempts are chats, and the client speaks another API
         self.status = 0  # of the current attempt; 0 until its head
         self.relaying_events = False
         self.last_output_at = 0.0  # of the current attempt; 0 before its first output
@@ -48,32 +58,58 @@ class ResponseWriter:
         if self.stream:
             self.stream.next_attempt()
 
+    def translate(self, request: ProxyRequest) -> None:
+        """From now on, workers reply to a chat. Their stream goes on from whatever the client has."""
+        translation = self._endpoint.translation
+        assert translation and self.filter is None
+        sent = self.stream.transcript if self.stream else None
+        self.filter = translation.new_filter(request.id, request.model, sent)
+        if self.stream and isinstance(sent, TextTranscript):
+            self.stream = self.stream.as_chat(sent)
+
     def head(
-        self, request: ProxyRequest, status: int, headers: bytes, events: bool, length: int | None, hide_usage: bool
+        self, request: ProxyRequest, relay: RelaySettings, status: int, headers: bytes, events: bool, length: int | None
     ) -> None:
         self.status = status
         self.headers = headers
         self.length = length
-        if status == 200 and (events or (request.stream and self._endpoint.is_event_stream(headers))):
+        endpoint = CHAT if self.filter else self._endpoint
+        if status == 200 and (events or (request.stream and endpoint.is_event_stream(headers))):
             self.relaying_events = True
             self.headers += UNBUFFERED_HEADER
-            self.stream = self.stream or EventStream(self._endpoint, hide_usage)
-        elif self.started or status >= 400 or (not request.stream and (length or b"application/json" in headers)):
+            if self.stream is None:
+                hides_usage = request.lacks_usage and (relay.ask_for_usage or request.tokenized is not None)
+                # Generators resume from their tokens, even inside a tool call.
+                holds = request.has_tools and relay.resume and relay.hold_tool_calls and request.tokenized is None
+                self.stream = EventStream(endpoint, hides_usage, holds)
+        elif (
+            self.started
+            or status >= 400
+            or (not request.stream and (length or b"application/json" in headers))
+            or self.filter
+        ):
             self._parts = []
             self._size = 0
 
     def events(self, data: bytes) -> bool:
-        """Relays a part of an event stream. Returns False after the attempt's first output, and after any trouble."""
+        """Relays a part of an event stream. Returns False after the attempt's first output, and after any trouble.
+
+        Raises `ApiError`.
+        """
         stream = self.stream
         assert stream is not None
         before = self.last_output_at
-        if stream.try_passthrough(data):
-            self.sink.write(data)
+        passed = stream.try_passthrough(data)
+        if passed is not None:
             self.last_output_at = now = self._now()
             self.gaps.append(now - before)
+            if passed is data and self.filter is None:
+                self.sink.write(data)
+                self.last_write_at = now
+            elif passed:
+                self.write_events(passed)
             return True
-        if passed := stream.feed(data):
-            self.write(passed)
+        self.write_events(stream.feed(data))
         if not stream.had_output:
             return False
         self.last_output_at = self._now()
@@ -88,7 +124,7 @@ class ResponseWriter:
             if self._size <= _WHOLE_REPLY_BYTES:
                 self._size += len(data)
                 parts.append(data)
-            if self._size <= _WHOLE_REPLY_BYTES or self.started:
+            if self._size <= _WHOLE_REPLY_BYTES or self.started or self.filter:
                 return
             data = b"".join(parts)
             self._parts = None
@@ -102,17 +138,48 @@ class ResponseWriter:
             return None if self.started else b""
         return b"".join(parts)
 
+    def reply(self, body: bytes) -> None:
+        """Sends the attempt's whole reply. Raises `ApiError`."""
+        self.sink.reply(self.status, self.headers, self.filter.reply(body) if self.filter else body)
+
+    def write_events(self, events: bytes) -> None:
+        """Sends events of the attempt's API, in the client's. Raises `ApiError`."""
+        if events and self.filter:
+            events = self.filter.events(events)
+            if self.stream and self.stream.done:
+                events += self.filter.end()
+        if events:
+            self.write(events)
+
+    def write_last_events(self) -> None:
+        """Completes a stream that has reached its true end. Raises `ApiError`."""
+        assert self.stream
+        if self.stream.held:
+            self.write_events(self.stream.release())
+        if self.filter and (events := self.filter.end()):
+            self.write(events)
+
     def write(self, data: bytes) -> None:
         if not self.started:
             self.started = True
+            self.is_event_stream = self.relaying_events
             self.sink.start(self.status, self.headers, None if self.relaying_events else self.length)
         self.sink.write(data)
+        self.last_write_at = self._now()
+
+    def keep_alive(self) -> None:
+        """Shows that the stream goes on. Without a head from a worker, this commits the reply to the status 200."""
+        if not (self.started or self.relaying_events):
+            self.started = self.is_event_stream = True
+            self.sink.start(200, SSE_HEADERS + UNBUFFERED_HEADER, None)
+        if self.is_event_stream or not self.started:
+            self.write(self._endpoint.keep_alive)
 
     def fail(self, reply: WholeReply) -> None:
         """Ends with an error, in whichever form the client can still see."""
         if not self.started:
             self.sink.reply(*self._endpoint.error_reply(reply))
-        elif self.stream:
+        elif self.is_event_stream:
             self.sink.write(self._endpoint.error_event(reply))
             self.sink.end()
         else:

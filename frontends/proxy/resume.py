@@ -3,16 +3,18 @@
 from typing import Protocol
 
 from frontends.api.completions import CHAT
-from frontends.api.errors import ApiError
 from frontends.api.transcript import TextTranscript
-from frontends.proxy import continuation, engine_tokens
-from frontends.proxy.continuation import CannotResume, Continuation
-from frontends.proxy.event_stream import EventStream
+from frontends.http import json_body
+from frontends.proxy import raw_output
+from frontends.proxy.continuation import Continuation, can_continue
+from frontends.proxy.engine_tokens import EngineTokenizer
 from frontends.proxy.ports import ProxyDeps, Transport
+from frontends.proxy.replay import Replay
 from frontends.proxy.request import ProxyRequest
 from frontends.proxy.response_writer import ResponseWriter
+from frontends.proxy.splice import CannotResume
 from frontends.proxy.topology import meets
-from ipc.engines import CONTINUES_CHAT, HTTP_API, TOKEN_API, Capabilities, profile_of
+from ipc.engines import CONTINUES_CHAT, HTTP_API, TOKEN_API, Capabilities, profile_of, reasoning_prefill_of
 from ipc.workers import Worker
 
 
@@ -33,39 +35,66 @@ class TokenResumer:
 
 
 class TextResumer:
-    """For HTTP engines. The text so far becomes the end of the prompt."""
+    """For HTTP engines. The output so far becomes the end of the prompt where that is sound, and is replayed if not."""
 
-    def __init__(self, transport: Transport, stream: EventStream, transcript: TextTranscript) -> None:
-        self.requires = HTTP_API | CONTINUES_CHAT if stream.endpoint is CHAT and transcript.text else HTTP_API
+    def __init__(self, transport: Transport, writer: ResponseWriter, requires: Capabilities) -> None:
+        self.requires = requires
         self._transport = transport
-        self._stream = stream
-        self._transcript = transcript
+        self._writer = writer
 
     async def remainder(self, request: ProxyRequest, worker: Worker) -> ProxyRequest | bytes:
-        transcript = self._transcript
-        text = transcript.text.decode()
-        counted = await engine_tokens.tokenize(self._transport, worker, request, text)
-        tokens = transcript.reported_tokens or counted.total or transcript.content_events
-        rest = Continuation(transcript.identity, text, tokens, counted.ids)
+        """`request` is a chat or a completion."""
+        stream = self._writer.stream
+        assert stream and isinstance(stream.transcript, TextTranscript)
+        transcript = stream.transcript
         try:
-            # The memory budget may have dropped the request or its text since the failure.
-            continuation.check(request, transcript)
-            rest_request = rest.request(request, profile_of(worker))
-        except (CannotResume, ValueError) as reason:
-            message = f"A worker failed, and the reply cannot be resumed: {reason}."
-            raise ApiError(502, message, code="worker_failed") from None
-        if rest_request:
-            self._stream.next_attempt(rest.rewrite)
+            # The memory budget may drop the request and its text at any time.
+            _check(request, transcript)
+            rest = await self._continuation(request, worker, transcript)
+            _check(request, transcript)
+        except CannotResume as reason:
+            raise reason.api_error() from None
+        if rest is None:
+            replay = Replay(transcript.identity, transcript.reasoning.decode(), transcript.text.decode())
+            stream.next_attempt(replay.rewrite)
+            return request
+        if rest_request := rest.request(request, profile_of(worker)):
+            stream.next_attempt(rest.rewrite)
             return rest_request
-        prompt_tokens = max(self._stream.counts[0], 0) or request.key.num_tokens
-        return self._stream.feed(rest.closing_events(request, prompt_tokens))
+        prompt_tokens = max(stream.counts[0], 0) or request.key.num_tokens
+        return stream.feed(rest.closing_events(request, prompt_tokens))
+
+    async def _continuation(
+        self, request: ProxyRequest, worker: Worker, transcript: TextTranscript
+    ) -> Continuation | None:
+        text = transcript.text.decode()
+        reasoning = transcript.reasoning.decode()
+        fields = json_body.fields_or_none(request.body)
+        if not (fields and (text or reasoning) and can_continue(fields, has_text=bool(text))):
+            return None
+        if request.endpoint is CHAT and not meets(worker, CONTINUES_CHAT):
+            return None
+        engine = EngineTokenizer(self._transport, worker, request)
+        if not reasoning:
+            counted = await engine.tokenize(text)
+            tokens = transcript.reported_tokens or counted.total or transcript.content_events
+            return Continuation.of_text(request, transcript.identity, text, tokens, counted.ids)
+        prefill = reasoning_prefill_of(worker)
+        if prefill == "tokens" and request.may_have_kv_fields:
+            return None  # The token ids would be removed with the client's own transfer fields.
+        output = prefill and await raw_output.recover(engine, fields, reasoning, text)
+        if not output:
+            return None
+        if prefill == "tokens":
+            return Continuation.of_tokens(transcript.identity, output.prompt_ids, output.ids, has_text=bool(text))
+        return Continuation.of_marked_text(request, transcript.identity, output.text, output.ids, has_text=bool(text))
 
 
 def choose_resumer(deps: ProxyDeps, request: ProxyRequest, writer: ResponseWriter, failed: Worker) -> Resumer | None:
     """None if the client has no output yet, so that the next attempt can start afresh. Raises `CannotResume`."""
     stream = writer.stream
     if stream is None:
-        if writer.started:
+        if writer.started and not writer.is_event_stream:
             raise CannotResume("a part of it has been sent")
         return None
     transcript = stream.transcript
@@ -78,9 +107,20 @@ def choose_resumer(deps: ProxyDeps, request: ProxyRequest, writer: ResponseWrite
         return TokenResumer()
     if not isinstance(transcript, TextTranscript):
         raise CannotResume("streams of this route cannot be continued")
-    continuation.check(request, transcript)
-    resumer = TextResumer(deps.transport, stream, transcript)
+    _check(request, transcript)
     model = deps.topology.models.get(request.model)
-    if model and model.serving and not any(meets(worker, resumer.requires) for worker in model.serving):
-        raise CannotResume("its engine is not known to continue an assistant message (see `continue_chat`)")
-    return resumer
+    is_chat = request.endpoint is CHAT or request.endpoint.translation is not None
+    # An engine that can continue a chat is preferred, since a replay may fail.
+    continues = (
+        is_chat and bool(transcript.text or transcript.reasoning) and model and model.capabilities & CONTINUES_CHAT
+    )
+    return TextResumer(deps.transport, writer, HTTP_API | CONTINUES_CHAT if continues else HTTP_API)
+
+
+def _check(request: ProxyRequest, transcript: TextTranscript) -> None:
+    if not request.body:
+        raise CannotResume("the memory for resumption was used up")
+    if not transcript.is_plain:
+        raise CannotResume("it holds a part of a tool call, or other output that is neither text nor reasoning")
+    if request.endpoint.expected_choices(request.body) != 1:
+        raise CannotResume("it has several choices")

@@ -35,11 +35,14 @@ class TopologyView:
         self.workers: dict[str, Worker] = {}
         self.models: dict[str, ModelView] = {}
         self.unresponsive: set[str] = set()
+        # Worker ids, each with a route that the worker has just answered with a 404.
+        self.missing_routes: set[tuple[str, str]] = set()
         self.forwards_keys = False  # whether any worker gets clients' keys
         self._own_aliases = aliases
 
     def update(self, topology: Topology) -> None:
         self.current = topology
+        self.missing_routes.clear()  # A worker may have been replaced by a later release.
         self.workers = {worker.spec.id: worker for worker in topology.workers}
         self.unresponsive = {worker.spec.id for worker in topology.workers if worker.unresponsive}
         self.forwards_keys = any(worker.spec.forward_client_key for worker in topology.workers)
@@ -51,6 +54,11 @@ class TopologyView:
             alias: name if name in self.models else topology.aliases.get(alias, name)
             for alias, name in self._own_aliases.items()
         }
+
+    def is_working(self, worker_id: str) -> bool:
+        """False if probes find fault with the worker. One that drains, or has left, still finishes its requests."""
+        worker = self.workers.get(worker_id)
+        return worker is None or worker.state != "unhealthy"
 
     def names(self) -> list[str]:
         return [*self.models, *(alias for alias, name in self.aliases.items() if name in self.models)]

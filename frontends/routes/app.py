@@ -11,10 +11,14 @@ from starlette.routing import BaseRoute, Route
 from starlette.types import Lifespan
 
 from frontends.api.errors import ApiError
+from frontends.api.messages.endpoint import MESSAGES
+from frontends.api.messages.models import anthropic_card
 from frontends.http import json_body
 from frontends.http.headers import lines_of
 from frontends.proxy.topology import TopologyView
 from frontends.routes.handlers import reply_response
+
+_DEFAULT_CARD = b'{"object":"model","created":0,"owned_by":"fleet"}'
 
 
 def create_app(topology: TopologyView, more_routes: Sequence[BaseRoute], lifespan: Lifespan[Starlette]) -> Starlette:
@@ -22,14 +26,22 @@ def create_app(topology: TopologyView, more_routes: Sequence[BaseRoute], lifespa
         ready = topology.current.ready
         return JSONResponse({"ready": ready}, 200 if ready else 503)
 
-    async def models(_: Request) -> Response:
-        listing = {"object": "list", "data": [msgspec.Raw(_card(topology, name)) for name in topology.names()]}
+    async def models(request: Request) -> Response:
+        names = topology.names()
+        listing: dict[str, object] = {"object": "list", "data": [msgspec.Raw(card(request, name)) for name in names]}
+        if _is_anthropic(request):
+            listing |= {"first_id": next(iter(names), None), "last_id": next(reversed(names), None), "has_more": False}
         return Response(msgspec.json.encode(listing), media_type="application/json")
 
     async def model(request: Request) -> Response:
         name = request.path_params["name"]
         served = topology.resolve(name)
-        return Response(_card(topology, name or served.name), media_type="application/json")
+        return Response(card(request, name or served.name), media_type="application/json")
+
+    def card(request: Request, name: str) -> bytes:
+        served = topology.aliases.get(name, name)
+        openai_card = json_body.edit(topology.current.model_cards.get(served) or _DEFAULT_CARD, {"id": name})
+        return anthropic_card(openai_card) if _is_anthropic(request) else openai_card
 
     routes = [Route("/health", health), Route("/v1/models", models), Route("/v1/models/{name:path}", model)]
     handlers = {ApiError: _render_error, HTTPException: _render_error}
@@ -38,10 +50,9 @@ def create_app(topology: TopologyView, more_routes: Sequence[BaseRoute], lifespa
     return app
 
 
-def _card(topology: TopologyView, name: str) -> bytes:
-    served = topology.aliases.get(name, name)
-    card = topology.current.model_cards.get(served) or b'{"object":"model","created":0,"owned_by":"fleet"}'
-    return json_body.edit(card, {"id": name})
+def _is_anthropic(request: Request) -> bool:
+    """Both APIs have /v1/models, and only Anthropic's clients send this header."""
+    return "anthropic-version" in request.headers
 
 
 async def _render_error(request: Request, error: Exception) -> Response:
@@ -52,4 +63,5 @@ async def _render_error(request: Request, error: Exception) -> Response:
         hint = " To relay another of an engine's routes, add it to `relay.extra_routes`." * (error.status_code == 404)
         error = ApiError(error.status_code, f"{error.detail}: {place}.{hint}")
     assert isinstance(error, ApiError)
-    return reply_response(error.reply(headers))
+    reply = error.reply(headers)
+    return reply_response(MESSAGES.error_reply(reply) if _is_anthropic(request) else reply)

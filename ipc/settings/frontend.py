@@ -22,6 +22,11 @@ class Timeouts(Struct, frozen=True, kw_only=True):
     connect: Annotated[Seconds, Meta(description="Seconds to reach an engine, its name and TLS included.")] = 5
     first_token: Annotated[Seconds, Meta(description="Seconds from sending a stream to its first event.")] = 300
     silence: Annotated[Seconds, Meta(description="Seconds between two events of a stream.")] = 60
+    thinking: Annotated[
+        Seconds,
+        Meta(description="Seconds that a healthy engine may be silent in a stream with tools or hidden reasoning."),
+    ] = 1800
+    heartbeat: Annotated[Seconds, Meta(description="Seconds between keep-alives to a client whose stream waits.")] = 15
     request: Annotated[Seconds, Meta(description="Seconds for the whole of a non-streaming request.")] = 1800
     worker_wait: Annotated[
         Seconds, Meta(description="Seconds that a request waits for a worker that is starting or being restarted.")
@@ -57,6 +62,9 @@ class RelaySettings(Struct, frozen=True, kw_only=True):
     extra_routes: Annotated[tuple[RoutePath, ...], Meta(description="More paths whose POSTs go to engines.")] = ()
     attempts: Annotated[int, Meta(ge=1, le=16, description="Workers that one request may fail on.")] = 3
     resume: Annotated[bool, Meta(description="Continue a broken stream on another worker.")] = True
+    hold_tool_calls: Annotated[
+        bool, Meta(description="Send a stream's tool calls only when they are whole, so that it can be resumed.")
+    ] = True
     resume_budget_bytes: Annotated[
         Size,
         Meta(description="Streamed text that one frontend keeps for resumption. Beyond it, streams go unprotected."),

@@ -122,6 +122,8 @@ class Deployment(contextlib.ExitStack):
 
     def complete(self, stream=False, chat=False, **body):
         """The text of each choice, in order, and the usage."""
+        if "seed" not in body:
+            body["temperature"] = 0  # A sampled stream may be given a seed, which would change the text.
         if chat:
             body["messages"] = [{"role": "user", "content": body.pop("prompt")}]
         if stream:

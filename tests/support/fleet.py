@@ -128,5 +128,10 @@ class Fleet:
         command = [self.program, *map(str, arguments), "--run-dir", str(self.run_dir)]
         return subprocess.run(command, capture_output=True, text=True, env=self.env, timeout=90, check=False)
 
+    def anthropic(self, api_key="unused"):
+        import anthropic  # Takes a second, which only its own tests should pay.
+
+        return anthropic.Anthropic(base_url=self.url, api_key=api_key, max_retries=0, timeout=60)
+
     def openai(self, api_key="unused"):
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key=api_key, max_retries=0, timeout=60)

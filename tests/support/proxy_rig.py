@@ -184,12 +184,14 @@ class Workers:
 
     def __init__(self):
         self.running = []
+        self.answer_token_route = None  # Takes a path and a question. Without it, engines have no such routes.
 
     def send(self, request, worker, receiver):
         assert request.tokenized or worker.spec.kind == "http", "a generator got a request that has no tokens"
         sent = Sent(self.running, request, worker, receiver)
-        if request.path == b"/tokenize":
-            asyncio.get_running_loop().call_soon(lambda: sent in self.running and sent.reply({}, 404))
+        if request.path in (b"/tokenize", b"/detokenize"):
+            answer = (self.answer_token_route(sent.path, sent.json()),) if self.answer_token_route else ({}, 404)
+            asyncio.get_running_loop().call_soon(lambda: sent in self.running and sent.reply(*answer))
         return sent
 
     async def for_generators(self, request):
@@ -314,7 +316,8 @@ class Rig:
         quiet_turns = 0
         while quiet_turns < 8:
             await asyncio.sleep(0)
-            quiet_turns = 0 if self.coordinator.turn() else quiet_turns + 1
+            is_asking = any(sent.path.endswith("tokenize") for sent in self.running)
+            quiet_turns = 0 if self.coordinator.turn() or is_asking else quiet_turns + 1
 
     async def sent(self):
         """The one request that a worker now holds."""

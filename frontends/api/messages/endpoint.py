@@ -1,7 +1,12 @@
 """/v1/messages and its token count."""
 
+from frontends.api.chunks import Json, read_chunk, read_chunks
 from frontends.api.endpoint import Endpoint, PromptEndpoint
 from frontends.api.engine_errors import ABORTED, EngineError, error_details, error_in
+from frontends.api.messages.reply import MessageFilter, TokenCountFilter, parse_input
+from frontends.api.messages.request import to_chat
+from frontends.api.messages.transcript import FINAL_EVENTS, MessagesTranscript
+from frontends.api.translation import Translation
 from frontends.http import json_body
 from frontends.http.headers import without_prefixed
 from frontends.http.json_body import value_of
@@ -18,6 +23,7 @@ _ERROR_TYPES = {
     504: "timeout_error",
     529: "overloaded_error",
 }
+_FRAMING_EVENTS = ("message_start", "content_block_start", "content_block_stop", "message_delta", "ping")
 
 
 class AnthropicEndpoint(Endpoint):
@@ -38,7 +44,30 @@ class AnthropicEndpoint(Endpoint):
 
 class MessagesEndpoint(AnthropicEndpoint, PromptEndpoint):
     event_start = ord("e")
-    event_markers = (b'_tokens"', b'"error"', b'"message_')
+    event_markers = (b'_tokens"', b'"error"', b'"message_', b"_block_st", b"signature_delta")
+    keep_alive = named_event("ping", b'{"type":"ping"}')
+    translation = Translation(to_chat, MessageFilter)
+
+    def new_transcript(self) -> MessagesTranscript:
+        return MessagesTranscript()
+
+    def is_framing(self, data: bytes) -> bool:
+        chunk = read_chunk(data)
+        return chunk.type in _FRAMING_EVENTS or _field(chunk.delta, "type") == "signature_delta"
+
+    def starts_tool_call(self, data: bytes) -> bool:
+        return _field(read_chunk(data).content_block, "type") == "tool_use"
+
+    def hides_abort(self, last_events: bytes) -> bool:
+        # Some engines end an aborted message with `end_turn`, even inside a tool call.
+        chunks = read_chunks(last_events)
+        if not any(_field(chunk.delta, "stop_reason") == "end_turn" for chunk in chunks):
+            return False
+        calls = [chunk for chunk in chunks if _field(chunk.content_block, "type") == "tool_use"]
+        if not calls or _field(calls[-1].content_block, "input"):
+            return False
+        parts = (_field(chunk.delta, "partial_json") for chunk in chunks if chunk.index == calls[-1].index)
+        return parse_input("".join(part for part in parts if isinstance(part, str))) is None
 
     def error_in(self, document: bytes) -> EngineError | None:
         # An engine that aborts a request ends the message with no stop reason.
@@ -54,5 +83,18 @@ class MessagesEndpoint(AnthropicEndpoint, PromptEndpoint):
         return value_of(fields, "type") == "message" and not value_of(fields, "stop_reason")
 
 
-MESSAGES = MessagesEndpoint("/v1/messages", frozenset({"message_stop"}))
-COUNT_TOKENS = AnthropicEndpoint("/v1/messages/count_tokens")
+def _to_one_token_chat(body: bytes) -> Json:
+    """No other route counts a chat's tokens on every engine."""
+    return to_chat(body) | {"max_tokens": 1, "stream": False}
+
+
+class CountTokensEndpoint(AnthropicEndpoint):
+    translation = Translation(_to_one_token_chat, TokenCountFilter)
+
+
+def _field(value: object, name: str) -> object:
+    return value.get(name) if isinstance(value, dict) else None
+
+
+MESSAGES = MessagesEndpoint("/v1/messages", FINAL_EVENTS)
+COUNT_TOKENS = CountTokensEndpoint("/v1/messages/count_tokens")

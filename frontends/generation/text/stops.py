@@ -14,7 +14,7 @@ class StopFilter:
         # How much of each stop the text ends with. Searching on from there keeps a character's cost constant.
         self._matched = [0] * len(stops)
         self.held = ""  # belongs to the reply if that ends for another reason
-        self.stopped = False
+        self.stopped: str | None = None  # the stop string that was found
 
     def add(self, text: str) -> str:
         starts = [len(self.held) - matched for matched in self._matched]
@@ -22,7 +22,8 @@ class StopFilter:
         searches = list(zip(self._stops, starts, strict=True))
         if found := [(at, len(stop)) for stop, start in searches if (at := text.find(stop, start)) >= 0]:
             at, length = min(found)
-            self.held, self.stopped = "", True
+            self.held = ""
+            self.stopped = text[at : at + length]
             return text[: at + length if self._keep_stop else at]
         self._matched = [_overlap(text, stop, start) for stop, start in searches]
         safe = len(text) - max(self._matched)

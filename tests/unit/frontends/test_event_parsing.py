@@ -28,7 +28,8 @@ def chunk(text=None, finish=None, index=0):
 
 
 def relayed(stream, data):
-    return data if stream.try_passthrough(data) else stream.feed(data)
+    passed = stream.try_passthrough(data)
+    return stream.feed(data) if passed is None else passed
 
 
 def fed(*payloads, endpoint=CHAT):

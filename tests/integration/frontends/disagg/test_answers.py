@@ -192,11 +192,18 @@ def test_sglang_keeps_a_prefill_reply_open_that_trails_the_decode_reply(deployme
 
 def test_what_sglang_cannot_pair_is_refused_with_the_cause(deployment):
     deployment.start("sglang")
-    too_many, messages = deployment.post(prompt="a", n=129), deployment.post("/v1/messages", messages=[])
+    too_many = deployment.post(prompt="a", n=129)
     assert (too_many.status_code, too_many.json()["error"]["param"]) == (400, "n")
-    assert (messages.status_code, "/v1/messages" in messages.text) == (400, True)
     body = f'{{"model": "{deployment.model}", "text": "a", "return_logprob": {"1" * 5000}}}'
     assert deployment.fleet.http.post("/generate", content=body).status_code == 400
+
+
+@every_dialect
+def test_a_message_is_prefilled_remotely(deployment, dialect):
+    deployment.start(dialect)
+    reply = deployment.post("/v1/messages", messages=[{"role": "user", "content": "ab"}], max_tokens=3)
+    assert reply.json()["content"] == [{"type": "text", "text": expected_text("ab", 3)}]
+    assert [seen.transferred for seen in deployment.decodes[0].requests] == [True]
 
 
 def test_a_lightllm_master_is_an_ordinary_upstream(deployment):

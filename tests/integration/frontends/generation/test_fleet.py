@@ -5,6 +5,7 @@ import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import anthropic
 import httpx
 import openai
 import psutil
@@ -17,6 +18,7 @@ from tests.support.supervised_fleet import ROOT
 from tests.support.tiny_model import write_tiny_model
 
 HI = [{"role": "user", "content": "héllo 🙂"}]
+MESSAGE = [{"role": "user", "content": "a message"}]
 
 
 def start(directory, model_dir, *flags):
@@ -44,6 +46,39 @@ def pid_of(fleet, name):
 def running(fleet):
     """The sequences that generators are really decoding, whatever the coordinator believes."""
     return fleet.metric("fleet_generator_batch_size")
+
+
+def test_the_anthropic_client_gets_messages_token_counts_models_and_errors(fleet, expected):
+    text = expected("<|im_start|>user\na message<|im_end|>\n<|im_start|>assistant\n", 20)
+    client = fleet.anthropic()
+    (model,) = client.models.list()
+    assert (model.type, model.display_name, model.created_at.year > 1969) == ("model", fleet.model, True)
+    request = {"model": fleet.model, "messages": MESSAGE}
+    whole = client.messages.create(**request, max_tokens=20)
+    with client.messages.stream(**request, max_tokens=20) as stream:
+        streamed = stream.get_final_message()
+    for message in (whole, streamed):
+        usage = message.usage
+        assert (message.content[0].text, message.stop_reason, usage.output_tokens) == (text, "max_tokens", 20)
+        assert (
+            usage.input_tokens + usage.cache_read_input_tokens == client.messages.count_tokens(**request).input_tokens
+        )
+    stopped = client.messages.create(**request, max_tokens=20, stop_sequences=[text[-6:]])
+    assert (stopped.stop_reason, stopped.stop_sequence) == ("stop_sequence", text[-6:])
+    with pytest.raises(anthropic.NotFoundError) as refusal:
+        client.models.retrieve("absent")
+    assert (refusal.value.body["type"], refusal.value.body["error"]["type"]) == ("error", "not_found_error")
+
+
+def test_a_message_survives_its_generator(fleet, expected):
+    text = expected("<|im_start|>user\na message<|im_end|>\n<|im_start|>assistant\n", 400)
+    resumptions = fleet.metric("fleet_resumptions_total")
+    with fleet.anthropic().messages.stream(model=fleet.model, messages=MESSAGE, max_tokens=400) as stream:
+        next(stream.text_stream)
+        os.kill(pid_of(fleet, stream.response.headers["x-fleet-worker"]), signal.SIGKILL)
+        assert [block.text for block in stream.get_final_message().content] == [text]
+    wait_until(lambda: fleet.metric("fleet_resumptions_total") == resumptions + 1, "the resumption to be counted")
+    fleet.wait_ready()
 
 
 def test_the_openai_client_gets_chat_with_usage_and_cache_hits(fleet, expected):

@@ -88,29 +88,19 @@ def test_a_stream_that_had_only_its_role_starts_again_even_with_tools(pair):
 
 
 @pytest.mark.parametrize(
-    ("fields", "said", "cause"),
+    ("fields", "said", "cause", "attempts"),
     [
-        ({"n": 2}, TEXT, "several choices"),
-        ({"response_format": {"type": "json_object"}}, TEXT, "response_format"),
-        ({"tools": [{"type": "function"}]}, TEXT, "tools"),
-        ({"extra_body": {"guided_regex": "a+"}}, TEXT, "guided_regex"),
-        ({}, TEXT.replace(b'"content": "Hi"', b'"tool_calls": [{"index": 0}]'), "tool calls"),
-        ({}, TEXT.replace(b'"content"', b'"reasoning_content"'), "reasoning"),
+        ({"n": 2}, TEXT, "several choices", 1),
+        ({}, TEXT.replace(b'"content": "Hi"', b'"audio": {"id": "a"}'), "neither text nor reasoning", 1),
+        ({"response_format": {"type": "json_object"}}, TEXT, "begins differently", 2),
     ],
-    ids=["n", "format", "tools", "regex", "tool-call", "reasoning"],
+    ids=["n", "audio", "replay"],
 )
-def test_what_cannot_be_resumed_ends_in_an_error_that_the_client_raises(pair, fields, said, cause):
+def test_what_cannot_be_resumed_ends_in_an_error_that_the_client_raises(pair, fields, said, cause, attempts):
     pair.scripts.append(sends(said))
     with pytest.raises(openai.APIError, match=cause):
         list(pair.fleet.openai().chat.completions.create(**chat(stream=True, **fields)))
-    assert len(pair.seen) == 1
-
-
-def test_a_cut_message_stream_ends_in_an_error_event_of_its_own_api(pair):
-    pair.scripts.append(sends(b'event: message_start\ndata: {"type": "message_start"}\n\n'))
-    assert (
-        b'event: error\ndata: {"type":"error"' in pair.fleet.http.post("/v1/messages", json=chat(stream=True)).content
-    )
+    assert len(pair.seen) == attempts
 
 
 @pytest.mark.parametrize("last", [TEXT.replace(b"null", b'"stop"'), b"data: [DONE]\n"], ids=["finish", "bare-done"])
@@ -148,9 +138,11 @@ def test_a_request_that_keeps_killing_workers_is_given_up(tmp_path):
             assert b"[DONE]" not in stream.raw
 
 
-def test_a_chat_is_not_continued_on_an_engine_that_is_not_known_to_manage_it(tmp_path):
+def test_a_chat_is_replayed_on_an_engine_that_is_not_known_to_continue_one(tmp_path):
     with Engine(owner="someone") as a, Engine(owner="someone") as b:
-        a.default_script = b.default_script = breaks(2)
+        b.scripts, b.seen = a.scripts, a.seen
+        a.scripts.append(breaks(2))
         with Fleet(tmp_path, config={"upstreams": [a.url, b.url]}) as fleet, RawClient(fleet.port) as client:
+            wait_until(lambda: all(worker["state"] == "healthy" for worker in fleet.status()["workers"]))
             stream = Stream(client.send(post_bytes(CHAT, chat(stream=True))).read_reply()[2])
-            assert "continue_chat" in stream.error
+            assert (stream.text, stream.is_whole, a.seen[0].body) == (expected_text("Hello", 16), True, a.seen[1].body)
