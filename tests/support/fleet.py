@@ -24,7 +24,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def wait_until(condition, what="the condition", timeout=30):
+def wait_until(condition, what="the condition", timeout=30, interval=0.05):
     """Returns the first true value of `condition()`. A server that is not there yet counts as false."""
     deadline = time.monotonic() + timeout
     while True:
@@ -32,7 +32,7 @@ def wait_until(condition, what="the condition", timeout=30):
             if value := condition():
                 return value
         assert time.monotonic() < deadline, f"timed out waiting for {what}"
-        time.sleep(0.05)
+        time.sleep(interval)
 
 
 class Fleet:
@@ -124,9 +124,9 @@ class Fleet:
             if series.partition("{")[0] == name and all(pair in series for pair in wanted)
         )
 
-    def ctl(self, *arguments):
+    def ctl(self, *arguments, timeout=90):
         command = [self.program, *map(str, arguments), "--run-dir", str(self.run_dir)]
-        return subprocess.run(command, capture_output=True, text=True, env=self.env, timeout=90, check=False)
+        return subprocess.run(command, capture_output=True, text=True, env=self.env, timeout=timeout, check=False)
 
     def anthropic(self, api_key="unused"):
         import anthropic  # Takes a second, which only its own tests should pay.
