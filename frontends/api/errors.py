@@ -6,6 +6,7 @@ import msgspec
 
 from frontends.http.messages import JSON_HEADERS, WholeReply
 
+CONTEXT_OVERFLOW = "context_length_exceeded"  # the code of a prompt that is too long for the model
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 

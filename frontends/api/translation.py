@@ -1,5 +1,6 @@
 """What every translation from chat completions to another API shares."""
 
+import re
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
@@ -7,11 +8,17 @@ import msgspec
 from msgspec import Struct
 
 from frontends.api.chunks import ChatMessage, Choice, Chunk, Json
-from frontends.api.engine_errors import error_details
-from frontends.api.errors import ApiError
+from frontends.api.engine_errors import error_details, error_in
+from frontends.api.errors import CONTEXT_OVERFLOW, ApiError
 from frontends.api.transcript import Transcript
 from frontends.http import json_body
 from frontends.http.sse import DONE, data_of, split_events
+
+# Engines have no common code for a prompt that is too long, so their messages are read.
+_OVERFLOW = re.compile(
+    r"maximum (context|model|allowed) length|(exceeds|longer than) the (model's|available) context|prompt is too long"
+    r"|should not exceed max_(seq_len|num_tokens|input_len)|> ?max_req_total_len"
+)
 
 
 class ReplyFilter(Protocol):
@@ -47,10 +54,11 @@ def read_completion(data: bytes) -> Chunk[ChatMessage]:
     """A whole chat completion, or one chunk of it. Raises `ApiError` for anything else."""
     try:
         chunk = json_body.decode(_chunk_decoder, data)
-    except (ValueError, RecursionError) as error:
-        raise ApiError(502, f"The worker's reply is not a chat completion: {error}") from None
+    except (ValueError, RecursionError) as cause:
+        raise ApiError(502, f"The worker's reply is not a chat completion: {cause}") from None
     if chunk.error:
-        raise read_error(502, data)
+        error = error_in(data)
+        raise read_error(error.status if error else 502, data)
     return chunk
 
 
@@ -64,7 +72,11 @@ def read_completions(events: bytes) -> list[Chunk[ChatMessage]]:
 
 
 def read_error(status: int, body: bytes) -> ApiError:
-    return ApiError(status, error_details(status, body)["message"])
+    details = error_details(status, body)
+    message = details["message"]
+    if details.get("code") == CONTEXT_OVERFLOW or _OVERFLOW.search(message):
+        return ApiError(400, message, code=CONTEXT_OVERFLOW)
+    return ApiError(status, message)
 
 
 def logprobs_of(choice: Choice[ChatMessage]) -> list[Json]:

@@ -7,6 +7,7 @@ import socket
 import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
+from functools import partial
 from math import inf
 
 import uvicorn
@@ -57,6 +58,7 @@ class Frontend(uvicorn.Server):
         app = create_app(wiring.proxy.topology, routes, self._lifespan)
         self._gateway = Gateway(settings, self._state, wiring.proxy, app, wiring.ids.next_id)
         wiring.clock.every(SWEEP_TICKS, self._tick)
+        wiring.clock.every(SWEEP_TICKS, partial(self._runs.keep_alive, interval=settings.timeouts.heartbeat))
         config = uvicorn.Config(
             app,
             http=ClientConnection,

@@ -1,7 +1,7 @@
 """Builds a response, and the events that stream it, from a chat completion. No I/O.
 
-Text and reasoning items close when something else begins. Function calls stay open to the end, because
-engines may interleave the arguments of parallel calls.
+Text and reasoning stream as they come. Calls are put out only once the reply has ended, because agents run a call,
+and keep it in their history, as soon as it is marked as done, whatever its status.
 """
 
 import secrets
@@ -10,11 +10,12 @@ from dataclasses import dataclass, field
 import msgspec
 
 from frontends.api.chunks import ChatMessage, Chunk, Json, ToolCall
-from frontends.api.errors import ApiError
+from frontends.api.errors import CONTEXT_OVERFLOW, ApiError
 from frontends.api.translation import logprobs_of
 from frontends.api.usage import Usage, UsageDetails
 from frontends.http.sse import named_event
 from frontends.responses.items import item_id
+from frontends.responses.tools import Toolbox, parse_arguments
 
 _INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
 # For each kind of content part: the type of its item, and the field that holds its text.
@@ -23,32 +24,51 @@ _PARTS = {
     "refusal": ("message", "refusal"),
     "reasoning_text": ("reasoning", "text"),
 }
+# For each type of call whose input is streamed: the middle of its events' names, and the field that holds the input.
+_CALL_INPUTS = {
+    "function_call": ("function_call_arguments", "arguments"),
+    "custom_tool_call": ("custom_tool_call_input", "input"),
+}
 
 
 @dataclass(slots=True)
-class _OpenItem:
-    kind: str  # a kind of content part, or "function_call_arguments": the middle of its events' names
+class _OpenText:
+    kind: str  # of its content part
     item: Json
     place: Json  # the fields that locate it in an event
     pieces: list[str] = field(default_factory=list)
     logprobs: list[Json] = field(default_factory=list)
 
 
+@dataclass(slots=True)
+class _Call:
+    id: str
+    name: str
+    pieces: list[str] = field(default_factory=list)
+
+
 def failed(response: Json, error: ApiError) -> Json:
-    code = "rate_limit_exceeded" if error.status == 429 else "invalid_prompt" if error.status < 500 else "server_error"
+    """Codex retries `server_error` and `rate_limit_exceeded`, and compacts its history after an overflow."""
+    if error.code == CONTEXT_OVERFLOW:
+        code = CONTEXT_OVERFLOW
+    elif error.status == 429:
+        code = "rate_limit_exceeded"
+    else:
+        code = "invalid_prompt" if error.status < 500 else "server_error"
     return response | {"status": "failed", "completed_at": None, "error": {"code": code, "message": error.message}}
 
 
 class ResponseBuilder:
-    def __init__(self, response: Json, *, streaming: bool) -> None:
-        self._response = response
-        self._streaming = streaming
+    def __init__(self, response: Json, toolbox: Toolbox, *, streaming: bool) -> None:
+        self.response = response  # as it began
+        self.streaming = streaming
+        self._toolbox = toolbox
         self._events: list[bytes] = []
         self._sequence = 0
         self._output: list[Json] = []
-        self._text: _OpenItem | None = None
-        self._calls: list[_OpenItem] = []
-        self._call_at: dict[int, _OpenItem] = {}
+        self._text: _OpenText | None = None
+        self._calls: list[_Call] = []
+        self._call_at: dict[int, _Call] = {}
         self._finish_reason: str | None = None
         self._answered = False
         self._usage: Usage | None = None
@@ -59,13 +79,9 @@ class ResponseBuilder:
             self._emit("created", response=response)
         self._emit("in_progress", response=response)
 
-    @property
-    def has_events(self) -> bool:
-        return bool(self._events)
-
     def mute(self) -> None:
         """Nobody reads the events any more."""
-        self._streaming = False
+        self.streaming = False
         self._events.clear()
 
     def take_events(self) -> bytes:
@@ -75,15 +91,28 @@ class ResponseBuilder:
 
     def feed(self, completion: Chunk[ChatMessage]) -> None:
         self._usage = completion.usage or self._usage
-        for choice in (completion.choices or [])[:1]:
-            self._answered = True
-            self._finish_reason = choice.finish_reason or self._finish_reason
-            if message := choice.delta or choice.message:
-                self._add_text("reasoning_text", message.reasoning_content or message.reasoning, [])
-                self._add_text("output_text", message.content, [_logprob(entry) for entry in logprobs_of(choice)])
-                self._add_text("refusal", message.refusal, [])
-                for position, call in enumerate(message.tool_calls or ()):
-                    self._add_call(call.index if choice.delta and call.index is not None else position, call)
+        if not completion.choices:
+            return
+        choice = completion.choices[0]
+        self._answered = True
+        self._finish_reason = choice.finish_reason or self._finish_reason
+        message = choice.delta or choice.message
+        if message is None:
+            return
+        if reasoning := message.reasoning_content or message.reasoning:
+            self._add_text("reasoning_text", reasoning, [])
+        logprobs = [_logprob(entry) for entry in entries] if (entries := logprobs_of(choice)) else []
+        if message.content or (logprobs and self._text and self._text.kind == "output_text"):
+            self._add_text("output_text", message.content or "", logprobs)
+        if message.refusal:
+            self._add_text("refusal", message.refusal, [])
+        if message.tool_calls:
+            for position, call in enumerate(message.tool_calls):
+                self._add_call(call.index if choice.delta and call.index is not None else position, call)
+
+    def report_progress(self) -> None:
+        """An event that changes nothing. Some clients take its response for their own, so it holds all the output."""
+        self._emit("in_progress", response=self._so_far())
 
     def complete(self, now: float) -> Json:
         """The response, once the engine's reply has ended well."""
@@ -91,15 +120,28 @@ class ResponseBuilder:
             raise ApiError(502, "The worker's reply holds no answer.")
         if self._finish_reason in ("abort", "error", "cancelled"):
             raise ApiError(502, f"The worker gave up on the request (finish reason: {self._finish_reason}).")
-        if not self._output:
+        if not (self._output or self._calls):
             self._text = self._open_text("output_text")
-        if reason := _INCOMPLETE.get(self._finish_reason or ""):
-            return self._close_all("incomplete") | {"status": "incomplete", "incomplete_details": {"reason": reason}}
-        return self._close_all("completed") | {"status": "completed", "completed_at": int(now)}
+        reason = _INCOMPLETE.get(self._finish_reason or "")
+        self._close_text("incomplete" if reason and not self._calls else "completed")
+        for call in self._calls:
+            arguments = "".join(call.pieces)
+            if reason and parse_arguments(arguments) is None:
+                self._put_call(call, arguments, is_whole=False)
+            else:  # Clients parse the arguments, and engines send none for a function without parameters.
+                self._put_call(call, arguments or "{}", is_whole=True)
+        if reason:
+            return self._so_far() | {"status": "incomplete", "incomplete_details": {"reason": reason}}
+        return self._so_far() | {"status": "completed", "completed_at": int(now)}
 
     def interrupt(self) -> Json:
-        """The response so far. The caller gives it its status."""
-        return self._close_all("incomplete")
+        """The response so far, to which the caller gives its status.
+
+        Open text gets no `done` events, since an agent would keep that text beside the answer to its retry.
+        """
+        if self._text:
+            self._text.item["status"] = "incomplete"
+        return self._so_far()
 
     def announce(self, response: Json) -> None:
         """The stream's last event. It is apart from `complete`, as it must wait until the response is stored."""
@@ -111,47 +153,65 @@ class ResponseBuilder:
         else:  # No event is defined for a cancelled response.
             self._emit("completed" if response["status"] == "completed" else "incomplete", response=response)
 
-    def _add_text(self, kind: str, text: str | None, logprobs: list[Json]) -> None:
-        if not text and not (logprobs and self._text and self._text.kind == kind):
-            return
-        if self._text is None or self._text.kind != kind:
+    def _so_far(self) -> Json:
+        if self._text:
+            self._text.item["content"] = [_part(self._text)]
+        return self.response | {"output": self._output, "usage": _usage(self._usage) if self._usage else None}
+
+    def _add_text(self, kind: str, piece: str, logprobs: list[Json]) -> None:
+        text = self._text
+        if text is None or text.kind != kind:
             self._close_text("completed")
-            self._text = self._open_text(kind)
-        self._text.pieces.append(text or "")
-        self._text.logprobs += logprobs
-        extra = {"logprobs": logprobs} if kind == "output_text" else {}
-        self._emit(f"{kind}.delta", **self._text.place, delta=text or "", **extra)
+            text = self._text = self._open_text(kind)
+        text.pieces.append(piece)
+        fields = {**text.place, "delta": piece}
+        if kind == "output_text":
+            text.logprobs += logprobs
+            fields["logprobs"] = logprobs
+        self._write(f"response.{kind}.delta", fields)
 
     def _add_call(self, index: int, call: ToolCall) -> None:
         name = call.function.name if call.function else None
         arguments = call.function.arguments if call.function else None
         current = self._call_at.get(index)
         # Some engines number every call 0, and only a new id and name tell them apart.
-        if current is None or (name and call.id and call.id != current.item["call_id"]):
-            self._close_text("completed")
-            fields = {"call_id": call.id or f"call_{secrets.token_hex(12)}", "name": name or "", "arguments": ""}
-            current = self._call_at[index] = self._open("function_call_arguments", "function_call", fields)
+        if current is None or (name and call.id and call.id != current.id):
+            current = self._call_at[index] = _Call(call.id or f"call_{secrets.token_hex(12)}", name or "")
             self._calls.append(current)
-        elif name and name != current.item["name"]:
-            current.item["name"] += name
-        piece = msgspec.json.encode(arguments).decode() if isinstance(arguments, dict) else arguments
-        if piece:
-            current.pieces.append(piece)
-            self._emit("function_call_arguments.delta", **current.place, delta=piece)
+        elif name and name != current.name:
+            current.name += name
+        if arguments:
+            current.pieces.append(arguments if isinstance(arguments, str) else msgspec.json.encode(arguments).decode())
 
-    def _open(self, kind: str, item_type: str, fields: Json) -> _OpenItem:
+    def _put_call(self, call: _Call, arguments: str, is_whole: bool) -> None:
+        tool = self._toolbox.find(call.name)
+        fields = {"call_id": call.id, **tool.call_fields(arguments)}
+        events, input_field = _CALL_INPUTS.get(tool.call_type, ("", ""))
+        item, place = self._open(tool.call_type, fields | {input_field: ""} if events else fields)
+        item |= fields
+        if events:
+            self._emit(f"{events}.delta", **place, delta=item[input_field])
+        if not is_whole:
+            item["status"] = "incomplete"
+            return
+        if events:
+            self._emit(f"{events}.done", **place, name=tool.name, **{input_field: item[input_field]})
+        self._close(item, place, "completed")
+
+    def _open(self, item_type: str, fields: Json) -> tuple[Json, Json]:
+        """The new item, and the fields that locate it in an event."""
         index = len(self._output)
-        own_id = item_id(item_type, self._response["id"], str(index))
+        own_id = item_id(item_type, self.response["id"], str(index))
         item = {"id": own_id, "type": item_type, "status": "in_progress", **fields}
         self._output.append(item)
         self._emit("output_item.added", output_index=index, item=item)
-        return _OpenItem(kind, item, {"item_id": own_id, "output_index": index})
+        return item, {"item_id": own_id, "output_index": index}
 
-    def _open_text(self, kind: str) -> _OpenItem:
+    def _open_text(self, kind: str) -> _OpenText:
         item_type = _PARTS[kind][0]
         fields: Json = {"role": "assistant"} if item_type == "message" else {"summary": []}
-        opened = self._open(kind, item_type, fields | {"content": []})
-        opened.place["content_index"] = 0
+        item, place = self._open(item_type, fields | {"content": []})
+        opened = _OpenText(kind, item, place | {"content_index": 0})
         self._emit("content_part.added", **opened.place, part=_part(opened))
         return opened
 
@@ -164,33 +224,23 @@ class ResponseBuilder:
             done = {name: value for name, value in part.items() if name not in ("type", "annotations")}
             self._emit(f"{closing.kind}.done", **closing.place, **done)
             self._emit("content_part.done", **closing.place, part=part)
-            self._close(closing, status)
+            self._close(closing.item, closing.place, status)
 
-    def _close_all(self, status: str) -> Json:
-        for call in self._calls:
-            # Clients parse the arguments, and engines send none for a function without parameters.
-            arguments = call.item["arguments"] = "".join(call.pieces) or "{}"
-            self._emit("function_call_arguments.done", **call.place, name=call.item["name"], arguments=arguments)
-            self._close(call, status)
-        self._calls.clear()
-        self._close_text(status)
-        return self._response | {"output": self._output, "usage": _usage(self._usage) if self._usage else None}
-
-    def _close(self, closing: _OpenItem, status: str) -> None:
-        closing.item["status"] = status
-        self._emit("output_item.done", output_index=closing.place["output_index"], item=closing.item)
+    def _close(self, item: Json, place: Json, status: str) -> None:
+        item["status"] = status
+        self._emit("output_item.done", output_index=place["output_index"], item=item)
 
     def _emit(self, event: str, /, **fields: object) -> None:
         self._write(f"response.{event}", fields)
 
     def _write(self, event: str, fields: Json) -> None:
-        if self._streaming:
+        if self.streaming:
             data = msgspec.json.encode({"type": event, "sequence_number": self._sequence, **fields})
             self._events.append(named_event(event, data))
             self._sequence += 1
 
 
-def _part(source: _OpenItem) -> Json:
+def _part(source: _OpenText) -> Json:
     part = {"type": source.kind, _PARTS[source.kind][1]: "".join(source.pieces)}
     return part | {"annotations": [], "logprobs": source.logprobs} if source.kind == "output_text" else part
 

@@ -1,15 +1,30 @@
-"""Conversation items: checked and brought to one form, then turned into chat messages. No I/O."""
-
-from collections import defaultdict
-from collections.abc import Iterable
+"""Conversation items, checked and brought to one form. No I/O."""
 
 from frontends.api.chunks import Json
 from frontends.api.errors import ApiError
 
-_ID_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc", "function_call_output": "fco"}
+_ID_PREFIXES = {
+    "message": "msg",
+    "reasoning": "rs",
+    "function_call": "fc",
+    "function_call_output": "fco",
+    "custom_tool_call": "ctc",
+    "custom_tool_call_output": "ctco",
+    "tool_search_call": "tsc",
+    "tool_search_output": "tso",
+    "additional_tools": "at",
+}
+# What hosted tools left in a conversation that began at OpenAI. The answers that they led to are items of their own.
+_HOSTED_ITEMS = (
+    "code_interpreter_call",
+    "file_search_call",
+    "image_generation_call",
+    "mcp_call",
+    "mcp_list_tools",
+    "web_search_call",
+)
 _ROLES = ("user", "assistant", "system", "developer")
 _TEXT_FIELDS = {"input_text": "text", "output_text": "text", "refusal": "refusal"}
-_SEPARATORS = {"content": "\n\n", "reasoning_content": ""}
 
 
 def invalid(param: str, expected: str) -> ApiError:
@@ -35,6 +50,14 @@ def text_at(holder: Json, field: str, where: str) -> str:
     return value
 
 
+def objects_at(holder: Json, field: str, where: str) -> list[Json]:
+    return _objects(holder.get(field), f"{where}.{field}", "a list of objects")
+
+
+def present(source: Json, *names: str) -> Json:
+    return {name: source[name] for name in names if source.get(name) is not None}
+
+
 def item_id(kind: str, response_id: str, place: str) -> str:
     """The id names its response, so that an `item_reference` needs no index of items."""
     return f"{_ID_PREFIXES[kind]}_{response_id.removeprefix('resp_')}_{place}"
@@ -49,6 +72,8 @@ def read_input(value: str | list[Json], response_id: str) -> list[Json]:
     given = [{"role": "user", "content": value}] if isinstance(value, str) else value
     items = []
     for index, item in enumerate(given):
+        if item.get("type") in _HOSTED_ITEMS or item.get("execution") == "server":
+            continue
         checked = _read_item(item, f"input[{index}]")
         own_id = item.get("id")
         checked["id"] = own_id if isinstance(own_id, str) else item_id(checked["type"], response_id, f"i{index}")
@@ -65,9 +90,22 @@ def _read_item(item: Json, where: str) -> Json:
                 raise invalid(f"{where}.role", "one of " + ", ".join(_ROLES))
             parts = _read_content(item.get("content"), f"{where}.content", item["role"] == "assistant")
             return checked | {"role": item["role"], "content": parts}
-        case "function_call":
-            return checked | {field: text_at(item, field, where) for field in ("call_id", "name", "arguments")}
-        case "function_call_output":
+        case "agent_message":  # from another of Codex's agents
+            parts = _read_content(item.get("content"), f"{where}.content", False)
+            return checked | {"type": "message", "role": "user", "content": parts}
+        case "function_call" | "custom_tool_call":
+            fields = ["call_id", "name", "arguments" if kind == "function_call" else "input"]
+            fields += present(item, "namespace")
+            return checked | {field: text_at(item, field, where) for field in fields}
+        case "tool_search_call":
+            arguments = item.get("arguments") or {}
+            return checked | {"call_id": text_at(item, "call_id", where), "execution": "client", "arguments": arguments}
+        case "tool_search_output":
+            tools = objects_at(item, "tools", where)
+            return checked | {"call_id": text_at(item, "call_id", where), "execution": "client", "tools": tools}
+        case "additional_tools":
+            return {"type": kind, "role": "developer", "tools": objects_at(item, "tools", where)}
+        case "function_call_output" | "custom_tool_call_output":
             output = item.get("output")
             output = output if isinstance(output, str) else _read_content(output, f"{where}.output", False)
             return checked | {"call_id": text_at(item, "call_id", where), "output": output}
@@ -80,9 +118,9 @@ def _read_item(item: Json, where: str) -> Json:
     raise unsupported(f"{where}.type", f"an item of type {shown(kind)}")
 
 
-def _objects(value: object, where: str) -> list[Json]:
+def _objects(value: object, where: str, expected: str = "a string or a list of content parts") -> list[Json]:
     if not isinstance(value, list) or not all(isinstance(part, dict) for part in value):
-        raise invalid(where, "a string or a list of content parts")
+        raise invalid(where, expected)
     return value
 
 
@@ -104,67 +142,3 @@ def _read_content(content: object, where: str, from_assistant: bool) -> list[Jso
             detail = part.get("detail") or "auto"
             parts.append({"type": kind, "image_url": text_at(part, "image_url", at), "detail": detail})
     return parts
-
-
-def chat_messages(instructions: str | None, items: Iterable[Json]) -> list[Json]:
-    messages: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
-    calls: set[str] = set()
-    reasoning: list[str] = []
-    # Text for a field of an earlier message. Adding it piece by piece would copy that field each time.
-    additions: defaultdict[tuple[int, str], list[str]] = defaultdict(list)
-    for item in items:
-        last = messages[-1] if messages else {}
-        match item["type"]:
-            case "reasoning":
-                reasoning += (part["text"] for part in item["content"] if part["text"])
-            case "function_call":
-                if last.get("role") != "assistant":
-                    messages.append(last := {"role": "assistant", "content": None})
-                function = {"name": item["name"], "arguments": item["arguments"]}
-                call = {"id": item["call_id"], "type": "function", "function": function}
-                last.setdefault("tool_calls", []).append(call)
-                calls.add(item["call_id"])
-                # Reasoning models need the thoughts behind a call again; their templates drop all others.
-                if reasoning:
-                    additions[len(messages) - 1, "reasoning_content"] += reasoning
-                    reasoning = []
-            case "function_call_output":
-                if item["call_id"] not in calls:
-                    message = f"No function call with the call_id {shown(item['call_id'])} comes before its output."
-                    raise ApiError(400, message, code="invalid_value", param="input")
-                messages.append(
-                    {"role": "tool", "tool_call_id": item["call_id"], "content": _chat_content(item["output"])}
-                )
-            case _:
-                role = "system" if item["role"] == "developer" else item["role"]
-                content = _chat_content(item["content"])
-                if role != "assistant":
-                    reasoning = []
-                if isinstance(content, str) and _takes_more(last, role):
-                    additions[len(messages) - 1, "content"].append(content)
-                else:
-                    messages.append({"role": role, "content": content})
-    for (index, field), texts in additions.items():
-        messages[index][field] = _SEPARATORS[field].join(filter(None, [messages[index].get(field), *texts]))
-    return messages
-
-
-def _takes_more(last: Json, role: str) -> bool:
-    """Many chat templates take only one system message, and nothing between a call and its result."""
-    if last.get("role") != role or isinstance(last["content"], list):
-        return False
-    return role == "system" or "tool_calls" in last
-
-
-def _chat_content(content: str | list[Json]) -> str | list[Json]:
-    if isinstance(content, str):
-        return content
-    parts = [_chat_part(part) for part in content]
-    # Every engine takes a string; not all take parts.
-    return "\n".join(part["text"] for part in parts) if all("text" in part for part in parts) else parts
-
-
-def _chat_part(part: Json) -> Json:
-    if part["type"] == "input_image":
-        return {"type": "image_url", "image_url": {"url": part["image_url"], "detail": part["detail"]}}
-    return {"type": "text", "text": part[_TEXT_FIELDS[part["type"]]]}

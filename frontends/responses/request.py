@@ -8,7 +8,9 @@ from msgspec import Meta, Struct
 from frontends.api.chunks import Json
 from frontends.api.errors import ApiError, unreadable_body
 from frontends.http import json_body
-from frontends.responses.items import invalid, shown, text_at, unsupported
+from frontends.responses.conversation import chat_messages
+from frontends.responses.items import invalid, present, shown, unsupported
+from frontends.responses.tools import Toolbox
 
 Metadata = Annotated[
     dict[Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_length=512)]], Meta(max_length=16)
@@ -81,7 +83,7 @@ class CreateRequest(Struct, kw_only=True):
 
 
 def read_request(body: bytes) -> tuple[CreateRequest, Json]:
-    """The request, and all of its chat request but for the messages."""
+    """The request, and all of its chat request but for the messages and the tools."""
     if len(body) > _MAX_VALUES and sum(map(body.count, (b",", b"[", b"{"))) > _MAX_VALUES:
         raise ApiError(413, f"The request body has more than {_MAX_VALUES} commas and brackets.", code="too_large")
     try:
@@ -103,6 +105,13 @@ def read_request(body: bytes) -> tuple[CreateRequest, Json]:
     own = _IGNORED.union(_UNSUPPORTED, CreateRequest.__struct_fields__)
     extras = {name: value for name, value in fields.items() if name not in own}
     return request, extras | _chat_options(request)
+
+
+def chat_request(request: CreateRequest, options: Json, items: list[Json]) -> tuple[Json, Toolbox]:
+    """The whole chat request for a conversation of these items, and the tools that its reply may call."""
+    toolbox = Toolbox(request.tools, items)
+    tools = toolbox.chat_options(request.tool_choice, request.parallel_tool_calls)
+    return options | tools | {"messages": chat_messages(request.instructions, items)}, toolbox
 
 
 def new_response(request: CreateRequest, response_id: str, model: str, now: float) -> Json:
@@ -161,7 +170,6 @@ def _chat_options(request: CreateRequest) -> Json:
         "reasoning_effort": request.reasoning.effort,
         "prompt_cache_key": request.prompt_cache_key,
         "user": request.user,
-        **_tool_options(request),
     }
     return {name: value for name, value in options.items() if value is not None}
 
@@ -175,43 +183,6 @@ def _response_format(given: Json) -> Json | None:
         case "json_schema":
             if not isinstance(given.get("schema"), dict):
                 raise invalid("text.format.schema", "a JSON schema")
-            schema = {"name": "response", **_present(given, "name", "description", "schema", "strict")}
+            schema = {"name": "response", **present(given, "name", "description", "schema", "strict")}
             return {"type": "json_schema", "json_schema": schema}
     raise unsupported("text.format.type", f"the format {shown(given.get('type'))}")
-
-
-def _tool_options(request: CreateRequest) -> Json:
-    functions = {}
-    for index, tool in enumerate(request.tools):
-        if tool.get("type") != "function":
-            raise unsupported(f"tools[{index}].type", f"a tool of type {shown(tool.get('type'))} (only functions are)")
-        name = text_at(tool, "name", f"tools[{index}]")
-        functions[name] = _present(tool, "name", "description", "parameters", "strict")
-    choice: Any = request.tool_choice
-    if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
-        allowed = choice.get("tools")
-        if not isinstance(allowed, list) or choice.get("mode") not in ("auto", "required"):
-            raise invalid("tool_choice", "given a list of `tools` and a `mode` of auto or required")
-        names = [_chosen_function(tool, functions) for tool in allowed]
-        functions, choice = {name: functions[name] for name in names}, choice["mode"]
-    elif isinstance(choice, dict):
-        choice = {"type": "function", "function": {"name": _chosen_function(choice, functions)}}
-    if not functions:
-        if choice == "required":
-            raise invalid("tools", "given when `tool_choice` is required")
-        return {}
-    tools = [{"type": "function", "function": function} for function in functions.values()]
-    return {"tools": tools, "tool_choice": choice, "parallel_tool_calls": request.parallel_tool_calls}
-
-
-def _chosen_function(choice: object, functions: Json) -> str:
-    if not isinstance(choice, dict) or choice.get("type") != "function":
-        raise unsupported("tool_choice", "choosing anything but a function")
-    name = text_at(choice, "name", "tool_choice")
-    if name not in functions:
-        raise invalid("tool_choice.name", "the name of a function in `tools`")
-    return name
-
-
-def _present(source: Json, *names: str) -> Json:
-    return {name: source[name] for name in names if source.get(name) is not None}

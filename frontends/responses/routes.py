@@ -10,47 +10,52 @@ from msgspec.structs import replace
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import Send
 
 from frontends.api.completions import CHAT
 from frontends.api.errors import ApiError
 from frontends.api.usage import UNREPORTED
 from frontends.http.headers import without_prefixed
-from frontends.http.messages import JSON_HEADERS, SSE_HEADERS, UNBUFFERED_HEADER
-from frontends.proxy import inprocess
+from frontends.http.messages import JSON_HEADERS
 from frontends.proxy.proxy import Proxy
-from frontends.proxy.request import ProxyRequest
+from frontends.responses.builder import ResponseBuilder
 from frontends.responses.history import History
-from frontends.responses.items import chat_messages, read_input, too_large, unsupported
-from frontends.responses.request import CreateRequest, new_response, read_request
+from frontends.responses.items import read_input, too_large, unsupported
+from frontends.responses.request import chat_request, new_response, read_request
 from frontends.responses.run import Run
 from frontends.responses.runs import Runs
 from frontends.routes.handlers import (
-    CallbackResponse,
     Paging,
     json_response,
     listing,
     not_found,
     proxy_request_of,
-    reply_response,
-    send_stream,
 )
 from frontends.store.store import Record, Store
 
 ROUTE = "/v1/responses"
 # Background responses hold no connection, so nothing else bounds them.
 _MAX_RUNS = 8192
+_UNSUPPORTED_ROUTES = {
+    "input_tokens": "Each response's `usage` has the count.",
+    "compact": "Ask the model for a summary, and send that in place of the earlier turns.",
+}
 
 
 def routes(proxy: Proxy, store: Store, runs: Runs, max_body_bytes: int) -> list[Route]:
     api = _Responses(proxy, store, runs, max_body_bytes)
     return [
         Route(ROUTE, api.create, methods=["POST"]),
+        *(Route(f"{ROUTE}/{name}", partial(_refuse, name), methods=["POST"]) for name in _UNSUPPORTED_ROUTES),
         Route(ROUTE + "/{id}", api.retrieve, methods=["GET"]),
         Route(ROUTE + "/{id}", api.delete, methods=["DELETE"]),
         Route(ROUTE + "/{id}/cancel", api.cancel, methods=["POST"]),
         Route(ROUTE + "/{id}/input_items", api.input_items, methods=["GET"]),
     ]
+
+
+async def _refuse(name: str, _: Request) -> Response:
+    message = f"{ROUTE}/{name} is not supported. {_UNSUPPORTED_ROUTES[name]}"
+    raise ApiError(404, message, code="unsupported_route")
 
 
 class _Responses:
@@ -62,31 +67,11 @@ class _Responses:
 
     async def create(self, request: Request) -> Response:
         try:
-            asked, run = await self._prepare(proxy_request_of(request))
+            self._runs.start(await self._prepare(request))
         except ApiError as error:  # The proxy counts the requests that reach it.
             self._proxy.telemetry.meters[""].count(ROUTE, error.status, 0, UNREPORTED)
             raise
-        queued = run.response | {"status": "queued"}
-
-        async def write_events(send: Send) -> None:
-            try:
-                await send_stream(send, 200, SSE_HEADERS + UNBUFFERED_HEADER + run.worker_header, run.events())
-            finally:
-                run.client_left()
-
-        self._runs.start(run)
-        try:
-            await run.answerable.wait()
-        except BaseException:
-            run.client_left()
-            raise
-        if run.refusal:
-            return reply_response(run.refusal)
-        if asked.stream:
-            return CallbackResponse(write_events)
-        return json_response(
-            encode(queued if asked.background else run.response), 200, JSON_HEADERS + run.worker_header
-        )
+        return Response()  # Never sent: the run has taken the client over.
 
     async def retrieve(self, request: Request) -> Response:
         if request.query_params.get("stream", "").lower() == "true":
@@ -125,9 +110,10 @@ class _Responses:
         history = History(self._store, proxy_request_of(request).tenant)
         return await history.require(request.path_params["id"], with_input=with_input)
 
-    async def _prepare(self, proxy_request: ProxyRequest) -> tuple[CreateRequest, Run]:
+    async def _prepare(self, request: Request) -> Run:
         """The work that grows with the conversation is done on a thread, so that other streams go on."""
-        asked, chat = await asyncio.to_thread(read_request, proxy_request.body)
+        proxy_request = proxy_request_of(request)
+        asked, options = await asyncio.to_thread(read_request, proxy_request.body)
         if asked.background and len(self._runs) >= _MAX_RUNS:
             raise ApiError(429, "Too many background responses are running.", code="overloaded", retry_after=1)
         model = self._proxy.topology.resolve(asked.model).name
@@ -137,13 +123,13 @@ class _Responses:
         given = await asyncio.to_thread(read_input, [] if asked.input is None else asked.input, response_id)
         items = await history.resolve_references(given, limit)
         parent, earlier = await history.up_to(asked.previous_response_id) if asked.previous_response_id else (None, [])
-        messages = await asyncio.to_thread(chat_messages, asked.instructions, [*earlier, *items])
-        body = encode(chat | {"model": model, "messages": messages})
+        chat, toolbox = await asyncio.to_thread(chat_request, asked, options, [*earlier, *items])
+        body = encode(chat | {"model": model})
         if len(body) > limit:
             raise too_large(limit)
         # The content type is replaced, because clients such as curl label their JSON as a form.
         headers = without_prefixed(proxy_request.headers, (b"content-type:",)) + JSON_HEADERS
-        chat_request = replace(
+        as_chat = replace(
             proxy_request, endpoint=CHAT, route=ROUTE, path=CHAT.path, query=b"", headers=headers, body=body
         )
         response = new_response(asked, response_id, model, time.time())
@@ -152,5 +138,5 @@ class _Responses:
             record = Record(
                 "response", proxy_request.tenant, response_id, encode(response), parent=parent, input=encode(items)
             )
-        relay = partial(inprocess.relay, self._proxy, chat_request)
-        return asked, Run(self._store, record, response, relay, stream=asked.stream)
+        builder = ResponseBuilder(response, toolbox, streaming=asked.stream)
+        return Run(self._store, record, builder, partial(self._proxy.open, as_chat), request.scope["take_client"])

@@ -4,24 +4,20 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager
+from collections.abc import Callable
 
 import msgspec
 
 from frontends.api.chunks import Json
-from frontends.api.errors import ApiError, internal_error
-from frontends.api.translation import read_completion, read_error
-from frontends.http.headers import worker_header
-from frontends.http.messages import WholeReply
-from frontends.http.sse import DONE, data_of, split_events
-from frontends.proxy.inprocess import InProcessReply
+from frontends.api.errors import CONTEXT_OVERFLOW, ApiError, internal_error
+from frontends.http.messages import Producer, Sink, WholeReply
+from frontends.proxy.exchange import Exchange
+from frontends.responses.answer import Answer
 from frontends.responses.builder import ResponseBuilder, failed
+from frontends.responses.chat_sink import ChatSink
 from frontends.routes.handlers import not_found
 from frontends.store.database import StoreError
 from frontends.store.store import Record, Store
-
-Relay = Callable[[], AbstractAsyncContextManager[InProcessReply]]
 
 # A background response has no client to tell of a store's fault, so its last write is tried again for this long.
 _STORE_RETRY_SECONDS = 30
@@ -30,131 +26,124 @@ log = logging.getLogger(__name__)
 
 
 class Run:
-    """It has a task of its own, because it can outlive its client, and a hang-up must not cut a write short."""
+    """A `Producer`. It has a task of its own, because it can outlive its client, and a hang-up must not cut a write
+    to the store short. The task sleeps while the reply streams.
+    """
 
-    def __init__(self, store: Store, record: Record | None, response: Json, relay: Relay, *, stream: bool) -> None:
+    def __init__(
+        self,
+        store: Store,
+        record: Record | None,
+        builder: ResponseBuilder,
+        open_exchange: Callable[[Sink], Exchange],
+        take_client: Callable[[Producer], Sink],
+    ) -> None:
         """`record` is None for a response that is not to be stored."""
         self.record = record
-        self.response = response
-        self.worker_header = b""
-        self.refusal: WholeReply | None = None  # what the client gets instead of a response
-        # Set once the client can be answered: with `refusal`, `events()` or `response`.
-        self.answerable = asyncio.Event()
+        self.response = builder.response
+        self.answer = Answer(builder, take_client(self), builder.streaming)
         self._store = store
-        self._relay = relay
-        self._stream = stream
-        self._background: bool = response["background"]
-        self._builder = ResponseBuilder(response, streaming=stream)
-        self._generating: asyncio.Task[Json] | None = None
-        self._stopped = False
-        self._ended = False
-        self._stop_cause: ApiError | None = None
-        self._events_ready = asyncio.Event()
-        self._events_taken = asyncio.Event()
+        self._builder = builder
+        self._open_exchange = open_exchange
+        self._chat = ChatSink(builder, self.answer)
+        self._exchange: Exchange | None = None
+        self._background: bool = self.response["background"]
+        self._refusal: WholeReply | None = None  # what the client gets instead of a response
+        self._paused = False
+        self._cancelled = False
 
-    async def events(self) -> AsyncIterator[bytes]:
-        while True:
-            self._events_ready.clear()
-            if events := self._builder.take_events():
-                self._events_taken.set()
-                yield events
-            elif self._ended:
-                return
-            else:
-                await self._events_ready.wait()
+    # What the client's connection may do.
 
-    def client_left(self) -> None:
-        self._builder.mute()
-        self._events_taken.set()
-        if not (self._background and self.answerable.is_set()):
+    def cancel(self) -> None:
+        self.answer.detach()
+        if self._background and self.answer.begun:
+            self.resume()
+        else:
             self.stop()
+
+    def pause(self) -> None:
+        self._paused = True
+        if self._exchange:
+            self._exchange.pause()
+
+    def resume(self) -> None:
+        self._paused = False
+        if self._exchange:
+            self._exchange.resume()
+
+    # What the frontend may do.
 
     def stop(self, cause: ApiError | None = None) -> None:
         """Ends it as failed, or with no cause as cancelled."""
-        if not self._stopped:
-            self._stopped = True
-            self._stop_cause = cause
-            if self._generating:
-                self._generating.cancel()
+        if not self._chat.ended.is_set():
+            self._cancelled = cause is None
+            self._chat.stop(cause)
 
     async def execute(self) -> None:
         try:
             await self._begin()
-            await self._keep(await self._outcome())
-            self._builder.announce(self.response)
+            await self._generate()
+            await self._keep(self._outcome())
         except ApiError as error:
-            self._fail(error)
+            self.response = self._failed(error, error.reply())
         except Exception:
             log.exception("response %s failed", self.response["id"])
-            self._fail(internal_error())
-        finally:
-            self._ended = True
-            self._events_ready.set()
-            self.answerable.set()
+            self.response = self._failed(internal_error(), None)
+        if self._refusal and not self.answer.begun:
+            self.answer.reply(self._refusal)
+        else:
+            self.answer.finish(self.response)
 
     async def _begin(self) -> None:
         if self.record is not None:
             self.record = await self._store.add(self.record, running=True)
             if self.record is None:
                 raise not_found("previous response", self.response["previous_response_id"], "previous_response_id")
-        if self._background and not self._stopped:
-            self.answerable.set()
+        if not self._background or self._chat.ended.is_set():
+            return
+        if self.answer.stream:
+            self.answer.open_stream()
+        else:
+            self.answer.finish(self.response | {"status": "queued"})
 
-    async def _outcome(self) -> Json:
-        self._generating = generating = asyncio.create_task(self._generate_or_fail())
-        if self._stopped:
-            generating.cancel()
-        await asyncio.wait([generating])
-        self._generating = None
-        if not generating.cancelled():
-            return generating.result()
-        if self._stop_cause:
-            return self._failed(self._stop_cause)
-        return self._builder.interrupt() | {"status": "cancelled"}
-
-    async def _generate_or_fail(self) -> Json:
+    async def _generate(self) -> None:
+        if self._chat.ended.is_set():
+            return
+        self._exchange = exchange = self._open_exchange(self._chat)
         try:
-            return await self._generate()
+            if self._paused:
+                exchange.pause()
+            exchange.begin()
+            await self._chat.ended.wait()
+        finally:
+            self._exchange = None
+            exchange.cancel()
+
+    def _outcome(self) -> Json:
+        if self._cancelled:
+            return self._builder.interrupt() | {"status": "cancelled"}
+        if error := self._chat.error:
+            return self._failed(error, self._chat.refusal)
+        try:
+            return self._builder.complete(time.time())
         except ApiError as error:
-            return self._failed(error)
+            return self._failed(error, None)
 
-    def _failed(self, cause: ApiError) -> Json:
-        if not self.answerable.is_set():
-            self.refusal = self.refusal or cause.reply()
+    def _failed(self, cause: ApiError, refusal: WholeReply | None) -> Json:
+        if cause.code == CONTEXT_OVERFLOW:
+            # OpenAI reports an overflow inside the stream, and Codex compacts its history only for that form.
+            self.answer.open_stream()
+            refusal = None
+        if not self.answer.begun:
+            self._refusal = refusal or cause.reply(self.answer.headers)
         return failed(self._builder.interrupt(), cause)
-
-    async def _generate(self) -> Json:
-        async with self._relay() as reply:
-            self.worker_header = worker_header(reply.worker) if reply.worker else b""
-            if reply.status != 200:
-                body = await reply.read()
-                if not self._background:
-                    self.refusal = WholeReply(reply.status, reply.headers, body)
-                raise read_error(reply.status, body)
-            if self._stream:
-                self.answerable.set()
-            if b"text/event-stream" in reply.header(b"content-type").lower():
-                async for chunk in reply:
-                    await self._feed(chunk)
-            else:
-                self._builder.feed(read_completion(await reply.read()))
-        return self._builder.complete(time.time())
-
-    async def _feed(self, chunk: bytes) -> None:
-        for event in split_events(chunk):
-            if (data := (data_of(event) or b"").strip()) and data != DONE:
-                self._builder.feed(read_completion(data))
-        if self._builder.has_events:  # Waiting for the client here passes its back-pressure on to the worker.
-            self._events_taken.clear()
-            self._events_ready.set()
-            await self._events_taken.wait()
 
     async def _keep(self, outcome: Json) -> None:
         self.response = outcome
         record = self.record
         if record is None:
             return
-        if self.refusal or (self._stopped and not self.answerable.is_set()):  # No client will learn its id.
+        if self._refusal or (self._cancelled and not self.answer.begun):  # No client will learn its id.
             with contextlib.suppress(StoreError):
                 await self._store.delete(record)
         elif not await self._finish(record, msgspec.json.encode(outcome)):
@@ -170,9 +159,3 @@ class Run:
                 if time.monotonic() >= give_up_at:
                     raise
             await asyncio.sleep(1)
-
-    def _fail(self, error: ApiError) -> None:
-        if self.answerable.is_set():
-            self._builder.announce(failed(self.response, error))
-        else:
-            self.refusal = error.reply()

@@ -1,4 +1,4 @@
-"""The responses that this frontend is making. It renews their leases, and stops those ended elsewhere."""
+"""The responses that this frontend is making. Keeps their streams and leases alive, and stops those ended elsewhere."""
 
 import asyncio
 import contextlib
@@ -30,6 +30,10 @@ class Runs:
         task.add_done_callback(self._runs.pop)
         if run.record is not None and (self._watcher is None or self._watcher.done()):
             self._watcher = asyncio.create_task(self._watch())
+
+    def keep_alive(self, now: float, interval: float) -> None:
+        for run in self._runs.values():
+            run.answer.keep_alive(now, interval)
 
     async def close(self) -> None:
         """Stores what still runs as failed."""

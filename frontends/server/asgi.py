@@ -8,6 +8,7 @@ from starlette.types import ASGIApp, Message
 
 from frontends.api.errors import internal_error
 from frontends.http.headers import FLEET_HEADERS, pairs
+from frontends.http.messages import Producer, Sink
 from frontends.proxy.request import ProxyRequest
 from frontends.server.reply import Reply
 
@@ -43,6 +44,12 @@ class AsgiCycle:
     def resume(self) -> None:
         self._writable.set()
 
+    def _take_client(self, producer: Producer) -> Sink:
+        """For a handler whose reply goes on by callbacks. Whatever the app sends afterwards is dropped."""
+        self._ended = True
+        self._reply.producer = producer
+        return self._reply
+
     async def _run(self, app: ASGIApp, scheme: str, request: ProxyRequest) -> None:
         incoming = self._reply.request
         scope = {
@@ -57,6 +64,7 @@ class AsgiCycle:
             "headers": [*pairs(request.headers), (b"host", incoming.special_headers.get(b"host", b"localhost"))],
             "tenant": request.tenant,
             "proxy_request": request,
+            "take_client": self._take_client,
         }
         try:
             await app(scope, self._receive, self._send)

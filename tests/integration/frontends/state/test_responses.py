@@ -191,6 +191,11 @@ class TestResponses:
             clients[0].responses.create(model=MODEL, input="Hi", stream=stream)
         assert (raised.value.body, newest()) == ({"message": "too long", "x": 1}, before)
 
+    @pytest.mark.parametrize("name", ["input_tokens", "compact"])
+    def test_a_route_that_is_not_served_says_so(self, clients, name):
+        with pytest.raises(openai.NotFoundError, match=f"/v1/responses/{name} is not supported"):
+            clients[0].post(f"/responses/{name}", cast_to=object, body={"model": MODEL, "input": "Hi"})
+
     def test_a_cut_stream_raises_and_is_stored_as_failed(self, clients, engine):
         engine.default_script = lambda visit: (visit.generate(stop_after=2), visit.hang_up())
         stream = clients[0].responses.create(model=MODEL, input="Hi", tools=[TOOL], stream=True)

@@ -1,52 +1,36 @@
 """Responses to chat completions and back, without I/O. The `openai` package's models are the reference."""
 
+import itertools
 import json
 import random
+import re
 
 import pytest
-from openai import omit
-from openai.lib.streaming.responses import ResponseStreamState
-from openai.types.responses import Response, ResponseItem, ResponseStreamEvent
+from openai.types.responses import Response, ResponseItem
 from pydantic import TypeAdapter
 
 from frontends.api.errors import ApiError
 from frontends.api.translation import read_completion, read_error
-from frontends.responses.builder import ResponseBuilder, failed
-from frontends.responses.items import chat_messages, read_input, response_of
-from frontends.responses.request import new_response, read_request
+from frontends.responses.builder import failed
+from frontends.responses.conversation import chat_messages
+from frontends.responses.items import read_input, response_of
+from frontends.responses.request import read_request
+from tests.support.responses import checked_events, feed, new_builder, to_chat
 
-EVENT = TypeAdapter(ResponseStreamEvent)
 WEATHER = {"type": "function", "name": "weather", "parameters": {"type": "object"}, "strict": None}
 CLOCK = {"type": "function", "name": "clock"}
-
-
-def to_chat(**fields):
-    request, options = read_request(json.dumps({"model": "m", "input": "Hi", **fields}).encode())
-    return options | {"messages": chat_messages(request.instructions, read_input(request.input, "resp_1"))}
 
 
 def call(call_id, name="weather", arguments="{}"):
     return {"type": "function_call", "call_id": call_id, "name": name, "arguments": arguments}
 
 
-def new_builder(streaming=True):
-    request, _ = read_request(b'{"input": "Hi"}')
-    return ResponseBuilder(new_response(request, "resp_1", "m", 5), streaming=streaming)
-
-
-def feed(builder, **choice):
-    builder.feed(read_completion(json.dumps({"choices": [choice]}).encode()))
+def result(call_id, output="ok"):
+    return {"type": "function_call_output", "call_id": call_id, "output": output}
 
 
 def events_of(builder):
-    """The events, once they have passed the client's own types and its stream accumulator."""
-    state, events = ResponseStreamState(input_tools=omit, text_format=omit), []
-    for number, block in enumerate(builder.take_events().decode().split("\n\n")[:-1]):
-        name, data = block.split("\n")
-        events.append(EVENT.validate_json(data.removeprefix("data: ")))
-        assert (name, events[-1].sequence_number) == (f"event: {events[-1].type}", number)
-        state.handle_event(events[-1])
-    return events
+    return checked_events(builder.take_events())
 
 
 def test_a_plain_request_adds_nothing_to_the_chat_request():
@@ -121,6 +105,41 @@ def test_items_become_the_messages_that_chat_templates_expect():
         assert response_of(item["id"]) == "resp_1"
 
 
+def test_a_later_instruction_is_the_users_and_waits_for_the_results_of_calls():
+    def says(role, text):
+        return {"role": role, "content": text}
+
+    items = [says("user", "A"), says("developer", "B"), call("a"), call("b"), result("a"), says("system", "C")]
+    messages = to_chat(input=[*items, result("b"), says("user", "D")])["messages"]
+    assert [(message["role"], message["content"]) for message in messages] == [
+        *[("user", "A\n\nB"), ("assistant", None)],
+        *[("tool", "ok"), ("tool", "ok"), ("user", "C\n\nD")],
+    ]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_order_of_roles_fits_a_strict_template_and_loses_no_text(seed):
+    rng = random.Random(seed)
+    items = []
+    for number in range(30):
+        role = rng.choice(["user", "assistant", "system", "developer", "call"])
+        said = {"role": "user" if role == "call" else role, "content": f"<{number}>"}
+        items += [call(str(number)), said, result(str(number))] if role == "call" else [said]
+    messages = to_chat(input=items)["messages"]
+    for before, message in itertools.pairwise(messages):
+        assert message["role"] not in ("system", before["role"])
+        assert (message["role"] == "tool") == ("tool_calls" in before)
+    assert re.findall(r"<(\d+)>", json.dumps(messages)) == [str(number) for number in range(30)]
+
+
+def test_a_tools_image_follows_all_the_results_as_the_users():
+    image = {"type": "input_image", "image_url": "data:image/png;base64,AA", "detail": "original"}
+    _, first, second, user = to_chat(input=[call("a"), call("b"), result("a", [image]), result("b")])["messages"]
+    assert "next user message" in first["content"]
+    assert (second["role"], user["role"]) == ("tool", "user")
+    assert user["content"] == [{"type": "image_url", "image_url": {"url": image["image_url"], "detail": "high"}}]
+
+
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
@@ -130,9 +149,12 @@ def test_items_become_the_messages_that_chat_templates_expect():
         ({"input": [{"role": "user"}]}, "input[0].content"),
         ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "input_file"),
         ({"input": [{"role": "user", "content": [{"type": "input_image", "file_id": "f"}]}]}, "file_id"),
-        ({"input": [{"type": "web_search_call"}]}, "web_search_call"),
+        ({"input": [{"type": "compaction", "encrypted_content": "x"}]}, "compaction"),
         ({"input": [{"type": "function_call_output", "call_id": "lost", "output": ""}]}, "'lost'"),
-        ({"tools": [{"type": "web_search"}]}, "web_search"),
+        ({"tools": [{"type": "functoin"}]}, "functoin"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "web_search"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "hosted"),
+        ({"tools": [{"type": "namespace", "name": "a", "tools": [CLOCK]}, CLOCK | {"name": "a__clock"}]}, "unique"),
         ({"tools": [WEATHER], "tool_choice": CLOCK}, "tool_choice.name"),
         ({"tool_choice": "required"}, "`tools`"),
         ({"text": {"format": {"type": "json_schema"}}}, "text.format.schema"),
@@ -202,8 +224,12 @@ def test_no_value_in_any_place_gives_anything_but_a_400():
             {"type": "reasoning", "content": [{"text": "t"}]},
             call("a"),
             {"type": "function_call_output", "call_id": "a", "output": [{"type": "input_text", "text": "t"}]},
+            {"type": "custom_tool_call", "call_id": "b", "name": "patch", "namespace": "files", "input": "x"},
+            {"type": "tool_search_call", "call_id": "c", "execution": "client", "arguments": {"query": "q"}},
+            {"type": "tool_search_output", "call_id": "c", "tools": [dict(CLOCK)]},
+            {"type": "additional_tools", "tools": [{"type": "custom", "name": "run", "format": {"type": "grammar"}}]},
         ],
-        "tools": [dict(WEATHER)],
+        "tools": [dict(WEATHER), {"type": "namespace", "name": "n", "description": "d", "tools": [dict(CLOCK)]}],
         "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [dict(WEATHER)]},
         "text": {"format": {"type": "json_schema", "schema": {}}},
     }
@@ -247,7 +273,7 @@ def test_however_a_reply_is_cut_it_streams_to_the_same_response(seed):
 
     arguments = ['{"city": "Zürich"}', '{"zone": "UTC"}']
     calls = [{"id": f"c{n}", "function": {"name": f"f{n}", "arguments": text}} for n, text in enumerate(arguments)]
-    whole, streamed = new_builder(streaming=False), new_builder()
+    whole, streamed = new_builder(stream=False), new_builder()
     feed(whole, message={"reasoning": "Let me see.", "content": "One moment 🙂", "tool_calls": calls})
     for field, text in [("reasoning_content", "Let me see."), ("content", "One moment 🙂")]:
         for piece in cut(text):
@@ -289,7 +315,8 @@ def test_a_failure_keeps_the_text_so_far_and_ends_in_an_error_event():
     with pytest.raises(ApiError) as raised:
         builder.complete(6)
     builder.announce(failed(builder.interrupt(), raised.value))
-    *_, failure, error = events_of(builder)
+    *before, failure, error = events_of(builder)
+    assert not [event for event in before if event.type.endswith(".done")]
     assert (failure.type, failure.response.output_text, error.type) == ("response.failed", "Hal", "error")
     assert "abort" in failure.response.error.message
 
@@ -297,3 +324,20 @@ def test_a_failure_keeps_the_text_so_far_and_ends_in_an_error_event():
 @pytest.mark.parametrize("body", [b'{"error": {"message": "no"}}', b'{"error": "no"}', b'{"detail": "no"}', b"no"])
 def test_an_engines_error_is_read_in_any_shape(body):
     assert read_error(400, body).message == "no"
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "This model's maximum context length is 2048 tokens. However, you requested 0 output tokens",  # vLLM
+        "The decoder prompt (length 2100) is longer than the maximum model length of 2048.",
+        "Input length (2100 tokens) exceeds the maximum allowed length (2042 tokens).",  # SGLang
+        "Requested token count exceeds the model's maximum context length.",
+        "request (2100 tokens) exceeds the available context size (2048 tokens), try increasing it",  # llama.cpp
+        "The sum of prompt length (2100) and query length (0) should not exceed max_seq_len (2048)",  # TensorRT-LLM
+    ],
+)
+def test_each_engines_overflow_gets_openais_code(message):
+    error = read_error(400, json.dumps({"error": {"message": message, "code": 400}}).encode())
+    assert (error.code, error.message) == ("context_length_exceeded", message)
+    assert read_error(400, b'{"error": "The stop string is too long."}').code is None

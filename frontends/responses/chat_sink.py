@@ -1,0 +1,75 @@
+"""Takes the chat reply from the proxy. An event is translated and passed on within the engine's read callback."""
+
+import asyncio
+
+from frontends.api.errors import ApiError
+from frontends.api.translation import read_completion, read_completions, read_error
+from frontends.http.headers import lines_of, pairs, value_in
+from frontends.http.messages import WholeReply
+from frontends.responses.answer import Answer
+from frontends.responses.builder import ResponseBuilder
+
+
+class ChatSink:
+    """A `Sink`. The proxy writes only whole events to it."""
+
+    def __init__(self, builder: ResponseBuilder, answer: Answer) -> None:
+        self.ended = asyncio.Event()
+        self.error: ApiError | None = None
+        self.refusal: WholeReply | None = None  # the error, if it came as a reply
+        self._builder = builder
+        self._answer = answer
+        self._status = 0
+        self._headers = b""
+        self._relaying_events = False
+        self._body: list[bytes] = []
+
+    def reply(self, status: int, headers: bytes, body: bytes) -> None:
+        self.start(status, headers, len(body))
+        self.write(body)
+        self.end()
+
+    def start(self, status: int, headers: bytes, length: int | None) -> None:
+        if self.ended.is_set():
+            return
+        self._status = status
+        self._headers = headers
+        self._answer.headers = lines_of(pair for pair in pairs(headers) if pair[0].startswith(b"x-fleet-"))
+        if status == 200:
+            self._relaying_events = self._answer.stream and b"json" not in value_in(headers, b"content-type")
+            self._answer.open_stream()
+
+    def write(self, data: bytes) -> None:
+        if not self._relaying_events:
+            self._body.append(data)
+            return
+        try:
+            for chunk in read_completions(data):
+                self._builder.feed(chunk)
+        except ApiError as error:
+            self.stop(error)
+        self._answer.flush()
+
+    def end(self) -> None:
+        if self.ended.is_set():
+            return
+        body = b"".join(self._body)
+        try:
+            if self._status != 200:
+                self.refusal = WholeReply(self._status, self._headers, body)
+                raise read_error(self._status, body)
+            if not self._relaying_events:
+                self._builder.feed(read_completion(body))
+        except ApiError as error:
+            self.stop(error)
+        self.stop(None)
+
+    def abort(self) -> None:
+        self.stop(ApiError(502, "The worker's reply was cut short.", code="worker_failed"))
+
+    def stop(self, error: ApiError | None) -> None:
+        """Only the first call counts. The proxy is left alone here, because the proxy may be the caller."""
+        if not self.ended.is_set():
+            self.error = error and error.with_traceback(None)  # A traceback would keep this object in a cycle.
+            self._relaying_events = False
+            self.ended.set()
