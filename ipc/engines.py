@@ -58,6 +58,11 @@ class EngineProfile:
     health_generates: bool = False
     # It picks a LoRA adapter only by `base:adapter`, and answers the bare name from the base model.
     adapter_needs_base: bool = False
+    # The routes on which it reads the adapter from `lora_path` instead, and those on which it applies no adapter.
+    lora_path_routes: tuple[bytes, ...] = ()
+    routes_without_adapters: tuple[bytes, ...] = ()
+    # It takes a model's name with or without this ending.
+    default_tag: str = ""
 
 
 GENERATOR: Final = EngineProfile(name="generator", title="generator", capabilities=TOKEN_API, disaggregates=True)
@@ -86,6 +91,8 @@ PROFILES: Final[dict[str, EngineProfile]] = {
         reports_ranks=True,
         health_generates=True,
         adapter_needs_base=True,
+        lora_path_routes=(b"/generate", b"/encode", b"/classify"),
+        routes_without_adapters=(b"/v1/classify", b"/v1/rerank", b"/v1/audio/transcriptions", b"/v1/realtime"),
     ),
     "trtllm": EngineProfile(
         name="trtllm",
@@ -104,7 +111,7 @@ PROFILES: Final[dict[str, EngineProfile]] = {
         capabilities=HTTP_API | CONTINUES_CHAT,
         tokenize=TokenizeRoute(text_field="content"),
     ),
-    "ollama": EngineProfile(name="ollama", title="Ollama"),
+    "ollama": EngineProfile(name="ollama", title="Ollama", default_tag=":latest"),
     "other": EngineProfile(name="other", title="an unknown engine", takes_seed=False),
 }
 

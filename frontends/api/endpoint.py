@@ -31,11 +31,15 @@ class Endpoint:
     # For workers that lack this API.
     translation: ClassVar[Translation | None] = None
 
-    def __init__(self, route: str, final_events: frozenset[str] = frozenset()) -> None:
-        """`route` is the path, and the label in metrics. `final_events` end a stream of typed events."""
+    def __init__(self, route: str, final_events: frozenset[str] = frozenset(), *, has_model: bool = True) -> None:
+        """`route` is the path, and the label in metrics. `final_events` end a stream of typed events.
+
+        `has_model`: the API is known to have a `model` field, so Fleet fills in one that is left out.
+        """
         self.route = route
         self.path = route.encode()
         self.final_events = final_events
+        self.has_model = has_model
 
     # Requests.
 

@@ -12,10 +12,7 @@ _MAX_PART_HEAD_BYTES = 8192
 
 def field_spans(body: bytes, content_type: bytes) -> dict[bytes, slice]:
     """Where each field's value lies in `body`."""
-    boundary = _BOUNDARY.search(content_type)
-    if not boundary:
-        raise ApiError(400, "The multipart content type names no boundary.")
-    delimiter = b"\r\n--" + (boundary[1] or boundary[2])
+    delimiter = _delimiter(content_type)
     start = body.find(delimiter[2:]) - 2
     spans: dict[bytes, slice] = {}
     for _ in range(_MAX_PARTS):
@@ -30,3 +27,19 @@ def field_spans(body: bytes, content_type: bytes) -> dict[bytes, slice]:
             spans[name[1] or name[2] or b""] = slice(min(head_end + 4, end), end)
         start = end
     raise ApiError(400, f"The multipart body has more than {_MAX_PARTS} parts.")
+
+
+def with_field(body: bytes, content_type: bytes, name: bytes, value: bytes) -> bytes:
+    """The form with that value in the field, which becomes the first if the form lacks it."""
+    if span := field_spans(body, content_type).get(name):
+        return body[: span.start] + value + body[span.stop :]
+    opening = _delimiter(content_type)[2:]
+    part = b'%b\r\nContent-Disposition: form-data; name="%b"\r\n\r\n%b\r\n' % (opening, name, value)
+    return part + body[body.find(opening) :]
+
+
+def _delimiter(content_type: bytes) -> bytes:
+    boundary = _BOUNDARY.search(content_type)
+    if not boundary:
+        raise ApiError(400, "The multipart content type names no boundary.")
+    return b"\r\n--" + (boundary[1] or boundary[2])

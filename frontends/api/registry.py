@@ -13,7 +13,7 @@ _RESPONSE_ENDS = frozenset({"response.completed", "response.failed", "response.i
 # A route from the settings may speak any of these APIs.
 _ANY_END = MESSAGES.final_events | _SPEECH_ENDS | _TRANSCRIPT_ENDS | _IMAGE_ENDS | _RESPONSE_ENDS
 
-GENERATE = PromptEndpoint("/generate")
+GENERATE = PromptEndpoint("/generate", has_model=False)
 TOKENIZE = Endpoint("/tokenize")
 IMAGE_GENERATIONS = Endpoint("/v1/images/generations", _IMAGE_ENDS)
 IMAGE_EDITS = Endpoint("/v1/images/edits", _IMAGE_ENDS)
@@ -39,5 +39,5 @@ _RELAYED = (
 
 def relayed_endpoints(extra_routes: Iterable[str]) -> dict[bytes, Endpoint]:
     """The endpoints whose POSTs go straight to the proxy, by path."""
-    extra = [Endpoint(route, _ANY_END) for route in extra_routes]
+    extra = [Endpoint(route, _ANY_END, has_model=False) for route in extra_routes]
     return {endpoint.path: endpoint for endpoint in (*extra, *_RELAYED)}

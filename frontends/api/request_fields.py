@@ -90,11 +90,9 @@ def with_model(headers: bytes, body: bytes, model: str) -> bytes:
     try:
         return json_body.edit(body, {"model": model})
     except ValueError:
-        spans = _form_spans(headers, body)
-        if spans is None:
+        if _form_spans(headers, body) is None:
             raise
-    span = spans.get(b"model")
-    return body if span is None else body[: span.start] + model.encode() + body[span.stop :]
+    return multipart.with_field(body, value_in(headers, b"content-type"), b"model", model.encode())
 
 
 def is_constraint(value: object) -> bool:

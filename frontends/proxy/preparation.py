@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from frontends.api.completions import CHAT, with_usage
 from frontends.api.endpoint import PromptEndpoint
 from frontends.api.errors import ApiError, unreadable_body
-from frontends.api.request_fields import with_model
+from frontends.proxy.model_names import body_naming_model
 from frontends.proxy.ports import Tokenizer
 from frontends.proxy.replay import with_seed
 from frontends.proxy.request import ProxyRequest
@@ -66,7 +66,7 @@ def for_worker(request: ProxyRequest, worker: Worker, relay: RelaySettings) -> P
     body = request.body
     try:
         if request.renames_model:
-            body = with_model(request.headers, body, request.model)
+            body = body_naming_model(request, worker)
         if request.lacks_usage and relay.ask_for_usage:
             body = with_usage(body)
         if request.stream and relay.resume and _needs_seed(request, profile_of(worker)):

@@ -112,7 +112,7 @@ class ProxyRequest(Struct, frozen=True):
 
     # What `parse_request` reads from the body.
     model: str = ""
-    renames_model: bool = False  # The body does not name `model` as workers know it.
+    renames_model: bool = False  # The body may not name `model` as a worker knows it.
     stream: bool = False
     lacks_usage: bool = False  # It is a stream that has not asked for usage.
     key: RoutingKey = field(default_factory=RoutingKey)

@@ -5,6 +5,7 @@ import re
 from msgspec.structs import replace
 from xxhash import xxh3_64_hexdigest
 
+from frontends.api.errors import unreadable_body
 from frontends.api.request_fields import (
     FormFields,
     RequestFields,
@@ -15,8 +16,9 @@ from frontends.api.request_fields import (
     reasoning_options_of,
     small_value,
 )
+from frontends.http import json_body
 from frontends.proxy.request import ProxyRequest
-from frontends.proxy.topology import TopologyView
+from frontends.proxy.topology import ModelView, TopologyView
 
 _KV_HEADER = re.compile(rb"x-(?:override|trtllm)-")
 _MAX_ID_CHARS = 256
@@ -30,6 +32,12 @@ def parse_request(request: ProxyRequest, topology: TopologyView) -> ProxyRequest
     model = topology.models.get(named or "")
     if model is None or named in topology.aliases:
         model = topology.resolve(named)
+    if fields.lora_path:
+        chosen = small_value(fields.lora_path)
+        adapter = _adapter_in(chosen, model, topology)
+        if adapter and isinstance(chosen, str):
+            return parse_request(_naming_adapter(request, adapter), topology)
+        model = adapter or model
     key = endpoint.routing_key(fields, request.body, model.name, model.seed)
     if request.conversation or fields.conversation_params or fields.prompt_cache_key:
         key.conversation_id = _conversation(request, fields)
@@ -41,7 +49,7 @@ def parse_request(request: ProxyRequest, topology: TopologyView) -> ProxyRequest
     return replace(
         request,
         model=model.name,
-        renames_model=bool(named) and named != model.name,
+        renames_model=(named != model.name if named else endpoint.has_model) or model.base is not None,
         stream=stream,
         lacks_usage=stream and endpoint.usage_on_request and not (options and small_value(options.include_usage)),
         key=key,
@@ -58,6 +66,22 @@ def _with_output_kind(request: ProxyRequest, fields: RequestFields) -> ProxyRequ
         may_pause=has_tools or any(reasoning_options_of(fields)),
         is_constrained=any(is_constraint(small_value(raw)) for raw in constraints_of(fields) if raw),
     )
+
+
+def _adapter_in(lora_path: object, model: ModelView, topology: TopologyView) -> ModelView | None:
+    """The model's adapter that `lora_path` names. Of a batch's adapters, it is the one that fewest workers hold."""
+    names = lora_path if isinstance(lora_path, list) else [lora_path]
+    named = (topology.models.get(name) for name in names if isinstance(name, str))
+    adapters = [each for each in named if each and each.base == model.name]
+    return min(adapters, key=lambda adapter: len(adapter.serving), default=None)
+
+
+def _naming_adapter(request: ProxyRequest, adapter: ModelView) -> ProxyRequest:
+    """Moves the adapter from `lora_path` to `model`, so that both spellings are routed and keyed alike."""
+    try:
+        return replace(request, body=json_body.edit(request.body, {"model": adapter.name}, remove=["lora_path"]))
+    except (ValueError, RecursionError) as error:
+        raise unreadable_body(error, request.body) from None
 
 
 def _priority(fields: RequestFields) -> int:

@@ -1,10 +1,10 @@
 """The last topology, arranged for the request path."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from frontends.api.errors import ApiError
 from ipc.admission.eligibility import serving_role, workers_by_model, workers_for_role
-from ipc.engines import TOKEN_API, Capabilities, capabilities_of
+from ipc.engines import TOKEN_API, Capabilities, capabilities_of, profile_of
 from ipc.routing_key import namespace
 from ipc.workers import PREFILL, Topology, Worker
 
@@ -12,10 +12,23 @@ from ipc.workers import PREFILL, Topology, Worker
 class ModelView:
     """One model's workers, in any state."""
 
-    __slots__ = ("name", "seed", "token_block", "serving", "prefill", "role", "capabilities", "supervised", "tokenizes")
+    __slots__ = (
+        "name",
+        "base",
+        "seed",
+        "token_block",
+        "serving",
+        "prefill",
+        "role",
+        "capabilities",
+        "supervised",
+        "tokenizes",
+    )
 
     def __init__(self, name: str, workers: list[Worker], token_block: int) -> None:
         self.name = name
+        # For a LoRA adapter, the model that it adapts.
+        self.base = next((worker.adapters[name] for worker in workers if name in worker.adapters), None)
         self.seed = namespace(name)
         self.token_block = token_block  # not 0: requests are keyed by token ids
         self.serving = workers_for_role(workers, "any")  # those that can give the answer
@@ -39,6 +52,7 @@ class TopologyView:
         self.missing_routes: set[tuple[str, str]] = set()
         self.forwards_keys = False  # whether any worker gets clients' keys
         self._own_aliases = aliases
+        self._spellings: dict[str, str] = {}  # every name that an engine takes, with the name that it lists
 
     def update(self, topology: Topology) -> None:
         self.current = topology
@@ -50,8 +64,10 @@ class TopologyView:
             name: ModelView(name, workers, topology.token_blocks.get(name, 0))
             for name, workers in workers_by_model(topology.workers).items()
         }
+        self._spellings = {other: name for name, model in self.models.items() for other in _other_names(model)}
+        self._spellings |= {name: name for name in self.models}
         self.aliases = {
-            alias: name if name in self.models else topology.aliases.get(alias, name)
+            alias: self._spellings.get(name) or topology.aliases.get(alias, name)
             for alias, name in self._own_aliases.items()
         }
 
@@ -63,18 +79,32 @@ class TopologyView:
     def names(self) -> list[str]:
         return [*self.models, *(alias for alias, name in self.aliases.items() if name in self.models)]
 
+    def find(self, name: str) -> ModelView | None:
+        """The model that has this name, alias or other spelling."""
+        return self.models.get(self._spellings.get(self.aliases.get(name, name), ""))
+
     def resolve(self, name: str | None) -> ModelView:
-        if name and (model := self.models.get(self.aliases.get(name, name))):
+        """Like `find`, but no name means the only model that is not an adapter. Raises `ApiError`."""
+        if name and (model := self.find(name)):
             return model
         if not self.models:
             raise ApiError(503, "No worker is ready yet.", code="no_worker", retry_after=1)
-        if not name and len(self.models) == 1:
-            return next(iter(self.models.values()))
+        defaults = [model for model in self.models.values() if not model.base] or list(self.models.values())
+        if not name and len(defaults) == 1:
+            return defaults[0]
         known = ", ".join(self.names())
         if not name:
             raise ApiError(400, f"Set `model` to one of: {known}.", param="model")
         message = f"The model {name[:200]!r} does not exist. Known models: {known}."
         raise ApiError(404, message, code="model_not_found", param="model")
+
+
+def _other_names(model: ModelView) -> Iterator[str]:
+    name = model.name
+    if model.base:
+        yield f"{model.base}:{name}"
+    for tag in {profile_of(worker).default_tag for worker in model.serving} - {""}:
+        yield name.removesuffix(tag) if ":" in name else name + tag
 
 
 def meets(worker: Worker, requires: Capabilities) -> bool:

@@ -39,7 +39,7 @@ def create_app(topology: TopologyView, more_routes: Sequence[BaseRoute], lifespa
         return Response(card(request, name or served.name), media_type="application/json")
 
     def card(request: Request, name: str) -> bytes:
-        served = topology.aliases.get(name, name)
+        served = topology.resolve(name).name
         openai_card = json_body.edit(topology.current.model_cards.get(served) or _DEFAULT_CARD, {"id": name})
         return anthropic_card(openai_card) if _is_anthropic(request) else openai_card
 

@@ -66,7 +66,8 @@ class TestJobs:
                 clients[0].videos.retrieve(video.id)
 
     def test_bodies_and_statuses_pass_unchanged(self, fleet, engines, clients):
-        for body, status in [(b'{"prompt" : "x", "seed": 18446744073709551615}', 202), (b'{"size":"invalid"}', 422)]:
+        for fields, status in [(b'"prompt" : "x", "seed": 18446744073709551615', 202), (b'"size":"invalid"', 422)]:
+            body = b'{"model": "%b", %b}' % (MODEL.encode(), fields)
             assert fleet.http.post("/v1/videos", content=body, headers=ALICE).status_code == status
             assert any(("POST", "/v1/videos", body) in engine.calls for engine in engines)
         video = clients[0].videos.create(model=MODEL, prompt="x", input_reference=("a.png", BLOCK, "image/png"))
