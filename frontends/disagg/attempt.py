@@ -5,7 +5,8 @@
           +-- prefill failed-+-> no prefill worker is left: decode does it, where its engine can
 
 The decode worker's failures go to the `Exchange`, like any attempt's. The prefill worker's are settled here,
-by the same retry rules.
+by the same retry rules. A decode worker's 500 after a hand-off may be either one's fault, so it is first taken
+for a lost transfer.
 """
 
 import asyncio
@@ -59,6 +60,8 @@ class PrefillDecodeAttempt(Attempt):
         self._refusal: asyncio.Handle | None = None
         self._retries = RetryState(deps.relay.attempts, 0, deps.retry_budget)
         self._last_error: WholeReply | None = None
+        self._suspect: tuple[str, ...] = ()  # the prefill worker whose KV the decode worker could not get
+        self._decode_errors = 0
         self._since = deps.now()  # when the prefill worker was asked for, or else when the pairs were sent
         self._is_first_transfer = not decode.select.retry  # Only the first may be named by the request's own id.
         self._paused = False
@@ -123,13 +126,14 @@ class PrefillDecodeAttempt(Attempt):
         dialect = dialect_of(self._decode, worker) or self._dialect
         self._merge = Merge(self._parts, self._receiver) if len(self._parts) > 1 else None
         self._since = self._deps.now()
+        may_repeat = self._profile.local_prefill or self._may_transfer_again
         for index, part in enumerate(self._parts):
             transfer_id = self._request.id if self._is_first_transfer else self._next_id()
             self._is_first_transfer = False
             receiver = self._merge.branches[index] if self._merge else self._receiver
             transfer = dialect(self._request, part.fields, transfer_id, worker, self._decode)
             try:
-                self._pairs.append(Pair(self._deps.transport, transfer, self, receiver))
+                self._pairs.append(Pair(self._deps.transport, transfer, self, receiver, may_repeat=may_repeat))
             except (ValueError, RecursionError):
                 self._receiver.fail(_unreadable().reply())
                 return
@@ -172,6 +176,24 @@ class PrefillDecodeAttempt(Attempt):
             self._warn(f"The KV transfer to {self._decode.spec.id} failed: {failure.message}")
             self._last_error = ApiError(502, f"The KV transfer failed: {failure.message}.").reply()
             self._without_prefill()
+
+    def on_decode_error(self, pair: Pair) -> None:
+        """Tries another prefill worker, then none. Only the last 500 counts against the decode worker."""
+        prefill_id = pair.dialect.prefill.spec.id
+        answering = self._answering
+        may_transfer_again = self._may_transfer_again
+        self._decode_errors += 1
+        self._abandon(Outcome.CANCELLED)
+        self._warn(f"Decode worker {self._decode.spec.id} answered 500 after a KV transfer from {prefill_id}")
+        if answering:
+            self._receiver.on_failure(Failure(Fault.BROKEN, "it answered 500 to a part of the request"))
+        elif may_transfer_again and self._has_alternative(prefill_id):
+            self._suspect = (prefill_id,)
+            self._retry("lost_transfer")
+        elif self._profile.local_prefill:
+            self._without_prefill()
+        else:
+            self._retry("lost_transfer")  # with the same prefill worker, which is blamed if it has died
 
     # The steps.
 
@@ -282,6 +304,10 @@ class PrefillDecodeAttempt(Attempt):
     def _answering(self) -> bool:
         return self._merge.answering if self._merge else any(pair.answering for pair in self._pairs)
 
+    @property
+    def _may_transfer_again(self) -> bool:
+        return not self._decode_errors and self._deps.relay.attempts > 1
+
     def _late_role(self) -> Role | None:
         roles = {pair.late_role for pair in self._pairs}
         if self._local or roles == {DECODE}:
@@ -295,7 +321,7 @@ class PrefillDecodeAttempt(Attempt):
     def _unusable(self) -> tuple[str, ...]:
         """The prefill workers that have failed, and those of another engine than the decode worker's."""
         others = (worker.spec.id for worker in self._prefill_workers() if profile_of(worker) is not self._profile)
-        return (*others, *self._retries.excluded)
+        return (*others, *self._retries.excluded, *self._suspect)
 
     def _has_alternative(self, worker_id: str) -> bool:
         return any_healthy(self._prefill_workers(), (worker_id, *self._unusable()))

@@ -2,6 +2,9 @@
 
 While the prefill leg is open, the decode worker's head is held back until its first output. Until then the
 client has nothing, so a failed prefill can be repeated, or reported with its own status.
+
+Engines report KV that did not arrive as a plain 500 from the decode worker. So the head is also held back while
+the owner could still repeat the transfer, and a 500 in place of the first output goes to the owner.
 """
 
 import asyncio
@@ -31,6 +34,9 @@ class PairOwner(Protocol):
     def on_transfer_lost(self, failure: Failure) -> None:
         """The transfer failed through no known fault of either worker."""
 
+    def on_decode_error(self, pair: "Pair") -> None:
+        """The decode worker gave a 500 before any output. The owner must cancel the pair."""
+
 
 class _Head(NamedTuple):
     status: int
@@ -42,7 +48,10 @@ class _Head(NamedTuple):
 class Pair(Attempt):
     """An `Attempt` towards its receiver, and the `Receiver` of its decode leg."""
 
-    def __init__(self, transport: Transport, dialect: Dialect, owner: PairOwner, receiver: Receiver) -> None:
+    def __init__(
+        self, transport: Transport, dialect: Dialect, owner: PairOwner, receiver: Receiver, *, may_repeat: bool
+    ) -> None:
+        """Unless `may_repeat`, the decode worker's 500 goes to the receiver like any other reply."""
         self.dialect = dialect
         self.prefilled: list[bytes] | None = None  # the prefill worker's reply, once it is whole
         self.transferred = True  # False: the prefill worker kept no KV, so decode computes it again
@@ -50,6 +59,7 @@ class Pair(Attempt):
         self._transport = transport
         self._owner = owner
         self._receiver = receiver
+        self._awaits_proof = may_repeat and dialect.reports_loss_as_500  # that the KV has arrived
         self._decode_ended = False
         self._stream_done = False  # noted only while the prefill leg is open
         self._head: _Head | None = None
@@ -106,6 +116,11 @@ class Pair(Attempt):
     # The decode leg.
 
     def on_head(self, status: int, headers: bytes, events: bool, length: int | None) -> None:
+        if status == 500 and self._awaits_proof:
+            self._owner.on_decode_error(self)
+            return
+        if status != 200 or not events:
+            self._awaits_proof = False
         if status != 200:
             self._merges_logprobs = False
             self._close_prefill()
@@ -125,6 +140,7 @@ class Pair(Attempt):
     def on_end(self) -> None:
         self._decode_leg = None
         self._decode_ended = True
+        self._awaits_proof = False
         if self._merges_logprobs:
             self._hold(self._reply.end())
         if self._prefill_leg is None or not self._merges_logprobs:
@@ -145,6 +161,9 @@ class Pair(Attempt):
             self.cancel()
             self._receiver.on_failure(Failure(Fault.BROKEN, str(error)))
             return
+        if self._awaits_proof and self._begins_with_500(documents):
+            self._owner.on_decode_error(self)
+            return
         if self._merges_logprobs:
             self._hold(documents)
             has_output = False
@@ -155,6 +174,14 @@ class Pair(Attempt):
             has_output = not is_preamble or self._held_bytes > _MAX_HELD_BYTES
         if has_output or self._prefill_leg is None:
             self._answer()
+
+    def _begins_with_500(self, documents: list[bytes]) -> bool:
+        """Judges the stream by its first event that is not a preamble, and then stops awaiting proof."""
+        endpoint = self.dialect.request.endpoint
+        first = next((document for document in documents if not endpoint.is_preamble(document)), None)
+        self._awaits_proof = first is None and self._held_bytes <= _MAX_HELD_BYTES
+        error = endpoint.error_in(first) if first else None
+        return error is not None and error.status == 500
 
     def _hold(self, documents: list[bytes]) -> None:
         """Keeps documents until the prefill worker's reply, which never comes if one of them is an error."""
@@ -167,7 +194,7 @@ class Pair(Attempt):
 
     def _answer(self) -> None:
         """Passes on all that is held. The receiver may cancel from inside any call."""
-        if self._head is None:
+        if self._head is None or self._awaits_proof:
             return
         held = self._held
         self._held = []
@@ -210,6 +237,7 @@ class Pair(Attempt):
                 self._owner.on_prefill_error(self, Failure(Fault.BROKEN, problem))
                 return
             self.transferred = step is not None
+            self._awaits_proof &= isinstance(step, ProxyRequest)
         self.prefilled = documents
         self._owner.on_prefilled(self)
         if isinstance(step, Finished):

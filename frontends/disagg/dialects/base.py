@@ -40,6 +40,7 @@ class Dialect(ABC):
 
     endpoints: ClassVar[tuple[Endpoint, ...]] = (COMPLETIONS, CHAT)  # those that have a prefill leg
     carries_batches: ClassVar[bool] = False  # one pair of legs can hold several prompts
+    reports_loss_as_500: ClassVar[bool] = True  # A decode worker gives a plain 500 when the KV does not arrive.
 
     @classmethod
     def can_transfer(cls, fields: Fields) -> bool:

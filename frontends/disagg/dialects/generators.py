@@ -9,6 +9,7 @@ from frontends.proxy.request import KvLeg, ProxyRequest
 
 class Generators(Dialect):
     carries_batches = True
+    reports_loss_as_500 = False
 
     @classmethod
     def can_transfer(cls, fields: Fields) -> bool:

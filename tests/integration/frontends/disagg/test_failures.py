@@ -89,7 +89,18 @@ def test_a_full_prefill_queue_is_a_429_and_a_waiter_holds_its_decode_worker(depl
 
 
 @every_dialect
-@pytest.mark.parametrize("fault", [500, "drop"])
+@pytest.mark.parametrize("fault", [500, "error event"])
+def test_a_decode_500_after_a_hand_off_is_repeated_with_another_prefill_worker(deployment, dialect, fault):
+    deployment.start(dialect, prefills=2)
+    fail_next(deployment.decodes, fault)
+    reply = deployment.post(prompt="a", max_tokens=1, stream=True)
+    assert events_of(reply.text)[0]["choices"][0]["text"] == expected_text("a", 1)
+    assert deployment.decodes[0].requests[-1].transferred
+    assert "failed" not in [outcome for _, outcome in outcomes(deployment, reply)]
+
+
+@every_dialect
+@pytest.mark.parametrize("fault", [502, "drop"])
 def test_a_failed_decode_is_repeated_elsewhere_after_a_new_prefill(deployment, dialect, fault):
     deployment.start(dialect, decodes=2)
     fail_next(deployment.decodes, fault)
