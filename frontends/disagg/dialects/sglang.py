@@ -1,6 +1,7 @@
 """SGLang: both legs at once, paired by a room for each prompt."""
 
 import json
+from dataclasses import dataclass
 from typing import Any
 
 from xxhash import xxh3_64_intdigest
@@ -15,12 +16,18 @@ from ipc.addresses import Endpoint
 from ipc.engines import is_at_least
 from ipc.workers import Worker
 
+Logprobs = dict[str, list[Any]]  # a completion's: lists with one entry for each token
+
 _PROMPT_LOGPROBS = ("input_token_logprobs", "input_top_logprobs", "input_token_ids_logprobs")
 # For an engine that has not told its number of ranks: every usual number divides this.
 _ANY_RANKS = 3 * 5 * 7 * 128
 
 
+@dataclass(slots=True)
 class Sglang(Dialect):
+    # For a completion: the prompt's logprobs of each choice that has not yet got them.
+    _unmerged: dict[int, Logprobs] | None = None
+
     endpoints = (COMPLETIONS, CHAT, GENERATE)
     carries_batches = True
 
@@ -63,11 +70,15 @@ class Sglang(Dialect):
 
     @property
     def merges_logprobs(self) -> bool:
+        if self.request.endpoint is COMPLETIONS:
+            return bool(value_of(self.fields, "echo") and value_of(self.fields, "logprobs"))
         asked = value_of(self.fields, "return_logprob") if self.request.endpoint is GENERATE else False
         return any(asked) if isinstance(asked, list) else bool(asked)
 
     def merge_logprobs(self, prefilled: list[bytes], decoded: bytes) -> bytes:
         """Only the prefill worker reads the prompt, so its logprobs go before the decode worker's."""
+        if self.request.endpoint is COMPLETIONS:
+            return self._merge_into_completion(prefilled, decoded)
         sources = {index: meta for document in prefilled for index, meta in _metas(json.loads(document))}
         reply = json.loads(decoded)
         for index, meta in _metas(reply):
@@ -75,6 +86,30 @@ class Sglang(Dialect):
                 if earlier := sources.get(index, {}).get(name):
                     meta[name] = earlier + (meta.get(name) or [])
         return json.dumps(reply, separators=(",", ":")).encode()
+
+    def _merge_into_completion(self, prefilled: list[bytes], decoded: bytes) -> bytes:
+        """A stream echoes a prompt once, in its choice's first event."""
+        if self._unmerged is None:
+            self._unmerged = _echoed_logprobs(prefilled)
+        if not self._unmerged:
+            return decoded
+        reply = json.loads(decoded)
+        for choice in reply.get("choices", ()):
+            if echoed := self._unmerged.pop(choice["index"], None):
+                later = choice.get("logprobs") or {}
+                choice["logprobs"] = {name: values + later.get(name, []) for name, values in echoed.items()}
+        return json.dumps(reply, separators=(",", ":")).encode()
+
+
+def _echoed_logprobs(prefilled: list[bytes]) -> dict[int, Logprobs]:
+    """Each choice's logprobs, less those of the one token that the prefill worker samples and decode repeats."""
+    echoed = {}
+    for document in prefilled:
+        for choice in json.loads(document)["choices"]:
+            if logprobs := choice.get("logprobs"):
+                prompt_tokens = len(logprobs["tokens"]) - 1
+                echoed[choice["index"]] = {name: values[:prompt_tokens] for name, values in logprobs.items()}
+    return echoed
 
 
 def _metas(document: Any) -> list[tuple[int, dict[str, Any]]]:

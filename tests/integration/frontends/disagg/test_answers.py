@@ -1,6 +1,7 @@
 """Every dialect gives the answers that one engine would, through stand-ins that check each hand-off."""
 
 import json
+from collections import defaultdict
 
 import pytest
 
@@ -172,6 +173,23 @@ def test_sglang_prompt_logprobs_come_from_prefill(deployment):
         assert list(map(prompt_of, generate("abc", True))) == ["abc"] * 3
         assert list(map(prompt_of, generate(["ab", "c"], False))) == ["ab", "c"]
         assert sorted(map(prompt_of, generate(["ab", "c"], True))) == ["ab"] * 3 + ["c"] * 3
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(("prompt", "samples"), [("abc", 1), (["ab", "c"], 1), ("abc", 2)])
+def test_sglang_echoes_a_completions_prompt_logprobs_once(deployment, stream, prompt, samples):
+    deployment.start("sglang")
+    reply = deployment.post(prompt=prompt, n=samples, max_tokens=3, echo=True, logprobs=1, stream=stream)
+    texts = defaultdict(str)
+    tokens = defaultdict(list)
+    for document in events_of(reply.text) if stream else [reply.json()]:
+        for choice in document["choices"]:
+            texts[choice["index"]] += choice["text"]
+            tokens[choice["index"]] += choice["logprobs"]["tokens"]
+            assert len(choice["logprobs"]["token_logprobs"]) == len(choice["logprobs"]["tokens"])
+    prompts = prompt if isinstance(prompt, list) else [prompt] * samples
+    assert texts == {index: each + expected_text(each, 3) for index, each in enumerate(prompts)}
+    assert {index: "".join(each) for index, each in tokens.items()} == texts
 
 
 def test_sglang_native_samples_are_split_and_merged(deployment):
