@@ -23,7 +23,13 @@ KV_FIELDS = (
     "decode_tp_size",
     "disagg_prefill_dp_rank",
     "disaggregated_params",
+    "kv_hints",
+    "encoder_handoff",
+    "encoder_urls",
+    "supernode_peer",
 )
+# Engines also read those fields from inside these objects.
+KV_FIELD_HOLDERS = ("sampling_params", "custom_params", "vllm_xargs")
 # These make the answer follow a schema or a grammar.
 CONSTRAINT_FIELDS = (
     *("response_format", "structured_outputs", "structural_tag", "grammar", "json_schema", "regex", "ebnf"),
@@ -64,11 +70,13 @@ class FormFields(RequestFields, gc=False):
 
 
 # The decoder looks for the rarer fields in the same pass, which spares a second pass over the body.
-_RARE_FIELDS = [(name, Raw, _ABSENT) for name in (*KV_FIELDS, *CONSTRAINT_FIELDS, *_REASONING_FIELDS)]
+_RARE_FIELDS = [
+    (name, Raw, _ABSENT) for name in (*KV_FIELDS, *KV_FIELD_HOLDERS, *CONSTRAINT_FIELDS, *_REASONING_FIELDS)
+]
 _AllFields = msgspec.defstruct("_AllFields", _RARE_FIELDS, bases=(RequestFields,))
 _decoder: "msgspec.json.Decoder[RequestFields]" = msgspec.json.Decoder(_AllFields, strict=False)
 _any_decoder = msgspec.json.Decoder()
-kv_fields_of = attrgetter(*KV_FIELDS)
+kv_fields_of = attrgetter(*KV_FIELDS, *KV_FIELD_HOLDERS)
 constraints_of = attrgetter(*CONSTRAINT_FIELDS)
 reasoning_options_of = attrgetter(*_REASONING_FIELDS)
 

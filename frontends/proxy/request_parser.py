@@ -17,10 +17,13 @@ from frontends.api.request_fields import (
     small_value,
 )
 from frontends.http import json_body
+from frontends.http.headers import value_in
 from frontends.proxy.request import ProxyRequest
 from frontends.proxy.topology import ModelView, TopologyView
 
-_KV_HEADER = re.compile(rb"x-(?:override|trtllm)-")
+# One search finds both the headers that steer a KV transfer and the one that sets a priority.
+_ENGINE_HEADER = re.compile(rb"x-(?:override-|trtllm-|sgl-supernode-|vllm-priority)")
+_INTEGER = re.compile(rb"[-+]?\d{1,20}")
 _MAX_ID_CHARS = 256
 
 
@@ -44,6 +47,7 @@ def parse_request(request: ProxyRequest, topology: TopologyView) -> ProxyRequest
     stream = bool(fields.stream)
     options = fields.stream_options
     is_json = type(fields) is not FormFields
+    has_engine_header = _ENGINE_HEADER.search(request.headers) is not None
     if stream and is_json and (fields.tools or any(constraints_of(fields)) or any(reasoning_options_of(fields))):
         request = _with_output_kind(request, fields)
     return replace(
@@ -53,8 +57,8 @@ def parse_request(request: ProxyRequest, topology: TopologyView) -> ProxyRequest
         stream=stream,
         lacks_usage=stream and endpoint.usage_on_request and not (options and small_value(options.include_usage)),
         key=key,
-        priority=_priority(fields) if fields.priority else 0,
-        may_have_kv_fields=(is_json and any(kv_fields_of(fields))) or _KV_HEADER.search(request.headers) is not None,
+        priority=_priority(request, fields) if fields.priority or has_engine_header else 0,
+        may_have_kv_fields=(is_json and any(kv_fields_of(fields))) or has_engine_header,
     )
 
 
@@ -84,8 +88,10 @@ def _naming_adapter(request: ProxyRequest, adapter: ModelView) -> ProxyRequest:
         raise unreadable_body(error, request.body) from None
 
 
-def _priority(fields: RequestFields) -> int:
-    priority = small_value(fields.priority)
+def _priority(request: ProxyRequest, fields: RequestFields) -> int:
+    """As in vLLM, the header overrides the field."""
+    header = value_in(request.headers, b"x-vllm-priority").strip()
+    priority = int(header) if _INTEGER.fullmatch(header) else small_value(fields.priority)
     return max(-(2**31), min(priority, 2**31 - 1)) if type(priority) is int else 0
 
 
