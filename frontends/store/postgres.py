@@ -17,6 +17,8 @@ _DEFAULTS = {
     "keepalives_interval": 2,
     "tcp_user_timeout": 2 * WAIT_SECONDS * 1000,
 }
+# With SQL_ASCII, the encoding of a database that was made under LANG=C, the driver would return text as bytes.
+_ENCODING = {"client_encoding": "UTF8"}
 # Set per transaction, which also works behind a pooler. A frozen frontend must not keep its locks.
 _LIMITS = (
     f"SET LOCAL statement_timeout = '{WAIT_SECONDS}s';SET LOCAL idle_in_transaction_session_timeout = '{WAIT_SECONDS}s'"
@@ -40,7 +42,7 @@ class Postgres:
 
     def connect(self) -> None:
         try:
-            parameters: dict[str, Any] = _DEFAULTS | conninfo_to_dict(self._url)
+            parameters: dict[str, Any] = _DEFAULTS | conninfo_to_dict(self._url) | _ENCODING
         except psycopg.Error:
             raise unavailable("has a malformed URL") from None  # The driver's message would quote the password.
         try:

@@ -4,6 +4,8 @@ import pytest
 
 from frontends.store import thread
 from frontends.store.database import StoreError
+from frontends.store.store import open_store
+from ipc.settings.store import StoreSettings
 from tests.integration.frontends.state import test_jobs, test_responses, test_store
 from tests.integration.frontends.state.test_store import anyio_backend, response, stores  # noqa: F401
 from tests.support.postgres_server import PASSWORD, PostgresServer
@@ -37,6 +39,15 @@ class TestRestarts(test_responses.TestRestarts):
 
 class TestJobs(test_jobs.TestJobs):
     pass
+
+
+async def test_an_sql_ascii_database_gives_text_back_as_text(server, tmp_path):
+    store = open_store(StoreSettings(url=server.new_database("SQL_ASCII")), str(tmp_path))
+    try:
+        await store.add(response("r"))
+        assert (await store.get("response", "a", "r")).id == "r"
+    finally:
+        await store.close()
 
 
 async def test_a_restart_of_the_server_between_calls_goes_unnoticed(server, stores):
