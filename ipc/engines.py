@@ -61,6 +61,10 @@ class EngineProfile:
     # The routes on which it reads the adapter from `lora_path` instead, and those on which it applies no adapter.
     lora_path_routes: tuple[bytes, ...] = ()
     routes_without_adapters: tuple[bytes, ...] = ()
+    # It answers a chat or a completion that has any of these optional fields of OpenAI's with a 400.
+    refused_fields: frozenset[str] = frozenset()
+    # Its `priority` is a fraction, of which the higher goes first. It gets none of Fleet's whole numbers.
+    fractional_priority: bool = False
     # It takes a model's name with or without this ending.
     default_tag: str = ""
 
@@ -97,6 +101,11 @@ PROFILES: Final[dict[str, EngineProfile]] = {
     "trtllm": EngineProfile(
         name="trtllm",
         title="TensorRT-LLM",
+        refused_fields=frozenset(
+            {"metadata", "parallel_tool_calls", "prediction", "prompt_cache_key", "prompt_cache_retention"}
+            | {"safety_identifier", "service_tier", "store", "verbosity"}
+        ),
+        fractional_priority=True,
         tokenize=TokenizeRoute(path=b"/_internal/tokenize"),
         default_completion_tokens=16,
         disaggregates=True,

@@ -7,6 +7,7 @@ from frontends.proxy.topology import meets
 from frontends.upstream.kv_fields import strip_kv_fields
 from frontends.upstream.pool import ConnectionPool
 from frontends.upstream.ranks import pin_rank
+from frontends.upstream.refused_fields import without_refused_fields
 from frontends.upstream.request import HttpRequest
 from ipc.addresses import Endpoint
 from ipc.engines import TOKEN_API, profile_of
@@ -21,6 +22,7 @@ class _Target(NamedTuple):
     prefix: bytes
     headers: bytes
     strips_kv_fields: bool
+    refuses_fields: bool
 
 
 class WorkerTransport:
@@ -38,6 +40,8 @@ class WorkerTransport:
             target = self._targets[spec.id] = self._target(worker)
         if request.may_have_kv_fields and target.strips_kv_fields:
             request = strip_kv_fields(request)
+        if target.refuses_fields:
+            request = without_refused_fields(request, profile_of(worker))
         if spec.dp_rank is not None:
             request = pin_rank(request, worker, spec.dp_rank)
         head = b"%b %b%b%b HTTP/1.1\r\n%b%b%bcontent-length: %d\r\n\r\n" % (
@@ -71,5 +75,7 @@ class WorkerTransport:
         headers = f"host: {address.authority.rpartition(':')[0] if is_default_port else address.authority}\r\n"
         if spec.api_key and not spec.forward_client_key:
             headers += f"authorization: Bearer {spec.api_key}\r\n"
-        strips = spec.role == "any" and profile_of(worker).obeys_transfer_fields
-        return _Target(worker, pool, address.prefix.encode(), headers.encode(), strips)
+        profile = profile_of(worker)
+        strips = spec.role == "any" and profile.obeys_transfer_fields
+        refuses = bool(profile.refused_fields or profile.fractional_priority)
+        return _Target(worker, pool, address.prefix.encode(), headers.encode(), strips, refuses)

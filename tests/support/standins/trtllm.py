@@ -15,7 +15,7 @@ _SAMPLING = {"model", "max_tokens", "min_tokens", "n", "seed", "stop", "temperat
 _SHARED = {*_SAMPLING, "stream", "stream_options", "logprobs", "user", "disaggregated_params", "prompt_token_ids"}
 _FIELDS = {
     "/v1/completions": {*_SHARED, "prompt", "echo", "best_of", "use_beam_search"},
-    CHAT: {*_SHARED, "messages", "max_completion_tokens", "tools", "add_generation_prompt"},
+    CHAT: {*_SHARED, "messages", "max_completion_tokens", "tools", "tool_choice", "add_generation_prompt"},
 }
 _PARAMS = {
     *("request_type", "disagg_request_id", "ctx_request_id", "schedule_style", "first_gen_tokens", "draft_tokens"),

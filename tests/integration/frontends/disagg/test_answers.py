@@ -112,6 +112,15 @@ def test_trtllm_gets_the_snowflake_as_its_transfer_id(deployment, dialect):
     assert reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"] == (2 if dialect == "context_first" else 0)
 
 
+@pytest.mark.parametrize("dialect", ["context_first", "generation_first"])
+def test_trtllm_serves_a_response_whose_optional_fields_it_would_refuse(deployment, dialect):
+    tools = [{"type": "function", "name": "f", "parameters": {}}]
+    hints = {"prompt_cache_key": "session", "text": {"verbosity": "low"}, "parallel_tool_calls": True}
+    reply = deployment.start(dialect).post("/v1/responses", input="a", tools=tools, store=False, **hints)
+    assert reply.status_code == 200, reply.text
+    assert deployment.decodes[0].requests[0].transferred
+
+
 def test_trtllm_refuses_a_wrong_auth_key(deployment):
     for role in ("prefill", "decode"):
         deployment.add(Trtllm(role, auth_key="right"), internal_auth_key="wrong")

@@ -63,3 +63,19 @@ async def test_the_priority_header_overrides_the_field_unless_it_is_no_number():
         sent = await rig.sent()
         assert sent.json()["user"] == user
         sent.reply(completion())
+
+
+HINTS = {"prompt_cache_key": "session", "verbosity": "low", "parallel_tool_calls": False, "store": False, "priority": 1}
+
+
+@pytest.mark.parametrize(
+    ("kind", "given", "kept"),
+    [
+        ("trtllm", HINTS, {}),
+        ("trtllm", {"priority": 0.9, "mine": 1}, {"priority": 0.9, "mine": 1}),
+        ("vllm", HINTS, HINTS),
+    ],
+)
+async def test_only_an_engine_that_refuses_an_optional_field_goes_without_it(on_the_wire, kind, given, kept):
+    [(_, body)] = await on_the_wire([engine("a", kind)], chat(**given))
+    assert body == chat(**kept)
