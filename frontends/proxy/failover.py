@@ -86,7 +86,8 @@ class Failover:
         # fall silent is just long.
         if self.retries.attempts_used and not request.stream:
             return False
-        return self._expects_a_worker(request) or self._has_alternative(request, worker)
+        # With no other worker the request stays: this one may resume, and a restart ends the attempt anyway.
+        return self._has_alternative(request, worker)
 
     def _describe(self, request: ProxyRequest, worker: Worker, seconds: float) -> FailedAttempt:
         tokens = request.tokenized.output_tokens if request.tokenized else 0
