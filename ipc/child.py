@@ -133,6 +133,20 @@ class Leaving(Struct, tag=True):
     """Someone else has signalled the child, and it drains. Its successor need not wait for its exit."""
 
 
+class EngineVerdict(Struct, frozen=True):
+    """What the coordinator knows of a supervised engine that the supervisor's own probes cannot show.
+
+    - busy: it answers no probe because it computes a reply;
+    - hung: it does not generate, whatever its probes say;
+    - stopped: a signal has stopped one of its processes;
+    - broken: it answers every request with an error.
+    """
+
+    spawn_serial: int
+    state: Literal["busy", "hung", "stopped", "broken"]
+    cause: str = ""
+
+
 class FleetState(Struct, tag=True, kw_only=True):
     """From the coordinator, whenever it changes."""
 
@@ -140,6 +154,7 @@ class FleetState(Struct, tag=True, kw_only=True):
     summary: str = ""  # one line; what is missing when it is not ready
     # The draining workers that no longer hold a request, and so can be stopped.
     drained: tuple[str, ...] = ()
+    verdicts: tuple[EngineVerdict, ...] = ()
 
 
 class NeedsTokenizers(Struct, tag=True):

@@ -54,8 +54,14 @@ class EngineProfile:
     rank_fields: tuple[tuple[Release, str], ...] = ()
     # It always reports its number of DP ranks, so a configured rank beyond that number is a mistake.
     reports_ranks: bool = False
-    # Its `/health` generates a token, and so waits behind any long prefill.
-    health_generates: bool = False
+    # Routes that show at no cost that its server answers, and routes that its scheduler must answer.
+    # In both lists, the preferred route comes first, and the later ones are for releases that lack it.
+    probe_paths: tuple[str, ...] = ("/health", "/v1/models")
+    deep_check_paths: tuple[str, ...] = ()
+    # Deep checks for an engine that is under no suspicion, where those above would cost too much.
+    idle_check_paths: tuple[str, ...] | None = None
+    # One step of its scheduler often outlasts the deep checks, since it commonly runs on a CPU.
+    has_long_steps: bool = False
     # It picks a LoRA adapter only by `base:adapter`, and answers the bare name from the base model.
     adapter_needs_base: bool = False
     # The routes on which it reads the adapter from `lora_path` instead, and those on which it applies no adapter.
@@ -81,6 +87,7 @@ PROFILES: Final[dict[str, EngineProfile]] = {
         disaggregates=True,
         messages_connectors=("nixl",),
         obeys_transfer_fields=True,
+        deep_check_paths=("/health_generate", "/is_sleeping", "/health"),
     ),
     "sglang": EngineProfile(
         name="sglang",
@@ -93,7 +100,9 @@ PROFILES: Final[dict[str, EngineProfile]] = {
         obeys_transfer_fields=True,
         rank_fields=(((0, 5, 10), "routed_dp_rank"), ((0, 0, 0), "data_parallel_rank")),
         reports_ranks=True,
-        health_generates=True,
+        probe_paths=("/ready", "/v1/models"),  # Its `/health` generates a token.
+        deep_check_paths=("/health_generate",),
+        idle_check_paths=("/server_info", "/get_server_info"),
         adapter_needs_base=True,
         lora_path_routes=(b"/generate", b"/encode", b"/classify"),
         routes_without_adapters=(b"/v1/classify", b"/v1/rerank", b"/v1/audio/transcriptions", b"/v1/realtime"),
@@ -119,8 +128,13 @@ PROFILES: Final[dict[str, EngineProfile]] = {
         title="llama.cpp",
         capabilities=HTTP_API | CONTINUES_CHAT,
         tokenize=TokenizeRoute(text_field="content"),
+        deep_check_paths=("/slots",),
+        idle_check_paths=(),  # `/slots` would wake a server that has unloaded its model.
+        has_long_steps=True,
     ),
-    "ollama": EngineProfile(name="ollama", title="Ollama", default_tag=":latest"),
+    "ollama": EngineProfile(
+        name="ollama", title="Ollama", probe_paths=("/api/version", "/v1/models"), default_tag=":latest"
+    ),
     "other": EngineProfile(name="other", title="an unknown engine", takes_seed=False),
 }
 

@@ -12,6 +12,8 @@ WorkerKind = Literal["http", "generator"]
 WorkerState = Literal["starting", "healthy", "unhealthy", "draining"]
 # Older processes refuse any other value, so an engine that is added later goes in `EngineFacts.profile`.
 EngineName = Literal["vllm", "sglang", "trtllm", "lightllm", "llamacpp", "other"]
+# What an engine's processes are doing, as `/proc` shows it.
+Activity = Literal["computing", "idle", "stopped", "unknown"]
 Dialect = Literal["auto", "vllm", "sglang", "trtllm"]
 
 
@@ -84,7 +86,7 @@ class Worker(Struct, frozen=True, kw_only=True):
     state: WorkerState = "starting"
     models: tuple[str, ...] = ()
     facts: EngineFacts = field(default_factory=EngineFacts)
-    # It is unhealthy because probes get no answer, so the requests that it holds will get none either.
+    # It is hung or paused, so the requests that it holds will get no answer.
     unresponsive: bool = False
     # Those of `models` that are LoRA adapters, each with its base model.
     adapters: dict[str, str] = field(default_factory=dict)

@@ -1,7 +1,7 @@
 """Who decides for this node's frontends: this coordinator or, in a cluster, another node's."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -11,9 +11,9 @@ from coordinator.routing.router import Router, Session
 from coordinator.workers.attribution import FailureAttribution
 from coordinator.workers.prober import Prober
 from coordinator.workers.registry import Registry
-from ipc.child import ProcessState
+from ipc.child import EngineVerdict, ProcessState
 from ipc.link import Declare, Finish, FirstToken, Outcome, Ping, Pong, Select, ToCoordinator
-from ipc.workers import Role, Topology
+from ipc.workers import Role, Topology, WorkerSpec
 
 _OK = Outcome.OK
 _FAILED = Outcome.FAILED
@@ -29,6 +29,9 @@ class Authority(LinkHandler, Protocol):
 
     def drained(self, states: Mapping[str, ProcessState], now: float) -> tuple[str, ...]:
         """The draining workers in `states` that hold no request, and so can be stopped."""
+
+    def verdicts(self, workers: Iterable[WorkerSpec]) -> tuple[EngineVerdict, ...]:
+        """What the supervisor of these workers must know about their health."""
 
     def worker_entries(self) -> list[dict[str, Any]]:
         """The workers as `/workers` and `/status` show them."""
@@ -108,6 +111,10 @@ class LocalAuthority:
         busy = {record.declared_id for name, record in self._registry.records.items() if self._router.in_flight(name)}
         return tuple(name for name, state in states.items() if state == "draining" and name not in busy)
 
+    def verdicts(self, workers: Iterable[WorkerSpec]) -> tuple[EngineVerdict, ...]:
+        hosts = (self._registry.host_of(spec) for spec in workers)
+        return tuple(verdict for host in hosts if host and (verdict := host.verdict))
+
     def postpone_drains(self, now: float) -> None:
         """Reports no worker as drained for a while, because requests have left the books that may still run."""
         self._load_unknown_until = now + GRACE_SECONDS
@@ -144,6 +151,8 @@ class LocalAuthority:
         else:
             self._registry.failed(worker_id, outcome, now)  # No request can make a worker unreachable.
         if record.host:
+            # Counted whoever is to blame: when all replicas are broken, a request fails on each and blames none.
+            record.host.failures_in_a_row += outcome is _FAILED
             self._prober.probe_now(record.host)
 
     def _blame(self, worker_id: str, incarnation: int, now: float) -> None:

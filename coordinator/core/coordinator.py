@@ -66,10 +66,10 @@ class Coordinator:
         self.publisher = TopologyPublisher(child.run_dir)
         self.router = Router(child.counters)
         self.cache_events = CacheEvents(self.router, child.run_dir, self.changed, session)
-        self.registry = Registry(self.changed, self.topology)
-        self._prober = Prober(session, self.registry)
+        self.registry = Registry(self.changed, self.router, self.topology)
+        self.prober = Prober(session, self.registry)
         self.gate = AdmissionGate(self._has_limits)
-        self.local_authority = LocalAuthority(self.router, self.registry, self._prober, self.gate)
+        self.local_authority = LocalAuthority(self.router, self.registry, self.prober, self.gate)
         # Sources take precedence in the order of their first declarations.
         self.registry.replace(SUPERVISOR, self.process_table.workers, self.process_table.worker_states)
         self.registry.replace(handover.SOURCE, child.settings.upstreams)
@@ -87,6 +87,7 @@ class Coordinator:
         self.on_shutdown: list[Callable[[], None]] = []
 
         self.configure(child.settings)
+        self._find_engine_processes()
         self.gate.expect(self._serving_frontends(), time.monotonic())
 
     @property
@@ -101,7 +102,7 @@ class Coordinator:
         now = time.monotonic()
         self.router.configure(settings.policy, settings.routing, settings.limits, settings.key_limits, now)
         self.settings = settings
-        self._prober.tokenized_models = frozenset(settings.tokenized_models)
+        self.prober.tokenized_models = frozenset(settings.tokenized_models)
         self._upstreams.configure(settings.upstreams, now)
         for callback in self.on_configure:
             callback()
@@ -109,6 +110,7 @@ class Coordinator:
     def set_process_table(self, table: ProcessTable) -> None:
         self.process_table = self._naming.qualify(table)
         self.declare_workers(SUPERVISOR, self.process_table.workers, self.process_table.worker_states)
+        self._find_engine_processes()
         self.gate.set_local_frontends(self._serving_frontends())
 
     def declare_workers(
@@ -140,7 +142,7 @@ class Coordinator:
         """Stops all output and all writes to files, because a successor may be deciding from here on."""
         self.shut_down = True
         self._timer.cancel()
-        self._prober.close()
+        self.prober.close()
         self.cache_events.close()
         self.publisher.close_links()
         for callback in self.on_shutdown:
@@ -164,7 +166,7 @@ class Coordinator:
         ejections = self.registry.ejections
         workers = self.registry.refresh(now)
         self.child.counters.add(metrics.EJECTIONS, amount=self.registry.ejections - ejections)
-        self._prober.sync_tasks()
+        self.prober.sync_tasks()
         self.readiness = assess(self.registry.records.values())
         topology = Topology(
             ready=not self.not_ready_reason(),
@@ -215,6 +217,7 @@ class Coordinator:
             ready=not reason,
             summary=reason or self.readiness.summary,
             drained=tuple(map(self._naming.local_name, drained)),
+            verdicts=self.authority.verdicts(self.process_table.workers),
         )
         if state != self.state:
             self.state = state
@@ -231,6 +234,13 @@ class Coordinator:
             if key not in self._logged_warnings:
                 log.warning("%s", warning)
         self._logged_warnings = set(warnings)
+
+    def _find_engine_processes(self) -> None:
+        table = self.process_table
+        pids = {process.name: process.pid for process in table.processes if process.role == "engine"}
+        self.prober.activity.pids = {
+            spec.id: pid for spec in table.workers if (pid := pids.get(self._naming.local_name(spec.id)))
+        }
 
     def _ready_frontends(self) -> int:
         return sum(process.role == "frontend" and process.state == "ready" for process in self.process_table.processes)

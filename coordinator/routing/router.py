@@ -145,6 +145,13 @@ class Router:
         worker = self._pools.loads.get(worker_id)
         return worker.in_flight if worker else 0
 
+    def streams(self, worker_id: str) -> int:
+        """The worker's requests that have had a first token. It reads every reservation."""
+        held = (reservation for session in self._sessions for reservation in session.held.values())
+        return sum(
+            one.first_token_at is not None and one.worker is not None and one.worker.id == worker_id for one in held
+        )
+
     def prefix_index(self, worker_id: str) -> PrefixIndex | None:
         """The index that the worker's cache events write to."""
         worker = self._pools.loads.get(worker_id)

@@ -2,11 +2,13 @@
 
 import errno
 import json
+from collections.abc import Sequence
 from typing import Any
 
 import aiohttp
 
 from coordinator.net.client import describe, read_all
+from coordinator.workers.health import Miss
 from ipc.tls import client_context
 from ipc.workers import WorkerSpec
 
@@ -17,13 +19,9 @@ _CONNECT_SECONDS = 3
 class ProbeError(Exception):
     """The engine gave no usable answer. The message is for the operator."""
 
-
-class RefusedError(ProbeError):
-    """Nothing listens at the engine's address."""
-
-
-class SilenceError(ProbeError):
-    """No reply comes, and no refusal either."""
+    def __init__(self, message: str, miss: Miss = Miss.ERROR) -> None:
+        super().__init__(message)
+        self.miss = miss
 
 
 def open_session() -> aiohttp.ClientSession:
@@ -45,15 +43,28 @@ class EngineClient:
     def __init__(self, session: aiohttp.ClientSession, spec: WorkerSpec) -> None:
         self._session = session
         self.spec = spec
+        self.missing_paths: set[str] = set()
 
     async def get(self, path: str, timeout: float, origin: str | None = None) -> tuple[int, bytes]:
         """`origin` names a side port of the engine, which does not get its key."""
         return await self._request("GET", path, timeout, origin)
 
-    async def post(self, path: str, timeout: float) -> tuple[int, bytes]:
-        return await self._request("POST", path, timeout, None)
+    async def get_first(self, paths: Sequence[str], timeout: float) -> tuple[str, int, bytes]:
+        """The path, status and body of the first route that the engine has, or else of the last."""
+        for path in paths[:-1]:
+            if path not in self.missing_paths:
+                status, body = await self.get(path, timeout)
+                if status < 300 or not is_final(status):
+                    return path, status, body
+                self.missing_paths.add(path)
+        return paths[-1], *await self.get(paths[-1], timeout)
 
-    async def _request(self, method: str, path: str, timeout: float, origin: str | None) -> tuple[int, bytes]:
+    async def post(self, path: str, timeout: float, body: object = None) -> tuple[int, bytes]:
+        return await self._request("POST", path, timeout, None, body)
+
+    async def _request(
+        self, method: str, path: str, timeout: float, origin: str | None, body: object = None
+    ) -> tuple[int, bytes]:
         key = None if origin else self.spec.api_key
         try:
             async with self._session.request(
@@ -61,19 +72,20 @@ class EngineClient:
                 (origin or self.spec.url) + path,
                 headers={"authorization": f"Bearer {key}"} if key else None,
                 ssl=client_context(self.spec.ca_file) if self.spec.ca_file else True,
+                json=body,
                 allow_redirects=False,
                 timeout=aiohttp.ClientTimeout(total=timeout, sock_connect=_CONNECT_SECONDS, ceil_threshold=3600),
             ) as reply:
                 return reply.status, await read_all(reply, _MAX_REPLY_BYTES)
         except TimeoutError:
-            raise SilenceError(f"{method} {path} got no answer in time") from None
+            raise ProbeError(f"{method} {path} got no answer in time", Miss.SILENT) from None
         except aiohttp.ClientConnectorCertificateError as error:
             raise ProbeError(f"{describe(error)}; check `ca_file`") from None
         except (aiohttp.ClientError, OSError, ValueError) as error:
             if (number := getattr(error, "errno", None)) == errno.ECONNREFUSED:
-                raise RefusedError(f"{origin or self.spec.url} refuses connections") from None
-            kind = SilenceError if number in (errno.EHOSTUNREACH, errno.ENETUNREACH) else ProbeError
-            raise kind(f"{method} {path} failed: {describe(error)}") from None
+                raise ProbeError(f"{origin or self.spec.url} refuses connections", Miss.REFUSED) from None
+            miss = Miss.SILENT if number in (errno.EHOSTUNREACH, errno.ENETUNREACH) else Miss.ERROR
+            raise ProbeError(f"{method} {path} failed: {describe(error)}", miss) from None
 
     async def get_map(self, path: str, timeout: float, origin: str | None = None) -> dict[str, Any]:
         """The JSON object there; empty when the engine has no such route."""

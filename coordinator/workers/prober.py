@@ -1,131 +1,154 @@
-"""One task per engine that probes it and reports to the registry."""
+"""Runs each engine's probes, deep checks and samples, and gives their results to its `EngineHealth`."""
 
 import asyncio
 import contextlib
 import logging
 import time
+from collections.abc import Callable, Coroutine
+from typing import Any
 
 import aiohttp
 
+from coordinator.workers.activity import ActivityMonitor
 from coordinator.workers.cards import list_models
-from coordinator.workers.client import EngineClient, ProbeError, RefusedError, SilenceError, is_final
-from coordinator.workers.health import MAX_PROBE_TIMEOUT, MIN_PROBE_TIMEOUT
-from coordinator.workers.probes import describe
+from coordinator.workers.client import EngineClient, ProbeError
+from coordinator.workers.health import LONG_TIMEOUT, MISSES, PROBE_SECONDS, Miss
+from coordinator.workers.probes import PROBES, describe
+from coordinator.workers.probes.base import EngineProbe
 from coordinator.workers.registry import Registry
 from coordinator.workers.upstream_host import UpstreamHost
 from ipc.engines import PROFILES
 
 REFRESH_SECONDS = 10.0  # Adapters come and go in a running engine's list of models.
 _MIN_PAUSE_SECONDS = 0.1
-_GENERATION_SECONDS = 1.2  # It looks for its check's token once a second.
 # Beyond this many engines the pauses stretch, up to a limit, so that probing costs little in any fleet.
 _ENGINES_AT_FULL_PACE = 32
 _MAX_STRETCH = 4
-
-_GENERATING = {name for name, profile in PROFILES.items() if profile.health_generates}
+_TEST_ROUNDS = 3
+_TEST_ROUND_SECONDS = 4.0
+_TEST_REQUESTS: dict[str, dict[str, object]] = {
+    "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1},
+    "/v1/completions": {"prompt": "Hi", "max_tokens": 1},
+    "/v1/embeddings": {"input": "Hi"},
+}
 
 log = logging.getLogger(__name__)
 
 
 class Prober:
+    """Keeps one `_HostProber` for each running engine."""
+
     def __init__(self, session: aiohttp.ClientSession, registry: Registry) -> None:
-        self._session = session
-        self._registry = registry
-        self._watches: dict[UpstreamHost, _ProbeTask] = {}
+        self.session = session
+        self.registry = registry
+        self.activity = ActivityMonitor()
         self.tokenized_models: frozenset[str] = frozenset()
+        self._probers: dict[UpstreamHost, _HostProber] = {}
+
+    @property
+    def stretch(self) -> float:
+        return min(max(len(self._probers) / _ENGINES_AT_FULL_PACE, 1), _MAX_STRETCH)
 
     def sync_tasks(self) -> None:
-        """Starts and stops tasks so that there is one for each running engine."""
-        wanted = {host for host in self._registry.hosts.values() if host.running}
-        for host in self._watches.keys() - wanted:
-            self._watches.pop(host).task.cancel()
-        for host in wanted - self._watches.keys():
-            self._watches[host] = _ProbeTask(self, self._session, self._registry, host)
+        wanted = {host for host in self.registry.hosts.values() if host.running}
+        for host in self._probers.keys() - wanted:
+            self._probers.pop(host).cancel()
+        for host in wanted - self._probers.keys():
+            self._probers[host] = _HostProber(self, host)
 
     def probe_now(self, host: UpstreamHost) -> None:
-        if watch := self._watches.get(host):
-            watch.requested.set()
+        if prober := self._probers.get(host):
+            prober.requested.set()
 
     def close(self) -> None:
-        while self._watches:
-            self._watches.popitem()[1].task.cancel()
+        while self._probers:
+            self._probers.popitem()[1].cancel()
 
 
-class _ProbeTask:
-    def __init__(self, prober: Prober, session: aiohttp.ClientSession, registry: Registry, host: UpstreamHost) -> None:
-        self._prober, self._session, self._registry, self._host = prober, session, registry, host
-        self._client = EngineClient(session, host.spec)
-        self._health_path = host.spec.health_path or "/health"
+class _HostProber:
+    """Each kind of check has its own task, so that one which hangs does not hold up the others."""
+
+    def __init__(self, owner: Prober, host: UpstreamHost) -> None:
+        self._owner = owner
+        self._host = host
+        self._client = EngineClient(owner.session, host.spec)
         self._refresh_at = 0.0
-        self._described: object = None  # what the engine's description was made for
+        self._described_for: object = None  # the spec and options that the description was made for
+        self._tasks: dict[object, asyncio.Task[None]] = {}
         self.requested = asyncio.Event()
-        self.task = asyncio.create_task(self._run())
+        self._start(self._probe_forever)
+        self._start(self._schedule_forever)
 
-    async def _run(self) -> None:
+    def cancel(self) -> None:
+        for task in self._tasks.values():
+            task.cancel()
+
+    @property
+    def _engine(self) -> EngineProbe:
+        return PROBES.get(self._host.description.facts.engine, PROBES["other"])
+
+    def _start(self, job: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """Does nothing while the job still runs."""
+        if job not in self._tasks or self._tasks[job].done():
+            self._tasks[job] = asyncio.create_task(job())
+
+    def _reassess(self) -> None:
+        self._owner.registry.reassess(self._host, time.monotonic())
+
+    async def _schedule_forever(self) -> None:
+        while True:
+            await asyncio.sleep(PROBE_SECONDS * self._owner.stretch)
+            self._reassess()
+            now = time.monotonic()
+            if self._host.health.needs_deep_check(now):
+                self._start(self._check_deeply)
+            if self._host.health.needs_sample(now):
+                self._start(self._sample)
+            if self._host.needs_test_requests:
+                self._start(self._send_test_requests)
+
+    async def _probe_forever(self) -> None:
         host = self._host
         while True:
             requested = self.requested.is_set()
             self.requested.clear()
             now = time.monotonic()
-            if requested or host.liveness.needs_probe(now) or now >= self._refresh_at:
-                await self._check()
-                self._registry.probed(host)
-            stretch = min(max(len(self._registry.hosts) / _ENGINES_AT_FULL_PACE, 1), _MAX_STRETCH)
+            if requested or host.health.needs_probe(now) or now >= self._refresh_at:
+                await self._probe()
+                host.probed = True
+                self._reassess()
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(host.liveness.probe_interval * stretch):
+                async with asyncio.timeout(host.health.probe_interval * self._owner.stretch):
                     await self.requested.wait()
                 await asyncio.sleep(_MIN_PAUSE_SECONDS)
 
-    async def _check(self) -> None:
+    async def _probe(self) -> None:
         host = self._host
         if self._client.spec != host.spec:
-            self._client = EngineClient(self._session, host.spec)
-            self._health_path, self._refresh_at = host.spec.health_path or "/health", 0.0
+            self._client = EngineClient(self._owner.session, host.spec)
+            self._refresh_at = 0.0
+        started = time.monotonic()
+        if not host.health.answers_probes:
+            self._described_for = None  # Another program may come up at this address.
         try:
-            latency = await self._probe()
-            if host.liveness.state != "healthy":
-                self._described = None  # Another program may have come up at this address.
+            await self._engine.probe(self._client, host.health.probe_timeout)
+            latency = time.monotonic() - started
+            if not host.health.answers_probes:
+                self._client.missing_paths.clear()
                 await self._inspect()
-            host.liveness.probe_passed(latency, time.monotonic())
-            if time.monotonic() >= self._refresh_at:
+            host.health.probe_passed(latency, time.monotonic())
+            if self._described_for is None or time.monotonic() >= self._refresh_at:
                 with contextlib.suppress(ProbeError):  # It serves, and what we knew of it still stands.
                     await self._inspect()
-        except RefusedError as error:
-            host.liveness.refused(str(error))
         except ProbeError as error:
-            host.liveness.probe_missed(str(error), time.monotonic(), isinstance(error, SilenceError))
+            host.health.probe_missed(error.miss, str(error), time.monotonic())
         except Exception as error:  # One engine's odd answer must not end its probing.
             log.exception("probing %s failed", host.spec.url)
-            host.liveness.probe_missed(f"probing failed: {error!r}", time.monotonic())
+            host.health.probe_missed(Miss.ERROR, f"probing failed: {error!r}", time.monotonic())
             await asyncio.sleep(REFRESH_SECONDS)
 
-    async def _probe(self) -> float:
-        """Returns how long the answer took. Any answer below 500 shows life."""
-        started, path = time.monotonic(), self._health_path
-        if self._host.description.facts.name in _GENERATING:
-            status = await self._await_generation(path)
-        else:
-            status, _ = await self._client.get(path, self._host.liveness.probe_timeout)
-        if status >= 300 and is_final(status) and path == "/health" and not self._host.spec.health_path:
-            # That may have been a proxy's answer, so ask for something that only the engine has.
-            self._health_path = "/v1/models"
-            return await self._probe()
-        if status >= 500:
-            raise ProbeError(f"GET {path} answered {status}")
-        return time.monotonic() - started
-
-    async def _await_generation(self, path: str) -> int:
-        """SGLang's check queues behind any long prefill, so it gets its time while the server itself answers."""
-        check = asyncio.create_task(self._client.get(path, MAX_PROBE_TIMEOUT))
-        try:
-            while not (await asyncio.wait([check], timeout=_GENERATION_SECONDS))[0]:
-                await self._client.get("/v1/models", MIN_PROBE_TIMEOUT)
-            return check.result()[0]
-        finally:
-            if not check.cancel():
-                check.exception()  # Seen, so that it is not logged.
-
     async def _inspect(self) -> None:
+        """Reads the engine's models and, unless it is known already, what the engine is."""
         host = self._host
         self._refresh_at = time.monotonic() + REFRESH_SECONDS
         try:
@@ -134,12 +157,63 @@ class _ProbeTask:
             if not host.spec.models and not host.cards:
                 raise
             cards = host.cards
-        with_events = not self._prober.tokenized_models.isdisjoint(host.spec.models or cards)
+        with_events = not self._owner.tokenized_models.isdisjoint(host.spec.models or cards)
         wanted = self._client.spec, with_events
-        if self._described != wanted or not host.description.complete:
+        if self._described_for != wanted or not host.description.complete:
             found = await describe(self._client, cards, with_events)
             if found.complete or host.description.facts.engine == "other":
                 host.description = found
-        # vLLM stamps its entries anew on every call, which is no reason to send frontends a new topology.
-        host.set_cards(cards if self._described is None else {n: host.cards.get(n, c) for n, c in cards.items()})
-        self._described = wanted
+        if self._described_for is not None:
+            # Keep the known cards. Some engines date theirs anew on every call, which would push a new topology.
+            cards = {name: host.cards.get(name, card) for name, card in cards.items()}
+        host.set_cards(cards)
+        self._described_for = wanted
+
+    async def _check_deeply(self) -> None:
+        """Asks again at once after silence, so that a hang is confirmed without a pause."""
+        health = self._host.health
+        health.has_long_steps = PROFILES[self._engine.name].has_long_steps
+        for _ in range(MISSES):
+            miss = None
+            try:
+                await self._engine.check_deeply(
+                    self._client, health.deep_check_timeout, health.suspect(time.monotonic())
+                )
+            except ProbeError as error:
+                miss = error.miss
+                health.deep_check_missed(miss, str(error), time.monotonic())
+            else:
+                health.deep_check_passed(time.monotonic())
+            self._reassess()
+            if miss is not Miss.SILENT or not health.needs_deep_check(time.monotonic()):
+                return
+
+    async def _sample(self) -> None:
+        if activity := await self._owner.activity.sample(self._host.spec):
+            self._host.health.sampled(activity, time.monotonic())
+            self._reassess()
+
+    async def _send_test_requests(self) -> None:
+        """Tells a broken engine from one that is sent bad requests: only a broken one fails ours as well."""
+        host = self._host
+        for _ in range(_TEST_ROUNDS):
+            await asyncio.sleep(_TEST_ROUND_SECONDS)
+            if not host.needs_test_requests or not await self._fails_test_requests():
+                host.failures_in_a_row = 0
+                return
+        host.broken = True
+        self._reassess()
+
+    async def _fails_test_requests(self) -> bool:
+        """Tries several routes, because an engine may answer 500 on one that its model cannot serve."""
+        model = next(iter(self._host.spec.models or self._host.cards), "")
+        statuses = []
+        for path, body in _TEST_REQUESTS.items():
+            try:
+                status, _ = await self._client.post(path, LONG_TIMEOUT, {"model": model, **body})
+            except ProbeError:
+                return False  # Probes and deep checks judge silence.
+            if status < 300:
+                return False
+            statuses.append(status)
+        return 500 in statuses

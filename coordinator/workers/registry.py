@@ -7,12 +7,13 @@ A source (the settings, the supervisor's process table, admin calls, discovery) 
 import logging
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from msgspec.structs import replace
 
+from coordinator.workers.breaker import CircuitBreaker
 from coordinator.workers.cards import plain_card
-from coordinator.workers.health import CircuitBreaker, Liveness
+from coordinator.workers.health import Condition, Load, Miss
 from coordinator.workers.upstream_host import UpstreamHost
 from ipc.addresses import Address
 from ipc.child import ProcessState
@@ -22,8 +23,20 @@ from ipc.workers import EngineFacts, Role, Topology, Worker, WorkerSpec, WorkerS
 
 SUPERVISOR = "supervisor"  # the source of the workers that this fleet runs
 _PROCESS_STATES: dict[ProcessState, WorkerState] = {"starting": "starting", "backoff": "unhealthy"}
+_ENGINE_STATES: dict[Condition, WorkerState] = {
+    Condition.STARTING: "starting",
+    Condition.HEALTHY: "healthy",
+    Condition.BUSY: "healthy",
+}
 
 log = logging.getLogger(__name__)
+
+
+class LoadSource(Protocol):
+    def in_flight(self, worker_id: str) -> int: ...
+
+    def streams(self, worker_id: str) -> int:
+        """The requests in flight that have had a first token."""
 
 
 @dataclass
@@ -43,6 +56,12 @@ class WorkerRecord:
     def pools(self) -> set[tuple[str, Role]]:
         """The models that it serves, each with its role."""
         return {(model, self.worker.spec.role) for model in self.worker.models}
+
+    @property
+    def avoided(self) -> bool:
+        """It is up, but should get requests only if no other worker can take them."""
+        busy = self.host is not None and self.host.health.condition is Condition.BUSY
+        return busy or self.breaker.ejected_until is not None
 
     @property
     def arriving(self) -> bool:
@@ -72,7 +91,8 @@ class WorkerRecord:
 class Registry:
     """All workers by id, and the HTTP servers behind them. `previous` is the last coordinator's topology."""
 
-    def __init__(self, on_change: Callable[[], None], previous: Topology | None = None) -> None:
+    def __init__(self, on_change: Callable[[], None], loads: LoadSource, previous: Topology | None = None) -> None:
+        self._loads = loads
         self._on_change = on_change
         self._previous = previous or Topology()
         self._sources: dict[str, tuple[tuple[WorkerSpec, ...], Mapping[str, ProcessState]]] = {}
@@ -113,23 +133,34 @@ class Registry:
         parent = worker_id.rpartition("@")[0]
         return next((spec for spec in specs if spec.id == worker_id or (spec.dp_aware and spec.id == parent)), None)
 
-    def probed(self, host: UpstreamHost) -> None:
-        """Reports a change if the probe's findings differ from the last `refresh`, which may have come meanwhile."""
-        host.probed = True
+    def host_of(self, spec: WorkerSpec) -> UpstreamHost | None:
+        """None if the worker has no host, or another declaration holds its address."""
+        host = self.hosts.get(spec.url)
+        return host if host and host.spec.id == spec.id else None
+
+    def reassess(self, host: UpstreamHost, now: float) -> None:
+        """Updates the engine's health, and reports a change if anything differs from the last `refresh`."""
+        requests = sum(map(self._loads.in_flight, host.worker_ids))
+        # Counting streams reads every reservation, so it is done only where the count matters.
+        streams = sum(map(self._loads.streams, host.worker_ids)) if requests and not host.health.answers_probes else 0
+        host.health.update(Load(requests, streams), now)
         if host.findings() != self._findings.get(host):
             self._on_change()
 
-    def produced(self, worker_ids: Iterable[str], now: float) -> None:
+    def produced(self, worker_ids: Iterable[str], now: float, *, streamed: bool = True) -> None:
         for worker_id in worker_ids:
-            if (record := self.records.get(worker_id)) and record.host:
-                record.host.liveness.produced(now)
-                if not record.up and record.host.liveness.state == "healthy":
-                    self._on_change()
+            if (record := self.records.get(worker_id)) and (host := record.host):
+                host.health.produced(now, streamed=streamed)
+                host.failures_in_a_row = 0
+                if host.health.condition is not Condition.HEALTHY:
+                    self.reassess(host, now)
 
     def succeeded(self, worker_ids: Collection[str], now: float) -> None:
-        self.produced(worker_ids, now)
+        self.produced(worker_ids, now, streamed=False)
         for worker_id in worker_ids:
             if record := self.records.get(worker_id):
+                if record.breaker.tripped:
+                    self._on_change()
                 record.breaker.succeeded()
 
     def failed(self, worker_id: str, outcome: Outcome, now: float) -> None:
@@ -137,9 +168,10 @@ class Registry:
         record = self.records.get(worker_id)
         if record is None or not record.up:
             return
-        if outcome == Outcome.UNREACHABLE and record.host:
-            record.host.liveness.refused("a frontend could not connect to it")
-            self._on_change()
+        host = record.host
+        if outcome == Outcome.UNREACHABLE and host:
+            host.health.probe_missed(Miss.REFUSED, "a frontend could not connect to it", now)
+            self.reassess(host, now)
         elif record.breaker.failed(now):
             self._ejected.add(worker_id)
             self._on_change()
@@ -175,6 +207,8 @@ class Registry:
                         record.host = host
                         self._update(record, spec)
                         needed.add(spec.url)
+                        if host:
+                            host.worker_ids.append(spec.id)
                     elif spec is not declared:
                         # Keep the host of a removed rank. Without its rank count it would return as one worker.
                         needed.add(spec.url)
@@ -218,21 +252,22 @@ class Registry:
                 host.adapters = predecessor.adapters
                 host.description = predecessor.description
             elif workers := [worker for worker in self._previous.workers if worker.spec.url == spec.url]:
-                host.restore(workers, self._previous.model_cards, now)
-                if workers[0].spec.spawn_serial != spec.spawn_serial:
-                    host.liveness = Liveness("starting", now)
+                host.restore(workers, self._previous.model_cards)
         host.spec = spec
         host.running = process not in _PROCESS_STATES
         if not host.running:
-            host.liveness = Liveness("starting", now)
+            host.reset_health(now)
+        host.worker_ids = []
         self.hosts[spec.url] = host
         return host
 
     def _update(self, record: WorkerRecord, spec: WorkerSpec) -> None:
         host = record.host
         old = record.worker
-        state = _PROCESS_STATES.get(record.process) or (host.liveness.state if host else "healthy")
-        record.detail = host.liveness.cause if host else ""
+        state = _PROCESS_STATES.get(record.process) or (
+            _ENGINE_STATES.get(host.health.condition, "unhealthy") if host else "healthy"
+        )
+        record.detail = host.health.cause if host else ""
         models = spec.models
         facts = EngineFacts()
         adapters = {}
@@ -258,18 +293,22 @@ class Registry:
             state=state,
             models=models,
             facts=facts,
-            unresponsive=bool(host and host.liveness.unresponsive),
+            unresponsive=bool(host and host.health.condition in (Condition.HUNG, Condition.PAUSED)),
             adapters=adapters,
         )
 
     def _apply_ejections(self) -> None:
-        """Ejects the workers whose breaker is open, but never a model's last: its errors say more than our 503."""
+        """Ejects the avoided workers, but never a model's last: its errors say more than our 503, and busy ends."""
         healthy = [record for record in self.records.values() if record.worker.state == "healthy"]
-        covered = {pool for record in healthy if record.breaker.ejected_until is None for pool in record.pools}
+        covered = {pool for record in healthy if not record.avoided for pool in record.pools}
         for record in healthy:
-            if record.breaker.ejected_until is not None and record.pools <= covered:
+            if record.avoided and record.pools <= covered:
                 record.worker = replace(record.worker, state="unhealthy")
-                record.detail = "its requests keep failing"
+                record.detail = record.detail or "its requests keep failing"
+            elif record.breaker.tripped and not any(
+                not other.breaker.tripped and other.pools & record.pools for other in healthy
+            ):
+                self.warnings.append(f"{record.worker.spec.id} fails every request, and no other worker can take them")
 
     def _log_changes(self, before: Mapping[str, WorkerState]) -> None:
         for worker_id, record in self.records.items():

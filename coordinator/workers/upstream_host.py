@@ -7,9 +7,12 @@ from typing import TypeVar
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from coordinator.workers.activity import is_observable
+from coordinator.workers.breaker import FAILURES_TO_TRIP
 from coordinator.workers.cards import adapters_in
-from coordinator.workers.health import Liveness
-from ipc.workers import EngineFacts, KvEventSource, Worker, WorkerSpec
+from coordinator.workers.health import Condition, EngineHealth
+from ipc.child import EngineVerdict
+from ipc.workers import Activity, EngineFacts, KvEventSource, Worker, WorkerSpec
 
 T = TypeVar("T")
 
@@ -42,12 +45,38 @@ class UpstreamHost:
 
     def __init__(self, spec: WorkerSpec, now: float) -> None:
         self.spec = spec  # of one of its workers: says how to reach it
-        self.liveness = Liveness("starting", now)
+        self.reset_health(now)
+        self.worker_ids: list[str] = []
         self.cards: dict[str, bytes] = {}  # its `/v1/models` entries, remembered while it is down
         self.adapters: dict[str, str] = {}
         self.description = EngineDescription(complete=False)
         self.probed = False
         self.running = True  # False while its supervisor says that there is nothing to probe
+
+    def reset_health(self, now: float) -> None:
+        self.health = EngineHealth(now, supervised=self.spec.supervised, observable=is_observable(self.spec))
+        self.failures_in_a_row = 0  # of requests, with no output between them
+        self.broken = False  # It has failed our own test requests too.
+
+    @property
+    def needs_test_requests(self) -> bool:
+        """Only an ordinary worker can be sent a test request, and only a supervised one restarted."""
+        return self.failures_in_a_row >= FAILURES_TO_TRIP and self.spec.supervised and self.spec.role == "any"
+
+    @property
+    def activity(self) -> Activity | None:
+        """What a node tells its leader about an engine that does not answer."""
+        return self.health.activity if self.health.silent else None
+
+    @property
+    def verdict(self) -> EngineVerdict | None:
+        health = self.health
+        serial = self.spec.spawn_serial
+        if self.broken:
+            return EngineVerdict(serial, "broken", "it answers every request with a 500")
+        if health.condition in (Condition.HUNG, Condition.FAILED):
+            return EngineVerdict(serial, "stopped" if health.activity == "stopped" else "hung", health.cause)
+        return EngineVerdict(serial, "busy") if health.condition is Condition.BUSY else None
 
     def set_cards(self, cards: dict[str, bytes]) -> None:
         self.cards = cards
@@ -55,16 +84,14 @@ class UpstreamHost:
 
     def findings(self) -> object:
         """All that probing can change, to tell whether it has."""
-        liveness = self.liveness
-        return liveness.state, liveness.cause, liveness.unresponsive, self.cards, self.description, self.probed
+        health = self.health
+        return health.condition, health.cause, self.activity, self.broken, self.cards, self.description, self.probed
 
-    def restore(self, workers: Sequence[Worker], cards: Mapping[str, bytes], now: float) -> None:
+    def restore(self, workers: Sequence[Worker], cards: Mapping[str, bytes]) -> None:
         """Takes over what the previous coordinator knew of its workers."""
         states = {worker.state for worker in workers}
-        if "healthy" in states:
-            self.liveness = Liveness("healthy", now)
-        elif states != {"starting"}:
-            self.liveness = Liveness("unhealthy", now, silent=workers[0].unresponsive)
+        if states != {"starting"} and workers[0].spec.spawn_serial == self.spec.spawn_serial:
+            self.health.restore("healthy" in states, workers[0].unresponsive)
         self.probed = True
         self.cards = {model: cards[model] for worker in workers for model in worker.models if model in cards}
         self.adapters = workers[0].adapters

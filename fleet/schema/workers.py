@@ -97,5 +97,7 @@ class EngineCommand(WorkerOptions, frozen=True, kw_only=True):
         UrlPath | None, Meta(description="The path probed once it is ready. By default `health_path`, or `/health`.")
     ] = None
     start_timeout: Annotated[Seconds, Meta(description="Seconds that it may take to become ready.")] = 1800
-    liveness_timeout: Annotated[Seconds, Meta(description="Seconds of failed probes before it is restarted.")] = 60
+    liveness_timeout: Annotated[
+        Seconds, Meta(description="Seconds of failed probes, or of a hang, before it is restarted.")
+    ] = 60
     stop_timeout: Annotated[Seconds, Meta(description="Seconds between its SIGTERM and its SIGKILL.")] = 15

@@ -155,6 +155,7 @@ class Supervisor:
                     log.info("not ready: %s", message.summary)
                 self._fleet = message
                 self._core.on_drained(message.drained)
+                self._core.on_verdicts(message.verdicts)
         self._wake.set()
 
     def on_exit(self, process: Process, end: Exit) -> None:

@@ -72,7 +72,9 @@ class FollowerConnection:
     def start(self) -> None:
         self.channel.attach(self._on_message, self._on_close)
 
-    def send_if_changed(self, message: messages.TopologyUpdate | messages.ClusterState | messages.Drained) -> None:
+    def send_if_changed(
+        self, message: messages.TopologyUpdate | messages.ClusterState | messages.SupervisorUpdate
+    ) -> None:
         if self._last_sent.get(type(message)) != message:
             self._last_sent[type(message)] = message
             for link in self._links.values():

@@ -2,7 +2,7 @@
 
 import asyncio
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Protocol
 
 from msgspec.structs import replace
@@ -14,10 +14,10 @@ from coordinator.cluster.nodes.election_order import Peer
 from coordinator.cluster.nodes.naming import ClusterNaming
 from coordinator.core.coordinator import Coordinator
 from coordinator.core.link import FrontendLink
-from ipc.child import ProcessState
+from ipc.child import EngineVerdict, ProcessState
 from ipc.link import ToCoordinator
 from ipc.wire import frame
-from ipc.workers import Topology
+from ipc.workers import Topology, WorkerSpec
 
 
 class LeaderListener(Protocol):
@@ -49,7 +49,7 @@ class LeaderConnection:
         self._link_numbers: dict[FrontendLink, int] = {}
         self._requests: dict[int, asyncio.Future[messages.ForwardedResponse]] = {}
         self._feeds: dict[int, asyncio.Task[None]] = {}
-        self._drained: tuple[str, ...] = ()
+        self._supervisor_update = messages.SupervisorUpdate(())
         self._reported: messages.NodeState | None = None
 
     def start(self) -> None:
@@ -72,7 +72,10 @@ class LeaderConnection:
         return replace(self._naming.inward_topology(self.topology), ready=own.ready) if self.topology else own
 
     def drained(self, states: Mapping[str, ProcessState], now: float) -> tuple[str, ...]:
-        return tuple(name for name in self._drained if states.get(name) == "draining")
+        return tuple(name for name in self._supervisor_update.drained if states.get(name) == "draining")
+
+    def verdicts(self, workers: Iterable[WorkerSpec]) -> tuple[EngineVerdict, ...]:
+        return self._supervisor_update.verdicts
 
     def worker_entries(self) -> list[dict[str, Any]]:
         return self.status.get("workers") or self._coordinator.local_authority.worker_entries()
@@ -111,8 +114,8 @@ class LeaderConnection:
                 self._coordinator.publish()  # At once, because the next answers may name the new workers.
             case messages.ClusterState():
                 self._listener.leader_reported(message)
-            case messages.Drained():
-                self._drained = message.workers
+            case messages.SupervisorUpdate():
+                self._supervisor_update = message
                 self._coordinator.changed()
             case messages.ForwardedResponse() if response := self._requests.pop(message.serial, None):
                 if not response.done():

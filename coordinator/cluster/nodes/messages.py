@@ -6,9 +6,9 @@ from coordinator.cache_events.events import Event
 from coordinator.cluster.nodes.claims import Claim
 from coordinator.cluster.nodes.election_order import Peer
 from coordinator.workers.overrides import Overrides
-from ipc.child import ProcessState
+from ipc.child import EngineVerdict, ProcessState
 from ipc.wire import WIRE_VERSION
-from ipc.workers import Topology, WorkerSpec
+from ipc.workers import Activity, Topology, WorkerSpec
 
 
 class _Message(Struct, tag=True):
@@ -25,6 +25,7 @@ class NodeState(_Message, tag="Report"):
     states: dict[str, ProcessState] = {}
     upstreams: tuple[WorkerSpec, ...] = ()
     stopping: bool = False
+    activity: dict[str, Activity] = {}  # of its engines that do not answer, by worker id
 
 
 class Hello(_Message):
@@ -75,10 +76,11 @@ class TopologyUpdate(_Message, tag="Decided"):
     topology: Topology
 
 
-class Drained(_Message):
-    """The follower's draining workers that no longer hold a request."""
+class SupervisorUpdate(_Message, tag="Drained"):
+    """The parts of a follower's `FleetState` that depend on load, which only the leader knows."""
 
-    workers: tuple[str, ...]
+    drained: tuple[str, ...] = field(name="workers")
+    verdicts: tuple[EngineVerdict, ...] = ()
 
 
 class LinkOpened(_Message, tag="Opened"):
@@ -143,5 +145,5 @@ Message = (
     | StepDown
     | ClusterState
     | TopologyUpdate
-    | Drained
+    | SupervisorUpdate
 ) | (LinkOpened | LinkData | LinkClosed | ForwardedRequest | ForwardedResponse | Subscribe | KvEventBatch | Cancel)

@@ -21,7 +21,14 @@ from coordinator.cluster.nodes.election import Election
 from coordinator.cluster.nodes.election_order import Peer, better_than
 from coordinator.cluster.nodes.follower_connection import FollowerConnection
 from coordinator.cluster.nodes.leader_connection import LeaderConnection
-from coordinator.cluster.nodes.messages import ClusterState, Drained, Hello, NodeState, StepDown, TopologyUpdate
+from coordinator.cluster.nodes.messages import (
+    ClusterState,
+    Hello,
+    NodeState,
+    StepDown,
+    SupervisorUpdate,
+    TopologyUpdate,
+)
 from coordinator.cluster.nodes.naming import ClusterNaming
 from coordinator.cluster.nodes.table import NodeTable
 from coordinator.cluster.nodes.tokenizers import MissingTokenizers
@@ -186,6 +193,7 @@ class Node:
             return
         result = self.table.workers(self._discovery.registered_by_nodes, coordinator.settings.upstreams)
         coordinator.declare_workers("cluster", result.workers, result.states)
+        coordinator.prober.activity.reported = self.table.activity()
         coordinator.remote_frontends = len(self.table.frontends(self.table.linked))
         self._tokenizers.update(self.table.generated_models(), coordinator.process_table)
 
@@ -219,6 +227,7 @@ class Node:
                 states[worker.id] = "draining"
             elif not worker.url and not has_proxy and states[worker.id] == "ready":
                 states[worker.id] = "starting"  # Other nodes reach a generator only through our proxy.
+        hosts = filter(None, map(self.coordinator.registry.host_of, table.workers))
         return NodeState(
             node=self.id,
             host=self.election.claim.host,
@@ -227,6 +236,7 @@ class Node:
             states=states,
             upstreams=self.coordinator.settings.upstreams,
             stopping=table.stopping,
+            activity={host.spec.id: host.activity for host in hosts if host.activity},
         )
 
     def _follows_cache_of(self, worker: WorkerSpec) -> bool:
@@ -279,8 +289,10 @@ class Node:
             self._declare_workers()
         if not coordinator.stale:
             for node, follower in self.followers.items():
-                drained = coordinator.local_authority.drained(self.table.nodes[node].states, now)
-                follower.send_if_changed(Drained(drained))
+                state = self.table.nodes[node]
+                authority = coordinator.local_authority
+                update = SupervisorUpdate(authority.drained(state.states, now), authority.verdicts(state.workers))
+                follower.send_if_changed(update)
 
     def _shutdown(self) -> None:
         self._timer.cancel()

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 from coordinator.cluster.discovery.result import DiscoveryResult
 from coordinator.cluster.nodes.messages import NodeState
 from coordinator.core.link import FrontendId
-from ipc.workers import WorkerSpec
+from ipc.workers import Activity, WorkerSpec
 
 
 class NodeTable:
@@ -47,6 +47,9 @@ class NodeTable:
 
     def frontends(self, nodes: Iterable[int]) -> set[FrontendId]:
         return {FrontendId(pid, node) for node in nodes for pid in self.nodes[node].frontends}
+
+    def activity(self) -> dict[str, Activity]:
+        return {name: activity for node in self.linked for name, activity in self.nodes[node].activity.items()}
 
     def generated_models(self) -> set[str]:
         """The models that the other nodes' generators run."""

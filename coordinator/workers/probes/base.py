@@ -1,10 +1,12 @@
 """The probe of an unknown engine, which the others refine, and the questions that all probes ask."""
 
+import time
 from typing import Any
 
-from coordinator.workers.client import EngineClient, ProbeError
+from coordinator.workers.client import EngineClient, ProbeError, is_final
 from coordinator.workers.upstream_host import EngineDescription
 from ipc.addresses import Endpoint, host_port
+from ipc.engines import PROFILES
 from ipc.workers import EngineFacts
 
 # Each rank becomes a worker, so their number is bounded.
@@ -59,6 +61,31 @@ class EngineProbe:
 
     async def describe(self, inspection: Inspection) -> EngineDescription:
         return EngineDescription(facts=EngineFacts())
+
+    async def probe(self, client: EngineClient, timeout: float) -> None:
+        """Raises `ProbeError` unless the server answers with a status below 500."""
+        configured = client.spec.health_path
+        path, status, _ = await client.get_first(
+            [configured] if configured else PROFILES[self.name].probe_paths, timeout
+        )
+        if status >= 500:
+            raise self.probe_error(path, status)
+
+    def probe_error(self, path: str, status: int) -> ProbeError:
+        return ProbeError(f"GET {path} answered {status}")
+
+    async def check_deeply(self, client: EngineClient, timeout: float, suspect: bool) -> None:
+        """Raises `ProbeError` if the engine's scheduler does not run. An engine with no such route passes."""
+        profile = PROFILES[self.name]
+        paths = profile.deep_check_paths if suspect or profile.idle_check_paths is None else profile.idle_check_paths
+        if paths:
+            started = time.monotonic()
+            path, status, body = await client.get_first(paths, timeout)
+            self.read_deep_check(path, status, body, time.monotonic() - started)
+
+    def read_deep_check(self, path: str, status: int, body: bytes, seconds: float) -> None:
+        if status >= 500 and not is_final(status):
+            raise ProbeError(f"GET {path} answered {status}")
 
 
 def as_text(value: object) -> str:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from coordinator.workers.client import ProbeError
+from coordinator.workers.health import Miss
 from coordinator.workers.probes.base import MAX_RANKS, EngineProbe, Inspection, as_count, as_text
 from coordinator.workers.upstream_host import EngineDescription
 from ipc.workers import EngineFacts, KvEventSource
@@ -33,6 +35,17 @@ class SglangProbe(EngineProbe):
             event_sources=_event_sources(inspection, info.get("kv_events"), ranks),
             warnings=(_PRIORITY_WARNING,) if highest_first else (),
         )
+
+    def probe_error(self, path: str, status: int) -> ProbeError:
+        if (path, status) == ("/ready", 503):
+            return ProbeError("it says that it is not ready: it is paused, starting or stopping", Miss.PAUSED)
+        return super().probe_error(path, status)
+
+    def read_deep_check(self, path: str, status: int, body: bytes, seconds: float) -> None:
+        # While it starts or stops, it refuses at once. Otherwise it first waits for the scheduler, in whole seconds.
+        if status == 503 and seconds >= 1:
+            raise ProbeError(f"GET {path} says that its scheduler does not answer", Miss.SILENT)
+        super().read_deep_check(path, status, body, seconds)
 
 
 def _event_sources(inspection: Inspection, events: Any, ranks: int) -> dict[int, KvEventSource]:

@@ -1,16 +1,25 @@
 """vLLM."""
 
+import contextlib
 import re
 from typing import Any
 from urllib.parse import urlsplit
 
+import msgspec
+
 from coordinator.workers.client import ProbeError
+from coordinator.workers.health import Miss
 from coordinator.workers.probes.base import INSPECTION_TIMEOUT, MAX_RANKS, EngineProbe, Inspection, as_text
 from coordinator.workers.upstream_host import EngineDescription
 from ipc.addresses import host_port
 from ipc.workers import PREFILL, EngineFacts, KvEventSource
 
 _MOONCAKE_PORT = 8998
+
+
+class _DeepCheck(msgspec.Struct):
+    reason: str = ""  # of a 503 from `/health_generate`
+    is_sleeping: bool = False
 
 
 class VllmProbe(EngineProbe):
@@ -51,6 +60,17 @@ class VllmProbe(EngineProbe):
             bootstrap_port=bootstrap_port,
         )
         return EngineDescription(facts=facts, engine_ids=engine_ids, event_sources=sources)
+
+    def read_deep_check(self, path: str, status: int, body: bytes, seconds: float) -> None:
+        answer = _DeepCheck()
+        with contextlib.suppress(ValueError, RecursionError):
+            answer = msgspec.json.decode(body, type=_DeepCheck)
+        if answer.is_sleeping or answer.reason == "sleeping":
+            raise ProbeError("it is asleep or paused", Miss.PAUSED)
+        if status == 503 and answer.reason:
+            miss = Miss.ERROR if answer.reason == "engine_dead" else Miss.SILENT
+            raise ProbeError(f"GET {path} answered 503: {as_text(answer.reason)}", miss)
+        super().read_deep_check(path, status, body, seconds)
 
 
 async def _mooncake_engine_ids(inspection: Inspection, port: int) -> dict[int, str]:

@@ -35,7 +35,7 @@ class Sglang(EnginePreset):
         launch = LaunchSpec()
         launch.add("--model-path", instance.model, "--served-model-name", entry.served)
         launch.add("--host", entry.host, "--port", instance.port, "--enable-cache-report")
-        # By default its /health generates a token, and takes a second or more.
+        # Keep the supervisor's probes of /health from generating a token. The coordinator checks the scheduler.
         launch.env["SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION"] = "0"
         if entry.passes("--enable-priority-scheduling", "--config"):
             # Serve lower values first, as Fleet's queue does. SGLang's default is the reverse.

@@ -4,14 +4,14 @@ Start, crash, scale, reload and stop all go the same way: an event changes what 
 `step` returns the actions that close the gap, in the order that `rollout` allows.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from math import inf
 
 from fleet.supervisor.core.hangs import HangDetector, ProcStat
 from fleet.supervisor.core.rollout import WORKERS, assign_listeners, due_for_replacement, may_start, served_listeners
 from fleet.supervisor.core.slots import STABLE_SECONDS, Action, Exit, Kill, Phase, Process, Send, Slot, Spawn, Terminate
 from fleet.supervisor.core.specs import Plan, ProcessSpec
-from ipc.child import Drain, ProcessRole, Reconfigure
+from ipc.child import Drain, EngineVerdict, ProcessRole, Reconfigure
 from ipc.counters import SHARDS
 from ipc.snowflake import PROCESS_IDS
 
@@ -34,6 +34,7 @@ class Reconciler:
         self._shares_workers = False
         self._listeners: Sequence[int] = ()
         self._drained: Collection[str] = ()
+        self._verdicts: dict[int, EngineVerdict] = {}  # by spawn serial
         self._drain_timeout = 0.0
         self._hang_timeout = 0.0
         self._stop_deadline = inf
@@ -80,6 +81,9 @@ class Reconciler:
                 self._kill(process, "was told to stop at once")
 
     def on_heartbeat(self, process: Process, now: float) -> None:
+        verdict = self._verdicts.get(process.spawn_serial)
+        if verdict and verdict.state != "busy":
+            return  # A hung engine's HTTP server may still pass its probes.
         process.hang_detector = HangDetector(now)
         process.has_heartbeat = True
 
@@ -118,9 +122,23 @@ class Reconciler:
     def on_drained(self, worker_ids: Collection[str]) -> None:
         self._drained = worker_ids
 
+    def on_verdicts(self, verdicts: Iterable[EngineVerdict]) -> None:
+        """Takes the coordinator's word on engines, and restarts a broken one at once."""
+        self._verdicts = {verdict.spawn_serial: verdict for verdict in verdicts}
+        for process in self.processes("engine"):
+            verdict = self._verdicts.get(process.spawn_serial)
+            if verdict and verdict.state == "broken" and process.phase is Phase.READY:
+                self._kill(process, f"was broken: {verdict.cause}")
+
     def on_proc_stat(self, process: Process, stat: ProcStat, now: float) -> None:
         """Takes a sample of a process that has been silent for a while, and kills the process if it hangs."""
         spec = process.spec
+        verdict = self._verdicts.get(process.spawn_serial)
+        if verdict and verdict.state == "busy":
+            self.on_heartbeat(process, now)
+            return
+        if verdict and verdict.state == "stopped":
+            stat = stat._replace(state="stopped")
         detector = process.hang_detector
         detector.observe(stat, now, _GENERATOR_WORK_WEIGHT if spec.role == "generator" else 1)
         # An engine stops answering probes as it shuts down, but our own children send heartbeats until they exit.
@@ -131,7 +149,8 @@ class Reconciler:
             self._kill(process, f"hung: it was stopped by a signal for {detector.stopped:.0f} s")
         elif heartbeat_expected and detector.weighted_seconds >= spec.silence_timeout:
             sign = "passed no liveness probe" if spec.command else "sent no heartbeat"
-            self._kill(process, f"hung: it {sign} for {now - detector.since:.0f} s")
+            cause = f" ({verdict.cause})" if verdict else ""
+            self._kill(process, f"hung: it {sign} for {now - detector.since:.0f} s{cause}")
 
     def on_exit(self, process: Process, end: Exit, now: float) -> float | None:
         """Returns the wait before the slot's next start, or None if the exit was one that we asked for."""
@@ -140,6 +159,7 @@ class Reconciler:
         slot.processes.remove(process)
         if process.spec.role == "coordinator":
             self._drained = ()
+            self._verdicts = {}
         if process.phase is Phase.STOPPING:
             return None
         slot.last_cause = process.exit_reason or end.cause
@@ -207,7 +227,8 @@ class Reconciler:
                     slot.failures = 0
                 if now >= process.deadline and process.phase is Phase.STARTING:
                     process.fatal = True
-                    self._kill(process, f"was not ready within {process.spec.start_timeout:g} s")
+                    cause = f" ({process.progress})" if process.progress else ""
+                    self._kill(process, f"was not ready within {process.spec.start_timeout:g} s{cause}")
                 elif now >= process.deadline and process.phase is Phase.STOPPING:
                     self._kill(process, "did not exit in time")
 

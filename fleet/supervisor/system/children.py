@@ -83,7 +83,10 @@ class Children:
         handles = self._handles[process] = _Handles()
         try:
             with contextlib.ExitStack() as child_ends:
-                handles.output = OutputPipe(lambda record: self._log.write(record, spec.name), ours=not spec.command)
+                ignored = probes.access_line_pattern(spec.command.probe) if spec.command else None
+                handles.output = OutputPipe(
+                    lambda record: self._log.write(record, spec.name), ours=not spec.command, ignored=ignored
+                )
                 child_ends.callback(os.close, handles.output.write_end)
                 if spec.command:
                     self._launch(process, spec.command, handles, handles.output.write_end)

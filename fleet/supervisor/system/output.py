@@ -87,10 +87,14 @@ class FleetLog:
 class OutputPipe:
     """One child's standard output and error, line by line. With `ours`, a line may hold a `LogEntry`."""
 
-    def __init__(self, on_record: Callable[[LogEntry], None], *, ours: bool) -> None:
+    def __init__(
+        self, on_record: Callable[[LogEntry], None], *, ours: bool, ignored: re.Pattern[str] | None = None
+    ) -> None:
+        """Lines that match `ignored` are dropped."""
         self._descriptor, self.write_end = os.pipe()
         self._on_record = on_record
         self._ours = ours
+        self._ignored = ignored
         self._partial = b""
         self._tail: deque[str] = deque(maxlen=_TAIL_LINES)
         self._loop = asyncio.get_running_loop()
@@ -128,7 +132,7 @@ class OutputPipe:
         if record is None:
             # Of a progress bar, only the last drawing is kept.
             text = _COLOURS.sub("", line.rstrip().rpartition(b"\r")[2].decode(errors="replace"))
-            if not text:
+            if not text or (self._ignored and self._ignored.search(text)):
                 return
             record = LogEntry("warning" if self._ours else "info", text)
         self._tail += (text[:_TAIL_WIDTH] for text in (record.message, *record.traceback.splitlines()))

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from fleet.supervisor.core.slots import Process
 from fleet.supervisor.core.specs import Probe
 from ipc.addresses import host_port
+from ipc.engines import PROFILES
 
 _READY_TIMEOUT = 30
 _LIVENESS_INTERVAL = 5
@@ -15,17 +16,39 @@ _LIVENESS_INTERVAL = 5
 async def watch(process: Process, on_ready: Callable[[], None], on_alive: Callable[[], None]) -> None:
     """Runs until it is cancelled. A reload may change the probe under it."""
     interval = 0.05
-    while not 200 <= await _ask(_probe(process), _probe(process).ready_path, _READY_TIMEOUT) < 300:
+    while not await _is_ready(process):
         interval = min(1.0, interval * 1.2)
         await asyncio.sleep(interval)
     on_ready()
     while True:
-        patience = process.spec.silence_timeout
-        await asyncio.sleep(min(_LIVENESS_INTERVAL, patience / 4))
-        status = await _ask(_probe(process), _probe(process).live_path, patience)
-        # An engine that says it is busy is alive.
-        if 0 < status < 500 or status == 503:
+        timeout = process.spec.silence_timeout
+        await asyncio.sleep(min(_LIVENESS_INTERVAL, timeout / 4))
+        status = await _ask(_probe(process), _probe(process).live_path, timeout)
+        # A 503 may mean busy. The coordinator knows the engines for which it means dead, and overrules this probe.
+        if 0 < status < 500 or status in (501, 503):
             on_alive()
+
+
+def access_line_pattern(probe: Probe) -> re.Pattern[str]:
+    """Matches the line that an engine logs for each of our probes, or the coordinator's."""
+    paths = {probe.ready_path, probe.live_path}
+    for profile in PROFILES.values():
+        paths.update(profile.probe_paths, profile.deep_check_paths, profile.idle_check_paths or ())
+    return re.compile(rf'\bGET +"?({"|".join(map(re.escape, paths))})([ "]|$)')
+
+
+async def _is_ready(process: Process) -> bool:
+    """Shows an answer other than 2xx as the process's progress."""
+    probe = _probe(process)
+    path = probe.ready_path
+    status = await _ask(probe, path, _READY_TIMEOUT)
+    default_path, fallback_path = PROFILES["other"].probe_paths
+    if path == default_path and (300 <= status < 500 or status == 501) and status not in (408, 429):
+        path = fallback_path
+        status = await _ask(probe, path, _READY_TIMEOUT)
+    if status >= 300:
+        process.progress = f"GET {path} answered {status}"
+    return 200 <= status < 300
 
 
 def _probe(process: Process) -> Probe:

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import pytest
 import trustme
 
-from ipc.link import Outcome
+from ipc.link import FirstToken, Outcome
 from tests.support.coordinator_process import MODEL, Supervised, upstream
 from tests.support.fleet import wait_until
 from tests.support.scripted_engine import HANG, Scripted, listing
@@ -67,6 +67,62 @@ def test_silence_ejects_an_engine_but_not_one_that_is_busy(coordinator, serve):
         engine.routes |= {"/health": {}, "/v1/models": listing(MODEL)}
     for engine in frozen:
         coordinator.wait_for(engine.id, state="healthy")
+
+
+def test_deep_checks_find_a_scheduler_that_hangs_or_pauses_behind_a_live_server(coordinator, serve):
+    vllm = {"/v1/models": listing(MODEL, owned_by="vllm")}
+    sglang = {"/server_info": {"dp_size": 1}, "/ready": {}}
+    llamacpp = {"/v1/models": listing(MODEL, owned_by="llamacpp")}
+    # The engine, whether it holds a request, the routes that change, and the cause that it should be given.
+    cases = [
+        (
+            serve({**vllm, "/health_generate": {}}),
+            False,
+            {"/health_generate": HANG},
+            "GET /health_generate got no answer in time",
+        ),
+        (serve({**vllm, "/is_sleeping": {}}), False, {"/is_sleeping": {"is_sleeping": True}}, "it is asleep or paused"),
+        (serve(sglang), False, {"/server_info": HANG, "/health_generate": HANG}, "GET /health_generate got no"),
+        (serve(sglang), True, {"/health_generate": HANG}, "GET /health_generate got no answer in time"),
+        (serve(sglang), True, {"/ready": 503, "/health_generate": HANG}, "it says that it is not ready"),
+        (serve(llamacpp), True, {"/slots": HANG}, "it is in a long step"),
+    ]
+    idle = serve(sglang)
+    engines = [idle, *(case[0] for case in cases)]
+    coordinator.reconfigure(upstreams=tuple(upstream(engine.url) for engine in engines))
+    link = coordinator.link()
+    for engine in engines:
+        coordinator.wait_for(engine.id, state="healthy")
+    for number, (engine, holds_request, routes, _) in enumerate(cases):
+        if holds_request:
+            link.select(number, pinned=engine.id)
+        engine.routes |= routes
+
+    def all_but_the_idle_one_have_left():
+        link.sync()
+        first, *others = link.topology().workers
+        have_left = first.state == "healthy" and {worker.state for worker in others} == {"unhealthy"}
+        # Only llama.cpp keeps its request.
+        return have_left and [worker.unresponsive for worker in others] == [True] * (len(cases) - 1) + [False]
+
+    wait_until(all_but_the_idle_one_have_left, "the engines to leave")
+    for engine, _, _, cause in cases:
+        assert coordinator.workers()[engine.id]["detail"].startswith(cause)
+    assert idle.hits["/health"] == 1, "only the probe that came before the engine was known"
+    assert idle.hits["/health_generate"] == 0
+    link.connection.close()
+
+
+def test_silent_streams_leave_an_engine_whose_listener_has_closed(coordinator, serve):
+    engine = serve()
+    coordinator.reconfigure(upstreams=(upstream(engine.url),))
+    coordinator.wait_for(engine.id, state="healthy")
+    link = coordinator.link()
+    link.select(1)
+    link.send(FirstToken(1, "any"))
+    engine.stop()
+    assert link.topology(lambda topology: topology.workers[0].unresponsive)
+    link.connection.close()
 
 
 def test_what_requests_show_counts(coordinator, serve):

@@ -1,195 +1,236 @@
-"""Health, the registry and readiness, on a fake clock."""
+"""One engine's health, on a fake clock."""
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from coordinator.workers.health import FAILURES_TO_TRIP, MAX_EJECTION_SECONDS, QUIET_SECONDS, CircuitBreaker, Liveness
-from coordinator.workers.readiness import assess
-from coordinator.workers.registry import Registry
-from coordinator.workers.upstream_host import EngineDescription
-from ipc.link import Outcome
-from ipc.workers import EngineFacts, KvEventSource
-from tests.support.coordinator_process import MODEL, generator, upstream
+from coordinator.workers.health import (
+    MAX_REPLY_SECONDS,
+    MAX_STEP_SECONDS,
+    QUIET_SECONDS,
+    Condition,
+    EngineHealth,
+    Load,
+    Miss,
+)
+
+IDLE = Load()
+ONE_REQUEST = Load(requests=1)
+ONE_STREAM = Load(requests=1, streams=1)
 
 
-def test_a_dead_engine_needs_both_missed_probes_and_silence():
-    liveness = Liveness("healthy", 0)
-    liveness.probe_missed("slow", 1)
-    liveness.probe_missed("slow", QUIET_SECONDS - 0.1)
-    assert liveness.state == "healthy"
-    liveness.probe_missed("slow", QUIET_SECONDS)
-    assert (liveness.state, liveness.cause) == ("unhealthy", "slow")
+def running(**options):
+    health = EngineHealth(0, **options)
+    health.probe_passed(0.001, 0)
+    health.deep_check_passed(0)
+    health.update(IDLE, 0)
+    return health
 
-    after_our_own_freeze = Liveness("healthy", 0)
-    after_our_own_freeze.probe_missed("slow", 100)
-    assert after_our_own_freeze.state == "healthy"
+
+def condition(health, load, now, activity=None):
+    health.update(load, now)
+    if activity:
+        assert health.needs_sample(now)
+        health.sampled(activity, now)
+        health.update(load, now)
+    return health.condition
+
+
+def miss_probes(health, miss=Miss.SILENT, now=QUIET_SECONDS):
+    health.probe_missed(miss, "a cause", now - 2)
+    health.probe_missed(miss, "a cause", now)
+
+
+def miss_deep_checks(health, miss=Miss.SILENT, now=7):
+    health.deep_check_missed(miss, "a cause", now - 3)
+    health.deep_check_missed(miss, "a cause", now)
+
+
+def test_a_hang_needs_two_misses_and_a_quiet_spell():
+    health = running()
+    miss_probes(health, now=QUIET_SECONDS - 0.1)
+    assert condition(health, IDLE, QUIET_SECONDS - 0.1) is Condition.HEALTHY
+    health.probe_missed(Miss.SILENT, "no answer", QUIET_SECONDS)
+    assert condition(health, IDLE, QUIET_SECONDS) is Condition.HUNG
+    assert health.cause == "no answer"
+
+
+def test_the_misses_that_follow_a_freeze_of_our_own_eject_nobody():
+    health = running()
+    health.probe_missed(Miss.SILENT, "", 100)
+    health.deep_check_missed(Miss.SILENT, "", 100)
+    assert condition(health, ONE_STREAM, 100) is Condition.HEALTHY
 
 
 @settings(derandomize=True, max_examples=50, deadline=None)
-@given(st.lists(st.tuples(st.floats(0, QUIET_SECONDS - 0.1), st.integers(0, 5)), max_size=30))
-def test_an_engine_that_keeps_producing_is_never_ejected_by_probes(gaps):
-    liveness, now = Liveness("healthy", 0), 0
-    for gap, misses in gaps:
+@given(st.lists(st.tuples(st.floats(0, QUIET_SECONDS - 0.1), st.lists(st.sampled_from([Miss.SILENT, Miss.ERROR])))))
+def test_an_engine_that_keeps_streaming_is_never_ejected_by_missed_checks(rounds):
+    health = running()
+    now = 0
+    for gap, misses in rounds:
+        health.produced(now, streamed=True)
         now += gap
-        for _ in range(misses):
-            liveness.probe_missed("503", now)
-        assert liveness.state == "healthy"
-        liveness.produced(now)
-
-
-def test_output_undoes_silence_but_not_a_refusal():
-    liveness = Liveness("unhealthy", 0)
-    liveness.produced(1)
-    assert liveness.state == "healthy"
-    liveness.refused("closed")
-    liveness.produced(2)
-    assert liveness.state == "unhealthy"
-    liveness.probe_passed(0.001, 3)
-    assert liveness.state == "healthy"
+        for miss in misses:
+            health.probe_missed(miss, "", now)
+            health.deep_check_missed(miss, "", now)
+        assert condition(health, ONE_STREAM, now) is Condition.HEALTHY
 
 
 def test_a_slow_health_route_gets_the_time_that_it_takes():
-    liveness = Liveness("starting", 0)
-    assert liveness.probe_timeout > 20
-    liveness.probe_passed(3, 3)
-    assert liveness.probe_timeout == 9
-    liveness.probe_passed(0.001, 4)
-    assert liveness.probe_timeout == 2
-
-
-def test_the_ejection_doubles_until_a_request_succeeds():
-    breaker, now, terms = CircuitBreaker(), 0, []
-    assert not any(breaker.failed(now) for _ in range(FAILURES_TO_TRIP - 1))
-    for _ in range(6):
-        assert breaker.failed(now) and not breaker.failed(now) and not breaker.release(now + 1)
-        terms.append(breaker.ejected_until - now)
-        now = breaker.ejected_until
-        assert breaker.release(now)
-    assert terms == [5, 10, 20, 40, MAX_EJECTION_SECONDS, MAX_EJECTION_SECONDS]
-    breaker.succeeded()
-    assert not breaker.failed(now)
-
-
-def registry_of(*specs, facts=None, down=(), on_change=lambda: None):
-    registry = Registry(on_change)
-    registry.replace("settings", specs)
-    registry.refresh(0)
-    for url, engine in registry.hosts.items():
-        engine.cards, engine.probed = {MODEL: b"{}"}, True
-        engine.description = EngineDescription(facts=facts or EngineFacts())
-        if url not in down:
-            engine.liveness.probe_passed(0, 0)
-    registry.refresh(0)
-    return registry
-
-
-def states(registry, now=0):
-    registry.tick(now)
-    return {worker.spec.id: worker.state for worker in registry.refresh(now)}
-
-
-def fail(registry, worker_id):
-    for _ in range(FAILURES_TO_TRIP):
-        registry.failed(worker_id, Outcome.FAILED, 0)
-
-
-def test_a_failing_worker_sits_out_and_keeps_its_incarnation():
-    registry = registry_of(generator("a"), generator("b"))
-    before = registry.refresh(0)
-    fail(registry, "a")
-    assert states(registry, 4) == {"a": "unhealthy", "b": "healthy"}
-    registry.tick(5)
-    assert registry.refresh(5) == before and registry.ejections == 1
+    health = EngineHealth(0)
+    assert health.probe_timeout > 20
+    health.probe_passed(3, 3)
+    assert health.probe_timeout == 9
+    health.probe_passed(0.001, 4)
+    assert health.probe_timeout == 2
 
 
 @pytest.mark.parametrize(
-    "others",
-    [(), (generator("b", models=("other",)),), (generator("b", role="context"),)],
-    ids=["alone", "another model", "another role"],
-)
-def test_the_last_worker_of_a_model_is_not_ejected_for_error_replies(others):
-    registry = registry_of(generator("a"), *others)
-    fail(registry, "a")
-    assert states(registry)["a"] == "healthy"
-
-
-def test_a_restart_clears_the_record_of_failures():
-    registry = registry_of(generator("a"), generator("b"))
-    fail(registry, "a")
-    registry.replace("settings", [generator("a", spawn_serial=1), generator("b")])
-    assert states(registry)["a"] == "healthy"
-
-
-def test_a_supervised_engine_is_probed_only_while_its_process_runs():
-    registry = registry_of(upstream("a:1", spawn_serial=1))
-    first = registry.refresh(0)[0]
-    for process, expected in ("backoff", "unhealthy"), ("starting", "starting"), ("ready", "starting"):
-        registry.replace("settings", [upstream("a:1", spawn_serial=2)], {"a:1": process})
-        (worker,) = registry.refresh(0)
-        assert (worker.state, worker.models) == (expected, (MODEL,))
-        assert registry.hosts["http://a:1"].running == (process == "ready")
-    assert worker.incarnation > first.incarnation
-
-
-def test_a_probe_that_was_on_its_way_during_an_ejection_still_brings_the_worker_back():
-    changes = []
-    registry = registry_of(upstream("a:1"), on_change=lambda: changes.append(1))
-    engine = registry.records["a:1"].host
-    registry.failed("a:1", Outcome.UNREACHABLE, 0)
-    assert states(registry) == {"a:1": "unhealthy"}
-    for expected in [1], []:
-        changes.clear()
-        engine.liveness.probe_passed(0, 1)
-        registry.probed(engine)
-        assert changes == expected and states(registry) == {"a:1": "healthy"}
-
-
-def test_a_worker_that_is_added_again_is_a_new_incarnation():
-    registry = registry_of(generator("a"))
-    first = registry.refresh(0)[0]
-    registry.replace("settings", [])
-    registry.refresh(0)
-    registry.replace("settings", [generator("a")])
-    assert registry.refresh(0)[0].incarnation > first.incarnation
-
-
-def test_the_first_source_wins_an_id_or_an_address():
-    registry = registry_of(upstream("127.0.0.1:1"))
-    registry.replace("etcd", [upstream("localhost:1"), upstream("b:1", id="127.0.0.1:1"), upstream("c:1")])
-    assert list(states(registry)) == ["127.0.0.1:1", "c:1"]
-    assert len(registry.warnings) == 2 and "localhost:1 (etcd)" in registry.warnings[0]
-    assert list(registry.hosts) == ["http://127.0.0.1:1", "http://c:1"]
-
-
-def test_ranks_get_their_own_event_ports_and_a_missing_rank_is_named():
-    events = KvEventSource(endpoint="tcp://[::1]:5557", replay_endpoint="ipc:///run/replay")
-    specs = upstream("a:1", dp_aware=True, kv_events=events), upstream("b:1@2")
-    registry = registry_of(*specs, facts=EngineFacts(name="sglang", dp_size=2))
-    assert states(registry) == {"a:1@0": "healthy", "a:1@1": "healthy", "b:1@2": "unhealthy"}
-    assert registry.records["a:1@0"].worker.spec.kv_events == events
-    shifted = KvEventSource(endpoint="tcp://[::1]:5558", replay_endpoint="ipc:///run/replay_dp1")
-    assert registry.records["a:1@1"].worker.spec.kv_events == shifted
-    assert "no DP rank 2" in registry.records["b:1@2"].detail
-
-
-@pytest.mark.parametrize(
-    ("engine", "down", "ready", "summary"),
+    ("supervised", "load", "activity", "expected"),
     [
-        ("sglang", [], True, "2 of 2"),
-        ("sglang", ["http://p:1"], False, "no healthy prefill worker"),
-        ("vllm", ["http://p:1"], True, "1 of 2"),
-        ("trtllm", ["http://p:1"], True, "1 of 2"),
-        ("vllm", ["http://d:1"], False, "no worker can serve"),
-        ("llamacpp", [], False, "set --dialect"),
+        (True, ONE_REQUEST, "computing", Condition.BUSY),
+        (False, ONE_STREAM, "computing", Condition.BUSY),
+        (True, IDLE, "computing", Condition.HUNG),
+        (True, ONE_REQUEST, "stopped", Condition.HUNG),
+        (True, ONE_REQUEST, "idle", Condition.UNAVAILABLE),
+        (True, ONE_STREAM, "idle", Condition.HUNG),
+        (False, ONE_REQUEST, "idle", Condition.HUNG),
+        (False, ONE_REQUEST, "unknown", Condition.HUNG),
     ],
 )
-def test_readiness_follows_whether_decode_can_prefill(engine, down, ready, summary):
-    specs = upstream("p:1", role="context"), upstream("d:1", role="generation")
-    readiness = assess(registry_of(*specs, facts=EngineFacts(name=engine), down=down).records.values())
-    assert readiness.ready == ready and summary in readiness.summary
+def test_an_engine_that_answers_no_probe_is_judged_by_its_processes(supervised, load, activity, expected):
+    health = running(supervised=supervised, observable=True)
+    miss_probes(health)
+    assert condition(health, load, QUIET_SECONDS, activity) is expected
 
 
-def test_a_decode_generator_alone_is_ready_and_a_prefill_one_is_not():
-    assert assess(registry_of(generator("d", role="generation")).records.values()).ready
-    assert not assess(registry_of(generator("p", role="context")).records.values()).ready
+def test_requests_stay_until_the_first_sample_but_do_not_wait_long_for_it():
+    health = running(observable=True)
+    miss_probes(health)
+    assert condition(health, ONE_REQUEST, QUIET_SECONDS + 1) is Condition.BUSY
+    assert condition(health, ONE_REQUEST, QUIET_SECONDS + 5) is Condition.HUNG
+
+
+def test_one_idle_sample_does_not_end_a_computation():
+    health = running(observable=True)
+    miss_probes(health)
+    condition(health, ONE_REQUEST, 30, "computing")
+    assert condition(health, ONE_REQUEST, 32, "idle") is Condition.BUSY
+    assert condition(health, ONE_REQUEST, 36, "idle") is Condition.HUNG
+
+
+@pytest.mark.parametrize(("fail", "limit"), [(miss_probes, MAX_REPLY_SECONDS), (miss_deep_checks, MAX_STEP_SECONDS)])
+def test_a_hang_that_spins_is_excused_only_for_so_long(fail, limit):
+    health = running(observable=True)
+    fail(health)
+    assert condition(health, ONE_REQUEST, limit - 1, "computing") is Condition.BUSY
+    assert condition(health, ONE_REQUEST, limit, "computing") is Condition.HUNG
+
+
+@pytest.mark.parametrize(
+    ("observable", "load", "activity", "expected"),
+    [
+        (False, ONE_REQUEST, None, Condition.BUSY),
+        (True, ONE_REQUEST, "unknown", Condition.BUSY),
+        (True, ONE_REQUEST, "idle", Condition.HUNG),
+        (False, IDLE, None, Condition.HUNG),
+    ],
+)
+def test_an_engine_with_long_steps_is_busy_unless_its_processes_show_otherwise(observable, load, activity, expected):
+    health = running(observable=observable)
+    health.has_long_steps = True
+    miss_deep_checks(health)
+    assert condition(health, load, 30, activity) is expected
+
+
+def test_a_stopped_child_is_a_hang_even_where_no_check_shows_it():
+    health = running(observable=True)
+    health.update(ONE_REQUEST, 1)
+    assert condition(health, ONE_REQUEST, 1 + QUIET_SECONDS, "stopped") is Condition.HUNG
+    health.probe_passed(0, 6)
+    assert condition(health, IDLE, 6) is Condition.HUNG
+    assert condition(health, IDLE, 7, "idle") is Condition.HEALTHY
+
+
+def test_neither_probes_nor_replies_that_need_no_scheduler_hide_a_hung_one():
+    health = running()
+    health.produced(5, streamed=False)
+    assert health.needs_deep_check(5)
+    miss_deep_checks(health, now=12)
+    health.probe_passed(0, 12)
+    health.produced(12, streamed=False)
+    assert condition(health, IDLE, 12) is Condition.HUNG
+    health.deep_check_passed(13)
+    assert condition(health, IDLE, 13) is Condition.HEALTHY
+
+
+def test_only_an_engine_that_holds_requests_and_produces_nothing_is_suspect():
+    health = running()
+    health.update(IDLE, 100)
+    assert not health.suspect(100)
+    health.update(ONE_STREAM, 101)
+    health.produced(104, streamed=True)
+    assert not health.needs_deep_check(105)
+    assert health.suspect(106)
+    assert health.needs_deep_check(106)
+
+
+def test_a_sleeping_engine_is_paused_for_as_long_as_it_says_so():
+    health = running()
+    for now in range(1, 1000):
+        health.deep_check_missed(Miss.PAUSED, "asleep", now)
+        assert condition(health, IDLE, now) is Condition.PAUSED
+
+
+def test_an_engine_that_says_it_is_dead_has_failed():
+    health = running()
+    miss_probes(health, Miss.ERROR)
+    assert condition(health, IDLE, QUIET_SECONDS) is Condition.UNAVAILABLE
+    miss_deep_checks(health, Miss.ERROR)
+    assert condition(health, IDLE, 7) is Condition.FAILED
+
+
+@pytest.mark.parametrize(("deep", "expected"), [(Miss.SILENT, Condition.PAUSED), (Miss.ERROR, Condition.UNAVAILABLE)])
+def test_requests_leave_an_engine_that_is_paused_but_not_one_that_drains(deep, expected):
+    health = running()
+    health.probe_missed(Miss.PAUSED, "not ready", 1)
+    assert condition(health, ONE_REQUEST, 1) is Condition.UNAVAILABLE
+    miss_deep_checks(health, deep)
+    health.probe_missed(Miss.PAUSED, "not ready", 8)
+    assert condition(health, ONE_REQUEST, 8) is expected
+    health.probe_passed(0, 9)
+    assert condition(health, ONE_REQUEST, 9) is Condition.HEALTHY
+
+
+def test_an_engine_that_turns_not_ready_because_it_hangs_is_not_paused():
+    health = running()
+    miss_deep_checks(health)
+    health.probe_missed(Miss.PAUSED, "not ready", 25)
+    assert condition(health, IDLE, 25) is Condition.HUNG
+
+
+def test_an_engine_that_thaws_as_not_ready_gets_the_deep_check_that_makes_it_ready():
+    health = running()
+    miss_probes(health)
+    assert not health.needs_deep_check(30)
+    health.probe_missed(Miss.PAUSED, "not ready", 30)
+    assert health.needs_deep_check(30)
+    assert health.suspect(30)
+
+
+def test_a_closed_listener_moves_only_streams_that_have_gone_silent():
+    health = running()
+    health.probe_missed(Miss.REFUSED, "refused", 1)
+    health.produced(10, streamed=True)
+    assert condition(health, ONE_STREAM, 11) is Condition.UNAVAILABLE
+    assert condition(health, ONE_REQUEST, 10 + QUIET_SECONDS) is Condition.UNAVAILABLE
+    assert condition(health, ONE_STREAM, 10 + QUIET_SECONDS) is Condition.HUNG
+
+
+def test_an_engine_that_the_last_coordinator_found_unresponsive_stays_out_until_a_deep_check_passes():
+    health = EngineHealth(0)
+    health.restore(healthy=False, unresponsive=True)
+    health.probe_passed(0, 1)
+    assert condition(health, IDLE, 1) is Condition.PAUSED
+    health.deep_check_passed(2)
+    assert condition(health, IDLE, 2) is Condition.HEALTHY
