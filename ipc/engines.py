@@ -17,8 +17,9 @@ TOKEN_API: Final = 2  # It takes token ids from the frontend, and can resume a r
 CONTINUES_CHAT: Final = 4  # It obeys `continue_final_message`, so it can resume a chat from its text.
 
 Release = tuple[int, int, int]
-# How an engine takes unfinished reasoning: as the prompt's token ids, or as a final message with its markers.
-ReasoningPrefill = Literal["tokens", "text"]
+# How an engine takes unfinished reasoning: as the prompt's token ids, or in a final assistant message, either between
+# the model's markers in its text or in its `reasoning_content`.
+ReasoningPrefill = Literal["tokens", "text", "message"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,6 +129,7 @@ PROFILES: Final[dict[str, EngineProfile]] = {
         title="llama.cpp",
         capabilities=HTTP_API | CONTINUES_CHAT,
         tokenize=TokenizeRoute(text_field="content"),
+        reasoning_prefill=((0, 0, 0), "message"),  # Its `/apply-template` shows whether a build can.
         deep_check_paths=("/slots",),
         idle_check_paths=(),  # `/slots` would wake a server that has unloaded its model.
         has_long_steps=True,

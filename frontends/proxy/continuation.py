@@ -1,6 +1,6 @@
 """Turns a broken stream of an HTTP engine into a request for its remainder, where that is sound. No I/O."""
 
-from typing import Any, Self
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -14,6 +14,7 @@ from frontends.proxy.request import ProxyRequest
 from frontends.proxy.splice import REASONING_FIELDS, CannotResume, Splice
 from ipc.engines import EngineProfile
 
+CONTINUE = {"continue_final_message": True, "add_generation_prompt": False}
 _TOKEN_LIMITS = ("max_tokens", "max_completion_tokens", "n_predict")
 # With these fields, the rest of the answer is not simply what follows the output so far.
 _UNSOUND = (
@@ -21,6 +22,13 @@ _UNSOUND = (
     *("input_ids", "prompt_embeds", "session_params"),
     *("return_token_ids", "return_prompt_text", "return_output_ids_in_sglext"),
 )
+
+
+class Prefill(NamedTuple):
+    """What puts the output so far at the end of a request's prompt."""
+
+    changes: Json  # of the request's fields
+    tokens: int  # the length of that output
 
 
 def can_continue(fields: Fields, *, has_text: bool) -> bool:
@@ -38,35 +46,10 @@ def can_continue(fields: Fields, *, has_text: bool) -> bool:
 class Continuation(Splice):
     """A request whose prompt ends in the output that the client already has."""
 
-    def __init__(self, identity: Json, changes: Json, tokens: int, *, has_text: bool) -> None:
-        """`changes` are fields of the request. `tokens` is the length of the output so far."""
+    def __init__(self, identity: Json, prefill: Prefill, *, has_text: bool) -> None:
         super().__init__(identity)
-        self._changes = changes
-        self._tokens = tokens
+        self._changes, self._tokens = prefill
         self._has_text = has_text
-
-    @classmethod
-    def of_text(
-        cls, request: ProxyRequest, identity: Json, text: str, tokens: int, ids: list[int] | None
-    ) -> Self | None:
-        """None if the prompt cannot be extended."""
-        fields = json_body.fields_of(request.body)
-        changes = _extend_chat(fields, text) if request.endpoint is CHAT else _extend_prompt(fields, text, ids)
-        return cls(identity, changes, tokens, has_text=True) if changes else None
-
-    @classmethod
-    def of_marked_text(
-        cls, request: ProxyRequest, identity: Json, output: str, ids: list[int], *, has_text: bool
-    ) -> Self | None:
-        """For an engine that appends a final message to the prompt as it is, with its reasoning markers."""
-        changes = _extend_chat(json_body.fields_of(request.body), output)
-        return cls(identity, changes, len(ids), has_text=has_text) if changes else None
-
-    @classmethod
-    def of_tokens(cls, identity: Json, prompt_ids: list[int], ids: list[int], *, has_text: bool) -> Self:
-        """For an engine that takes a chat's prompt as token ids."""
-        changes = {"kv_transfer_params": {"prompt_token_ids": prompt_ids + ids}}
-        return cls(identity, changes, len(ids), has_text=has_text)
 
     def request(self, original: ProxyRequest, profile: EngineProfile) -> ProxyRequest | None:
         """None when the token limit is already reached."""
@@ -116,7 +99,7 @@ class Continuation(Splice):
             details["cached_tokens"] = min(details["cached_tokens"], prompt)
 
 
-def _extend_prompt(fields: Fields, text: str, ids: list[int] | None) -> Json | None:
+def extend_prompt(fields: Fields, text: str, ids: list[int] | None) -> Json | None:
     prompt = value_of(fields, "prompt")
     if isinstance(prompt, list) and len(prompt) == 1 and not isinstance(prompt[0], int):
         prompt = prompt[0]
@@ -125,7 +108,7 @@ def _extend_prompt(fields: Fields, text: str, ids: list[int] | None) -> Json | N
     return {"prompt": prompt + ids} if isinstance(prompt, list) and ids else None
 
 
-def _extend_chat(fields: Fields, text: str) -> Json | None:
+def extend_chat(fields: Fields, text: str) -> Json | None:
     messages = value_of(fields, "messages")
     if not (isinstance(messages, list) and messages and isinstance(last := messages[-1], dict)):
         return None
@@ -135,4 +118,4 @@ def _extend_chat(fields: Fields, text: str) -> Json | None:
         last["content"] += text
     else:
         return None  # Engines differ in what they make of a last assistant message.
-    return {"messages": messages, "continue_final_message": True, "add_generation_prompt": False}
+    return {"messages": messages, **CONTINUE}

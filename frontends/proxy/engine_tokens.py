@@ -78,6 +78,11 @@ class EngineTokenizer:
         text = answer.get("prompt", answer.get("text"))
         return Rendered(ids, text) if isinstance(text, str) else None
 
+    async def apply_template(self, chat: Json) -> str:
+        """The same as text alone, from an engine with a route for that. Empty if it refuses."""
+        prompt = (await self._ask(b"/apply-template", chat, _PROMPT_SECONDS)).get("prompt")
+        return prompt if isinstance(prompt, str) else ""
+
     async def _ask(self, path: bytes, question: Json, seconds: float) -> Json:
         """Empty if the engine gives no usable answer in time."""
         body = json.dumps(question).encode()

@@ -5,10 +5,10 @@ from typing import Protocol
 from frontends.api.completions import CHAT
 from frontends.api.transcript import TextTranscript
 from frontends.http import json_body
-from frontends.proxy import raw_output
-from frontends.proxy.continuation import Continuation, can_continue
+from frontends.proxy.continuation import Continuation, Prefill, can_continue, extend_chat, extend_prompt
 from frontends.proxy.engine_tokens import EngineTokenizer
 from frontends.proxy.ports import ProxyDeps, Transport
+from frontends.proxy.reasoning import prefill_reasoning
 from frontends.proxy.replay import Replay
 from frontends.proxy.request import ProxyRequest
 from frontends.proxy.response_writer import ResponseWriter
@@ -50,23 +50,22 @@ class TextResumer:
         try:
             # The memory budget may drop the request and its text at any time.
             _check(request, transcript)
-            rest = await self._continuation(request, worker, transcript)
+            prefill = await self._prefill(request, worker, transcript)
             _check(request, transcript)
         except CannotResume as reason:
             raise reason.api_error() from None
-        if rest is None:
+        if prefill is None:
             replay = Replay(transcript.identity, transcript.reasoning.decode(), transcript.text.decode())
             stream.next_attempt(replay.rewrite)
             return request
+        rest = Continuation(transcript.identity, prefill, has_text=bool(transcript.text))
         if rest_request := rest.request(request, profile_of(worker)):
             stream.next_attempt(rest.rewrite)
             return rest_request
         prompt_tokens = max(stream.counts[0], 0) or request.key.num_tokens
         return stream.feed(rest.closing_events(request, prompt_tokens))
 
-    async def _continuation(
-        self, request: ProxyRequest, worker: Worker, transcript: TextTranscript
-    ) -> Continuation | None:
+    async def _prefill(self, request: ProxyRequest, worker: Worker, transcript: TextTranscript) -> Prefill | None:
         text = transcript.text.decode()
         reasoning = transcript.reasoning.decode()
         fields = json_body.fields_or_none(request.body)
@@ -75,19 +74,16 @@ class TextResumer:
         if request.endpoint is CHAT and not meets(worker, CONTINUES_CHAT):
             return None
         engine = EngineTokenizer(self._transport, worker, request)
-        if not reasoning:
-            counted = await engine.tokenize(text)
-            tokens = transcript.reported_tokens or counted.total or transcript.content_events
-            return Continuation.of_text(request, transcript.identity, text, tokens, counted.ids)
-        prefill = reasoning_prefill_of(worker)
-        if prefill == "tokens" and request.may_have_kv_fields:
-            return None  # The token ids would be removed with the client's own transfer fields.
-        output = prefill and await raw_output.recover(engine, fields, reasoning, text)
-        if not output:
-            return None
-        if prefill == "tokens":
-            return Continuation.of_tokens(transcript.identity, output.prompt_ids, output.ids, has_text=bool(text))
-        return Continuation.of_marked_text(request, transcript.identity, output.text, output.ids, has_text=bool(text))
+        if reasoning:
+            way = reasoning_prefill_of(worker)
+            # Token ids would be removed along with a client's own transfer fields.
+            if way is None or (way == "tokens" and request.may_have_kv_fields):
+                return None
+            return await prefill_reasoning(engine, way, fields, reasoning, text)
+        counted = await engine.tokenize(text)
+        changes = extend_chat(fields, text) if request.endpoint is CHAT else extend_prompt(fields, text, counted.ids)
+        tokens = transcript.reported_tokens or counted.total or transcript.content_events
+        return Prefill(changes, tokens) if changes else None
 
 
 def choose_resumer(deps: ProxyDeps, request: ProxyRequest, writer: ResponseWriter, failed: Worker) -> Resumer | None:

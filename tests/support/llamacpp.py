@@ -27,12 +27,12 @@ def gguf_path():
     if not path.exists():
         path.parent.mkdir(exist_ok=True)
         partial = path.with_suffix(f".{os.getpid()}")
-        _convert(fetch_model(SOURCE, weights=True, progress=print), partial)
+        write_gguf(fetch_model(SOURCE, weights=True, progress=print), partial)
         partial.replace(path)
     return path
 
 
-def _convert(directory, target):
+def write_gguf(directory, target):
     import gguf
     from safetensors.torch import load_file
 
@@ -76,16 +76,28 @@ def _convert(directory, target):
     writer.close()
 
 
-def llama_command(port):
-    return [llama_server(), "-m", str(gguf_path()), "--port", str(port), "--alias", MODEL, "-t", "1", "-c", "4096"]
+def llama_command(port, model=None):
+    return [
+        llama_server(),
+        "-m",
+        str(model or gguf_path()),
+        "--port",
+        str(port),
+        "--alias",
+        MODEL,
+        "-t",
+        "1",
+        "-c",
+        "4096",
+    ]
 
 
 @contextlib.contextmanager
-def running_llama(log_path):
+def running_llama(log_path, model=None):
     """Yields the process, with its `url` added."""
     port = free_port()
     with open(log_path, "wb") as log:
-        process = subprocess.Popen(llama_command(port), stdout=log, stderr=log)
+        process = subprocess.Popen(llama_command(port, model), stdout=log, stderr=log)
     process.url = f"http://127.0.0.1:{port}"
     try:
         wait_until(lambda: httpx.get(f"{process.url}/health").status_code == 200, "llama.cpp", 90)

@@ -34,6 +34,7 @@ from ipc.workers import EngineFacts, Topology, Worker, WorkerSpec
 MODEL = "m"
 CHAT = "/v1/chat/completions"
 TICK_SECONDS = 0.5
+TOKEN_ROUTES = ("/tokenize", "/detokenize", "/apply-template")
 
 
 def engine(name, kind="vllm", state="healthy", unresponsive=False, **spec):
@@ -189,7 +190,7 @@ class Workers:
     def send(self, request, worker, receiver):
         assert request.tokenized or worker.spec.kind == "http", "a generator got a request that has no tokens"
         sent = Sent(self.running, request, worker, receiver)
-        if request.path in (b"/tokenize", b"/detokenize"):
+        if sent.path in TOKEN_ROUTES:
             answer = (self.answer_token_route(sent.path, sent.json()),) if self.answer_token_route else ({}, 404)
             asyncio.get_running_loop().call_soon(lambda: sent in self.running and sent.reply(*answer))
         return sent
@@ -316,7 +317,7 @@ class Rig:
         quiet_turns = 0
         while quiet_turns < 8:
             await asyncio.sleep(0)
-            is_asking = any(sent.path.endswith("tokenize") for sent in self.running)
+            is_asking = any(sent.path in TOKEN_ROUTES for sent in self.running)
             quiet_turns = 0 if self.coordinator.turn() or is_asking else quiet_turns + 1
 
     async def sent(self):

@@ -71,8 +71,21 @@ def message_events(answer, stream_id="m"):
     return [*events, message_event("message_delta", delta=stop, usage=usage), message_event("message_stop")]
 
 
+def _written(request):
+    """The output that ends a chat's prompt."""
+    if ids := request.get("kv_transfer_params", {}).get("prompt_token_ids"):
+        return "".join(map(chr, ids[PROMPT_TOKENS:]))
+    if not request.get("continue_final_message"):
+        return ""
+    reply = request["messages"][-1]
+    written = Answer(reply.get("reasoning_content", ""), reply["content"]).marked
+    return written if reply["content"] else written.removesuffix("</t>")
+
+
 def answer_token_route(path, question):
-    """`/tokenize` and `/detokenize`."""
+    """`/tokenize`, `/detokenize` and `/apply-template`."""
+    if path == "/apply-template":
+        return {"prompt": "P" * PROMPT_TOKENS + _written(question)}
     if path == "/detokenize":
         return {"prompt": "".join(map(chr, question["tokens"]))}
     text = question.get("prompt") or question.get("content") or "P" * PROMPT_TOKENS
@@ -87,9 +100,7 @@ def events_for(sent, answer, stream_id):
     if sent.path == "/v1/messages":
         return message_events(answer, stream_id)
     request = sent.json()
-    written = request["messages"][-1]["content"] if request.get("continue_final_message") else ""
-    if ids := request.get("kv_transfer_params", {}).get("prompt_token_ids"):
-        written = "".join(map(chr, ids[PROMPT_TOKENS:]))
+    written = _written(request)
     assert answer.marked.startswith(written)
     reasoning, _, text = written.removeprefix("<t>").partition("</t>") if answer.reasoning else ("", "", written)
     assert not (text and "response_format" in request), "a grammar would start again"

@@ -52,9 +52,11 @@ async def check(rig, path, kind, *cuts):
     return length
 
 
-# The first two continue reasoning, each in its own way. The third has no /v1/messages, and can only be replayed.
-@pytest.mark.parametrize("engine_name", ["vllm", "sglang", "trtllm"])
-@pytest.mark.parametrize("kind", ANSWERS)
+# The first three continue reasoning, each in its own way. The last has no /v1/messages, and can only be replayed.
+@pytest.mark.parametrize(
+    ("kind", "engine_name"),
+    [*((kind, name) for kind in ANSWERS for name in ("vllm", "trtllm")), ("all", "sglang"), ("all", "llamacpp")],
+)
 @pytest.mark.parametrize("path", [CHAT, MESSAGES])
 async def test_a_stream_survives_a_cut_at_every_byte(path, kind, engine_name):
     rig = rig_of(engine_name)
