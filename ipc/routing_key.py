@@ -1,10 +1,11 @@
 """What routing knows of a prompt: its size and a chain of hashes, each naming one of its prefixes."""
 
+import struct
 from array import array
 from bisect import bisect_right
 from collections.abc import Sequence
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 from xxhash import xxh3_64_intdigest
 
 BYTES_PER_TOKEN = 4
@@ -21,6 +22,10 @@ def _ladder() -> tuple[int, ...]:
 # to within an eighth of its length while a 128 KB prompt takes 56 hashes rather than 512.
 TEXT_BLOCK_ENDS = _ladder()
 _TEXT_BLOCKS = tuple(map(slice, (0, *TEXT_BLOCK_ENDS), TEXT_BLOCK_ENDS))
+# One call that copies the small blocks is quicker than a view of each. The list is by a text's blocks.
+_SMALL_BLOCKS = 32
+_SMALL_FORMATS = [f"{block.stop - block.start}s" for block in _TEXT_BLOCKS[:_SMALL_BLOCKS]]
+_COPY_BLOCKS = [struct.Struct("".join(_SMALL_FORMATS[:count])).unpack_from for count in range(len(_TEXT_BLOCKS) + 1)]
 
 
 class RoutingKey(Struct, array_like=True, gc=False):
@@ -31,6 +36,8 @@ class RoutingKey(Struct, array_like=True, gc=False):
     block_tokens: int = 0
     # True when the blocks end at `TEXT_BLOCK_ENDS` and `num_tokens` is an estimate from the text's size.
     from_text: bool = False
+    # True for a key of tokens that the worker's cache events are not expected to repeat, as when it has media.
+    approximate: bool = False
 
     def tokens_in(self, blocks: int) -> int:
         """How many of the prompt's tokens its first `blocks` blocks cover."""
@@ -46,11 +53,18 @@ def namespace(model: str, lora: str = "", cache_salt: str = "") -> int:
     return xxh3_64_intdigest(f"{model}\0{lora}\0{cache_salt}".encode(errors="surrogatepass"))
 
 
-def text_key(seed: int, text: memoryview) -> RoutingKey:
-    hashes, size = [], len(text)
-    for block in _TEXT_BLOCKS[: bisect_right(TEXT_BLOCK_ENDS, size)]:
-        seed = xxh3_64_intdigest(text[block], seed)
+def text_key(seed: int, text: bytes | memoryview | Raw) -> RoutingKey:
+    size = len(text)
+    count = bisect_right(TEXT_BLOCK_ENDS, size)
+    hashes = []
+    for block in _COPY_BLOCKS[count](text):
+        seed = xxh3_64_intdigest(block, seed)
         hashes.append(seed)
+    if count > _SMALL_BLOCKS:
+        view = memoryview(text)
+        for span in _TEXT_BLOCKS[_SMALL_BLOCKS:count]:
+            seed = xxh3_64_intdigest(view[span], seed)
+            hashes.append(seed)
     return RoutingKey(size // BYTES_PER_TOKEN + 1, hashes, None, 0, True)
 
 

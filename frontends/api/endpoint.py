@@ -2,17 +2,17 @@
 
 from typing import ClassVar
 
-from xxhash import xxh3_64_intdigest
-
 from frontends.api.chunks import read_chunk
 from frontends.api.engine_errors import ERROR_MARKERS, EngineError, error_details, error_in
-from frontends.api.request_fields import FormFields, RequestFields, small_value
+from frontends.api.media import with_stand_ins
+from frontends.api.prompt_key import agent_key, plain_key
+from frontends.api.request_fields import FormFields, RequestFields, namespace_of
 from frontends.api.transcript import Transcript
 from frontends.api.translation import Translation
 from frontends.http import json_body
 from frontends.http.messages import WholeReply
 from frontends.http.sse import event_of
-from ipc.routing_key import BYTES_PER_TOKEN, RoutingKey, namespace, text_key
+from ipc.routing_key import BYTES_PER_TOKEN, RoutingKey
 
 
 class Endpoint:
@@ -45,7 +45,7 @@ class Endpoint:
 
     def routing_key(self, fields: RequestFields, body: bytes, model: str, seed: int) -> RoutingKey:
         """`seed` is the model's namespace. With no prompt that an engine could cache, only the size counts."""
-        return RoutingKey(1 if type(fields) is FormFields else len(body) // BYTES_PER_TOKEN + 1)
+        return RoutingKey(1 if type(fields) is FormFields else len(with_stand_ins(body)) // BYTES_PER_TOKEN + 1)
 
     def expected_choices(self, body: bytes) -> int:
         return 1
@@ -104,19 +104,16 @@ class Endpoint:
 class PromptEndpoint(Endpoint):
     """An API that generates from a prompt, of which an engine may have cached a prefix."""
 
+    # Any of its requests may have `cache_control` marks. On other APIs, only requests with tools are read for them.
+    has_cache_marks: ClassVar[bool] = False
+
     def routing_key(self, fields: RequestFields, body: bytes, model: str, seed: int) -> RoutingKey:
-        if fields.cache_salt or fields.lora_path:
-            seed = namespace(model, str(small_value(fields.lora_path) or ""), str(small_value(fields.cache_salt) or ""))
-        # Templates put tools and system text before the messages, so prompts that differ in them share nothing.
-        if fields.tools:
-            seed = xxh3_64_intdigest(memoryview(fields.tools), seed)
-        if fields.system:
-            seed = xxh3_64_intdigest(memoryview(fields.system), seed)
+        if fields.cache_salt or fields.lora_path or fields.extra_key:
+            seed = namespace_of(fields, model)
+        if fields.messages and (fields.tools or self.has_cache_marks):
+            return agent_key(seed, fields)
         prompt = fields.messages or fields.prompt or fields.text or fields.input_ids or fields.inputs
-        key = text_key(seed, memoryview(prompt))
-        if fields.tools or fields.system:
-            key.num_tokens += (len(fields.tools) + len(fields.system)) // BYTES_PER_TOKEN
-        return key
+        return plain_key(seed, prompt)
 
     def was_aborted(self, body: bytes) -> bool:
         if body.find(b'"abort"') == body.find(b'"server_interrupted"') == -1:

@@ -11,6 +11,7 @@ from frontends.api import multipart
 from frontends.api.errors import unreadable_body
 from frontends.http import json_body
 from frontends.http.headers import value_in
+from ipc.routing_key import namespace
 
 # With these, a client could steer a KV transfer: they name hosts that an engine dials, and other requests' KV.
 KV_FIELDS = (
@@ -59,6 +60,7 @@ class RequestFields(Struct, gc=False):
     system: Raw = _ABSENT
     tools: Raw = _ABSENT
     cache_salt: Raw = _ABSENT
+    extra_key: Raw = _ABSENT
     lora_path: Raw = _ABSENT
     priority: Raw = _ABSENT
     prompt_cache_key: Raw = _ABSENT
@@ -116,6 +118,12 @@ def small_value(raw: Raw) -> Any:
         return json_body.decode(_any_decoder, bytes(raw))
     except (ValueError, RecursionError):
         return None
+
+
+def namespace_of(fields: RequestFields, model: str) -> int:
+    """The first link of the prompt's chain of hashes, from the fields by which engines keep caches apart."""
+    lora, salt, extra = (str(small_value(raw) or "") for raw in (fields.lora_path, fields.cache_salt, fields.extra_key))
+    return namespace(model, lora, f"{salt}\0{extra}" if extra else salt)
 
 
 def _form_spans(headers: bytes, body: bytes) -> dict[bytes, slice] | None:

@@ -10,7 +10,11 @@ HOP_BY_HOP = frozenset(
 )
 FLEET_HEADERS = frozenset(b"x-request-id x-fleet-request-id x-fleet-frontend x-fleet-worker".split())
 CREDENTIALS = (b"authorization", b"x-api-key", b"api-key")
-CONVERSATION_IDS = (b"x-session-id", b"x-correlation-id", b"x-session-affinity", b"x-multi-turn-session-id")
+CONVERSATION_IDS = (
+    *(b"x-session-id", b"x-correlation-id", b"x-session-affinity", b"x-multi-turn-session-id"),
+    b"x-claude-code-session-id",
+    *(b"thread-id", b"session-id", b"session_id"),  # from Codex, whose sub-agents each have a thread
+)
 
 # Replies must arrive uncompressed to be checked, and an engine's own CORS policy must not replace ours.
 STRIPPED_REQUEST_HEADERS = (

@@ -43,6 +43,7 @@ class AnthropicEndpoint(Endpoint):
 
 
 class MessagesEndpoint(AnthropicEndpoint, PromptEndpoint):
+    has_cache_marks = True
     event_start = ord("e")
     event_markers = (b'_tokens"', b'"error"', b'"message_', b"_block_st", b"signature_delta")
     keep_alive = named_event("ping", b'{"type":"ping"}')
