@@ -32,11 +32,35 @@ class TokenizeRoute:
 
 
 @dataclass(frozen=True, kw_only=True)
+class MessagesStyle:
+    """How an engine makes a chat of a Messages request."""
+
+    drops_billing_block: bool
+    system_separator: str  # between the blocks of `system`
+    late_system_separator: str  # between the blocks of a system message
+    result_separator: str  # between the blocks of a tool's result
+    # Where the template takes system text only at the start, later text joins the turn before it, inside these tags.
+    # None: it joins the first system message.
+    late_system_tags: tuple[str, str] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatStyle:
+    """What an engine does to a chat before its template sees it."""
+
+    part_separator: str = "\n"
+    keeps_tool_field_order: bool = False
+    shows_only_chosen_tools: bool = False  # It leaves out the tools that `tool_choice` rules out.
+    messages: MessagesStyle | None = None  # None: as Fleet's own translation
+
+
+@dataclass(frozen=True, kw_only=True)
 class EngineProfile:
     name: str
     title: str  # for messages
     capabilities: Capabilities = HTTP_API
     tokenize: TokenizeRoute = TokenizeRoute(takes_options=True)
+    chat_style: ChatStyle = ChatStyle()
     # The limit that it assumes for a completion with no `max_tokens`. None: it has no limit.
     default_completion_tokens: int | None = None
     # It samples the same answer again from the same `seed`, or at least accepts the field.
@@ -82,6 +106,11 @@ PROFILES: Final[dict[str, EngineProfile]] = {
     "vllm": EngineProfile(
         name="vllm",
         title="vLLM",
+        chat_style=ChatStyle(
+            messages=MessagesStyle(
+                drops_billing_block=True, system_separator="", late_system_separator="", result_separator="\n"
+            )
+        ),
         capabilities=HTTP_API | CONTINUES_CHAT,
         default_completion_tokens=16,
         reasoning_prefill=((0, 35, 0), "tokens"),
@@ -93,6 +122,18 @@ PROFILES: Final[dict[str, EngineProfile]] = {
     "sglang": EngineProfile(
         name="sglang",
         title="SGLang",
+        chat_style=ChatStyle(
+            part_separator=" ",
+            keeps_tool_field_order=True,
+            shows_only_chosen_tools=True,
+            messages=MessagesStyle(
+                drops_billing_block=False,
+                system_separator="\n",
+                late_system_separator=" ",
+                result_separator=" ",
+                late_system_tags=("<system>", "</system>"),
+            ),
+        ),
         capabilities=HTTP_API | CONTINUES_CHAT,
         default_completion_tokens=16,
         reasoning_prefill=((1, 0, 0), "text"),

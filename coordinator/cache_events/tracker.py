@@ -50,7 +50,7 @@ class Tracker:
         self._tier_bits: dict[Tier, int] = {}
         self._primary_tier: Tier | None = None  # the first to store tokens; it alone decides `block_size`
         self._mismatches = 0
-        self._written_at_last_prompt = index.tokens_written
+        self._exact_prompts = index.exact_prompts  # when the last prompt was stored
 
     @property
     def mismatched(self) -> bool:
@@ -142,12 +142,13 @@ class Tracker:
         """Counts a mismatch if a stored block is new to the index, which gets each prompt before the engine does."""
         entry = self._index.get(key_hash)
         if entry is None:
-            # Leave out a reply's own tokens, and history that is replayed while nothing is being routed.
-            self._mismatches += is_prompt and self._index.tokens_written > self._written_at_last_prompt
+            # The block may be of a reply, of replayed history, or of a prompt whose tokens no frontend knew. So it
+            # counts only once for each prompt that has been computed and that should have matched.
+            self._mismatches += is_prompt and self._index.exact_prompts > self._exact_prompts
         elif entry is not ANNOUNCED:
             self._mismatches = 0
         if is_prompt:
-            self._written_at_last_prompt = self._index.tokens_written
+            self._exact_prompts = self._index.exact_prompts
 
     def _remove(self, event: Removed) -> None:
         bit = self._tier_bits.get(event.tier, 0)

@@ -193,8 +193,11 @@ class WorkerLoad(PoolMember):
             reservation.index_entry = None
             if not completed:
                 self.index.undo_add(reservation.blocks[reservation.match_blocks :], entry)
-            elif reservation.match_blocks and reservation.worker_epoch == self.epoch:
-                self.index.add(reservation.blocks, entry)
+            elif reservation.worker_epoch == self.epoch:
+                if reservation.match_blocks:
+                    self.index.add(reservation.blocks, entry)
+                if reservation.key.block_tokens and not reservation.key.approximate:
+                    self.index.exact_prompts += reservation.match_blocks < len(reservation.blocks)
         if tokens := reservation.prefill_tokens:
             reservation.prefill_tokens = 0
             self.prefill_tokens -= tokens

@@ -28,6 +28,7 @@ class _Message(Struct, omit_defaults=True):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | list[_Part | str] | None = None
     name: str | None = None
+    reasoning: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[dict[str, Any]] | None = None
     tool_call_id: str | None = None
@@ -52,6 +53,10 @@ def too_long(param: str, limit: int, length: int | None = None) -> ApiError:
     found = f"has {length} tokens" if length else "is longer than that"
     message = f"This model's maximum context length is {limit} tokens, the reply included, and the prompt {found}."
     return invalid(param, message, "context_length_exceeded")
+
+
+def max_prompt_bytes(limit: int) -> int:
+    return _SPARE_BYTES + _BYTES_PER_TOKEN * limit
 
 
 def chat_prompt(body: Body, model: TextModel, limit: int, *, with_tools: bool) -> Prompt:
@@ -105,7 +110,7 @@ def check_tokens(tokens: list[int], model: TextModel, param: str) -> None:
 def _require(body: Body, field: Field[Any], limit: int) -> None:
     if field not in body:
         raise invalid(field.name, f"`{field.name}` is required.", "missing_required_parameter")
-    if body.size(field) > _SPARE_BYTES + _BYTES_PER_TOKEN * limit:
+    if body.size(field) > max_prompt_bytes(limit):
         raise too_long(field.name, limit)
 
 
@@ -131,6 +136,7 @@ def _plain(message: _Message, index: int) -> dict[str, Any]:
         raise invalid("messages", f"`messages[{index}].content` is required.", "missing_required_parameter")
     if not isinstance(message.content, str):
         message.content = "\n".join(_text(part, index) for part in message.content or ())
+    message.reasoning = message.reasoning_content = message.reasoning or message.reasoning_content  # Templates vary.
     for call in message.tool_calls or ():
         function = call.get("function")
         if isinstance(function, dict) and isinstance(function.get("arguments"), str):

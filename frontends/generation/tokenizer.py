@@ -8,19 +8,24 @@ from typing import TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from frontends.api.completions import COMPLETIONS, CompletionsEndpoint
+from frontends.api.completions import COMPLETIONS
+from frontends.api.endpoint import PromptEndpoint
 from frontends.api.errors import ApiError
+from frontends.api.media import with_stand_ins
 from frontends.api.messages.endpoint import COUNT_TOKENS
 from frontends.api.messages.reply import token_count_reply
 from frontends.api.registry import TOKENIZE
+from frontends.api.request_fields import namespace_of, read_fields
 from frontends.generation.attempts import GeneratorRequest
+from frontends.generation.engine_chat import engine_chat, is_predictable
 from frontends.generation.fields import Body, Field, invalid
 from frontends.generation.generation import Generation
-from frontends.generation.prompts import MESSAGES, Prompt, chat_prompt, completion_prompts
+from frontends.generation.prompts import MESSAGES, Prompt, chat_prompt, completion_prompts, max_prompt_bytes
 from frontends.generation.refusals import is_served, refusal
-from frontends.generation.request import CACHE_SALT, parse_request
+from frontends.generation.request import parse_request
 from frontends.generation.text.model import TextModel
 from frontends.proxy.request import ProxyRequest
+from ipc.engines import ChatStyle
 from ipc.generation.proxies import Proxies
 from ipc.routing_key import RoutingKey, namespace, token_key
 from ipc.settings.generation import LocalModel
@@ -33,7 +38,6 @@ _INLINE_BYTES = 2048
 # People call /tokenize to learn whether a text fits, so the count goes on past the context length.
 _MAX_TOKENIZE_TOKENS = 2**18
 _RETURN_TOKEN_STRS = Field("return_token_strs", bool, False)
-_LORA_PATH = Field("lora_path", str, "")
 
 
 class LocalTokenizer:
@@ -57,13 +61,13 @@ class LocalTokenizer:
             return await self._run(self._tokenized, request, model)
         raise refusal(request)
 
-    async def token_key(self, request: ProxyRequest, block_tokens: int) -> RoutingKey | None:
+    async def token_key(self, request: ProxyRequest, block_tokens: int, styles: list[ChatStyle]) -> RoutingKey | None:
         model = self._models.get(request.model)
-        if model is None or not isinstance(request.endpoint, CompletionsEndpoint):
+        if model is None or not (isinstance(request.endpoint, PromptEndpoint) and is_served(request.endpoint)):
             return None
         try:
-            return await self._run(_engine_key, request, model, block_tokens)
-        except ApiError:
+            return await self._run(_engine_key, request, model, block_tokens, styles)
+        except (ApiError, ValueError, RecursionError):
             return None  # What is wrong with the body is for the engine to say.
 
     def _tokenized(self, request: ProxyRequest, model: TextModel) -> ProxyRequest:
@@ -78,10 +82,24 @@ class LocalTokenizer:
         return await asyncio.get_running_loop().run_in_executor(self._threads, work, request, *arguments)
 
 
-def _engine_key(request: ProxyRequest, model: TextModel, block_tokens: int) -> RoutingKey:
-    body = Body(request.body)
-    seed = namespace(request.model, body[_LORA_PATH], body[CACHE_SALT])
-    return _key(seed, _prompts(body, model, model.max_context), block_tokens)
+def _engine_key(
+    request: ProxyRequest, model: TextModel, block_tokens: int, styles: list[ChatStyle]
+) -> RoutingKey | None:
+    body = with_stand_ins(request.body)
+    if len(body) > max_prompt_bytes(model.max_context):
+        return None
+    seed = namespace_of(read_fields(request.headers, body), request.model)
+    is_exact = is_predictable(body)
+    if request.endpoint is not COMPLETIONS and model.template:
+        is_messages = request.endpoint.translation is not None
+        chats = [
+            msgspec.json.encode(engine_chat(body, style, model.template, is_messages=is_messages)) for style in styles
+        ]
+        body = chats[0]
+        is_exact &= len(set(chats)) == 1
+    key = _key(seed, _prompts(Body(body), model, model.max_context), block_tokens)
+    key.approximate = not is_exact
+    return key
 
 
 def _openai_body(request: ProxyRequest) -> bytes:

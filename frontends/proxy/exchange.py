@@ -262,7 +262,7 @@ class Exchange:
         return model.tokenizes and bool(model.capabilities & ~self._prepared_for)
 
     async def _prepare(self, model: ModelView) -> None:
-        prepared = await prepare(self.request, model, self._deps.tokenizer)
+        prepared = await prepare(self.request, model, self._deps.tokenizer, self._deps.topology)
         self._task = None
         if isinstance(prepared, bytes):
             self._close(200, Outcome.OK)

@@ -11,6 +11,7 @@ from frontends.proxy.request import Attempt, ProxyRequest, Receiver
 from frontends.proxy.retry_budget import RetryBudget
 from frontends.proxy.stats import Telemetry
 from frontends.proxy.topology import TopologyView
+from ipc.engines import ChatStyle
 from ipc.link import Outcome, Refusal, Select
 from ipc.routing_key import RoutingKey
 from ipc.settings.frontend import RelaySettings, Timeouts
@@ -60,8 +61,11 @@ class Tokenizer(Protocol):
     async def for_generators(self, request: ProxyRequest) -> ProxyRequest | bytes:
         """The request with its tokens and key, or else the whole reply if no worker is needed. Raises `ApiError`."""
 
-    async def token_key(self, request: ProxyRequest, block_tokens: int) -> RoutingKey | None:
-        """The key for an HTTP engine that reports its cache in tokens; None if the prompt cannot be read."""
+    async def token_key(self, request: ProxyRequest, block_tokens: int, styles: list[ChatStyle]) -> RoutingKey | None:
+        """The key for HTTP engines that report their cache in tokens; None if the prompt cannot be read.
+
+        `styles` are those of the model's engines, the most common first.
+        """
 
 
 class AttemptReceiver(Receiver, Protocol):

@@ -1,5 +1,8 @@
 """Turns the client's request into what a worker takes: tokens before selection, and a body after it."""
 
+import dataclasses
+from collections import Counter
+
 import msgspec
 from msgspec.structs import replace
 
@@ -11,12 +14,14 @@ from frontends.proxy.ports import Tokenizer
 from frontends.proxy.replay import with_seed
 from frontends.proxy.request import ProxyRequest
 from frontends.proxy.topology import ModelView, TopologyView, meets
-from ipc.engines import HTTP_API, TOKEN_API, EngineProfile, profile_of
+from ipc.engines import HTTP_API, TOKEN_API, ChatStyle, EngineProfile, profile_of
 from ipc.settings.frontend import RelaySettings
 from ipc.workers import DECODE, Worker
 
 
-async def prepare(request: ProxyRequest, model: ModelView, tokenizer: Tokenizer) -> ProxyRequest | bytes:
+async def prepare(
+    request: ProxyRequest, model: ModelView, tokenizer: Tokenizer, topology: TopologyView
+) -> ProxyRequest | bytes:
     """Tokenizes the request, so that any of the model's workers can take it and its key is in tokens.
 
     Returns the whole reply instead, if no worker is needed. Raises `ApiError`.
@@ -34,10 +39,21 @@ async def prepare(request: ProxyRequest, model: ModelView, tokenizer: Tokenizer)
                 return prepared
             prepared.key.conversation_id = conversation
             return replace(prepared, requires=0)
-    if model.token_block and (key := await tokenizer.token_key(request, model.token_block)):
-        key.conversation_id = conversation
-        return replace(request, key=key)
+    if model.token_block:
+        styles = _chat_styles(request, model, topology)
+        if key := await tokenizer.token_key(request, model.token_block, styles):
+            key.conversation_id = conversation
+            return replace(request, key=key)
     return request
+
+
+def _chat_styles(request: ProxyRequest, model: ModelView, topology: TopologyView) -> list[ChatStyle]:
+    styles: Counter[ChatStyle] = Counter()
+    for worker in model.serving:
+        style = profile_of(worker).chat_style
+        is_translated = request.endpoint.translation and needs_chat(request, worker, topology)
+        styles[dataclasses.replace(style, messages=None) if is_translated else style] += 1
+    return [style for style, _ in styles.most_common()] or [ChatStyle()]
 
 
 def needs_chat(request: ProxyRequest, worker: Worker, topology: TopologyView) -> bool:

@@ -9,59 +9,15 @@ from collections.abc import Callable
 from random import Random
 from typing import Any, NamedTuple
 
-from tests.support.tiny_model import WORDS
-
 Json = dict[str, Any]
 
-    "the",
-    "a",
-    "of",
-    "to",
-    "in",
-    "is",
-    "it",
-    "for",
-    "on",
-    "with",
-    "as",
-    "file",
-    "line",
-    "test",
-    "code",
-    "read",
-    "write",
-    "run",
-    "error",
-    "value",
-    "name",
-    "list",
-    "type",
-    "return",
-    "import",
-    "class",
-    "self",
-    "if",
-    "else",
-    "while",
-    "open",
-    "close",
-    "path",
-    "data",
-    "text",
-    "first",
-    "last",
-    "next",
-    "new",
-    "old",
-    "not",
-    "and",
-    "or",
-]
+_SENTENCE = "the test of a file is to read each line and write it back with no error in its name or type for this run"
+_WORDS = _SENTENCE.split()
 _MARK = {"cache_control": {"type": "ephemeral"}}
 
 
 def prose(random: Random, size: int) -> str:
-    return " ".join(random.choices(WORDS, k=size // 3))[:size]
+    return " ".join(random.choices(_WORDS, k=size // 3))[:size]
 
 
 class Agent:
@@ -143,7 +99,7 @@ def messages_body(session: Session, model: str) -> Json:
         {"name": tool["name"], "description": tool["description"], "input_schema": tool["parameters"]}
         for tool in session.agent.tools
     ]
-    return {"model": model, "messages": messages, "system": system, "tools": tools, "max_tokens": 32_000}
+    return {"model": model, "messages": messages, "system": system, "tools": tools}
 
 
 def responses_body(session: Session, model: str) -> Json:
@@ -171,11 +127,12 @@ def _item(role: str, text: str) -> Json:
 class Api(NamedTuple):
     path: str
     session_header: str
+    limit_field: str
     body: Callable[[Session, str], Json]
 
 
 APIS = {
-    "chat": Api("/v1/chat/completions", "x-session-id", chat_body),
-    "messages": Api("/v1/messages", "x-claude-code-session-id", messages_body),
-    "responses": Api("/v1/responses", "session-id", responses_body),
+    "chat": Api("/v1/chat/completions", "x-session-id", "max_tokens", chat_body),
+    "messages": Api("/v1/messages", "x-claude-code-session-id", "max_tokens", messages_body),
+    "responses": Api("/v1/responses", "session-id", "max_output_tokens", responses_body),
 }

@@ -201,7 +201,7 @@ class Workers:
             raise ApiError(400, "`tools` is not supported.")
         return replace(request, tokenized=self)
 
-    async def token_key(self, request, block_tokens):
+    async def token_key(self, request, block_tokens, styles):
         return None
 
 

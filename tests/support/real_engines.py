@@ -31,11 +31,30 @@ ADAPTER_RANK = 8
 TOOLS = ROOT / ".tools"
 START_SECONDS = 600  # An idle machine needs 30 s, and four times that for the first start after an install.
 REPLY_SECONDS = 180
+_TEMPLATE_WITH_TOOLS = (
+    "{% if tools and tools[0].function.name == 'tool_0' %}{{ tools | tojson }}"
+    "{% for message in messages %}<|im_start|>{{ message.role }} {{ message.content or '' }}"
+    "{% for call in message.tool_calls or [] %}{{ call.function.name }}{{ call.function.arguments | tojson }}"
+    "{% endfor %}<|im_end|>{% endfor %}<|im_start|>assistant{% else %}OWN{% endif %}"
+)
 
 
 @functools.cache
 def model_path(source=SOURCE):
     return str(fetch_model(source, weights=True, progress=print))
+
+
+def write_tokenizer(folder):
+    """The model's tokenizer, with a chat template that can show tools, as its own cannot.
+
+    The template shows only the tools of `agent_traffic`, so every other prompt stays as the model knows it.
+    """
+    folder.mkdir(exist_ok=True)
+    for file in Path(model_path()).glob("*.json"):
+        shutil.copyfile(file, folder / file.name)
+    own = json.loads((folder / "tokenizer_config.json").read_text())["chat_template"]
+    (folder / "chat_template.jinja").write_text(_TEMPLATE_WITH_TOOLS.replace("OWN", own))
+    return folder
 
 
 def write_adapter(folder):
@@ -166,6 +185,13 @@ class RealEngine:
     def log(self):
         return self.log_path.read_text(errors="replace")
 
+    @functools.cached_property
+    def tokenizer_path(self):
+        return write_tokenizer(self.directory / "tokenizer")
+
+    def _template_flags(self):
+        return "--chat-template", str(self.tokenizer_path / "chat_template.jinja")
+
     def _events_config(self, **more):
         endpoints = {"endpoint": f"tcp://*:{self.port + 1}", "replay_endpoint": f"tcp://*:{self.port + 2}"}
         return json.dumps({"publisher": "zmq", **endpoints, **more})
@@ -182,6 +208,7 @@ class RealVllm(VllmControls, RealEngine):
             *(model_path(), "--served-model-name", MODEL, "--port", str(self.port)),
             *("--enable-auto-tool-choice", "--tool-call-parser", "hermes", "--enable-prompt-tokens-details"),
             *("--kv-events-config", self._events_config(enable_kv_cache_events=True)),
+            *self._template_flags(),
             *("--enable-lora", "--max-lora-rank", str(ADAPTER_RANK)),
         ]
 
@@ -203,6 +230,7 @@ class RealSglang(SglangControls, RealEngine):
             *("--model-path", model_path(), "--served-model-name", MODEL, "--port", str(self.port)),
             *("--nccl-port", str(self.port + 3), "--tool-call-parser", "qwen", "--enable-cache-report"),
             *("--kv-events-config", self._events_config(), "--admin-api-key", ADMIN_KEY),
+            *self._template_flags(),
             *("--enable-lora", "--max-lora-rank", str(ADAPTER_RANK)),
             *("--lora-target-modules", "o_proj", "--lora-backend", "torch_native"),
         ]

@@ -36,7 +36,18 @@ ANNOUNCED = IndexEntry(inf, 0, 0)
 class PrefixIndex:
     """One worker's sampled blocks, by hash."""
 
-    __slots__ = ("prefix_filter", "young", "old", "generation_size", "tokens_written", "estimated_capacity_tokens")
+    __slots__ = (
+        *("prefix_filter", "young", "old", "generation_size"),
+        *("tokens_written", "estimated_capacity_tokens", "exact_prompts"),
+    )
+        "prefix_filter",
+        "young",
+        "old",
+        "generation_size",
+        "tokens_written",
+        "estimated_capacity_tokens",
+        "exact_prompts",
+    )
 
     def __init__(self, prefix_filter: PrefixFilter) -> None:
         self.prefix_filter = prefix_filter  # shared by all workers
@@ -45,6 +56,7 @@ class PrefixIndex:
         self.generation_size = WORKER_ENTRIES // 2
         self.tokens_written = 0.0
         self.estimated_capacity_tokens = inf
+        self.exact_prompts = 0  # the computed prompts whose new blocks cache events should have announced
 
     def __len__(self) -> int:
         return len(self.young) + len(self.old)

@@ -1,6 +1,7 @@
 """`python -m tests.benchmarks.routing`: each benchmark prints lines of JSON."""
 
 from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
 from statistics import median
 
@@ -13,8 +14,10 @@ from fleet.bench.trace import Row, TraceError, read_trace, synthetic_trace
 from fleet.cli.numbers import POSITIVE
 from tests.benchmarks.gateway import MODEL, Gateway, GatewayError, fleet_template
 from tests.benchmarks.report import report
+from tests.benchmarks.routing.agents import measure
 from tests.benchmarks.routing.live_engine import live_engines
 from tests.benchmarks.routing.selection import link_seconds, router_seconds
+from tests.support.agent_traffic import APIS
 
 _ROUNDS = 5
 
@@ -22,9 +25,9 @@ _ROUNDS = 5
 @click.group(invoke_without_command=True, context_settings={"show_default": True})
 @click.pass_context
 def main(context: click.Context) -> None:
-    """With no command, runs all three."""
+    """With no command, runs all four."""
     if context.invoked_subcommand is None:
-        for command in (link, scale, replay):
+        for command in (link, scale, replay, agents):
             context.invoke(command)
 
 
@@ -68,6 +71,24 @@ def replay(peers: Sequence[str], trace: Path | None, requests: int, engines: int
         summary = uvloop.run(_replay(rows, template, engines, speed)).summary()
         first_token = {f"ttft_{rank}": seconds * speed for rank, seconds in (summary["ttft"] or {}).items()}
         report("replay", gateway=name, failed=summary["failed"], cache_hits=summary["cache_hits"], **first_token)
+
+
+@main.command()
+@click.option("--api", "apis", type=click.Choice(list(APIS)), multiple=True, default=list(APIS))
+@click.option("--policy", default="cache_aware")
+@click.option("--headers", "header_choices", type=bool, multiple=True, default=[False, True], help="Name each session.")
+@click.option("--seed", "seeds", type=int, multiple=True, default=[101])
+@click.option("--sessions", type=click.IntRange(1), default=3, help="For each of 24 users.")
+@click.option("--speed", type=POSITIVE, default=30, help="How much faster than the engines' the clock runs.")
+def agents(
+    apis: Sequence[str], policy: str, header_choices: Sequence[bool], seeds: Sequence[int], sessions: int, speed: float
+) -> None:
+    """The cache hits of coding agents' sessions on four simulated engines, against those of one pooled cache."""
+    template = f"{fleet_template(2)} --policy {policy}"
+    for seed, api, headers in product(seeds, apis, header_choices):
+        hits = uvloop.run(measure(template, APIS[api], headers=headers, sessions=sessions, seed=seed, speed=speed))
+        figures = {"cache_hits": hits.share, "pooled": hits.pooled_share, "ratio": hits.share / hits.pooled_share}
+        report("agents", api=api, policy=policy, headers=headers, seed=seed, requests=hits.requests, **figures)
 
 
 async def _replay(rows: Sequence[Row], template: str, engines: int, speed: float) -> Measurements:

@@ -15,7 +15,7 @@ from coordinator.cache_events.events import Cleared, Removed, Stored
 from coordinator.cache_events.tracker import Tracker
 from ipc.link import Outcome
 from ipc.routing_key import namespace, token_key
-from tests.support.router import MODEL, Rig
+from tests.support.router import MODEL, Rig, prompt, text
 
 TOKENS = list(range(100, 164))
 
@@ -190,17 +190,32 @@ def test_a_tokenizer_mismatch_is_noticed_and_history_is_not_taken_for_one():
 
     def route(number, extra):
         tokens = [number] * 64
-        rig.select(token_key(namespace(MODEL), tokens, 16))
+        answer = rig.select(token_key(namespace(MODEL), tokens, 16))
         rig.publish(stored([4 * number + n for n in range(4)], tokens=[*extra, *tokens][:64]))
+        rig.first_token(answer)
 
     for number in range(1, 9):
         rig.publish(stored([-number], tokens=[-number] * 16))
         assert not rig.tracker.mismatched
-    for number in range(1, 4):
+    for number in range(1, 5):
         route(number, extra=[0])
     assert rig.tracker.mismatched
-    route(4, extra=[])
+    route(5, extra=[])
     assert not rig.tracker.mismatched
+
+
+@pytest.mark.parametrize("kind", ["text", "approximate", "queued"])
+def test_blocks_that_no_key_could_have_named_are_not_taken_for_a_mismatch(kind):
+    rig = Tracked()
+    for number in range(1, 9):
+        key = token_key(namespace(MODEL), [number] * 64, 16)
+        key.approximate = kind == "approximate"
+        if kind == "queued":  # The events are of earlier requests' replies.
+            rig.select(key)
+        else:
+            rig.serve(prompt(text(number, 100)) if kind == "text" else key)
+        rig.publish(stored([4 * number + n for n in range(4)], tokens=[number + 100] * 64))
+        assert not rig.tracker.mismatched
 
 
 def trtllm_stored(event_id, parent, *blocks):
