@@ -12,6 +12,10 @@ from ipc.generation.messages import PROXY_SOCKET
 from ipc.rundir import RunDir
 from tests.support.tiny_model import write_tiny_model
 
+pytest.register_assert_rewrite(
+    "tests.support.engine_contract", "tests.support.real_fleet", "tests.support.real_requests"
+)
+
 
 @pytest.hookimpl(wrapper=True)
 def pytest_pyfunc_call(pyfuncitem):

@@ -86,7 +86,8 @@ class DebianVm:
     def __init__(self, directory):
         self.directory = Path(directory)
         self.root = self.directory / "root"
-        run_on_host("cp", "--archive", base_system(), self.root)
+        self._base = base_system()
+        run_on_host("cp", "--archive", self._base, self.root)
         (self.root / "etc/systemd/system/agent.service").write_text(AGENT_UNIT)
         with wheelhouse(self.root) as wheels:
             run_on_host(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", wheels, ROOT)
@@ -95,8 +96,8 @@ class DebianVm:
         disk = self.directory / "disk"
         console = self.directory / "console.log"
         run_on_host("mke2fs", "-q", "-t", "ext4", "-d", self.root, disk, "2G")
+        shutil.rmtree(self.root)
         with contextlib.ExitStack() as stack:
-            stack.callback(shutil.rmtree, self.root)
             stack.callback(disk.unlink)
             self._socket, theirs = socket.socketpair()
             stack.enter_context(self._socket)
@@ -106,7 +107,7 @@ class DebianVm:
                 *("setpriv", "--pdeathsig", "KILL"),  # qemu ends even if the test's process is killed.
                 *("qemu-system-x86_64", "-accel", "tcg,thread=multi", "-cpu", "Nehalem", "-smp", "2", "-m", "2G"),
                 *("-nodefaults", "-nic", "none", "-display", "none", "-no-reboot", "-serial", "stdio"),
-                *("-kernel", self.root / "vmlinuz", "-initrd", self.root / "initrd.img"),
+                *("-kernel", self._base / "vmlinuz", "-initrd", self._base / "initrd.img"),
                 *("-append", KERNEL_ARGUMENTS),
                 *("-drive", f"file={disk},format=raw,if=virtio,cache=unsafe"),
                 *("-chardev", f"socket,id=agent,fd={theirs.fileno()}", "-device", "virtio-serial"),

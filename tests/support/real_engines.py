@@ -16,6 +16,7 @@ import tempfile
 from pathlib import Path
 
 import httpx
+import huggingface_hub
 import numpy as np
 import psutil
 
@@ -215,6 +216,26 @@ class RealVllm(VllmControls, RealEngine):
     def environment(self):
         side_channel = {"VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1", "VLLM_NIXL_SIDE_CHANNEL_PORT": str(self.port + 3)}
         return {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", **side_channel}
+
+
+class RealPoolingVllm(RealEngine):
+    """vLLM with an encoder from the hub, which embeds, or else classifies and scores."""
+
+    name = "vllm"
+
+    def __init__(self, directory, source, model):
+        super().__init__(directory)
+        self.source = source
+        self.model = model
+
+    def command(self):
+        # Fleet's own download leaves out the files that say how the model pools.
+        patterns = ["*.json", "*.txt", "model.safetensors"]
+        folder = huggingface_hub.snapshot_download(self.source, allow_patterns=patterns)
+        return [
+            *serve_command("vllm"),
+            *(folder, "--served-model-name", self.model, "--port", str(self.port), "--max-model-len", "128"),
+        ]
 
 
 class RealSglang(SglangControls, RealEngine):

@@ -1,13 +1,18 @@
 """Requests whose answers the small model is sure of, and streams that a test can interrupt."""
 
 import json
+import re
 
+import pytest
+
+from tests.support.fleet import wait_until
 from tests.support.http import CHAT, COMPLETIONS, Stream
-from tests.support.real_engines import MODEL
+from tests.support.real_engines import MODEL, REPLY_SECONDS
 
 MESSAGES = "/v1/messages"
 GENERATE = "/generate"
 STREAM = {"stream": True, "stream_options": {"include_usage": True}}
+_TEXT_FIELD = re.compile(r'"(?:text|content)": ?"[^"]')
 _PROMPT = "1, 2, 3, 4,"
 _QUESTION = "Write the numbers from 1 to 30, separated by commas."
 
@@ -18,6 +23,11 @@ def counting(path, tokens, **fields):
         return {"text": _PROMPT, "sampling_params": {"max_new_tokens": tokens, "temperature": 0}, **fields}
     prompt = {"prompt": _PROMPT} if path == COMPLETIONS else {"messages": [{"role": "user", "content": _QUESTION}]}
     return {"model": MODEL, **prompt, "max_tokens": tokens, "temperature": 0, **fields}
+
+
+def counted(tokens):
+    """The right answer to `counting(COMPLETIONS, tokens)`. Each digit, comma and space is a token."""
+    return "".join(f" {number}," for number in range(5, 5 + tokens))[:tokens]
 
 
 def answer(client, path, body):
@@ -74,3 +84,42 @@ def documents_of(reply):
     if reply.headers["content-type"].startswith("text/event-stream"):
         return Stream(reply.content).events
     return [json.loads(reply.content)]
+
+
+def post_unmerged(client, path, body):
+    """A reply whose stream, if it is one, has an event for each token.
+
+    An engine puts several tokens in one event when its HTTP server falls behind, so the request may be repeated.
+    """
+
+    def attempt():
+        reply = client.post(path, json=body)
+        if not reply.headers["content-type"].startswith("text/event-stream"):
+            return reply
+        tokens = body.get("max_tokens") or body["sampling_params"]["max_new_tokens"]
+        return reply if len(_TEXT_FIELD.findall(reply.text)) >= tokens else None
+
+    return wait_until(attempt, "a stream with an event for each token", REPLY_SECONDS)
+
+
+# What differs between two replies to one request: ids, times, and how much of the prompt was cached.
+_VARYING = {"id", "created", "prompt_tokens_details", "cached_tokens", "cached_tokens_details", "e2e_latency"}
+_VARYING |= {"cache_read_input_tokens", "cache_creation_input_tokens", "response_sent_to_client_ts"}
+_VARYING |= {"system_fingerprint"}  # vLLM moves it to the usage event, which Fleet asks for and removes.
+
+
+def _comparable(value, number):
+    if isinstance(value, dict):
+        return {name: _comparable(item, number) for name, item in value.items() if name not in _VARYING}
+    if isinstance(value, list):
+        return [_comparable(item, number) for item in value]
+    return number(value) if isinstance(value, float) else value
+
+
+def assert_same_reply(relayed, direct):
+    assert relayed.status_code == direct.status_code, relayed.text
+    assert relayed.headers["content-type"] == direct.headers["content-type"]
+    assert documents_of(relayed)
+    # Floats differ a little with the batch and the cache.
+    expected = _comparable(documents_of(direct), lambda value: pytest.approx(value, abs=1e-3))
+    assert _comparable(documents_of(relayed), float) == expected

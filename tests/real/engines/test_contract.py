@@ -17,6 +17,7 @@ from tests.support.real_requests import (
     answer,
     counting,
     finish_reasons,
+    post_unmerged,
     text_of,
 )
 from tests.support.standins import Sglang, Vllm
@@ -80,14 +81,14 @@ SGLANG_REQUESTS = {
 @pytest.mark.parametrize("name", REQUESTS)
 def test_replies_have_the_same_shape(engine, stand_in, name):
     path, body = REQUESTS[name]
-    assert_alike(stand_in.http.post(path, json=body), engine.http.post(path, json=body))
+    assert_alike(stand_in.http.post(path, json=body), post_unmerged(engine.http, path, body))
 
 
 @only_sglang
 @pytest.mark.parametrize("name", SGLANG_REQUESTS)
 def test_sglangs_own_routes_have_the_same_shape(engine, stand_in, name):
     path, body = SGLANG_REQUESTS[name]
-    assert_alike(stand_in.http.post(path, json=body), engine.http.post(path, json=body))
+    assert_alike(stand_in.http.post(path, json=body), post_unmerged(engine.http, path, body))
 
 
 def test_the_routes_that_fleet_probes_answer_alike(engine, stand_in):

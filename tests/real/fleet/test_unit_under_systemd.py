@@ -15,53 +15,50 @@ from tests.support.paths import ROOT
 pytestmark = [pytest.mark.real, pytest.mark.timeout(1800)]
 
 FLEETCTL = "/opt/fleet/bin/fleetctl"
-ENGINE_ENVIRONMENT = "/home/alice/venv"
+CONFIG = "/etc/fleet/fleet.yaml"
+ENGINE_ENVIRONMENT = "/home/operator/venv"
 # Like SGLang's preset, this names no path: only the unit's PATH can lead `python3` to the right environment.
 ENGINE = {"name": "words", "command": ["python3", "-m", "words_engine", "--port", "{port}", "--gap", "0.1"]}
 SLOW_SECONDS = 300
 
 
 class Unit:
-    """A unit that is installed as the docs say, from a shell in which the engine's environment is active."""
+    """The unit, installed as the docs say, from a shell in which the engine's environment is active."""
 
-    def __init__(self, vm, name, port, **config):
+    def __init__(self, vm):
         self.vm = vm
-        self.name = name
-        self.port = port
-        self.config = {"port": port, "coordinator_port": port + 1, **config}
-        self.config_path = f"/etc/{name}/fleet.yaml"
+        vm.run("useradd --system --no-create-home --shell /usr/sbin/nologin fleet; mkdir /etc/fleet")
         self.write_config()
         vm.run(f"""
             . {ENGINE_ENVIRONMENT}/bin/activate
-            {FLEETCTL} systemd --name {name} -c {self.config_path} > /etc/systemd/system/{name}.service
-            systemctl daemon-reload
+            {FLEETCTL} systemd -c {CONFIG} > /etc/systemd/system/fleet.service
         """)
 
     def write_config(self, **changes):
-        self.vm.run(f"mkdir -p /etc/{self.name}; cat > {self.config_path}", yaml.safe_dump(self.config | changes))
+        self.vm.run(f"cat > {CONFIG}", yaml.safe_dump({"http_workers": 2, "engines": [ENGINE], **changes}))
 
     def systemctl(self, verb):
-        return self.vm.run(f"systemctl {verb} {self.name}")
+        return self.vm.run(f"systemctl {verb} fleet")
 
     def show(self, key):
         return self.systemctl(f"show --value --property={key}").strip()
 
     def pids(self):
-        return set(self.vm.run(f"cat /sys/fs/cgroup/system.slice/{self.name}.service/cgroup.procs").split())
+        return set(self.vm.run("cat /sys/fs/cgroup/system.slice/fleet.service/cgroup.procs").split())
 
     def journal(self):
-        return self.vm.run(f"journalctl --unit {self.name} --no-pager")
+        return self.vm.run("journalctl --unit fleet --no-pager")
 
     def curl(self, path, body=None):
         data = f" --json '{json.dumps(body)}'" if body else ""
-        return f"curl --silent --show-error --fail-with-body http://127.0.0.1:{self.port}{path}{data}"
+        return f"curl --silent --show-error --fail-with-body http://127.0.0.1:8000{path}{data}"
 
     def call(self, path, body=None):
         return json.loads(self.vm.run(self.curl(path, body)))
 
     def admin(self, path):
         """The status code and the body."""
-        reply = self.vm.run(f"curl --silent --write-out %{{http_code}} http://127.0.0.1:{self.port + 1}{path}")
+        reply = self.vm.run(f"curl --silent --write-out %{{http_code}} http://127.0.0.1:8001{path}")
         return int(reply[-3:]), reply[:-3]
 
     def check_that_it_serves(self, model=MODEL):
@@ -95,18 +92,24 @@ def vm(tmp_path_factory):
     (site_packages,) = vm.root.glob(f"{ENGINE_ENVIRONMENT[1:]}/lib/*/site-packages")
     shutil.copy(ROOT / "tests/support/engine.py", site_packages / "words_engine.py")
     with vm:
-        vm.run("useradd --system --no-create-home --shell /usr/sbin/nologin fleet")
         yield vm
 
 
 @pytest.fixture(scope="module")
 def installed(vm):
-    unit = Unit(vm, "fleet", 8000, engines=[ENGINE])
+    unit = Unit(vm)
     # The unit's own period is a minute. A drop-in shortens the wait for a frozen supervisor.
     drop_in = "/etc/systemd/system/fleet.service.d"
-    assert "\nWatchdogSec=" in unit.systemctl("cat")
+    assert "\nWatchdogSec=" in vm.run("cat /etc/systemd/system/fleet.service")
     vm.run(f"mkdir {drop_in}; cat > {drop_in}/watchdog.conf; systemctl daemon-reload", "[Service]\nWatchdogSec=20\n")
     return unit
+
+
+@pytest.fixture
+def stopped(installed):
+    installed.systemctl("stop")
+    yield installed
+    print(installed.journal()[-8000:])
 
 
 @pytest.fixture
@@ -124,7 +127,7 @@ def test_it_serves_as_soon_as_the_start_returns_from_an_engine_in_a_virtual_envi
     assert unit.admin("/health")[0] == 200
     unit.check_that_it_serves()
     assert set(unit.vm.run(f"ps --no-headers -o user -p {','.join(unit.pids())}").split()) == {"fleet"}
-    status = json.loads(unit.vm.run(f"{FLEETCTL} status --json -c {unit.config_path}"))
+    status = json.loads(unit.vm.run(f"{FLEETCTL} status --json -c {CONFIG}"))
     assert sorted(row["role"] for row in status["processes"]) == ["coordinator", "engine", "frontend", "frontend"]
 
 
@@ -177,23 +180,21 @@ def test_a_stop_waits_for_a_running_stream_and_leaves_nothing(unit):
     assert "Traceback" not in unit.journal()
 
 
-def test_a_start_finishes_while_every_upstream_is_down(vm):
-    unit = Unit(vm, "router", 9000, upstreams=["127.0.0.1:9100"], http_workers=1)
-    vm.run(f"timeout {SLOW_SECONDS} systemctl start router")
-    assert unit.show("ActiveState") == "active"
-    assert unit.admin("/health")[0] == 503
-    assert "127.0.0.1:9100" in unit.show("StatusText")
+def test_a_start_finishes_while_every_upstream_is_down(vm, stopped):
+    stopped.write_config(engines=[], upstreams=["127.0.0.1:9100"], http_workers=1)
+    vm.run(f"timeout {SLOW_SECONDS} systemctl start fleet")
+    assert stopped.show("ActiveState") == "active"
+    assert stopped.admin("/health")[0] == 503
+    assert "127.0.0.1:9100" in stopped.show("StatusText")
 
     vm.run(f"systemd-run --unit upstream {ENGINE_ENVIRONMENT}/bin/python3 -m words_engine --port 9100")
-    wait_until(lambda: unit.admin("/health")[0] == 200, "the upstream to be found", SLOW_SECONDS)
-    unit.check_that_it_serves()
-    vm.run("systemctl stop router upstream")
+    wait_until(lambda: stopped.admin("/health")[0] == 200, "the upstream to be found", SLOW_SECONDS)
+    stopped.check_that_it_serves()
 
 
-def test_wrong_settings_fail_the_start_with_no_restart(vm):
-    unit = Unit(vm, "broken", 7000, upstreams=["127.0.0.1:7100"])
-    unit.write_config(drain_timeuot=5)
-    assert vm.start("systemctl start broken")().returncode == 1
-    assert unit.show("ExecMainStatus") == "2"
+def test_wrong_settings_fail_the_start_with_no_restart(vm, stopped):
+    stopped.write_config(drain_timeuot=5)
+    assert vm.start("systemctl start fleet")().returncode == 1
+    assert stopped.show("ExecMainStatus") == "2"
     # A unit that is about to be restarted is "activating".
-    assert unit.show("ActiveState") == "failed"
+    assert stopped.show("ActiveState") == "failed"
