@@ -7,7 +7,7 @@ ARGS ?=
 # Tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: up test test-unit test-real engines check format bench chaos clean
+.PHONY: up test test-unit test-real engines agents check format bench chaos clean
 
 up: .venv/.run
 	$(BIN)/fleetctl up $(ARGS)
@@ -19,10 +19,12 @@ test-unit: .venv/.dev
 	$(BIN)/pytest tests/unit -n 2 $(ARGS)
 
 # Also needs the Debian packages that docs/development.md lists, and root for network namespaces.
-test-real: .venv/.test-real engines
+test-real: .venv/.test-real engines agents
 	PATH="$$PATH:$(abspath $(CONDA))/bin" $(BIN)/pytest tests/real $(ARGS)
 
 engines: $(CONDA)/.installed .tools/ollama/.installed .tools/vllm/.installed .tools/sglang/.installed
+
+agents: .tools/agents/.installed
 
 check: .venv/.dev
 	$(BIN)/ruff check .
@@ -68,6 +70,12 @@ $(CONDA)/.installed:
 
 .tools/vllm/.installed .tools/sglang/.installed: .tools/%/.installed: $(CPU_ENGINES)/%/requirements.txt $(CPU_ENGINES)/install
 	PYTHON=$(PYTHON) $(CPU_ENGINES)/install $*
+	touch $@
+
+.tools/agents/.installed: tests/support/agent_clis.json
+	mkdir -p $(@D)
+	cp $< $(@D)/package.json
+	npm install --prefix $(@D) --no-package-lock --no-audit --no-fund
 	touch $@
 
 .tools/peers/.installed:

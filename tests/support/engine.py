@@ -178,7 +178,8 @@ class _Server(ThreadingHTTPServer):
 class Engine:
     """`with Engine() as engine:`. `engine.scripts` takes functions of a `Visit` that answer the next POSTs."""
 
-    def __init__(self, *models, port=0, host="127.0.0.1", owner="vllm", gap=0.0, prefix="", tls=None):
+    def __init__(self, *models, port=0, host="127.0.0.1", owner="vllm", gap=0.0, prefix="", tls=None, visit=Visit):
+        self.visit = visit
         self.models, self.owner, self.gap, self.prefix = models or (MODEL,), owner, gap, prefix
         self.host, self.port, self.tls = host, port, tls
         self.lock = threading.Lock()
@@ -199,7 +200,7 @@ class Engine:
 
     def __enter__(self):
         family = {"address_family": socket.AF_INET6 if ":" in self.host else socket.AF_INET}
-        self.server = type("Server", (_Server,), family)((self.host, self.port), Visit)
+        self.server = type("Server", (_Server,), family)((self.host, self.port), self.visit)
         self.server.engine = self
         self.port = self.server.socket.getsockname()[1]
         if self.tls:

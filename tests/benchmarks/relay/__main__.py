@@ -15,6 +15,7 @@ import click
 import uvloop
 
 from tests.benchmarks.gateway import Gateway, GatewayError, fleet_template
+from tests.benchmarks.relay.apis import APIS, CHAT, Api
 from tests.benchmarks.relay.callers import API_KEY, Callers, chat_bodies
 from tests.benchmarks.relay.canned import REPLY_WORDS, CannedUpstream, Pace
 from tests.benchmarks.report import report
@@ -58,12 +59,15 @@ class Bench:
             await asyncio.sleep(0.7)
             return await self._cpu_per(gateway, lambda: callers.answered)
 
-    async def event_cost(self, gateway: Gateway, streams: int, events: int, gap: float) -> tuple[float, float]:
+    async def event_cost(
+        self, gateway: Gateway, streams: int, events: int, gap: float, api: Api = CHAT
+    ) -> tuple[float, float]:
         """CPU microseconds per event, and the kilobytes that each open stream adds."""
         self._pace.events = events
         self._pace.gap_seconds = gap
+        self._pace.has_messages = api.engine_has_messages
         idle = _memory(gateway)
-        async with Callers(gateway.url, chat_bodies(_KB, 1024, stream=True), streams, events, 2):
+        async with Callers(gateway.url, chat_bodies(_KB, 1024, stream=True, api=api), streams, events, 2, api):
             await asyncio.sleep(2.5)
             cost = await self._cpu_per(gateway, lambda: self._pace.sent)
             return cost, (_memory(gateway) - idle) / streams / _KB
@@ -100,6 +104,18 @@ async def _compare(bench: Bench, templates: dict[str, str], runs: int) -> None:
         report("relay", gateway=name, **micros, **(ratios if name != "fleet" else {}))
 
 
+async def _compare_apis(bench: Bench, template: str, runs: int) -> None:
+    costs = []
+    for _ in range(runs):
+        async with bench.gateway(template) as gateway:
+            costs.append(
+                {name: (await bench.event_cost(gateway, 256, 100, 0.02, api))[0] for name, api in APIS.items()}
+            )
+    for name in APIS:
+        ratio = median(run[name] / run["chat"] for run in costs)
+        report("apis", stream=name, event_us=median(run[name] for run in costs), ratio_to_chat=ratio)
+
+
 async def _scale(bench: Bench, template: str) -> None:
     for streams in (500, 5000):
         async with bench.gateway(template) as gateway:
@@ -110,7 +126,7 @@ async def _scale(bench: Bench, template: str) -> None:
     report("bodies", request_128k_us=costs[0], request_1280k_us=costs[1], ratio=costs[1] / costs[0])
 
 
-async def _run(templates: dict[str, str], runs: int, seconds: float) -> None:
+async def _run(templates: dict[str, str], runs: int, seconds: float, only_apis: bool) -> None:
     cores = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, {cores[-1]})
     pace = Pace()
@@ -122,8 +138,10 @@ async def _run(templates: dict[str, str], runs: int, seconds: float) -> None:
             stack.callback(server.close)
             upstreams.append(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}")
         bench = Bench(upstreams, pace, seconds, cores[0])
-        await _compare(bench, templates, runs)
-        await _scale(bench, templates["fleet"])
+        if not only_apis:
+            await _compare(bench, templates, runs)
+            await _scale(bench, templates["fleet"])
+        await _compare_apis(bench, templates["fleet"], runs)
 
 
 @click.command(context_settings={"show_default": True})
@@ -132,7 +150,8 @@ async def _run(templates: dict[str, str], runs: int, seconds: float) -> None:
 )
 @click.option("--runs", type=click.IntRange(1), default=3)
 @click.option("--seconds", type=click.FloatRange(0.1), default=3.0, help="The length of each measurement.")
-def main(peers: Path | None, runs: int, seconds: float) -> None:
+@click.option("--only-apis", is_flag=True, help="Only compare the events of Fleet's APIs with one another.")
+def main(peers: Path | None, runs: int, seconds: float, only_apis: bool) -> None:
     """Measure Fleet, with its defaults and an API key, beside the peers and any nginx on PATH."""
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
@@ -142,7 +161,7 @@ def main(peers: Path | None, runs: int, seconds: float) -> None:
     if nginx := shutil.which("nginx"):
         templates["nginx"] = f"{nginx} -e stderr -c {{scratch}}/nginx.conf"
     try:
-        uvloop.run(_run(templates, runs, seconds))
+        uvloop.run(_run(templates, runs, seconds, only_apis))
     except GatewayError as error:
         raise click.ClickException(str(error)) from None
 

@@ -12,17 +12,18 @@ import httptools
 
 from ipc.addresses import Endpoint
 from tests.benchmarks.gateway import MODEL, GatewayError
+from tests.benchmarks.relay.apis import CHAT, Api
 from tests.benchmarks.relay.canned import WORD
 
 API_KEY = "bench-key"
 _HEAD = (
-    b"POST /v1/chat/completions HTTP/1.1\r\nhost: localhost\r\nauthorization: Bearer %b\r\n"
+    b"POST %%b HTTP/1.1\r\nhost: localhost\r\nauthorization: Bearer %b\r\n"
     b"content-type: application/json\r\ncontent-length: %%d\r\n\r\n" % API_KEY.encode()
 )
 _PREFIXES = 8
 
 
-def chat_bodies(size: int, count: int, stream: bool = False) -> list[bytes]:
+def chat_bodies(size: int, count: int, stream: bool = False, api: Api = CHAT) -> list[bytes]:
     """Three quarters of each prompt is one of a few shared prefixes; the rest is its own."""
     rng = random.Random(size)
 
@@ -31,7 +32,8 @@ def chat_bodies(size: int, count: int, stream: bool = False) -> list[bytes]:
 
     shared = [text(size - size // 4) for _ in range(_PREFIXES)]
     messages = ([{"role": "user", "content": shared[n % _PREFIXES] + text(size // 4)}] for n in range(count))
-    return [json.dumps({"model": MODEL, "messages": each, "stream": stream}).encode() for each in messages]
+    fields = {"stream": stream, **(api.fields or {})}
+    return [json.dumps({"model": MODEL, api.prompt_field: each, **fields}).encode() for each in messages]
 
 
 class _Connection(asyncio.Protocol):
@@ -44,12 +46,12 @@ class _Connection(asyncio.Protocol):
         self._words = 0
         self._tail = b""  # the end of the last read, in which a word may have begun
 
-    def request(self, body: bytes) -> asyncio.Future[tuple[int, int]]:
+    def request(self, path: bytes, body: bytes) -> asyncio.Future[tuple[int, int]]:
         """Resolves to the reply's status and its number of words."""
         self._words = 0
         self._tail = b""
         self._reply = asyncio.get_running_loop().create_future()
-        self._transport.writelines((_HEAD % len(body), body))
+        self._transport.writelines((_HEAD % (path, len(body)), body))
         return self._reply
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -77,11 +79,14 @@ class _Connection(asyncio.Protocol):
 class Callers:
     """While the block lasts, each connection sends one request after another."""
 
-    def __init__(self, url: str, bodies: Sequence[bytes], connections: int, words: int, ramp_seconds: float) -> None:
+    def __init__(
+        self, url: str, bodies: Sequence[bytes], connections: int, words: int, ramp_seconds: float, api: Api = CHAT
+    ) -> None:
         self.answered = 0
         self._endpoint = Endpoint.of(url)
+        self._path = api.path.encode()
         self._bodies = bodies
-        self._words = words
+        self._words = words * api.repeats
         self._delays = [ramp_seconds * number / connections for number in range(connections)]
 
     async def __aenter__(self) -> "Callers":
@@ -103,7 +108,7 @@ class Callers:
             with closing(transport):
                 while connection.reusable:
                     number += len(self._delays)
-                    status, words = await connection.request(self._bodies[number % len(self._bodies)])
+                    status, words = await connection.request(self._path, self._bodies[number % len(self._bodies)])
                     if (status, words) != (200, self._words):
                         raise GatewayError(f"a wrong reply: status {status}, {words} words")
                     self.answered += 1
