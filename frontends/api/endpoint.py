@@ -18,6 +18,8 @@ from ipc.routing_key import BYTES_PER_TOKEN, RoutingKey
 class Endpoint:
     """One API. This base class assumes nothing of a request's or a reply's shape, so it fits any route."""
 
+    method: ClassVar[bytes] = b"POST"
+    is_websocket: ClassVar[bool] = False
     # A stream reports usage only when `stream_options` asks for it.
     usage_on_request: ClassVar[bool] = False
     # The first byte of an event that holds output. Any other event is parsed.

@@ -31,7 +31,7 @@ _BYTES_PER_TOKEN = {b"audio": 1000, b"pdf": 40}
 
 def with_stand_ins(text: bytes) -> bytes:
     """Replaces each piece of inline media by a digest of it, repeated to the length of text that costs as much."""
-    pieces = []
+    pieces: list[bytes] = []
     copied = searched = 0
     while probe := find_base64(text, searched):
         start = text.rfind(b'"', searched, probe.end()) + 1

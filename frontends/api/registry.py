@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from frontends.api.completions import CHAT, COMPLETIONS
 from frontends.api.endpoint import Endpoint, PromptEndpoint
 from frontends.api.messages.endpoint import COUNT_TOKENS, MESSAGES
+from frontends.api.realtime import REALTIME
 
 _SPEECH_ENDS = frozenset({"speech.audio.done"})
 _TRANSCRIPT_ENDS = frozenset({"transcript.text.done"})
@@ -26,7 +27,16 @@ _RELAYED = (
     GENERATE,
     TOKENIZE,
     Endpoint("/detokenize"),
+    Endpoint("/v1/tokenize"),
+    Endpoint("/v1/detokenize"),
     Endpoint("/v1/embeddings"),
+    Endpoint("/v2/embed"),
+    Endpoint("/pooling"),
+    Endpoint("/encode", has_model=False),
+    Endpoint("/classify"),
+    Endpoint("/v1/classify"),
+    Endpoint("/score"),
+    Endpoint("/v1/score"),
     Endpoint("/rerank"),
     Endpoint("/v1/rerank"),
     Endpoint("/v2/rerank"),
@@ -34,10 +44,11 @@ _RELAYED = (
     Endpoint("/v1/audio/transcriptions", _TRANSCRIPT_ENDS),
     Endpoint("/v1/audio/translations", _TRANSCRIPT_ENDS),
     Endpoint("/v1/videos/generations"),
+    REALTIME,
 )
 
 
 def relayed_endpoints(extra_routes: Iterable[str]) -> dict[bytes, Endpoint]:
-    """The endpoints whose POSTs go straight to the proxy, by path."""
+    """The endpoints whose requests go straight to the proxy, by path."""
     extra = [Endpoint(route, _ANY_END, has_model=False) for route in extra_routes]
     return {endpoint.path: endpoint for endpoint in (*extra, *_RELAYED)}

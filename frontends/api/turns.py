@@ -7,9 +7,10 @@ Code also opens its system text with a billing block that differs between reques
 import msgspec
 from msgspec import Raw, Struct
 
-from frontends.api.messages.request import BILLING_BLOCK
 from frontends.http import json_body
 
+# Claude Code starts its system text with a block that changes on every request, and would defeat the prefix cache.
+BILLING_BLOCK = "x-anthropic-billing-header"
 # Reading runs on the event loop, for a time that goes by the number of objects.
 _MAX_OBJECTS = 2**16
 _ABSENT = Raw()
@@ -48,7 +49,7 @@ def stable_text(turns: bytes) -> bytes:
         _add(json_body.decode(_decoder, turns), pieces)
     except (ValueError, RecursionError):
         return turns
-    return b"\n".join(pieces)  # type: ignore[arg-type]  # `Raw` is a buffer.
+    return b"\n".join(pieces)
 
 
 def _add(content: str | list[_Block], pieces: list[bytes | Raw]) -> None:

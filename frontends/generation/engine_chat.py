@@ -13,7 +13,8 @@ from xxhash import xxh3_64_hexdigest
 
 from frontends.api.chunks import Json
 from frontends.api.media import linked_tokens
-from frontends.api.messages.request import BILLING_BLOCK, to_chat
+from frontends.api.messages.request import to_chat
+from frontends.api.turns import BILLING_BLOCK
 from frontends.generation.text.template import ChatTemplate, TemplateError
 from frontends.http import json_body
 from ipc.engines import ChatStyle, MessagesStyle

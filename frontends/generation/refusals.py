@@ -4,6 +4,7 @@ from frontends.api.completions import CompletionsEndpoint
 from frontends.api.endpoint import Endpoint
 from frontends.api.errors import ApiError
 from frontends.proxy.request import ProxyRequest
+from ipc.engines import ChatStyle
 
 
 def is_served(endpoint: Endpoint) -> bool:
@@ -22,5 +23,5 @@ class NoTokenizer:
     async def for_generators(self, request: ProxyRequest) -> ProxyRequest:
         raise refusal(request)
 
-    async def token_key(self, request: ProxyRequest, block_tokens: int) -> None:
+    async def token_key(self, request: ProxyRequest, block_tokens: int, styles: list[ChatStyle]) -> None:
         return None

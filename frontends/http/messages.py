@@ -3,6 +3,8 @@
 Headers are raw lines (`name: value\\r\\n`, names in lower case), because the relay never needs them parsed.
 """
 
+import asyncio
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 JSON_HEADERS = b"content-type: application/json\r\n"
@@ -31,6 +33,15 @@ class Sink(Protocol):
 
     def abort(self) -> None:
         """Ends a reply so that its reader cannot take it as whole."""
+
+
+# Takes the client's side, to hold it back while the worker is not reading. Returns what sends its bytes on.
+ConnectTunnel = Callable[[asyncio.ReadTransport], Callable[[bytes], None]]
+
+
+class UpgradableSink(Sink, Protocol):
+    def upgrade(self, headers: bytes, connect: ConnectTunnel) -> None:
+        """Like `start` with the status 101. From here on the connection carries another protocol, both ways."""
 
 
 class Producer(Protocol):

@@ -99,7 +99,7 @@ class Exchange:
     def begin(self) -> None:
         if not self.request.pinned:
             try:
-                self.request = parse_request(self.request, self._deps.topology)
+                self.request = self._parsed()
             except ApiError as error:
                 self.fail(error.reply())
                 return
@@ -238,6 +238,9 @@ class Exchange:
         self.state = state
         self.deadline = deadline
 
+    def _parsed(self) -> ProxyRequest:
+        return parse_request(self.request, self._deps.topology)
+
     def _route(self) -> None:
         deps = self._deps
         request = self.request
@@ -288,18 +291,20 @@ class Exchange:
             self._send(remainder, worker, self._deps.now())
 
     def _send(self, request: ProxyRequest, worker: Worker, now: float) -> None:
-        assert self._reservation
-        deps = self._deps
         self._since = now
-        timeouts = deps.timeouts
+        timeouts = self._deps.timeouts
         deadline = now + timeouts.first_token if request.stream else self._stats.arrived_at + timeouts.request
         self._enter(AWAITING_OUTPUT, deadline)
-        if worker.spec.role == DECODE and not request.pinned:
-            self._attempt = deps.start_prefill_decode(deps, request, self._reservation, self)
-        else:
-            self._attempt = deps.transport.send(request, worker, self)
+        self._attempt = self._start_attempt(request, worker)
         if self._paused:
             self._attempt.pause()
+
+    def _start_attempt(self, request: ProxyRequest, worker: Worker) -> Attempt:
+        assert self._reservation
+        deps = self._deps
+        if worker.spec.role == DECODE and not request.pinned:
+            return deps.start_prefill_decode(deps, request, self._reservation, self)
+        return deps.transport.send(request, worker, self)
 
     def _check_stream(self) -> None:
         """Deals with the attempt's first token, and with an error event."""

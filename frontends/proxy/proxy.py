@@ -4,10 +4,11 @@ import logging
 from collections.abc import Callable
 
 from frontends.api.errors import ApiError, internal_error
-from frontends.http.messages import Sink
+from frontends.http.messages import Sink, UpgradableSink
 from frontends.proxy.exchange import Exchange
 from frontends.proxy.ports import ProxyDeps
 from frontends.proxy.request import ProxyRequest
+from frontends.proxy.websocket import WebSocketExchange
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +23,9 @@ class Proxy:
     def open(self, request: ProxyRequest, sink: Sink) -> Exchange:
         """The caller connects the exchange to the sink's back-pressure, and then calls `begin` or `fail`."""
         return Exchange(self._deps, request, sink, self.exchanges)
+
+    def open_websocket(self, request: ProxyRequest, sink: UpgradableSink) -> Exchange:
+        return WebSocketExchange(self._deps, request, sink, self.exchanges)
 
     def tick(self, now: float) -> None:
         self._for_each(lambda exchange: exchange.tick(now))

@@ -6,7 +6,9 @@ Every worker looks like an HTTP server from here: an attempt yields a head, then
 callbacks, because a task or a future for each request would cost more than the relay itself.
 """
 
+import asyncio
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
 from typing import Literal, NamedTuple, Protocol
@@ -64,6 +66,10 @@ class Attempt(ABC):
 
     @abstractmethod
     def resume(self) -> None: ...
+
+    def connect_tunnel(self, client: asyncio.ReadTransport) -> Callable[[bytes], None]:
+        """A `ConnectTunnel`, for an attempt that has reported the status 101."""
+        raise NotImplementedError
 
     def tick(self, now: float) -> None:  # noqa: B027
         """Checks any deadline of the attempt's own."""

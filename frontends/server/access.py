@@ -37,10 +37,13 @@ class Cors:
     def __init__(self, origins: tuple[str, ...]) -> None:
         self._origins = {origin.lower().rstrip("/").encode() for origin in origins}
 
+    def allows(self, origin: bytes) -> bool:
+        return b"*" in self._origins or origin.lower() in self._origins
+
     def headers(self, request: IncomingRequest) -> bytes:
         origin = request.special_headers.get(b"origin")
         lines = b"vary: origin\r\n"
-        if not origin or not (b"*" in self._origins or origin.lower() in self._origins):
+        if not origin or not self.allows(origin):
             return lines
         lines += b"access-control-allow-origin: %b\r\n" % origin
         if request.method != b"OPTIONS":

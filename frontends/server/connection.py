@@ -10,10 +10,12 @@ import logging
 import socket
 import struct
 import time
+from collections.abc import Callable
 from math import inf
 from typing import Any, cast
 
 from frontends.api.errors import ApiError
+from frontends.http.messages import ConnectTunnel
 from frontends.server.gateway import Gateway
 from frontends.server.reply import Reply
 from frontends.server.request import IncomingRequest, RequestParser
@@ -33,6 +35,7 @@ class ClientConnection(asyncio.Protocol):
         "transport",
         "_timeouts",
         "_parser",
+        "_tunnel",
         "_reading",
         "_in_head",
         "_queue",
@@ -53,6 +56,7 @@ class ClientConnection(asyncio.Protocol):
         self.server = self._gateway.state
         self._timeouts = self._gateway.timeouts
         self._reading: IncomingRequest | None = None  # the request whose body is arriving
+        self._tunnel: Callable[[bytes], None] | None = None  # takes all input after an upgrade
         self._in_head = False
         self._queue: list[IncomingRequest] = []
         self._reply: Reply | None = None
@@ -70,6 +74,7 @@ class ClientConnection(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._connections.discard(self)
         self._parser.close()
+        self._tunnel = None
         reply = self._reply
         self._reply = None
         for request in (*self._queue, self._reading, reply and reply.request):
@@ -82,6 +87,9 @@ class ClientConnection(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         if self._discard_input:
+            return
+        if self._tunnel:
+            self._tunnel(data)
             return
         try:
             self._parser.feed(data)
@@ -146,6 +154,9 @@ class ClientConnection(asyncio.Protocol):
     def release_body(self, request: IncomingRequest) -> None:
         self.server.body_room += request.size
         request.size = 0
+
+    def tunnel(self, connect: ConnectTunnel) -> None:
+        self._tunnel = connect(self.transport)
 
     def on_reply_end(self, reply: Reply) -> None:
         reply.producer = None
@@ -240,13 +251,17 @@ class ClientConnection(asyncio.Protocol):
             (self.transport.pause_reading if self._read_paused else self.transport.resume_reading)()
 
     def _close_after_reply(self) -> None:
-        more_is_coming = self._discard_input or self._reading or self._in_head or self._queue
+        more_is_coming = bool(self._discard_input or self._reading or self._in_head or self._queue)
         for request in self._queue:
             self.release_body(request)
         self._queue.clear()
         self._discard_input = True
         if self.transport.is_closing():
             return
+        if self._tunnel:
+            self.transport.resume_reading()
+            # The client's frames may be on their way. With TLS, closing already waits for them.
+            more_is_coming = self.transport.can_write_eof()
         if more_is_coming:
             self._deadline = time.monotonic() + _LINGER_SECONDS
             if self.transport.can_write_eof():

@@ -80,8 +80,12 @@ class Gateway:
             None if _CONVERSATION_IDS.isdisjoint(headers) else _conversation(headers),
         )
         error = incoming.rejection
-        if endpoint is not _NOT_RELAYED and incoming.method == b"POST":
-            reply.producer = exchange = self._proxy.open(request, reply)
+        if endpoint is not _NOT_RELAYED and incoming.method == endpoint.method:
+            if endpoint.is_websocket:
+                error = error or self._check_handshake(incoming)
+                reply.producer = exchange = self._proxy.open_websocket(request, reply)
+            else:
+                reply.producer = exchange = self._proxy.open(request, reply)
             if error:
                 exchange.fail(error.reply())
             else:
@@ -91,8 +95,19 @@ class Gateway:
         elif endpoint is _NOT_RELAYED:
             reply.producer = AsgiCycle(self._app, self._scheme, request, reply, self.cycles)
         else:
-            error = ApiError(405, f"{endpoint.route} takes POST.")
-            reply.reply(*endpoint.error_reply(error.reply(b"allow: POST\r\n")))
+            error = ApiError(405, f"{endpoint.route} takes {endpoint.method.decode()}.")
+            reply.reply(*endpoint.error_reply(error.reply(b"allow: %b\r\n" % endpoint.method)))
+
+    def _check_handshake(self, request: IncomingRequest) -> ApiError | None:
+        headers = request.special_headers
+        if headers.get(b"upgrade", b"").strip().lower() != b"websocket":
+            return ApiError(400, f"{request.path.decode()} is a WebSocket, and needs `Upgrade: websocket`.")
+        # A browser lets any page open a WebSocket, and leaves the check of its origin to the server.
+        origin = headers.get(b"origin")
+        is_foreign = origin and origin.partition(b"://")[2].lower() != headers.get(b"host", b"").lower()
+        if origin and is_foreign and not (self._cors and self._cors.allows(origin)):
+            return ApiError(403, "The request's origin is not in `http.cors_origins`.")
+        return None
 
     def _is_preflight(self, request: IncomingRequest) -> bool:
         return self._cors is not None and request.method == b"OPTIONS"

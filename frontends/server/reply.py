@@ -4,7 +4,7 @@ import asyncio
 from http import HTTPStatus
 from typing import Protocol
 
-from frontends.http.messages import Producer
+from frontends.http.messages import ConnectTunnel, Producer
 from frontends.server.request import IncomingRequest
 from frontends.server.state import ServerState
 
@@ -21,11 +21,13 @@ class ReplyConnection(Protocol):
 
     def on_reply_end(self, reply: "Reply") -> None: ...
 
+    def tunnel(self, connect: ConnectTunnel) -> None: ...
+
     def reset(self) -> None: ...
 
 
 class Reply:
-    """A `Sink`."""
+    """An `UpgradableSink`."""
 
     __slots__ = ("request", "own_headers", "producer", "_connection", "_transport", "_head", "_chunked", "_head_only")
 
@@ -52,6 +54,13 @@ class Reply:
             framing = b"" if length is None else b"content-length: %d\r\n" % length
         self._head = self._make_head(status, headers, framing)
         self._connection.release_body(self.request)
+
+    def upgrade(self, headers: bytes, connect: ConnectTunnel) -> None:
+        self.request.keep_alive = False
+        self._chunked = False
+        self._head = _STATUS_LINES[101] + self._connection.server.common_headers + self.own_headers + headers + b"\r\n"
+        self._connection.tunnel(connect)
+        self.write(b"")
 
     def write(self, data: bytes) -> None:
         if self._chunked and data:

@@ -116,7 +116,7 @@ class RequestParser:
         lines = self._lines
         special_headers = self._special_headers
         if parser.should_upgrade():
-            self._decline_upgrade()
+            self._read_again_without_upgrade()
             return
         if not target.startswith(b"/") and b"://" in target:  # the absolute form that a client sends to a proxy
             target = b"/" + target.partition(b"://")[2].partition(b"/")[2]
@@ -133,12 +133,17 @@ class RequestParser:
         if not self._upgrade:
             self._listener.on_request_end()
 
-    def _decline_upgrade(self) -> None:
-        """The parser skips the body of a request that offers an upgrade, as Java's do, so it is read again without."""
+    def _read_again_without_upgrade(self) -> None:
+        """The parser skips the body of a request that offers an upgrade, as Java's do.
+
+        The `Upgrade` header stays for the gateway. The parser ignores it unless `Connection` names it too.
+        """
         method = self._parser.get_method()
         if method == b"CONNECT":
             raise ApiError(405, "This server is not a proxy.")
-        self._special_headers.pop(b"upgrade", None)
+        self._special_headers.pop(b"proxy-connection", None)
+        options = self._special_headers.get(b"connection", b"").lower().split(b",")
+        self._special_headers[b"connection"] = b",".join(option for option in options if b"upgrade" not in option)
         lines = b"".join(
             b"%b: %b\r\n" % pair for pair in self._special_headers.items() if pair[0] in STRIPPED_REQUEST_HEADERS
         )

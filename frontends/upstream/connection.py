@@ -15,6 +15,7 @@ _SPECIAL_HEADERS = STRIPPED_REPLY_HEADERS | {b"content-type"}
 
 class Requester(Protocol):
     receiver: Receiver
+    offers_upgrade: bool
 
     def on_answered(self) -> None:
         """A reply has begun, so the request will not be sent again."""
@@ -34,7 +35,9 @@ class UpstreamConnection(asyncio.Protocol):
         "on_body",
         "on_idle",
         "on_closed",
+        "source",
         "_parser",
+        "_feed",
         "_requester",
         "_parts",
         "_lines",
@@ -51,10 +54,12 @@ class UpstreamConnection(asyncio.Protocol):
     def __init__(self) -> None:
         self.idle_since = 0.0
         self.on_closed: Callable[[], None] | None = None
+        self.source: asyncio.ReadTransport | None = None  # the client whose bytes an upgraded connection carries
         self._requester: Requester | None = None
         self._parts: list[bytes] = []
         self.on_body = self._parts.append
         self._parser = httptools.HttpResponseParser(self)
+        self._feed: Callable[[bytes], None] = self._parser.feed_data
 
     def request(self, requester: Requester, head: bytes, body: bytes) -> None:
         self._requester = requester
@@ -84,9 +89,14 @@ class UpstreamConnection(asyncio.Protocol):
             return
         problem = None
         try:
-            self._parser.feed_data(data)
+            self._feed(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
-            problem = f"its reply is not valid HTTP ({error})"
+            if self._status == 101 and isinstance(error, httptools.HttpParserUpgrade):
+                self._feed = self.on_body
+                if rest := data[error.args[0] :]:
+                    self._feed(rest)
+            else:
+                problem = f"its reply is not valid HTTP ({error})"
             self._reusable = False
         if not self._head_sent:
             self._head_bytes += len(data)
@@ -106,8 +116,16 @@ class UpstreamConnection(asyncio.Protocol):
             self.abandon()
             requester.on_lost(problem, True, False)
 
+    def pause_writing(self) -> None:
+        if self.source and not self.source.is_closing():
+            self.source.pause_reading()
+
+    def resume_writing(self) -> None:
+        if self.source and not self.source.is_closing():
+            self.source.resume_reading()
+
     def connection_lost(self, exc: Exception | None) -> None:
-        del self._parser  # Breaks the reference cycle with the parser.
+        del self._parser, self._feed  # Breaks the reference cycle with the parser.
         if self.on_closed:
             self.on_closed()
         requester = self._requester
@@ -138,14 +156,14 @@ class UpstreamConnection(asyncio.Protocol):
         if self._complete:
             raise ValueError("a second reply to one request")
         status = self._parser.get_status_code()
-        if status >= 200:
+        if status >= 200 or (status == 101 and self._requester and self._requester.offers_upgrade):
             self._status = status
         else:
             self._lines = b""
             self._special_headers = {}
 
     def on_message_complete(self) -> None:
-        if self._status:
+        if self._status >= 200:
             self._complete = True
             self._reusable = self._parser.should_keep_alive()
 

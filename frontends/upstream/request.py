@@ -6,6 +6,7 @@ import math
 import os
 import ssl
 import time
+from collections.abc import Callable
 
 from frontends.proxy.request import Attempt, Failure, Fault, Receiver
 from frontends.upstream.connection import UpstreamConnection
@@ -29,6 +30,7 @@ class HttpRequest(Attempt):
         "_pooled_at",
         "_paused",
     )
+    offers_upgrade = False
 
     def __init__(
         self,
@@ -122,3 +124,19 @@ class HttpRequest(Attempt):
         if isinstance(error, ssl.SSLError) or (error.errno or 0) <= 0:
             return str(error)
         return os.strerror(error.errno or 0)
+
+
+class UpgradeRequest(HttpRequest):
+    """A request that the engine may answer with the status 101. Whatever it sends after that is the body."""
+
+    __slots__ = ()
+    offers_upgrade = True
+
+    def connect_tunnel(self, client: asyncio.ReadTransport) -> Callable[[bytes], None]:
+        assert self._connection
+        self._connection.source = client
+        return self._write
+
+    def _write(self, data: bytes) -> None:
+        if self._connection and not self._connection.transport.is_closing():
+            self._connection.transport.write(data)

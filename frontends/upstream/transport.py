@@ -8,7 +8,7 @@ from frontends.upstream.kv_fields import strip_kv_fields
 from frontends.upstream.pool import ConnectionPool
 from frontends.upstream.ranks import pin_rank
 from frontends.upstream.refused_fields import without_refused_fields
-from frontends.upstream.request import HttpRequest
+from frontends.upstream.request import HttpRequest, UpgradeRequest
 from ipc.addresses import Endpoint
 from ipc.engines import TOKEN_API, profile_of
 from ipc.workers import Worker
@@ -54,7 +54,8 @@ class WorkerTransport:
             request.headers,
             len(request.body),
         )
-        return HttpRequest(target.pool, head, request.body, receiver, self._connect_seconds, request.non_idempotent)
+        kind = UpgradeRequest if request.endpoint.is_websocket else HttpRequest
+        return kind(target.pool, head, request.body, receiver, self._connect_seconds, request.non_idempotent)
 
     def on_topology(self) -> None:
         self._targets.clear()

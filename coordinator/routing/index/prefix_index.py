@@ -37,9 +37,6 @@ class PrefixIndex:
     """One worker's sampled blocks, by hash."""
 
     __slots__ = (
-        *("prefix_filter", "young", "old", "generation_size"),
-        *("tokens_written", "estimated_capacity_tokens", "exact_prompts"),
-    )
         "prefix_filter",
         "young",
         "old",

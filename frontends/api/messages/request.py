@@ -8,10 +8,9 @@ from msgspec import Meta, Struct
 
 from frontends.api.chunks import Json
 from frontends.api.errors import ApiError, unreadable_body
+from frontends.api.turns import BILLING_BLOCK
 from frontends.http import json_body
 
-# Claude Code starts its system text with a block that changes on every request, and would defeat the prefix cache.
-BILLING_BLOCK = "x-anthropic-billing-header"
 _TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 _EFFORTS = {"low": "low", "medium": "medium"}  # Chat's highest common effort, "high", stands for all the others.
 # A chat template has no place for these blocks, and the conversation makes sense without them.
