@@ -9,7 +9,7 @@ from tests.support.responses import ResponsesClient, checked_events
 from tests.support.scripted_answers import Answer, answer_token_route, play
 
 TOOLS = [
-    {"type": "namespace", "name": "n", "tools": [{"type": "function", "name": "a"}]},
+    {"type": "namespace", "name": "n", "description": "Some tools.", "tools": [{"type": "function", "name": "a"}]},
     {"type": "custom", "name": "b"},
 ]
 CALLS = (("n__a", {"x": 1}), ("b", {"input": "é"}))

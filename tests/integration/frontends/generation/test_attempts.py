@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from frontends.api.errors import ApiError
 from frontends.proxy.request import Fault, KvLeg
+from ipc.engines import ChatStyle
 from ipc.generation.messages import End, Transfer
 from ipc.routing_key import namespace, token_key
 from ipc.workers import Worker, WorkerSpec
@@ -150,8 +151,10 @@ async def test_keys_and_tokenize_use_the_tokens_that_the_generator_gets(path):
 
         relayed = proxy_request("/v1/chat/completions", **chat, lora_path="a")
         unreadable = proxy_request("/v1/chat/completions", messages=5)
-        assert await tokenizer.token_key(relayed, 64) == token_key(namespace("tiny", "a", "s"), tokens, 64)
-        assert await tokenizer.token_key(unreadable, 64) is None
+        assert await tokenizer.token_key(relayed, 64, [ChatStyle()]) == token_key(
+            namespace("tiny", "a", "s"), tokens, 64
+        )
+        assert await tokenizer.token_key(unreadable, 64, [ChatStyle()]) is None
 
         with pytest.raises(ApiError, match="no tokenizer"):
             await tokenizer.for_generators(proxy_request(model="other", prompt="a"))
