@@ -1,9 +1,11 @@
 """Reads an engine's error, in any of the shapes that engines use."""
 
 import json
+import re
 from typing import Any, NamedTuple
 
 from frontends.api.chunks import Json
+from frontends.api.errors import CONTEXT_OVERFLOW
 from frontends.http import json_body
 from frontends.http.messages import JSON_HEADERS, WholeReply
 
@@ -17,6 +19,11 @@ _STATUS_BY_TYPE = {
     "rate_limit_error": 429,
     "overloaded_error": 503,
 }
+# Engines have no common code for a prompt that is too long, so their messages are read.
+_OVERFLOW = re.compile(
+    r"maximum (context|model|allowed) length|(exceeds|longer than) the (model's|available) context|prompt is too long"
+    r"|should not exceed max_(seq_len|num_tokens|input_len)|> ?max_req_total_len"
+)
 
 
 class EngineError(NamedTuple):
@@ -54,6 +61,11 @@ def error_details(status: int, body: bytes) -> Json:
         return found
     message = found if found and isinstance(found, str) else f"The worker answered with status {status}."
     return {"message": message, "type": "server_error" if status >= 500 else "invalid_request_error", "code": status}
+
+
+def is_context_overflow(details: Json) -> bool:
+    """Whether the error says that the prompt is too long for the model."""
+    return details.get("code") == CONTEXT_OVERFLOW or _OVERFLOW.search(details["message"]) is not None
 
 
 def _error_in_item(item: Any) -> EngineError | None:

@@ -1,6 +1,5 @@
 """What every translation from chat completions to another API shares."""
 
-import re
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
@@ -8,17 +7,11 @@ import msgspec
 from msgspec import Struct
 
 from frontends.api.chunks import ChatMessage, Choice, Chunk, Json
-from frontends.api.engine_errors import error_details, error_in
+from frontends.api.engine_errors import error_details, error_in, is_context_overflow
 from frontends.api.errors import CONTEXT_OVERFLOW, ApiError
 from frontends.api.transcript import Transcript
 from frontends.http import json_body
 from frontends.http.sse import DONE, data_of, split_events
-
-# Engines have no common code for a prompt that is too long, so their messages are read.
-_OVERFLOW = re.compile(
-    r"maximum (context|model|allowed) length|(exceeds|longer than) the (model's|available) context|prompt is too long"
-    r"|should not exceed max_(seq_len|num_tokens|input_len)|> ?max_req_total_len"
-)
 
 
 class ReplyFilter(Protocol):
@@ -74,7 +67,7 @@ def read_completions(events: bytes) -> list[Chunk[ChatMessage]]:
 def read_error(status: int, body: bytes) -> ApiError:
     details = error_details(status, body)
     message = details["message"]
-    if details.get("code") == CONTEXT_OVERFLOW or _OVERFLOW.search(message):
+    if is_context_overflow(details):
         return ApiError(400, message, code=CONTEXT_OVERFLOW)
     return ApiError(status, message)
 

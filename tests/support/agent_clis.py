@@ -6,24 +6,17 @@ Each gets a home of its own and none of the caller's environment. Run them only 
 import contextlib
 import json
 import os
+import re
 import signal
 import subprocess
 
-from tests.support.agent_engine import MODEL
 from tests.support.paths import ROOT
 
 _PROGRAMS = ROOT / ".tools/agents/node_modules/.bin"
 _RUN_SECONDS = 200
-_CODEX_CONFIG = """
-model_provider = "fleet"
-check_for_update_on_startup = false
-analytics.enabled = false
-feedback.enabled = false
-
-[model_providers.fleet]
-name = "Fleet"
-base_url = "{url}/v1"
-"""
+_GUIDE = ROOT / "docs/coding-agents.md"
+_CODEX_OFFLINE = "check_for_update_on_startup = false\nanalytics.enabled = false\nfeedback.enabled = false\n"
+_KEY = "unused"
 
 
 class _Cli:
@@ -33,6 +26,11 @@ class _Cli:
         self.url = url
         self.home.mkdir()
         self.project.mkdir()
+
+    def _settings(self, heading):
+        """The first block of code under that heading of the guide."""
+        block = re.search(rf"## {heading}\n.*?```\w+\n(.*?)```", _GUIDE.read_text(), re.DOTALL)[1]
+        return block.replace("http://127.0.0.1:8000", self.url).replace("$FLEET_KEY", _KEY)
 
     def _events(self, program, arguments, env):
         """Runs the program to its end, and returns the lines of JSON that it printed."""
@@ -53,13 +51,15 @@ class _Cli:
 
 
 class Codex(_Cli):
-    def run(self, *arguments, model=MODEL, **provider):
+    def run(self, *arguments, model=None, **provider):
         """The last message, and every error or retry that was reported. `provider` has more of its settings."""
         (self.home / ".codex").mkdir(exist_ok=True)
         settings = "".join(f"{name} = {value}\n" for name, value in provider.items())
-        (self.home / ".codex/config.toml").write_text(_CODEX_CONFIG.format(url=self.url) + settings)
-        flags = ["--json", "--skip-git-repo-check", "--sandbox", "workspace-write", "--model", model]
-        events = self._events("codex", ["exec", *flags, *arguments], {})
+        (self.home / ".codex/config.toml").write_text(_CODEX_OFFLINE + self._settings("Codex CLI") + settings)
+        flags = ["--json", "--skip-git-repo-check", "--sandbox", "workspace-write"]
+        if model:
+            flags += ["--model", model]
+        events = self._events("codex", ["exec", *flags, *arguments], {"FLEET_KEY": _KEY})
         items = [event["item"] for event in events if event["type"] == "item.completed"]
         said = [item["text"] for item in items if item["type"] == "agent_message"]
         return said[-1] if said else None, [event["message"] for event in events if event["type"] == "error"]
@@ -68,11 +68,8 @@ class Codex(_Cli):
 class ClaudeCode(_Cli):
     def run(self, prompt, **env):
         """The last message, and every error or retry that was reported."""
+        env |= dict(re.findall(r"export (\w+)=(\S+)", self._settings("Claude Code")))
         env |= {
-            "ANTHROPIC_BASE_URL": self.url,
-            "ANTHROPIC_AUTH_TOKEN": "unused",
-            "ANTHROPIC_MODEL": MODEL,
-            "ANTHROPIC_DEFAULT_HAIKU_MODEL": MODEL,
             "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
             "DISABLE_TELEMETRY": "1",
             "DISABLE_AUTOUPDATER": "1",

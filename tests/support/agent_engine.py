@@ -32,8 +32,8 @@ class Script:
         self.directory = Path(directory)
 
     def write(self, answers, troubles=None):
-        """`troubles` has for some steps what befalls the engine once: "kill", "nonsense" or a number of seconds of
-        silence, in the middle of the step's last call; or an error reply, as its status and body.
+        """`troubles` has for some steps what befalls the engine once: "kill" or a number of seconds of silence, in
+        the middle of the step's last call; "nonsense" in its text; or an error reply, as its status and body.
         """
         for path in self.directory.iterdir():
             path.unlink()
@@ -122,12 +122,12 @@ def _stream(visit, script, path, request):
     arguments = [each for each in events if b'"arguments"' in each or b'"partial_json"' in each]
     visit.send(SSE_HEAD)
     for each in events:
+        if trouble == "nonsense" and each is events[events.index(arguments[0]) - 3]:
+            visit.send(chunk(event({"choices": "nonsense"})) + LAST_CHUNK)
+            return
         if trouble and each is arguments[-3]:
             if trouble == "kill":
                 os.kill(os.getpid(), signal.SIGKILL)
-            if trouble == "nonsense":
-                visit.send(chunk(event({"choices": "nonsense"})) + LAST_CHUNK)
-                return
             if visit.wait_for_hang_up(trouble):
                 return
         visit.send(chunk(b"".join(map(_in_full, documents(each))) or each))

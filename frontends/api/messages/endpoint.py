@@ -2,7 +2,7 @@
 
 from frontends.api.chunks import Json, read_chunk, read_chunks
 from frontends.api.endpoint import Endpoint, PromptEndpoint
-from frontends.api.engine_errors import ABORTED, EngineError, error_details, error_in
+from frontends.api.engine_errors import ABORTED, EngineError, error_details, error_in, is_context_overflow
 from frontends.api.messages.reply import MessageFilter, TokenCountFilter, parse_input
 from frontends.api.messages.request import to_chat
 from frontends.api.messages.transcript import FINAL_EVENTS, MessagesTranscript
@@ -23,6 +23,8 @@ _ERROR_TYPES = {
     504: "timeout_error",
     529: "overloaded_error",
 }
+# Claude Code compacts its history only after an error with these words.
+_OVERFLOW_WORDS = "prompt is too long"
 _FRAMING_EVENTS = ("message_start", "content_block_start", "content_block_stop", "message_delta", "ping")
 
 
@@ -31,10 +33,13 @@ class AnthropicEndpoint(Endpoint):
 
     def error_reply(self, reply: WholeReply) -> WholeReply:
         fields = json_body.fields_or_none(reply.body) or {}
-        if bytes(fields.get("type", b"")) == b'"error"':
+        error = error_details(reply.status, reply.body)
+        if reply.status == 400 and is_context_overflow(error) and _OVERFLOW_WORDS not in error["message"]:
+            error["message"] = f"{_OVERFLOW_WORDS}: {error['message']}"
+        elif bytes(fields.get("type", b"")) == b'"error"':
             return reply
         kind = _ERROR_TYPES.get(reply.status, "invalid_request_error" if reply.status < 500 else "api_error")
-        error = error_details(reply.status, reply.body) | {"type": kind}
+        error["type"] = kind
         headers = without_prefixed(reply.headers, (b"content-type:",)) + JSON_HEADERS
         return WholeReply(reply.status, headers, bytes(json_body.raw({"type": "error", "error": error})))
 

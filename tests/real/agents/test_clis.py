@@ -129,3 +129,11 @@ def test_claude_code_waits_for_a_call_that_takes_longer_than_its_idle_limit(flee
     assert claude.run("Do the task.", CLAUDE_BYTE_STREAM_IDLE_TIMEOUT_MS="10000") == (DONE.text, [])  # its lowest
     assert logged(claude) == ["a"]
     fleet.assert_served(requests=2, kills=0)
+
+
+@on_both_kinds
+def test_claude_code_compacts_its_history_after_an_overflow(fleet, claude):
+    overflow = {"error": {"message": "This model's maximum context length is 9 tokens.", "code": 400}}
+    fleet.begin([step(claude_logs("a")), step(claude_logs("b")), DONE], {2: [400, overflow]})
+    assert claude.run("Do the task.") == (DONE.text, [])
+    assert "ran out of context" in json.dumps(last_messages(fleet, "user"))
