@@ -70,7 +70,8 @@ def text_key(seed: int, text: bytes | memoryview | Raw) -> RoutingKey:
 
 def token_hashes(parent: int, tokens: Sequence[int], block_tokens: int) -> list[int]:
     """One hash per whole block, chained from `parent`: a namespace, or the hash of the block before."""
-    packed, hashes = memoryview(array("q", tokens)), []
+    packed = memoryview(array("q", tokens))
+    hashes = []
     for end in range(block_tokens, len(packed) + 1, block_tokens):
         parent = xxh3_64_intdigest(packed[end - block_tokens : end], parent)
         hashes.append(parent)

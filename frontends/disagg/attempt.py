@@ -259,7 +259,7 @@ class PrefillDecodeAttempt(Attempt):
         if decision is Decision.RETRY:
             self._retry(error.fault.value if isinstance(error, Failure) else "error_reply")
         elif decision is Decision.GIVE_UP:
-            # The request may be what breaks workers, so the decode worker does not get it.
+            # Keep the request from the decode worker, because the request may be what breaks workers.
             self._receiver.fail(self._last_error)
         else:
             self._without_prefill()

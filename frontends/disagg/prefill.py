@@ -66,7 +66,7 @@ class PrefillListener:
         elif self._reply.events and not self._has_output:
             self._report(Failure(Fault.BROKEN, "its stream ended early"))
         elif not (self._reply.events or self._length == 0 or is_json(documents[0])):
-            # Taken for a success, such a reply would leave a decode worker waiting for KV, and blamed.
+            # Treat this reply as an error. As a success, it would leave the decode worker waiting for KV.
             self._report(Failure(Fault.BROKEN, "its reply is not JSON"))
         elif self.owner:
             self.owner.on_prefill_done(self._documents)

@@ -72,7 +72,7 @@ def _sample_count(endpoint: Endpoint, fields: Fields) -> int:
 
 def _one_sample(endpoint: Endpoint, fields: Fields, sample: int) -> Fields:
     """Seeds count up, as within an engine, since equal seeds would give equal samples."""
-    fields = {name: value for name, value in fields.items() if name != "rid"}  # An engine may refuse a repeated id.
+    fields = {name: value for name, value in fields.items() if name != "rid"}  # Engines refuse a repeated `rid`.
     if endpoint is not GENERATE:
         changes = _single(value_of(fields, "seed"), "seed", sample)
         return {**fields, **{name: raw(value) for name, value in changes.items()}}

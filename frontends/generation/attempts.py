@@ -87,7 +87,7 @@ class _GeneratorAttempt(Attempt):
             submit = self._generation.submit(choice, priority)
             submit.transfer = replace(transfer, part=choice.index) if transfer else None
             self._streams[choice.index] = proxies.open(worker, submit, _Listener(self, choice))
-        # A reply's last token and its ending leave in one piece, so no failure can leave nothing to resume.
+        # Send the last token and the ending together, so that no failure can fall between them.
         assert self._streams, "the request has been answered"
 
     def cancel(self) -> None:
@@ -136,7 +136,7 @@ class _GeneratorAttempt(Attempt):
         self._end(body)
 
     def _end(self, last: bytes) -> None:
-        # The receiver may cancel from inside any call.
+        # Check for a cancel after each call, because the receiver may cancel from inside one.
         if last and not self._cancelled:
             self._receiver.on_body(last)
         if not self._cancelled:

@@ -13,7 +13,7 @@ from frontends.http import json_body
 T = TypeVar("T")
 _NULL = Raw(b"null")
 _FIELD_NAMES: set[str] = set()
-# A list is parsed whole before its length is checked, with the interpreter's lock held, which stalls other streams.
+# Limits a field's size, because parsing a long list holds the interpreter's lock and stalls other streams.
 _MAX_FIELD_BYTES = 2**20
 _WHOLE_NUMBER = re.compile(rb"(-?\d{1,20})\.0+")  # Clients that keep every number as a float write 40.0.
 _NOT_A_NUMBER = re.compile(rb'"(\w{1,64})"\s*+:\s*+(NaN|-?Infinity)')
@@ -47,7 +47,7 @@ def _split(body: bytes) -> Struct:
         return splitter.decode(body)
     except msgspec.DecodeError:
         fields = json_body.decode(splitter, body)
-    # The lenient reading takes these for null, which would quietly select the default.
+    # Refuse NaN and Infinity. The lenient decoder reads them as null, which would select the default.
     for match in _NOT_A_NUMBER.finditer(body):
         if (name := match[1].decode()) in _FIELD_NAMES and getattr(fields, name) == _NULL:
             raise invalid(name, f"Invalid `{name}`: {match[2].decode()} is not a JSON number.")

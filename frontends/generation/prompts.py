@@ -14,7 +14,8 @@ from frontends.generation.text.template import TemplateError
 
 MAX_SEQUENCES = 128
 # More JSON than this for each token that could fit is refused unread, as parsing it would stall other streams.
-_BYTES_PER_TOKEN, _SPARE_BYTES = 64, 4 * 2**20
+_BYTES_PER_TOKEN = 64
+_SPARE_BYTES = 4 * 2**20
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 
 
@@ -34,7 +35,7 @@ class _Message(Struct, omit_defaults=True):
     tool_call_id: str | None = None
 
 
-# The bound on these two depends on the model.
+# These two fields have no fixed size limit, because the model's context sets one.
 MESSAGES = Field[list[_Message]]("messages", Annotated[list[_Message], Meta(min_length=1)], [], max_bytes=inf)
 PROMPT = Field[str | list[Any]]("prompt", str | list[str | int | list[int]], "", max_bytes=inf)
 TOOLS = Field[list[Any]]("tools", list[dict[str, Any]], [])

@@ -74,8 +74,11 @@ class Format(ABC):
 
 
 class ChatFormat(Format):
-    _ID_PREFIX, _WHOLE, _CHUNK = "chatcmpl", "chat.completion", "chat.completion.chunk"
-    _BEFORE_TEXT, _AFTER_TEXT = b'"delta":{"content":', b"}"
+    _ID_PREFIX = "chatcmpl"
+    _WHOLE = "chat.completion"
+    _CHUNK = "chat.completion.chunk"
+    _BEFORE_TEXT = b'"delta":{"content":'
+    _AFTER_TEXT = b"}"
 
     def opening_event(self, index: int) -> bytes:
         before, after = self.plain_event(index)
@@ -99,8 +102,11 @@ class ChatFormat(Format):
 
 
 class CompletionFormat(Format):
-    _ID_PREFIX, _WHOLE, _CHUNK = "cmpl", "text_completion", "text_completion"
-    _BEFORE_TEXT, _AFTER_TEXT = b'"text":', b""
+    _ID_PREFIX = "cmpl"
+    _WHOLE = "text_completion"
+    _CHUNK = "text_completion"
+    _BEFORE_TEXT = b'"text":'
+    _AFTER_TEXT = b""
     _COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 
     def score(self, token: int, logprobs: Logprobs, offset: int) -> Scored:

@@ -156,7 +156,8 @@ def _logprobs(body: Body, chat: bool) -> int | None:
 
 
 def _max_tokens(body: Body, prompt_length: int, limit: int, chat: bool) -> int:
-    param, room = "messages" if chat else "prompt", limit - prompt_length
+    param = "messages" if chat else "prompt"
+    room = limit - prompt_length
     if not prompt_length:
         raise invalid(param, f"`{param}` is empty: the model needs at least one token.")
     if room < 1:
@@ -177,5 +178,5 @@ def _seed(given: int, choice: int) -> int:
     if given == -1:
         return random.getrandbits(64)
     seed = given % 2**64
-    # Hashed, so that the second choice of one seed is not the first choice of the next.
+    # Hash the seed with the choice's index, so that consecutive seeds share no choice.
     return xxh3_64_intdigest(choice.to_bytes(4), seed) if choice else seed

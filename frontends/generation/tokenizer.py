@@ -33,7 +33,7 @@ from ipc.settings.generator import BLOCK_TOKENS
 
 T = TypeVar("T")
 
-# A body up to this size is tokenized in about a millisecond, which is less than a hop to a thread can cost.
+# A body up to this size is tokenized on the event loop, because a hop to a thread can cost more.
 _INLINE_BYTES = 2048
 # People call /tokenize to learn whether a text fits, so the count goes on past the context length.
 _MAX_TOKENIZE_TOKENS = 2**18

@@ -18,7 +18,7 @@ from frontends.store.store import Record, Store, is_valid_id
 
 CONTENT = Endpoint("/v1/images/{id}/content")
 
-# Only in a `url` field: a reply may echo the prompt, and a link there must not give its writer the image.
+# Matches `url` fields only: a link in an echoed prompt must not give its writer access to the image.
 _LINK = re.compile(rb'"url"\s*:\s*"[^"]{0,1000}?/v1\\?/images\\?/([^"/\\]{1,200})\\?/content')
 _LONGEST_LINK = 1300
 
@@ -55,7 +55,7 @@ class Images:
             yield chunk
 
     async def _record(self, image: Record) -> None:
-        with contextlib.suppress(StoreError):  # This is inference, so it goes on. The download reports the fault.
+        with contextlib.suppress(StoreError):  # The reply still goes out; the download reports the fault.
             if not await self._store.add(image):  # Another worker has used the id; the link must give this image.
                 if older := await self._store.get("image", image.tenant, image.id):
                     await self._store.delete(older)

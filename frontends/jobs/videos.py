@@ -61,7 +61,7 @@ class Videos:
 
     async def delete(self, request: Request) -> Response:
         job = await find_job(self._store, "video", request)
-        # The worker goes first: while it cannot delete the files, the client must be able to ask again.
+        # Delete on the worker first, so that the client can ask again if the worker fails.
         if job.worker in self._proxy.topology.workers:
             async with ask_owner(self._proxy, proxy_request_of(request), job, VIDEO) as reply:
                 body = await reply.read()
@@ -98,7 +98,7 @@ class Videos:
                 job = dataclasses.replace(job, body=_as_shown(job, body))
                 await self._store.add(job)
         except ApiError:
-            with contextlib.suppress(ApiError, TimeoutError):  # Nobody could ever fetch it, so stop the work.
+            with contextlib.suppress(ApiError, TimeoutError):  # Stop the job, because no client can fetch it.
                 async with asyncio.timeout(_INTERNAL_REQUEST_SECONDS):
                     async with ask_owner(self._proxy, self._internal_request(proxy_request, b"DELETE"), job, VIDEO):
                         pass

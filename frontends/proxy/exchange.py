@@ -39,14 +39,11 @@ from frontends.proxy.states import (
 )
 from frontends.proxy.stats import CLIENT_LEFT, RequestStats
 from frontends.proxy.topology import ModelView, meets
+from frontends.proxy.waits import flush_head, needs_keep_alive, silence_limit
 from ipc.engines import TOKEN_API
 from ipc.link import Outcome, Refusal
 from ipc.workers import DECODE, Worker
 
-# How long a stream's head waits for the first event, so that the two leave in one packet.
-_HEAD_HOLD_SECONDS = 0.25
-# A wait for a worker that is limited to this gets no keep-alive, so that its refusal still has a status of its own.
-_STATUS_HOLD_SECONDS = 65.0
 _NO_SUCH_ROUTE = (404, 405, 501)
 _ABORTED = Failure(Fault.ABORTED, "it aborted the request")
 _ENDED_EARLY = Failure(Fault.BROKEN, "its stream ended early")
@@ -434,24 +431,16 @@ class Exchange:
             self.on_failure(Failure(Fault.TIMEOUT, "it stopped responding"))
 
     def _silence_limit(self) -> float:
-        """An engine may say nothing while it thinks or writes a tool call, so a healthy one then gets longer."""
-        timeouts = self._deps.timeouts
-        limit = timeouts.silence if self.state is STREAMING else timeouts.first_token
-        if self.request.may_pause and self.worker and self._deps.topology.is_working(self.worker.spec.id):
-            return max(limit, timeouts.thinking)
-        return limit
+        assert self.worker
+        return silence_limit(self._deps, self.request, self.worker, self.state is STREAMING)
 
     def _keep_alive(self, now: float) -> None:
-        deps = self._deps
         writer = self.writer
         quiet_seconds = now - max(writer.last_write_at, self._stats.arrived_at)
         if not writer.started:
-            if writer.relaying_events and now - self._since > _HEAD_HOLD_SECONDS:
-                writer.write(b"")
-            longest_wait = max(deps.selection_timeout, deps.timeouts.worker_wait, quiet_seconds)
-            if self._attempt is None and longest_wait <= _STATUS_HOLD_SECONDS:
-                return
-        if quiet_seconds >= deps.timeouts.heartbeat and self.request.endpoint.keep_alive and not self._paused:
+            flush_head(writer, now - self._since)
+        is_due = needs_keep_alive(self._deps, quiet_seconds, self._attempt is None and not writer.started)
+        if is_due and self.request.endpoint.keep_alive and not self._paused:
             writer.keep_alive()
 
     def _on_deadline(self, now: float) -> None:

@@ -124,7 +124,7 @@ class ClientConnection(asyncio.Protocol):
         self._deadline = time.monotonic() + self._timeouts.client
         waits = b"expect" in request.special_headers and not request.is_http_10
         if rejection := self._gateway.check_head(request):
-            request.keep_alive &= not waits  # It may now send the body or not, and the parser could not tell which.
+            request.keep_alive &= not waits  # Close afterwards: the client may or may not send its body.
             self._reject(request, rejection)
         elif waits and not (self._reply or self._queue):
             del request.special_headers[b"expect"]
@@ -212,14 +212,14 @@ class ClientConnection(asyncio.Protocol):
             self._close()
 
     def _close(self) -> None:
-        # TLS waits for the client's close_notify, which an idle client does not send.
+        # Limit the wait for a TLS close_notify, because an idle client sends none.
         grace = self._timeouts.client if self.transport.get_write_buffer_size() else _TLS_CLOSE_SECONDS
         self._deadline = time.monotonic() + grace
         self.transport.close()
 
     def _reject(self, request: IncomingRequest, error: ApiError) -> None:
         """Answers at once, and discards the body as it comes: closing on it would reset the answer away."""
-        request.rejection = error.with_traceback(None)  # A traceback would hold the connection and its bytes.
+        request.rejection = error.with_traceback(None)  # Drop the traceback, which holds the body.
         request.parts.clear()
         self.release_body(request)
         self._queue.append(request)

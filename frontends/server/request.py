@@ -123,7 +123,7 @@ class RequestParser:
         if connection := special_headers.get(b"connection"):
             lines = without_named(lines, connection)
         request = IncomingRequest(parser.get_method(), target, lines, special_headers)
-        # HTTP/1.0 is kept alive only on request, so an ordinary request needs no look at its version.
+        # Skip the version check for an ordinary request: HTTP/1.0 is kept alive only with a `Connection` header.
         if connection or not parser.should_keep_alive():
             request.is_http_10 = parser.get_http_version() != "1.1"
             request.keep_alive = parser.should_keep_alive() and not request.is_http_10

@@ -9,7 +9,7 @@ from psycopg.conninfo import conninfo_to_dict
 
 from frontends.store.database import WAIT_SECONDS, Sql, StoreError, damaged, full, unavailable
 
-# The URL's own parameters win. These notice a server that has gone without closing the connection.
+# Defaults that detect a server that vanished without closing the connection. The URL's parameters override them.
 _DEFAULTS = {
     "application_name": "fleet",
     "connect_timeout": WAIT_SECONDS,
@@ -19,11 +19,11 @@ _DEFAULTS = {
 }
 # With SQL_ASCII, the encoding of a database that was made under LANG=C, the driver would return text as bytes.
 _ENCODING = {"client_encoding": "UTF8"}
-# Set per transaction, which also works behind a pooler. A frozen frontend must not keep its locks.
+# Time limits, so that a frozen frontend loses its locks. They are set per transaction to work behind a pooler.
 _LIMITS = (
     f"SET LOCAL statement_timeout = '{WAIT_SECONDS}s';SET LOCAL idle_in_transaction_session_timeout = '{WAIT_SECONDS}s'"
 )
-# Writers do not exclude each other here, so continuing a response can collide with deleting it.
+# Retry on these errors. Writers run in parallel, so continuing a response can collide with deleting it.
 _COLLISIONS = (errors.ForeignKeyViolation, errors.DeadlockDetected, errors.SerializationFailure)
 _ATTEMPTS = 4
 
@@ -93,7 +93,7 @@ class Postgres:
 
 
 def _explain(error: psycopg.Error) -> StoreError:
-    # The rest of a server's message can quote a row.
+    # Report the primary message only, because the details can quote a row.
     detail = error.diag.message_primary or error
     if isinstance(error, errors.DiskFull):
         return full(detail)

@@ -29,7 +29,7 @@ MIGRATIONS: Sequence[Sequence[str]] = (
         "CREATE INDEX fleet_records_by_parent ON fleet_records (parent)",
         "CREATE INDEX fleet_records_by_owner ON fleet_records (tenant, kind, serial)",
         "CREATE INDEX fleet_records_by_job ON fleet_records (worker, worker_job) WHERE worker <> ''",
-        # Apart from the records, so that renewing a lease does not rewrite a large row.
+        # Leases have their own table, so that a renewal does not rewrite a large row.
         """CREATE TABLE fleet_leases (
             serial BIGINT PRIMARY KEY REFERENCES fleet_records (serial) ON DELETE CASCADE,
             expires_at DOUBLE PRECISION NOT NULL
@@ -56,6 +56,6 @@ def migrate(database: Database) -> None:
                 sql(statement.format_map(database.column_types))
             sql("INSERT INTO fleet_schema (version) VALUES (?)", index + 1)
 
-    # Reading first lets a current store open on a full disk.
+    # Read the version before any write, so that a current store opens on a full disk.
     if database.transact(version, write=False) < len(MIGRATIONS):
         database.transact(upgrade, write=True)

@@ -39,7 +39,7 @@ class Sqlite:
     def connect(self) -> None:
         try:
             self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            # SQLite would make the file readable by all. Its log files copy this file's mode.
+            # Create the file as private, since SQLite would make it readable by all. Its log files copy the mode.
             with contextlib.suppress(FileExistsError):
                 os.close(os.open(self._path, os.O_CREAT | os.O_EXCL, 0o600))
             self._opened = self._path.stat()
@@ -52,7 +52,7 @@ class Sqlite:
             raise _explain(error) from error
 
     def is_connected(self) -> bool:
-        # Once the file has been moved or replaced, writes to it would be acknowledged and never seen again.
+        # Detect a moved or replaced file, because writes to the old one would succeed and be lost.
         try:
             return self._opened is not None and os.path.samestat(self._opened, self._path.stat())
         except OSError:
@@ -73,7 +73,7 @@ class Sqlite:
             self._connection = None
 
     def _configure(self) -> None:
-        # When frontends race to put a new file in WAL mode, SQLite reports "busy" without waiting.
+        # Retry the switch to WAL mode: when frontends race for it, SQLite reports "busy" without waiting.
         deadline = time.monotonic() + WAIT_SECONDS
         while True:
             try:

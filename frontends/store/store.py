@@ -93,11 +93,12 @@ class Store:
             raise ApiError(413, f"This needs {size} bytes in a store that holds {self._settings.max_bytes}.")
 
         def work(sql: Sql) -> Record | None:
-            parent, now = record.parent, self._clock()
+            parent = record.parent
+            now = self._clock()
             if parent is not None and not sql("SELECT 1 FROM fleet_records WHERE serial = ? AND deleted = 0", parent):
                 return None
             if record.worker:
-                # A restarted engine may reuse an id. Its old owner must not reach the new job through it.
+                # Remove older records of this job id, which a restarted engine may reuse for another owner.
                 same_job = "worker <> '' AND worker = ? AND worker_job = ? AND kind = ?"
                 sql(f"DELETE FROM fleet_records WHERE {same_job}", record.worker, record.worker_job, record.kind)
             added = sql(
@@ -158,7 +159,7 @@ class Store:
 
     async def still_running(self, serials: Collection[int], *, renew: bool) -> set[int]:
         """Those of these records that nothing has ended."""
-        # They are our own integers, and there may be more than a statement can have parameters.
+        # Inline the serials: they are our own integers, and may outnumber a statement's parameters.
         among = f"serial IN ({','.join(str(int(serial)) for serial in serials)})"
 
         def work(sql: Sql) -> list[Any]:
@@ -220,7 +221,7 @@ def _set_body(sql: Sql, serial: int, body: bytes) -> bool:
 
 
 def _read_json(stored: bytes, shape: type[T]) -> T:
-    # SQLite checks the structure of its pages, but not what they hold.
+    # Report unreadable JSON as damage: SQLite checks its pages' structure, but not their contents.
     try:
         return msgspec.json.decode(stored, type=shape)
     except (msgspec.DecodeError, UnicodeDecodeError, TypeError) as error:

@@ -53,7 +53,7 @@ class DatabaseThread:
         if self._waiting.qsize() >= MAX_WAITING:
             raise unavailable("is too busy")
         if self._thread is None:
-            # Not an executor: that joins its threads at exit, and a hung disk or server would block the exit.
+            # Use daemon threads: an executor joins its threads at exit, and a hung disk would block that.
             self._thread = threading.Thread(target=self._serve, name="store", daemon=True)
             self._thread.start()
         future: Future[T] = Future()
@@ -83,13 +83,14 @@ class DatabaseThread:
             return database.transact(work, write)
         except StoreError as error:
             error.detail = f"({database.name}: {error.detail or error.code})"
-            # On a full disk an open connection can still read, and a new one may not open at all.
+            # Keep the connection on a full disk: an open one can still read, and a new one may not open.
             if not (ready and error.code == FULL):
                 self._disconnect()
             raise
 
     def _disconnect(self) -> None:
-        database, self._database = self._database, None
+        database = self._database
+        self._database = None
         if database is not None:
             database.close()
 

@@ -19,7 +19,7 @@ from ipc.workers import Worker
 Logprobs = dict[str, list[Any]]  # a completion's: lists with one entry for each token
 
 _PROMPT_LOGPROBS = ("input_token_logprobs", "input_top_logprobs", "input_token_ids_logprobs")
-# For an engine that has not told its number of ranks: every usual number divides this.
+# Stands for an unknown number of ranks, because every usual number divides it.
 _ANY_RANKS = 3 * 5 * 7 * 128
 
 

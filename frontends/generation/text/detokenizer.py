@@ -44,7 +44,8 @@ class Pieces(dict[int, Piece]):
         self._added = tokenizer.get_added_tokens_decoder()
         decoder = tokenizer.decoder
         steps = _step_names(json.loads(decoder.__getstate__())) if decoder else set()
-        self._byte_level, self._byte_fallback = "ByteLevel" in steps, "ByteFallback" in steps
+        self._byte_level = "ByteLevel" in steps
+        self._byte_fallback = "ByteFallback" in steps
         # SentencePiece marks the start of a text with a space, which its decoder takes off again.
         self.strips_first_space = bool(decoder and not self._byte_level and self._decode("\u2581a") == "a")
 
@@ -67,7 +68,7 @@ class Pieces(dict[int, Piece]):
             return bytes(_ALPHABET[character] for character in spelling)
         if self._byte_fallback and (byte := _BYTE_TOKEN.fullmatch(spelling)):
             return bytes.fromhex(byte[1])
-        # Between two others, so that no rule for the start or the end of a text applies.
+        # Decode the token between two others, so that no rule for a text's start or end applies.
         return self._decode("a", spelling, "a").removeprefix("a").removesuffix(self._decode("a", "a")[1:]).encode()
 
     def _decode(self, *spellings: str) -> str:

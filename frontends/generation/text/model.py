@@ -60,7 +60,7 @@ class TextModel:
         return self._tokenizer.id_to_token(token) or ""
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        # Unlike `encode`, the batch call lets go of the interpreter's lock, so that other streams go on.
+        # Use the batch call: unlike `encode`, it releases the interpreter's lock.
         ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return ids
 
@@ -71,7 +71,7 @@ class TextModel:
             tokenizer: Tokenizer = Tokenizer.from_file(str(path))
         except Exception as error:  # The library raises nothing more specific.
             raise ModelFilesError(f"cannot load {path}: {error}") from None
-        # Some files carry the settings that they were trained with.
+        # Turn truncation and padding off, because some files keep those settings from training.
         tokenizer.no_truncation()
         tokenizer.no_padding()
         return tokenizer
@@ -96,7 +96,7 @@ class TextModel:
             if try_out:
                 template.render([{"role": "user", "content": "Hello"}], {})
         except TemplateRefusal:
-            pass  # It works, and wants another kind of conversation.
+            pass  # The template works, but refuses this conversation.
         except TemplateError as error:
             raise ModelFilesError(f"the chat template in {self._folder} is broken: {error}") from None
         return template
