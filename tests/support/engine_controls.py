@@ -5,13 +5,14 @@ import contextlib
 import httpx
 
 ADMIN_KEY = "admin-key"  # SGLang refuses to pause, or to load an adapter, without one.
+ADMIN_HEADERS = {"authorization": f"Bearer {ADMIN_KEY}"}
 
 
 class _Controls:
     def post(self, path, body=None):
         """A request that must succeed."""
-        headers = {"authorization": f"Bearer {ADMIN_KEY}"}
-        reply = httpx.post(self.url + path, json=body, headers=headers, timeout=180, trust_env=False, verify=False)
+        url = self.url + path
+        reply = httpx.post(url, json=body, headers=ADMIN_HEADERS, timeout=180, trust_env=False, verify=False)
         assert reply.status_code == 200, reply.text
         return reply
 

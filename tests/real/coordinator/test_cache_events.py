@@ -6,6 +6,7 @@ from random import Random
 import pytest
 
 from tests.support.agent_traffic import APIS, Agent, Session, Turn, prose
+from tests.support.engine_controls import ADMIN_HEADERS
 from tests.support.fleet import Fleet, wait_until
 from tests.support.real_engines import MODEL, REPLY_SECONDS
 from tests.support.real_requests import answer
@@ -60,7 +61,8 @@ def prompt_tokens(usage):
 
 
 def flush(engine):
-    wait_until(lambda: engine.http.post(FLUSH_ROUTES[engine.name]).status_code == 200, "the engine to be idle")
+    route = FLUSH_ROUTES[engine.name]
+    wait_until(lambda: engine.http.post(route, headers=ADMIN_HEADERS).status_code == 200, "the engine to be idle")
     answer(engine.http, CHAT, new_chat(messages=[{"role": "user", "content": "Hi"}]))  # Events go with a step.
 
 
