@@ -42,6 +42,7 @@ class MessagesStyle:
     # Where the template takes system text only at the start, later text joins the turn before it, inside these tags.
     # None: it joins the first system message.
     late_system_tags: tuple[str, str] | None = None
+    default_strict: bool | None = None  # the `strict` that a tool gets if it has none
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -132,6 +133,7 @@ PROFILES: Final[dict[str, EngineProfile]] = {
                 late_system_separator=" ",
                 result_separator=" ",
                 late_system_tags=("<system>", "</system>"),
+                default_strict=False,
             ),
         ),
         capabilities=HTTP_API | CONTINUES_CHAT,

@@ -117,6 +117,8 @@ def _from_messages(request: Json, style: MessagesStyle, template: ChatTemplate) 
     if system:
         messages.insert(0, {"role": "system", "content": style.system_separator.join(system)})
     settings = _translated(request | {"system": None, "messages": [{"role": "user", "content": "-"}]})
+    for tool in settings.get("tools") or ():
+        tool["function"].setdefault("strict", style.default_strict)
     return settings | {"messages": messages}
 
 
