@@ -15,7 +15,7 @@ from frontends.api.translation import logprobs_of
 from frontends.api.usage import Usage, UsageDetails
 from frontends.http.sse import named_event
 from frontends.responses.items import item_id
-from frontends.responses.tools import Toolbox, parse_arguments
+from frontends.responses.tools import Toolbox, is_truncated, parse_arguments
 
 _INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
 # For each kind of content part: the type of its item, and the field that holds its text.
@@ -123,6 +123,8 @@ class ResponseBuilder:
         if not (self._output or self._calls):
             self._text = self._open_text("output_text")
         reason = _INCOMPLETE.get(self._finish_reason or "")
+        if not reason and any(is_truncated("".join(call.pieces)) for call in self._calls):
+            raise ApiError(502, "The worker's reply ends inside a tool call.")
         self._close_text("incomplete" if reason and not self._calls else "completed")
         for call in self._calls:
             arguments = "".join(call.pieces)

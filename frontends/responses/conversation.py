@@ -4,7 +4,7 @@ Such a template wants one system message, at the start; no role twice in a row; 
 and images only from the user.
 """
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from frontends.api.chunks import Json
@@ -43,8 +43,10 @@ class _Message:
 
 
 class _Conversation:
-    def __init__(self) -> None:
+    def __init__(self, answered: set[str]) -> None:
+        """`answered`: the ids of the calls whose results are anywhere in the conversation."""
         self.messages: list[_Message] = []
+        self._answered = answered
         self._reasoning: list[str] = []
         self._calls: set[str] = set()
         self._unanswered: set[str] = set()
@@ -106,6 +108,8 @@ class _Conversation:
 
     def _assistant(self) -> _Message:
         """The assistant's turn. A new turn gives up on any result that is still missing."""
+        if self._unanswered & self._answered and self.messages[-1].role == "assistant":
+            return self.messages[-1]
         if self._postponed:
             self.end_results()
         if self.messages and self.messages[-1].role != "assistant":
@@ -118,8 +122,8 @@ class _Conversation:
         return self.messages[-1]
 
 
-def chat_messages(instructions: str | None, items: Iterable[Json]) -> list[Json]:
-    conversation = _Conversation()
+def chat_messages(instructions: str | None, items: Sequence[Json]) -> list[Json]:
+    conversation = _Conversation({item["call_id"] for item in items if item["type"].endswith("_output")})
     if instructions:
         conversation.add_message("system", instructions)
     for item in items:

@@ -175,6 +175,15 @@ def parse_arguments(arguments: str) -> Json | None:
         return None
 
 
+def is_truncated(arguments: str) -> bool:
+    """Whether the text is the start of a JSON object, with its end missing."""
+    try:
+        _object_decoder.decode(arguments.encode())
+    except (ValueError, RecursionError) as error:
+        return arguments.lstrip().startswith("{") and "truncated" in str(error)
+    return False
+
+
 def _is_hosted(tool: Json) -> bool:
     return str(tool.get("type")).startswith(_HOSTED) and tool.get("execution") != "client"
 

@@ -1,6 +1,7 @@
 """Turns a Messages request into a chat completion request. No I/O."""
 
 import json
+from itertools import groupby
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -149,15 +150,17 @@ def _messages(request: _Request) -> list[Json]:
     messages: list[Json] = []
     if system := _system_text(request.system or ""):
         messages.append({"role": "system", "content": system})
-    for message in request.messages:
-        blocks = _blocks(message.content)
-        if message.role == "assistant":
-            messages.append(_assistant_message(blocks))
-        elif message.role == "user":
-            _add_user_turn(messages, blocks)
-        elif text := _system_text(blocks):
-            # Many templates refuse a system message anywhere but first.
-            _add_user_turn(messages, _blocks(text))
+    for role, run in groupby(request.messages, lambda message: message.role):
+        turns = [_blocks(message.content) for message in run]
+        if role == "assistant":  # Consecutive messages are one turn, whose calls must stand before their results.
+            messages.append(_assistant_message([block for blocks in turns for block in blocks]))
+            continue
+        for blocks in turns:
+            if role == "user":
+                _add_user_turn(messages, blocks)
+            elif text := _system_text(blocks):
+                # Many templates refuse a system message anywhere but first.
+                _add_user_turn(messages, _blocks(text))
     for each in messages:
         parts = each["content"]
         if isinstance(parts, list) and len(parts) == 1 and parts[0]["type"] == "text":

@@ -24,6 +24,14 @@ def translated(*messages, **fields):
     return to_chat(json.dumps({"messages": messages, **fields}).encode())
 
 
+def test_consecutive_assistant_messages_are_one_turn():
+    calls = [("assistant", [{"type": "tool_use", "id": name, "name": "read", "input": {}}]) for name in "ab"]
+    results = [{"type": "tool_result", "tool_use_id": name} for name in "ab"]
+    messages = translated(("user", "Hi"), *calls, ("user", results))["messages"]
+    assert [message["role"] for message in messages] == ["user", "assistant", "tool", "tool"]
+    assert [call["id"] for call in messages[1]["tool_calls"]] == ["a", "b"]
+
+
 def test_an_agents_conversation_becomes_a_chat_that_strict_templates_take():
     call = {"type": "tool_use", "id": "t1", "name": "read", "input": {"path": "é"}}
     thinking = {"type": "thinking", "thinking": "Hm", "signature": "s"}

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from frontends.api.errors import ApiError
 from tests.support.responses import checked_events, feed, new_builder, to_chat
 
 SPAWN = {"type": "function", "name": "spawn", "description": "Starts one.", "parameters": {"type": "object"}}
@@ -103,6 +104,15 @@ def test_a_call_that_the_token_limit_cuts_is_never_done(name, arguments):
     events = events_for(("agents__spawn", "{}"), (name, arguments), finish="length")
     assert {event.output_index for event in events if event.type.endswith(".done")} == {0}
     assert [item.status for item in events[-1].response.output] == ["completed", "incomplete"]
+
+
+@pytest.mark.parametrize("finish", ["stop", "tool_calls"])
+@pytest.mark.parametrize("name", ["agents__spawn", "apply_patch"])
+@pytest.mark.parametrize("arguments", ["{", '{"input": "+hal', '{"input": "whole"', '{"a": [1, tr'])
+def test_a_reply_that_ends_inside_a_call_is_an_error_that_clients_retry(arguments, name, finish):
+    with pytest.raises(ApiError, match="ends inside a tool call") as caught:
+        events_for((name, arguments), finish=finish)
+    assert caught.value.status == 502
 
 
 def test_an_earlier_malformed_call_reaches_the_engine_as_json():

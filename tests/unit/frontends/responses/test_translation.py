@@ -117,6 +117,12 @@ def test_a_later_instruction_is_the_users_and_waits_for_the_results_of_calls():
     ]
 
 
+def test_an_instruction_between_two_calls_does_not_part_the_first_from_its_result():
+    items = [{"role": "user", "content": "A"}, call("a"), {"role": "developer", "content": "B"}, call("b")]
+    messages = to_chat(input=[*items, result("a"), result("b")])["messages"]
+    assert [message["role"] for message in messages] == ["user", "assistant", "tool", "tool", "user"]
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_any_order_of_roles_fits_a_strict_template_and_loses_no_text(seed):
     rng = random.Random(seed)
