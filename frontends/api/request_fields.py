@@ -59,6 +59,8 @@ class RequestFields(Struct, gc=False):
     inputs: Raw = _ABSENT
     system: Raw = _ABSENT
     tools: Raw = _ABSENT
+    tool_choice: Raw = _ABSENT
+    include_reasoning: Raw = _ABSENT
     cache_salt: Raw = _ABSENT
     extra_key: Raw = _ABSENT
     lora_path: Raw = _ABSENT
@@ -108,6 +110,12 @@ def with_model(headers: bytes, body: bytes, model: str) -> bytes:
 def is_constraint(value: object) -> bool:
     """Whether this value of one of the `CONSTRAINT_FIELDS` constrains anything."""
     return bool(value) and value != {"type": "text"}
+
+
+def forces_call(tool_choice: object) -> bool:
+    """Whether this `tool_choice`, of a chat or a Messages request, demands a tool call."""
+    kind = tool_choice.get("type") if isinstance(tool_choice, dict) else tool_choice
+    return kind not in (None, "auto", "none")
 
 
 def small_value(raw: Raw) -> Any:

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from frontends.api.chunks import Json
 from frontends.api.completions import CHAT
-from frontends.api.request_fields import CONSTRAINT_FIELDS, is_constraint
+from frontends.api.request_fields import CONSTRAINT_FIELDS, forces_call, is_constraint
 from frontends.http import json_body
 from frontends.http.json_body import Fields, value_of
 from frontends.http.sse import DONE, event_of
@@ -39,8 +39,7 @@ def can_continue(fields: Fields, *, has_text: bool) -> bool:
         return False
     # A grammar starts where reasoning ends, and cannot start in the middle of its own output.
     is_constrained = any(is_constraint(value_of(fields, name)) for name in CONSTRAINT_FIELDS)
-    forces_call = value_of(fields, "tool_choice", "auto") not in ("auto", "none")
-    return not (has_text and (is_constrained or forces_call))
+    return not (has_text and (is_constrained or forces_call(value_of(fields, "tool_choice"))))
 
 
 class Continuation(Splice):

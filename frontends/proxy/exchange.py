@@ -18,7 +18,7 @@ from frontends.api.usage import UNREPORTED, Counts, counts_in_reply
 from frontends.http.headers import worker_header
 from frontends.http.messages import JSON_HEADERS, Sink, WholeReply
 from frontends.proxy.event_stream import ErrorEvent
-from frontends.proxy.failover import Failover, NextStep
+from frontends.proxy.failover import Failover, NextStep, refused_resumption
 from frontends.proxy.ports import ProxyDeps, Reservation
 from frontends.proxy.preparation import as_chat, for_worker, needs_chat, prepare
 from frontends.proxy.request import Attempt, Failure, Fault, ProxyRequest
@@ -143,7 +143,7 @@ class Exchange:
             else:
                 self._send(for_worker(request, worker, self._deps.relay), worker, now)
         except ApiError as error:
-            self.fail(error.reply())
+            self.fail(refused_resumption(error.message) if resumer else error.reply())
 
     def on_refused(self, reason: Refusal, error: ApiError) -> None:
         self._reservation = None
@@ -384,8 +384,8 @@ class Exchange:
         step = self._recovery().after_error(self.request, self.worker, reply, in_stream=True)
         if step is Decision.RETRY:
             self._follow(step)
-        elif self.writer.filter:
-            self.fail(reply)
+        elif isinstance(step, WholeReply) and (step is not reply or self.request.endpoint.translation):
+            self.fail(step)
         else:
             self._close(error.status, Outcome.CANCELLED, cut=True)
             self.writer.write(event.events)

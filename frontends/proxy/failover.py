@@ -2,23 +2,29 @@
 
 import logging
 
+from frontends.api.engine_errors import error_details
 from frontends.api.errors import ApiError
 from frontends.http.messages import WholeReply
 from frontends.proxy.ports import ProxyDeps
 from frontends.proxy.request import Failure, Fault, ProxyRequest
 from frontends.proxy.response_writer import ResponseWriter
 from frontends.proxy.resume import Resumer, choose_resumer
-from frontends.proxy.retry import Decision, FailedAttempt, RetryState, failure_reply
+from frontends.proxy.retry import Decision, FailedAttempt, RetryState, failure_reply, outcome_of_status
 from frontends.proxy.splice import CannotResume
 from frontends.proxy.topology import any_healthy
 from ipc import metrics
-from ipc.link import Refusal
+from ipc.link import Outcome, Refusal
 from ipc.workers import Worker
 
 # `RETRY` or `WAIT`, or else the error that ends the request.
 NextStep = Decision | WholeReply
 
 log = logging.getLogger(__name__)
+
+
+def refused_resumption(message: str) -> WholeReply:
+    """An error that clients retry, since the request that was refused is Fleet's own."""
+    return CannotResume(f"the next worker cannot take it ({message.rstrip('.')})").api_error().reply()
 
 
 class Failover:
@@ -31,6 +37,7 @@ class Failover:
         self._deps = deps
         self._writer = writer
         self._last_error: WholeReply | None = None
+        self._must_replay = False  # A worker has refused to continue from the output so far.
 
     def after_failure(self, request: ProxyRequest, worker: Worker, failure: Failure, seconds: float) -> NextStep:
         self.failures += 1
@@ -40,7 +47,7 @@ class Failover:
         level = logging.DEBUG if fault in (Fault.UNREACHABLE, Fault.PATH_LOST) else logging.WARNING
         log.log(level, "%s", problem, extra={"fields": {"request_id": str(request.id)}})
         try:
-            self.resumer = choose_resumer(self._deps, request, self._writer, worker)
+            self._choose_resumer(request, worker, is_lost=fault is not Fault.ABORTED)
         except CannotResume as reason:
             return failure_reply(fault, f"{problem}. The reply cannot be resumed: {reason}.", worker_id)
         # An earlier worker's real error tells the client more than a refused connection does.
@@ -57,10 +64,13 @@ class Failover:
     def after_error(self, request: ProxyRequest, worker: Worker, reply: WholeReply, *, in_stream: bool) -> NextStep:
         """After an error reply, or an error event `in_stream`."""
         self.failures += 1
+        was_resumption = self.resumer is not None
         try:
-            self.resumer = choose_resumer(self._deps, request, self._writer, worker)
+            self._choose_resumer(request, worker, is_lost=True)
         except CannotResume:
             return reply
+        if was_resumption and outcome_of_status(reply.status) is Outcome.REJECTED:
+            return self._after_refused_resumption(request, worker, reply)
         # A resumption adds no load that the fleet had not already accepted, so the retry budget does not apply.
         budgeted = not (in_stream and self.resumer)
         attempt = self._describe(request, worker, 0.0)
@@ -88,6 +98,19 @@ class Failover:
             return False
         # With no other worker the request stays: this one may resume, and a restart ends the attempt anyway.
         return self._has_alternative(request, worker)
+
+    def _after_refused_resumption(self, request: ProxyRequest, worker: Worker, reply: WholeReply) -> NextStep:
+        """The client's own request was accepted before, so the next attempt is a replay of that request."""
+        if self._must_replay:
+            return refused_resumption(error_details(reply.status, reply.body)["message"])
+        self._must_replay = True
+        self._choose_resumer(request, worker, is_lost=False)
+        return Decision.RETRY
+
+    def _choose_resumer(self, request: ProxyRequest, worker: Worker, *, is_lost: bool) -> None:
+        """`is_lost`: the next attempt should not count on that worker. Raises `CannotResume`."""
+        lost = (worker.spec.id,) if is_lost else ()
+        self.resumer = choose_resumer(self._deps, request, self._writer, worker, lost, must_replay=self._must_replay)
 
     def _describe(self, request: ProxyRequest, worker: Worker, seconds: float) -> FailedAttempt:
         tokens = request.tokenized.output_tokens if request.tokenized else 0

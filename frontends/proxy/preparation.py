@@ -14,7 +14,7 @@ from frontends.proxy.ports import Tokenizer
 from frontends.proxy.replay import with_seed
 from frontends.proxy.request import ProxyRequest
 from frontends.proxy.topology import ModelView, TopologyView, meets
-from ipc.engines import HTTP_API, TOKEN_API, ChatStyle, EngineProfile, profile_of
+from ipc.engines import HTTP_API, TOKEN_API, ChatStyle, profile_of, reasoning_prefill_of
 from ipc.settings.frontend import RelaySettings
 from ipc.workers import DECODE, Worker
 
@@ -85,15 +85,21 @@ def for_worker(request: ProxyRequest, worker: Worker, relay: RelaySettings) -> P
             body = body_naming_model(request, worker)
         if request.lacks_usage and relay.ask_for_usage:
             body = with_usage(body)
-        if request.stream and relay.resume and _needs_seed(request, profile_of(worker)):
+        if request.stream and relay.resume and _needs_seed(request, worker):
             body = with_seed(body, request.id)
     except (ValueError, RecursionError) as error:
         raise unreadable_body(error, body) from None
     return request if body is request.body else replace(request, body=body)
 
 
-def _needs_seed(request: ProxyRequest, profile: EngineProfile) -> bool:
+def _needs_seed(request: ProxyRequest, worker: Worker) -> bool:
     """Whether the stream may have to be resumed by a replay, which samples the same answer only with the same seed."""
-    if not (profile.takes_seed and request.endpoint.usage_on_request):
+    if not (profile_of(worker).takes_seed and request.endpoint.usage_on_request):
         return False
-    return request.is_constrained or (profile.reasoning_prefill is None and request.endpoint is CHAT)
+    if request.needs_replay:
+        return True
+    if request.endpoint is not CHAT:
+        return False
+    if request.may_pause:  # Reasoning is continued only by some workers, and only after a prompt without media.
+        return reasoning_prefill_of(worker) is None or b'"image_url"' in request.body
+    return profile_of(worker).reasoning_prefill is None

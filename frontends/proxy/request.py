@@ -127,7 +127,7 @@ class ProxyRequest(Struct, frozen=True):
     # These three are read for streams only.
     has_tools: bool = False
     may_pause: bool = False  # An engine may be silent for long, while it writes a tool call or thinks.
-    is_constrained: bool = False  # The answer follows a schema or a grammar.
+    needs_replay: bool = False  # Its text cannot be continued: a grammar shapes it, or its reasoning is hidden.
 
     # What `prepare` adds for a model that has generators.
     requires: Capabilities = HTTP_API

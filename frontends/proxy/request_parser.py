@@ -10,6 +10,7 @@ from frontends.api.request_fields import (
     FormFields,
     RequestFields,
     constraints_of,
+    forces_call,
     is_constraint,
     kv_fields_of,
     read_fields,
@@ -64,11 +65,13 @@ def parse_request(request: ProxyRequest, topology: TopologyView) -> ProxyRequest
 
 def _with_output_kind(request: ProxyRequest, fields: RequestFields) -> ProxyRequest:
     has_tools = len(fields.tools) > len(b"null")
+    is_constrained = any(is_constraint(small_value(raw)) for raw in constraints_of(fields) if raw)
+    is_forced = bool(fields.tool_choice) and forces_call(small_value(fields.tool_choice))
     return replace(
         request,
         has_tools=has_tools,
         may_pause=has_tools or any(reasoning_options_of(fields)),
-        is_constrained=any(is_constraint(small_value(raw)) for raw in constraints_of(fields) if raw),
+        needs_replay=is_constrained or is_forced or bytes(fields.include_reasoning) == b"false",
     )
 
 

@@ -1,5 +1,6 @@
 """The ways to go on with a stream of which the client already has a part."""
 
+from collections.abc import Collection
 from typing import Protocol
 
 from frontends.api.completions import CHAT
@@ -13,7 +14,7 @@ from frontends.proxy.replay import Replay
 from frontends.proxy.request import ProxyRequest
 from frontends.proxy.response_writer import ResponseWriter
 from frontends.proxy.splice import CannotResume
-from frontends.proxy.topology import meets
+from frontends.proxy.topology import ModelView, any_healthy, meets
 from ipc.engines import CONTINUES_CHAT, HTTP_API, TOKEN_API, Capabilities, profile_of, reasoning_prefill_of
 from ipc.workers import Worker
 
@@ -37,8 +38,9 @@ class TokenResumer:
 class TextResumer:
     """For HTTP engines. The output so far becomes the end of the prompt where that is sound, and is replayed if not."""
 
-    def __init__(self, transport: Transport, writer: ResponseWriter, requires: Capabilities) -> None:
+    def __init__(self, transport: Transport, writer: ResponseWriter, requires: Capabilities, must_replay: bool) -> None:
         self.requires = requires
+        self._must_replay = must_replay
         self._transport = transport
         self._writer = writer
 
@@ -50,7 +52,7 @@ class TextResumer:
         try:
             # The memory budget may drop the request and its text at any time.
             _check(request, transcript)
-            prefill = await self._prefill(request, worker, transcript)
+            prefill = None if self._must_replay else await self._prefill(request, worker, transcript)
             _check(request, transcript)
         except CannotResume as reason:
             raise reason.api_error() from None
@@ -86,7 +88,15 @@ class TextResumer:
         return Prefill(changes, tokens) if changes else None
 
 
-def choose_resumer(deps: ProxyDeps, request: ProxyRequest, writer: ResponseWriter, failed: Worker) -> Resumer | None:
+def choose_resumer(
+    deps: ProxyDeps,
+    request: ProxyRequest,
+    writer: ResponseWriter,
+    failed: Worker,
+    lost: Collection[str],
+    *,
+    must_replay: bool,
+) -> Resumer | None:
     """None if the client has no output yet, so that the next attempt can start afresh. Raises `CannotResume`."""
     stream = writer.stream
     if stream is None:
@@ -107,10 +117,15 @@ def choose_resumer(deps: ProxyDeps, request: ProxyRequest, writer: ResponseWrite
     model = deps.topology.models.get(request.model)
     is_chat = request.endpoint is CHAT or request.endpoint.translation is not None
     # An engine that can continue a chat is preferred, since a replay may fail.
-    continues = (
-        is_chat and bool(transcript.text or transcript.reasoning) and model and model.capabilities & CONTINUES_CHAT
-    )
-    return TextResumer(deps.transport, writer, HTTP_API | CONTINUES_CHAT if continues else HTTP_API)
+    has_output = bool(transcript.text or transcript.reasoning)
+    continues = is_chat and has_output and not must_replay and model and _expects_chat_continuer(model, lost)
+    return TextResumer(deps.transport, writer, HTTP_API | CONTINUES_CHAT if continues else HTTP_API, must_replay)
+
+
+def _expects_chat_continuer(model: ModelView, lost: Collection[str]) -> bool:
+    """Whether a worker that can continue a chat is healthy, or will be restarted."""
+    is_supervised = any(worker.spec.supervised and meets(worker, CONTINUES_CHAT) for worker in model.serving)
+    return is_supervised or any_healthy(model.serving, lost, CONTINUES_CHAT)
 
 
 def _check(request: ProxyRequest, transcript: TextTranscript) -> None:

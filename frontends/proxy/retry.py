@@ -55,10 +55,15 @@ class RetryState:
         self._lost_transfers = 0
         self._failed_at = 0.0
         self._failed_at_token = 0
+        self._has_new_output = False  # since the last failure
 
     def after_failure(self, attempt: FailedAttempt, fault: Fault, now: float) -> Decision:
         if fault is Fault.PATH_LOST:
             return self.after_no_worker()
+        # A worker that failed before the latest output has had time to recover, and is better than no worker.
+        if self._has_new_output and not attempt.has_alternative:
+            self.excluded = ()
+        self._has_new_output = False
         if fault is Fault.UNREACHABLE:
             if self._waited:
                 self._waited += attempt.seconds
@@ -96,6 +101,7 @@ class RetryState:
         self.excluded = ()
 
     def after_first_token(self) -> None:
+        self._has_new_output = True
         self._waited = 0.0
 
     def _use_attempt(self, attempt: FailedAttempt, now: float) -> bool:

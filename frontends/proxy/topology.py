@@ -72,9 +72,9 @@ class TopologyView:
         }
 
     def is_working(self, worker_id: str) -> bool:
-        """False if probes find fault with the worker. One that drains, or has left, still finishes its requests."""
+        """False if probes find fault with the worker, or if it has left the fleet, so that nothing probes it."""
         worker = self.workers.get(worker_id)
-        return worker is None or worker.state != "unhealthy"
+        return worker is not None and worker.state != "unhealthy"
 
     def names(self) -> list[str]:
         return [*self.models, *(alias for alias, name in self.aliases.items() if name in self.models)]

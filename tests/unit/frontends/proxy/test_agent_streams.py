@@ -22,6 +22,7 @@ from tests.support.scripted_answers import (
 MESSAGES = "/v1/messages"
 TOOLS = [{"type": "function", "function": {"name": "a"}}]
 ANTHROPIC_TOOLS = [{"name": "a", "input_schema": {}}]
+IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,QQ=="}}
 WITH_CALL = Answer(text="Hi", calls=(("a", {"path": "x"}),))
 
 
@@ -126,6 +127,66 @@ async def test_a_replay_that_differs_ends_in_an_error_with_no_blame(replayed):
     assert rig.coordinator.outcomes[-1][1] is Outcome.CANCELLED and not rig.running
 
 
+async def test_a_refused_continuation_is_replayed_and_a_refused_replay_is_no_fault_of_the_client():
+    rig = two()
+    client = await rig.post(chat(stream=True))
+    first = await rig.sent()
+    first.send(chunk("Hel"))
+    first.fail(Fault.BROKEN)
+    continuation = await rig.sent()
+    assert continuation.json()["continue_final_message"]
+    continuation.reply({"error": {"message": "No."}}, 400)
+    replay = await rig.sent()
+    assert replay.body == first.body
+    replay.reply({"error": {"message": "No."}}, 400)
+    assert error_of(client)["type"] == "server_error" and "(No)" in error_of(client)["message"]
+
+
+async def test_a_message_that_no_chat_can_express_ends_in_an_error_that_clients_retry():
+    rig = two()
+    pdf = {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": "QQ=="}}
+    client = await rig.post(chat(stream=True, messages=[{"role": "user", "content": [pdf]}]), MESSAGES)
+    sent = await rig.sent()
+    sent.send(*message_events(Answer(text="Hello there"))[:3])
+    sent.fail(Fault.BROKEN)
+    await rig.settle()
+    assert error_of(client)["type"] == "api_error"
+
+
+async def test_a_chat_is_replayed_once_no_engine_is_left_that_could_continue_it():
+    rig = Rig(engine("a"))
+    client = await rig.post(chat(stream=True, temperature=0))
+    first = await rig.sent()
+    first.send(chunk("Hel"))
+    rig.set_workers(engine("a"), engine("b", "ollama"))
+    first.fail(Fault.BROKEN)
+    (await rig.sent()).finish(chunk("Hello"))
+    assert client.text() == "Hello"
+
+
+async def test_a_stream_returns_to_its_first_worker_when_the_only_other_fails_after_more_output():
+    rig = two()
+    client = await rig.post(chat(stream=True))
+    workers = []
+    for text in "AB":
+        sent = await rig.sent()
+        workers.append(sent.worker)
+        sent.send(chunk(text))
+        sent.fail(Fault.BROKEN)
+    last = await rig.sent()
+    last.finish(chunk("C"))
+    assert last.worker == workers[0] != workers[1] and client.text() == "ABC"
+
+
+async def test_an_overflow_inside_a_passed_through_stream_has_the_words_that_claude_code_needs():
+    rig = two("sglang")
+    client = await rig.post(chat(stream=True), MESSAGES)
+    error = {"type": "invalid_request_error", "message": "The input is longer than the model's context length."}
+    start = message_events(Answer())[0]
+    (await rig.sent()).send(start, message_event("error", error=error), message_event("message_stop"))
+    assert client.status == 400 and json.loads(client.body)["error"]["message"].startswith("prompt is too long")
+
+
 async def test_reasoning_is_replayed_if_the_template_would_drop_it():
     def drops_reasoning(path, question):
         for message in question.get("messages", ()):
@@ -158,6 +219,10 @@ async def test_an_answer_is_not_continued_as_reasoning():
         ("vllm", {"response_format": {"type": "text"}}, False),
         ("vllm", {"response_format": {"type": "json_object"}}, True),
         ("vllm", {"response_format": {"type": "json_object"}, "temperature": 0}, False),
+        ("vllm", {"tools": TOOLS, "tool_choice": "auto"}, False),
+        ("vllm", {"tools": TOOLS, "tool_choice": "required"}, True),
+        ("vllm", {"tools": TOOLS, "messages": [{"role": "user", "content": [IMAGE]}]}, True),
+        ("vllm", {"include_reasoning": False}, True),
         ("trtllm", {}, True),
         ("trtllm", {"n": 2}, False),
         ("trtllm", {"stream": False}, False),
@@ -231,12 +296,14 @@ async def test_a_healthy_engine_may_be_silent_while_it_writes_a_call_or_thinks(f
     assert sent not in rig.running
 
 
-async def test_an_unhealthy_engine_gets_only_the_usual_silence():
+@pytest.mark.parametrize("has_left", [False, True])
+async def test_an_engine_that_is_unhealthy_or_has_left_gets_only_the_usual_silence(has_left):
     rig = two()
     await rig.post(chat(stream=True, tools=TOOLS))
     sent = await rig.sent()
     sent.send(chunk("Hi"))
-    rig.set_workers(*(engine(name, state="unhealthy" if name == sent.worker else "healthy") for name in "ab"))
+    others = [engine(name) for name in "ab" if name != sent.worker]
+    rig.set_workers(*others, *([] if has_left else [engine(sent.worker, state="unhealthy")]))
     await rig.advance(70, step=5)
     assert sent not in rig.running
 

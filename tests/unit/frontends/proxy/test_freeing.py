@@ -21,7 +21,6 @@ from ipc.generation.proxies import Proxies
 from ipc.settings.frontend import FrontendSettings
 from ipc.settings.generation import LocalModel
 from tests.support.fake_transport import FakeTransport
-from tests.support.fleet import wait_until
 from tests.support.proxy_rig import CHAT, MODEL, Rig, chat, chunk, completion, engine, generator
 
 TEXT = "word " * 100_000
@@ -106,6 +105,8 @@ async def test_no_copy_of_the_body_outlives_its_request(case, ending, tmp_path, 
             for _ in range(3):
                 await post(rig, gateway, runs, path, body, ending)
             # A thread may hold its last job for a moment longer, so only a copy for each request is a leak.
-            wait_until(lambda: tracemalloc.get_traced_memory()[0] < 2.5 * len(body), "the copies to be freed", 5)
+            async with asyncio.timeout(5):
+                while tracemalloc.get_traced_memory()[0] > 2.5 * len(body):
+                    await rig.settle()
         finally:
             tracemalloc.stop()
