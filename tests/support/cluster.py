@@ -51,7 +51,7 @@ def complete(fleet, prompt="hello", tokens=4, model=MODEL):
 
 
 def streamed_text(lines):
-    events = [line.removeprefix("data: ") for line in lines if line]
+    events = [line.removeprefix("data: ") for line in lines if line.startswith("data: ")]
     assert events.pop() == "[DONE]", events[-1:]
     return "".join(choice["text"] for event in events for choice in json.loads(event)["choices"])
 
