@@ -80,7 +80,7 @@ def test_a_forced_call_survives_a_kill(tmp_path, second_engine, engine):
         wait_until(are_all_inside_the_call, "three calls to be under way", REPLY_SECONDS)
         # The server stands still while the other joins, so that no call can end before the kill.
         with second_engine.hung():
-            fleet.admin.post("/workers", json={"url": engine.url}).raise_for_status()
+            assert fleet.ctl("workers", "add", engine.url).returncode == 0
             wait_until(lambda: fleet.worker(id=worker_id(engine))["state"] == "healthy", "the other server to join")
             second_engine.kill()
         assert [call.result() for call in calls] == [[("unlock", ARGUMENTS)]] * 3
