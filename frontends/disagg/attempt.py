@@ -2,7 +2,7 @@
 
     reserve prefill -> run the pairs -> release prefill -> the decode worker's reply
           ^                  |
-          +-- prefill failed-+-> no prefill worker is left: decode does it, where its engine can
+          +-- prefill failed-+-> no prefill worker is left: decode does it, or else waits for a restart
 
 The decode worker's failures go to the `Exchange`, like any attempt's. The prefill worker's are settled here,
 by the same retry rules. A decode worker's 500 after a hand-off may be either one's fault, so it is first taken
@@ -58,12 +58,13 @@ class PrefillDecodeAttempt(Attempt):
         self._merge: Merge | None = None
         self._local: Attempt | None = None  # the decode worker's request, when it does its own prefill
         self._refusal: asyncio.Handle | None = None
-        self._retries = RetryState(deps.relay.attempts, 0, deps.retry_budget)
+        self._retries = RetryState(deps.relay.attempts, deps.timeouts.worker_wait, deps.retry_budget)
         self._last_error: WholeReply | None = None
         self._suspect: tuple[str, ...] = ()  # the prefill worker whose KV the decode worker could not get
         self._decode_errors = 0
         self._since = deps.now()  # when the prefill worker was asked for, or else when the pairs were sent
         self._is_first_transfer = not decode.select.retry  # Only the first may be named by the request's own id.
+        self._awaits_restart = False  # No prefill worker is left, but one is expected.
         self._paused = False
         try:
             uncached_tokens = request.key.num_tokens - decode.cached_tokens
@@ -94,6 +95,9 @@ class PrefillDecodeAttempt(Attempt):
             running.resume()
 
     def tick(self, now: float) -> None:
+        if self._awaits_restart:
+            self._stop_waiting(now)
+            return
         if self._prefill is None:
             return
         worker = self._prefill.worker
@@ -142,10 +146,12 @@ class PrefillDecodeAttempt(Attempt):
 
     def on_refused(self, reason: Refusal, error: ApiError) -> None:
         self._prefill = None
-        if reason == Refusal.NO_WORKER:
-            self._without_prefill()
-        else:
+        if reason != Refusal.NO_WORKER:
             self._receiver.fail(error.reply())
+        elif self._should_await_restart():
+            self._awaits_restart = True
+        else:
+            self._without_prefill()
 
     # As the `PairOwner`.
 
@@ -203,7 +209,7 @@ class PrefillDecodeAttempt(Attempt):
         if fields is not None:
             self._request, fields = strip_for_legs(self._request, fields)
         endpoint = self._request.endpoint
-        peers = [worker for worker in self._prefill_workers() if profile_of(worker) is self._profile]
+        peers = self._peers()
         dialect = dialect_of(self._decode, *peers)
         if dialect is None:
             worker_id = self._decode.spec.id
@@ -235,6 +241,12 @@ class PrefillDecodeAttempt(Attempt):
         self._since = self._deps.now()
         retry = not self._is_first_transfer
         self._prefill = self._deps.selector.select(self._request, PREFILL, self, self._unusable(), retry)
+
+    def _stop_waiting(self, now: float) -> None:
+        self._awaits_restart = False
+        self._suspect = ()
+        self._retries.after_wait(now - self._since)
+        self._select()
 
     def _retry(self, cause: str) -> None:
         self._deps.telemetry.counters.add(metrics.RETRIES, self._request.model, cause)
@@ -317,6 +329,15 @@ class PrefillDecodeAttempt(Attempt):
     def _prefill_workers(self) -> list[Worker]:
         model = self._deps.topology.models.get(self._request.model)
         return model.prefill if model else []
+
+    def _peers(self) -> list[Worker]:
+        """The prefill workers that run the decode worker's engine."""
+        return [worker for worker in self._prefill_workers() if profile_of(worker) is self._profile]
+
+    def _should_await_restart(self) -> bool:
+        if self._profile.local_prefill or not any(worker.spec.supervised for worker in self._peers()):
+            return False
+        return self._retries.after_no_worker() is Decision.WAIT
 
     def _unusable(self) -> tuple[str, ...]:
         """The prefill workers that have failed, and those of another engine than the decode worker's."""

@@ -43,7 +43,8 @@ def _differences(ours, theirs, field):
         for name in ours.keys() & theirs.keys():
             yield from _differences(ours[name], theirs[name], name)
     elif isinstance(ours, list) and field not in _EXACT:
-        if field in ("choices", "data", "results") and len(ours) != len(theirs):
+        is_vector = theirs and all(isinstance(item, float) for item in theirs)  # Its length comes from the model.
+        if field in ("choices", "data", "results") and not is_vector and len(ours) != len(theirs):
             yield f"{field}: {len(ours)} items for {len(theirs)}"
         for our_item, their_item in zip(ours, theirs, strict=False):
             yield from _differences(our_item, their_item, f"{field}[]")

@@ -13,6 +13,12 @@ def score(*texts):
     return zlib.crc32("\n".join(texts).encode()) / 2**32
 
 
+def relevance(query, text):
+    """The share of the query's words that the text has."""
+    words = query.split()
+    return sum(word in text.split() for word in words) / max(len(words), 1)
+
+
 def usage_of(texts):
     count = sum(len(tokenize(text)) for text in texts)
     return {"prompt_tokens": count, "total_tokens": count}
@@ -23,7 +29,7 @@ def pooled(path, body, model):
     if path in _RERANK:
         texts = body["documents"]
         results = [
-            {"index": index, "document": {"text": text}, "relevance_score": score(body["query"], text)}
+            {"index": index, "document": {"text": text}, "relevance_score": relevance(body["query"], text)}
             for index, text in enumerate(texts)
         ]
         results.sort(key=lambda result: -result["relevance_score"])

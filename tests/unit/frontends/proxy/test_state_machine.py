@@ -15,7 +15,7 @@ FLEETS = {
     "engines": [engine("a", supervised=True), engine("b"), engine("c", "other")],
     "mixed": [engine("a"), generator("g"), generator("h")],
     "in turn": [engine(name, role="context") for name in "pq"] + [engine(name, role="generation") for name in "de"],
-    "at once": [engine(name, "sglang", role="context") for name in "pq"]
+    "at once": [engine(name, "sglang", role="context", supervised=True) for name in "pq"]
     + [engine(name, "sglang", role="generation", supervised=True) for name in "de"],
     "generator pairs": [generator("p", role="context"), generator("d", role="generation"), engine("a")],
 }
