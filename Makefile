@@ -20,7 +20,7 @@ test-unit: .venv/.dev
 
 # Also needs the Debian packages that docs/development.md lists, and root for network namespaces.
 test-real: .venv/.test-real engines agents
-	PATH="$$PATH:$(abspath $(CONDA))/bin" $(BIN)/pytest tests/real $(ARGS)
+	PATH="$$PATH:$(abspath $(CONDA))/bin" $(BIN)/pytest tests/real -n 2 --dist loadgroup $(ARGS)
 
 engines: $(CONDA)/.installed .tools/ollama/.installed .tools/vllm/.installed .tools/sglang/.installed
 

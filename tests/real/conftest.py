@@ -4,12 +4,34 @@ import pytest
 
 from tests.support.real_engines import SharedEngines, write_adapter
 
+SHARED_GROUP = "shared-engines"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Gives one xdist worker all the files that share engines. Any other file goes whole to either worker."""
+    sharing = {item.path for item in items if "shared_engines" in item.fixturenames}
+    for module in {item.getparent(pytest.Module) for item in items}:
+        module.add_marker(pytest.mark.xdist_group(SHARED_GROUP if module.path in sharing else module.nodeid))
+
 
 @pytest.fixture(scope="session")
-def shared_engines(tmp_path_factory):
+def _engines(tmp_path_factory):
     engines = SharedEngines(tmp_path_factory.mktemp("engines"))
     yield engines
     engines.close()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _stop_unused_engines(request, _engines):
+    """Frees the shared engines' memory for a file that does not use them."""
+    if request.node.get_closest_marker("xdist_group").args != (SHARED_GROUP,):
+        _engines.close()
+
+
+@pytest.fixture(scope="session")
+def shared_engines(_engines):
+    return _engines
 
 
 @pytest.fixture(scope="session")

@@ -57,4 +57,5 @@ def _with_markers(tokenizer):
 
 def _with_template(config):
     _with_markers({"added_tokens": config["added_tokens_decoder"].values()})
-    return config | {"chat_template": TEMPLATE}
+    # GPT-2's tokenizer class drops the rule for digits in tokenizer.json, and then splits "\n\n1" unlike the model.
+    return config | {"chat_template": TEMPLATE, "tokenizer_class": "PreTrainedTokenizerFast"}

@@ -9,13 +9,13 @@ from tests.support.cutting_proxy import CuttingProxy
 from tests.support.fleet import Fleet, wait_until
 from tests.support.llamacpp import running_llama, write_gguf
 from tests.support.real_engines import MODEL, RealEngine, serve_command
-from tests.support.scripted_answers import documents, read_message
+from tests.support.scripted_answers import documents
 from tests.support.thinking_model import write_thinking_model
 
 pytestmark = [pytest.mark.real, pytest.mark.timeout(900)]
 
 # The model thinks "Here are five fruits", and then lists them.
-QUESTION = {"messages": [{"role": "user", "content": "List five fruits."}], "max_tokens": 14, "stream": True}
+QUESTION = {"messages": [{"role": "user", "content": "List five fruits."}], "max_tokens": 14}
 SCHEMA = {"type": "object", "properties": {"fruit": {"enum": ["apple", "banana", "cherry"]}}, "required": ["fruit"]}
 
 
@@ -50,18 +50,20 @@ def site(request, model, tmp_path_factory):
         yield fleet, proxy
 
 
-def stream(site, path, cut=None, **fields):
+@contextlib.contextmanager
+def cut_after(site, events):
     fleet, proxy = site
     wait_until(lambda: all(worker["state"] == "healthy" for worker in fleet.status()["workers"]), timeout=120)
-    proxy.events_left = cut
+    proxy.events_left = events
     proxy.requests = b""
-    body = fleet.http.post(path, json=QUESTION | fields).content
+    yield fleet
     assert proxy.events_left is None, "the stream was not cut"
-    return body
 
 
 def chat(site, cut=None, **fields):
-    chunks = documents(stream(site, "/v1/chat/completions", cut, stream_options={"include_usage": True}, **fields))
+    body = QUESTION | fields | {"stream": True, "stream_options": {"include_usage": True}}
+    with cut_after(site, cut) as fleet:
+        chunks = documents(fleet.http.post("/v1/chat/completions", json=body).content)
     assert all("choices" in chunk for chunk in chunks), chunks[-1]
     choices = [choice for chunk in chunks for choice in chunk["choices"]]
     deltas = [choice["delta"] for choice in choices]
@@ -69,6 +71,15 @@ def chat(site, cut=None, **fields):
     text = "".join(delta.get("content") or "" for delta in deltas)
     usage = chunks[-1]["usage"]
     return reasoning, text, choices[-1]["finish_reason"], usage["prompt_tokens"], usage["completion_tokens"]
+
+
+def message(site, cut=None):
+    """As Anthropic's SDK assembles it."""
+    options = {"model": "", "thinking": {"type": "adaptive"}, "extra_body": {"temperature": 0}}
+    with cut_after(site, cut) as fleet, fleet.anthropic().messages.stream(**QUESTION, **options) as stream:
+        reply = stream.get_final_message()
+    thinking, text = reply.content
+    return thinking.thinking, text.text, reply.stop_reason
 
 
 def assert_continued(site):
@@ -85,11 +96,10 @@ def test_a_chat_goes_on_from_its_reasoning_and_from_its_text(site):
 
 
 def test_a_message_goes_on_in_the_same_block(site):
-    options = {"temperature": 0, "thinking": {"type": "adaptive"}}
-    uncut = read_message(stream(site, "/v1/messages", **options))[:2]
-    assert uncut[0].reasoning and uncut[0].text
+    uncut = message(site)
+    assert uncut[0] and uncut[1]
     for cut in (4, 12):
-        assert read_message(stream(site, "/v1/messages", cut, **options))[:2] == uncut
+        assert message(site, cut) == uncut
         assert_continued(site)
 
 
