@@ -12,8 +12,8 @@ WorkerKind = Literal["http", "generator"]
 WorkerState = Literal["starting", "healthy", "unhealthy", "draining"]
 # Older processes refuse any other value, so an engine that is added later goes in `EngineFacts.profile`.
 EngineName = Literal["vllm", "sglang", "trtllm", "lightllm", "llamacpp", "other"]
-# What an engine's processes are doing, as `/proc` shows it.
-Activity = Literal["computing", "idle", "stopped", "unknown"]
+# What an engine's processes are doing, as `/proc` shows it. `unreachable`: the engine's node has no link to the leader.
+Activity = Literal["computing", "idle", "stopped", "unknown", "unreachable"]
 Dialect = Literal["auto", "vllm", "sglang", "trtllm"]
 
 

@@ -49,7 +49,14 @@ class NodeTable:
         return {FrontendId(pid, node) for node in nodes for pid in self.nodes[node].frontends}
 
     def activity(self) -> dict[str, Activity]:
-        return {name: activity for node in self.linked for name, activity in self.nodes[node].activity.items()}
+        """By worker id. The last report of an unlinked node is out of date, and its machine may be dead."""
+        activity: dict[str, Activity] = {}
+        for node, state in self.nodes.items():
+            if node in self.linked:
+                activity |= state.activity
+            else:
+                activity |= {worker.id: "unreachable" for worker in state.workers}
+        return activity
 
     def generated_models(self) -> set[str]:
         """The models that the other nodes' generators run."""

@@ -149,6 +149,14 @@ def test_an_unlinked_node_keeps_its_engines_until_both_its_lease_and_our_patienc
     assert table.expire((), 10, now=501) and not table.workers({}, ()).workers
 
 
+def test_what_a_node_said_of_its_engines_processes_ends_with_its_link():
+    table = NodeTable(0)
+    table.update(report(1, activity={"node-1/engine": "computing"}))
+    assert table.activity() == {"node-1/engine": "computing"}
+    table.unlink(1)
+    assert table.activity()["node-1/engine"] == "unreachable"
+
+
 def test_a_node_that_stops_is_forgotten_at_once_and_shared_upstreams_count_once():
     shared, own = WorkerSpec(id="shared"), WorkerSpec(id="own")
     table = NodeTable(0)

@@ -93,6 +93,7 @@ def test_a_slow_health_route_gets_the_time_that_it_takes():
         (True, IDLE, "computing", Condition.HUNG),
         (True, ONE_REQUEST, "stopped", Condition.HUNG),
         (True, ONE_REQUEST, "idle", Condition.UNAVAILABLE),
+        (True, ONE_REQUEST, "unreachable", Condition.HUNG),
         (True, ONE_STREAM, "idle", Condition.HUNG),
         (False, ONE_REQUEST, "idle", Condition.HUNG),
         (False, ONE_REQUEST, "unknown", Condition.HUNG),
@@ -102,6 +103,13 @@ def test_an_engine_that_answers_no_probe_is_judged_by_its_processes(supervised, 
     health = running(supervised=supervised, observable=True)
     miss_probes(health)
     assert condition(health, load, QUIET_SECONDS, activity) is expected
+
+
+def test_requests_leave_a_silent_engine_whose_node_never_reports():
+    health = running(supervised=True, observable=True)
+    miss_probes(health)
+    assert condition(health, ONE_REQUEST, QUIET_SECONDS) is Condition.BUSY
+    assert condition(health, ONE_REQUEST, QUIET_SECONDS + 5) is Condition.HUNG
 
 
 def test_requests_stay_until_the_first_sample_but_do_not_wait_long_for_it():
