@@ -4,6 +4,8 @@ import functools
 import inspect
 import os
 
+# Fixes the hub's cache folder now, since a first import inside a test would keep that test's XDG_CACHE_HOME.
+import huggingface_hub.constants  # noqa: F401
 import pytest
 import uvloop
 
