@@ -10,7 +10,6 @@ from frontends.http import json_body
 # Prompt, cached and completion tokens; -1 for a count that was not reported.
 Counts = tuple[int, int, int]
 UNREPORTED: Counts = (-1, -1, -1)
-_MAX_COUNT = 2**40
 
 
 class UsageDetails(Struct, gc=False):
@@ -40,17 +39,14 @@ class Usage(Struct, gc=False):
             prompt = self.input_tokens
             if prompt is not None:
                 prompt += (cached or 0) + (self.cache_creation_input_tokens or 0)
-            completion = self.completion_tokens or self.output_tokens
-        else:
-            details = self.prompt_tokens_details
-            prompt = self.prompt_tokens
-            cached = details.cached_tokens if details else self.cached_tokens
-            completion = self.completion_tokens
-        return (
-            prompt if prompt is not None and 0 <= prompt < _MAX_COUNT else -1,
-            cached if cached is not None and 0 <= cached < _MAX_COUNT else -1,
-            completion if completion is not None and 0 <= completion < _MAX_COUNT else -1,
-        )
+            return _count(prompt), _count(cached), _count(self.completion_tokens or self.output_tokens)
+        details = self.prompt_tokens_details
+        cached = details.cached_tokens if details else self.cached_tokens
+        return _count(self.prompt_tokens), _count(cached), _count(self.completion_tokens)
+
+
+def _count(value: int | None) -> int:
+    return value if value is not None and 0 <= value < 2**40 else -1
 
 
 class UsageHolder(Struct, gc=False):

@@ -162,10 +162,7 @@ class CoordinatorClient:
             elif (worker := self._topology.workers.get(answer.worker)) is None:
                 self.finish(reservation, Outcome.CANCELLED)
                 listener.on_refused(Refusal.NO_WORKER, _refusal(Refusal.NO_WORKER, "The chosen worker has gone.", 1))
-            elif (
-                not reservation.select.requires & ~self._topology.capabilities[answer.worker]
-                or reservation.select.pinned
-            ):
+            elif meets(worker, reservation.select.requires) or reservation.select.pinned:
                 reservation.listener = None
                 reservation.worker = worker
                 reservation.cached_tokens = answer.cached_tokens
