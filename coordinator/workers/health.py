@@ -222,8 +222,8 @@ class EngineHealth:
         if probe_fault is Miss.SILENT:
             if self._is_computing(now) and now - self._alive_at < MAX_REPLY_SECONDS:
                 return Condition.BUSY, "it answers no probe while it computes"
-            has_supervisor = self._supervised and self.activity not in (None, "unreachable")
-            if has_supervisor and self._load.requests and not self._load.streams:
+            supervisor_reports = self._supervised and self.activity not in (None, "unreachable")
+            if supervisor_reports and self._load.requests and not self._load.streams:
                 # Its one thread may be waiting for a device or a container. If it is hung, the supervisor's own
                 # probes restart it, and that moves its requests.
                 return Condition.UNAVAILABLE, self._probe_cause

@@ -31,6 +31,7 @@ def _stop_unused_engines(request, _engines):
 
 @pytest.fixture(scope="session")
 def shared_engines(_engines):
+    """Asking for this fixture puts a file in the shared group. `_engines` cannot tell: every file uses it."""
     return _engines
 
 
