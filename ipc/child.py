@@ -218,8 +218,8 @@ class Child(Generic[S]):
         self._inbox = []
         return messages
 
-    def beat(self) -> None:
-        """Call it at least every `HEARTBEAT_SECONDS`; extra calls cost next to nothing."""
+    def beat(self) -> float:
+        """Sends a heartbeat if one is due, and returns the seconds until the next. Extra calls cost next to nothing."""
         now = time.monotonic()
         if now >= self._beat_due - 0.05:
             lag = max(0.0, now - self._beat_due) if self._beat_due else 0.0
@@ -228,6 +228,7 @@ class Child(Generic[S]):
             # Do not block on a supervisor that has stopped reading. A frame this small is sent whole or not at all.
             with contextlib.suppress(BlockingIOError):
                 self.send(Heartbeat(), socket.MSG_DONTWAIT)
+        return self._beat_due - now
 
     def attach(self, on_message: Callable[[ToChild], None], drain_timeout: float) -> None:
         """For a child on asyncio: beats from the running loop, and delivers messages and SIGTERM as a `Drain`."""
@@ -238,8 +239,7 @@ class Child(Generic[S]):
                 on_message(message)
 
         def beat() -> None:
-            self.beat()
-            loop.call_later(HEARTBEAT_SECONDS, beat)
+            loop.call_later(self.beat(), beat)
 
         def leave() -> None:
             self.send(Leaving())

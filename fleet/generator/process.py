@@ -15,7 +15,7 @@ from fleet.generator.core import EngineBroken, GeneratorCore
 from fleet.generator.engine import Engine, ModelError
 from fleet.generator.engine_thread import EngineThread
 from fleet.generator.loading import load_engine
-from ipc.child import EXIT_CANNOT_BOOT, HEARTBEAT_SECONDS, CannotBoot, Child, Drain, Leaving, Progress, Ready
+from ipc.child import EXIT_CANNOT_BOOT, CannotBoot, Child, Drain, Leaving, Progress, Ready
 from ipc.settings.generator import GeneratorSettings
 
 log = logging.getLogger(__name__)
@@ -72,7 +72,8 @@ class _Process:
         loaded: list[Engine] = []
         self._thread.start(lambda: load_engine(self._child.settings, report), loaded.append)
         while not loaded:
-            select.select([self._child.fileno(), self._main_loop.fileno()], [], [], HEARTBEAT_SECONDS)
+            timeout = self._child.beat()
+            select.select([self._child.fileno(), self._main_loop.fileno()], [], [], timeout)
             self._handle_control()
             if self._drain_deadline is not None:
                 _exit(0)
@@ -88,7 +89,7 @@ class _Process:
                 self._child.send(Ready())
             now = time.monotonic()
             self._check_step_timeout(now)
-            timeout = HEARTBEAT_SECONDS
+            timeout = self._child.beat()
             if self._drain_deadline is not None:
                 if core.idle or now >= self._drain_deadline:
                     return core.close()
@@ -96,7 +97,6 @@ class _Process:
             core.wait(timeout, self._child.fileno(), self._main_loop.fileno())
 
     def _handle_control(self) -> None:
-        self._child.beat()
         for message in self._child.receive():
             if isinstance(message, Drain):
                 self._drain(message.timeout)

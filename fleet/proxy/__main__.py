@@ -3,12 +3,11 @@
 import contextlib
 import os
 import signal
-import time
 
 import zmq
 
 from fleet.proxy.server import Proxy
-from ipc.child import HEARTBEAT_SECONDS, Child, Drain, Ready
+from ipc.child import Child, Drain, Ready
 from ipc.generation.messages import PROXY_SOCKET
 from ipc.settings.generation import ProxySettings
 
@@ -28,12 +27,9 @@ def main() -> None:
     child.send(Ready())
     # Stop at once on `Drain`. The proxy holds no request state, and running streams resume through its successor.
     stopping = any(isinstance(message, Drain) for message in child.receive())
-    beat_due = 0.0
     while not stopping and not signals:
-        if (now := time.monotonic()) >= beat_due:
-            child.beat()
-            beat_due = now + HEARTBEAT_SECONDS
-        if child.fileno() in proxy.poll(beat_due - now):
+        timeout = child.beat()
+        if child.fileno() in proxy.poll(timeout):
             stopping = any(isinstance(message, Drain) for message in child.receive())
     proxy.close()
     with contextlib.suppress(FileNotFoundError):

@@ -46,6 +46,7 @@ from ipc.logs import LogEntry, style_of
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _TICK_SECONDS = 0.25
+_SUSPENDED_SECONDS = 1.0  # A longer gap between two readings of the clock was a suspension.
 _RECENT_RESTARTS = 50
 # Once every child is up, the time that outside workers get to pass a probe before systemd is told that we have started.
 _FIRST_PROBE_SECONDS = 5
@@ -53,7 +54,7 @@ _FIRST_PROBE_SECONDS = 5
 log = logging.getLogger(__name__)
 
 
-class _AwakeClock:
+class AwakeClock:
     """A clock that skips the time in which the supervisor was suspended, so that no child is taken for hung."""
 
     def __init__(self) -> None:
@@ -62,7 +63,9 @@ class _AwakeClock:
 
     def __call__(self) -> float:
         read_at = time.monotonic()
-        self._now += min(read_at - self._read_at, 4 * _TICK_SECONDS)
+        elapsed = read_at - self._read_at
+        # A suspension counts as one tick, so that deadlines still pass if the supervisor is always this late.
+        self._now += elapsed if elapsed <= _SUSPENDED_SECONDS else _TICK_SECONDS
         self._read_at = read_at
         return self._now
 
@@ -74,7 +77,7 @@ class Supervisor:
         self._resources = resources
         self._output = output
         self._loop = asyncio.get_running_loop()
-        self._clock = _AwakeClock()
+        self._clock = AwakeClock()
         self._core = Reconciler()
         self._notifier = Notifier()
         self._spawner = Spawner()
