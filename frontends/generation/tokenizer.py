@@ -20,6 +20,7 @@ from frontends.generation.attempts import GeneratorRequest
 from frontends.generation.engine_chat import engine_chat, is_predictable
 from frontends.generation.fields import Body, Field, invalid
 from frontends.generation.generation import Generation
+from frontends.generation.model_cache import ModelCache
 from frontends.generation.prompts import MESSAGES, Prompt, chat_prompt, completion_prompts, max_prompt_bytes
 from frontends.generation.refusals import is_served, refusal
 from frontends.generation.request import parse_request
@@ -40,19 +41,23 @@ _MAX_TOKENIZE_TOKENS = 2**18
 _RETURN_TOKEN_STRS = Field("return_token_strs", bool, False)
 
 
+def load_model(model: LocalModel) -> TextModel:
+    """Raises `ModelFilesError`. The planner calls this too, so that broken files are reported before any request."""
+    return TextModel(model)
+
+
 class LocalTokenizer:
     def __init__(self, models: Iterable[LocalModel], proxies: Proxies) -> None:
-        """Raises `ModelFilesError`."""
-        self._models = {model.name: TextModel(model) for model in models}
         self._proxies = proxies
         self._threads = ThreadPoolExecutor(2, "tokenizer")
+        self.models = ModelCache(models, load_model, self._threads)
 
     def close(self) -> None:
         self._proxies.close()
         self._threads.shutdown(wait=False, cancel_futures=True)
 
     async def for_generators(self, request: ProxyRequest) -> ProxyRequest | bytes:
-        model = self._models.get(request.model)
+        model = await self.models.get(request.model)
         if model and request.endpoint is TOKENIZE:
             return await self._run(_tokenize_reply, request, model)
         if model and request.endpoint is COUNT_TOKENS:
@@ -62,11 +67,11 @@ class LocalTokenizer:
         raise refusal(request)
 
     async def token_key(self, request: ProxyRequest, block_tokens: int, styles: list[ChatStyle]) -> RoutingKey | None:
-        model = self._models.get(request.model)
-        if model is None or not (isinstance(request.endpoint, PromptEndpoint) and is_served(request.endpoint)):
+        if not (isinstance(request.endpoint, PromptEndpoint) and is_served(request.endpoint)):
             return None
         try:
-            return await self._run(_engine_key, request, model, block_tokens, styles)
+            model = await self.models.get(request.model)
+            return await self._run(_engine_key, request, model, block_tokens, styles) if model else None
         except (ApiError, ValueError, RecursionError):
             return None  # What is wrong with the body is for the engine to say.
 

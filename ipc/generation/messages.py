@@ -68,6 +68,7 @@ class Submit(_Message, tag=1, kw_only=True):
     transfer: Transfer | None = None
     credit: int = WINDOW
     task: str = GENERATE
+    payload: bytes = b""  # the input of a task other than `GENERATE`, in msgpack
 
 
 class Credit(_Message, tag=2):

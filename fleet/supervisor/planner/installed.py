@@ -13,6 +13,8 @@ from fleet.generator.fetch import fetch_model, find_model
 from fleet.schema.tree import ConfigNode, SettingsError
 from fleet.schema.workers import EngineCommand
 from fleet.settings.load import LoadedSettings, model_source
+from frontends.generation.text.model import ModelFilesError
+from frontends.generation.tokenizer import load_model
 from ipc.plugins import add_plugin_dirs, holds_plugin
 from ipc.settings.generation import LocalModel
 
@@ -21,7 +23,7 @@ from ipc.settings.generation import LocalModel
 def _errors_at(node: ConfigNode) -> Iterator[None]:
     try:
         yield
-    except (ModelError, PolicyError) as error:
+    except (ModelError, ModelFilesError, PolicyError) as error:
         raise node.error(str(error)) from None
 
 
@@ -103,4 +105,6 @@ def local_models(loaded: LoadedSettings, progress: Callable[[str], None] | None)
         if folder:
             limit = settings.max_context if generated else None
             models.append(LocalModel(name=name, directory=str(folder), max_context=limit, generated=generated))
+            with _errors_at(loaded.tree.find("model") if generated else loaded.tree.find("tokenizers", name)):
+                load_model(models[-1])
     return tuple(models)
