@@ -7,10 +7,14 @@ import re
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, TypeVar
+
+import msgspec
 
 from fleet.generator.errors import ModelError
+from ipc.generation.tasks import EMBED, MODULES, task_of
 
+T = TypeVar("T")
 ProgressCallback = Callable[[str], None]
 
 TOKENIZER = "tokenizer.json"
@@ -23,6 +27,9 @@ _SMALL_FILES = (
     "chat_template.json",
     "generation_config.json",
     "special_tokens_map.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    MODULES,
     "tokenizer_config.json",
     _WEIGHTS_INDEX,
     CONFIG,
@@ -30,6 +37,13 @@ _SMALL_FILES = (
 )
 _HUB_ID = re.compile(r"(?P<repository>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>\w[\w./+-]{0,199}))?", re.ASCII)
 _REPORT_SECONDS = 1.0
+
+
+class _Module(msgspec.Struct):
+    """An entry of modules.json."""
+
+    type: str
+    path: Annotated[str, msgspec.Meta(pattern=r"^(\w[\w.-]*)?$")]
 
 
 def fetch_model(model: str, *, weights: bool | None, progress: ProgressCallback = lambda text: None) -> Path:
@@ -71,10 +85,11 @@ def find_model(model: str, *, weights: bool | None) -> Path | None:
     if os.path.exists(folder) and model:
         raise ModelError(f"the model {model} is a file: give the folder that holds its {CONFIG} and safetensors")
     cached = _snapshot(model)
-    # Another program may have cached the tokenizer alone, without its chat template.
-    if cached and not _missing(cached, weights is not False) and (cached / "tokenizer_config.json").exists():
-        return cached
-    return None
+    if cached is None or _missing(cached, weights is not False):
+        return None
+    # Another program may have cached a tokenizer without its chat template, or an encoder without its pooling.
+    needed = ["tokenizer_config.json", *([MODULES] if task_of(cached) == EMBED else [])]
+    return cached if all((cached / name).exists() for name in needed) else None
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -87,14 +102,23 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(shards.values()))]
 
 
+def sentence_modules(folder: Path) -> list[tuple[str, Path]]:
+    """The class and the folder of each module of a sentence-transformers model. Empty for any other model."""
+    if not (folder / MODULES).exists():
+        return []
+    modules = _read_as(folder / MODULES, list[_Module])
+    return [(module.type.rpartition(".")[2], folder / module.path) for module in modules]
+
+
 def read_json(path: Path) -> dict[str, Any]:
+    return _read_as(path, dict[str, Any])
+
+
+def _read_as(path: Path, shape: type[T]) -> T:
     try:
-        content = json.loads(path.read_bytes())
+        return msgspec.convert(json.loads(path.read_bytes()), shape)
     except (OSError, ValueError) as error:
         raise ModelError(f"cannot read {path}: {error}") from None
-    if not isinstance(content, dict):
-        raise ModelError(f"{path} must hold a JSON object")
-    return content
 
 
 def cache_directory() -> Path:
@@ -132,8 +156,15 @@ def _snapshot(model: str) -> Path | None:
 
 
 def _missing(folder: Path, weights: bool | None) -> list[str]:
-    wanted = [folder / TOKENIZER, *([folder / CONFIG, *weight_files(folder)] if weights else [])]
-    return [path.name for path in wanted if not path.is_file()]
+    wanted = [folder / TOKENIZER]
+    if weights:
+        wanted += [folder / CONFIG, *weight_files(folder), *_module_files(folder)]
+    return [str(path.relative_to(folder)) for path in wanted if not path.is_file()]
+
+
+def _module_files(folder: Path) -> list[Path]:
+    names = {"Pooling": [CONFIG], "Dense": [CONFIG, _WEIGHTS]}
+    return [path / name for kind, path in sentence_modules(folder) for name in names.get(kind, ())]
 
 
 def _require(folder: Path, weights: bool | None, name: str) -> None:
@@ -164,7 +195,9 @@ def _download(model: str, weights: bool | None, progress: ProgressCallback) -> P
     for name in rest:
         download(name, folder.name)
     if weights is not False:
-        for name in [_WEIGHTS] if _WEIGHTS in listed else [path.name for path in weight_files(folder)]:
+        own_weights = [folder / _WEIGHTS] if _WEIGHTS in listed else weight_files(folder)
+        for path in (*_module_files(folder), *own_weights):
+            name = str(path.relative_to(folder))
             if name in listed:
                 download(name, folder.name)
     _require(folder, weights, f"the model {model}")

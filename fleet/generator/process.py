@@ -8,16 +8,23 @@ import signal
 import sys
 import time
 import traceback
-from typing import NoReturn
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import NoReturn, TypeVar
 
 from fleet.generator.call_queue import CallQueue
 from fleet.generator.core import EngineBroken, GeneratorCore
-from fleet.generator.engine import Engine, ModelError
+from fleet.generator.engine import ModelError
 from fleet.generator.engine_thread import EngineThread
-from fleet.generator.loading import load_engine
+from fleet.generator.loading import load_engine, load_runner
+from fleet.generator.tasks.core import TaskCore
 from ipc.child import EXIT_CANNOT_BOOT, CannotBoot, Child, Drain, Leaving, Progress, Ready
+from ipc.generation.messages import GENERATE
+from ipc.generation.tasks import task_of
 from ipc.settings.generator import GeneratorSettings
 
+T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
@@ -43,7 +50,7 @@ class _Process:
 
     def run(self) -> NoReturn:
         try:
-            core = GeneratorCore(self._child, self._load(), self._thread, self._main_loop)
+            core = self._boot()
         except ModelError as error:
             self._cannot_boot(str(error))
         except Exception as error:
@@ -65,12 +72,23 @@ class _Process:
         self._child.send(CannotBoot(cause))
         _exit(EXIT_CANNOT_BOOT)
 
-    def _load(self) -> Engine:
+    def _boot(self) -> GeneratorCore | TaskCore:
+        settings = self._child.settings
+        task = task_of(Path(settings.directory))
+        if task == GENERATE:
+            engine = self._load(partial(load_engine, settings))
+            return GeneratorCore(self._child, engine, self._thread, self._main_loop)
+        runner = self._load(partial(load_runner, settings, task))
+        return TaskCore(self._child, task, runner, self._thread)
+
+    def _load(self, load: Callable[[Callable[[str], None]], T]) -> T:
+        """Calls `load(report_progress)` on the engine thread."""
+
         def report(text: str) -> None:
             self._main_loop.post(self._child.send, Progress(text))
 
-        loaded: list[Engine] = []
-        self._thread.start(lambda: load_engine(self._child.settings, report), loaded.append)
+        loaded: list[T] = []
+        self._thread.start(partial(load, report), loaded.append)
         while not loaded:
             timeout = self._child.beat()
             select.select([self._child.fileno(), self._main_loop.fileno()], [], [], timeout)
@@ -79,7 +97,7 @@ class _Process:
                 _exit(0)
         return loaded[0]
 
-    def _serve(self, core: GeneratorCore) -> None:
+    def _serve(self, core: GeneratorCore | TaskCore) -> None:
         ready = False
         while True:
             self._handle_control()

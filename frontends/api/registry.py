@@ -16,6 +16,8 @@ _ANY_END = MESSAGES.final_events | _SPEECH_ENDS | _TRANSCRIPT_ENDS | _IMAGE_ENDS
 
 GENERATE = PromptEndpoint("/generate", has_model=False)
 TOKENIZE = Endpoint("/tokenize")
+EMBEDDINGS = Endpoint("/v1/embeddings")
+RERANKS = (Endpoint("/v1/rerank"), Endpoint("/v2/rerank"), Endpoint("/rerank"))
 IMAGE_GENERATIONS = Endpoint("/v1/images/generations", _IMAGE_ENDS)
 IMAGE_EDITS = Endpoint("/v1/images/edits", _IMAGE_ENDS)
 
@@ -29,7 +31,7 @@ _RELAYED = (
     Endpoint("/detokenize"),
     Endpoint("/v1/tokenize"),
     Endpoint("/v1/detokenize"),
-    Endpoint("/v1/embeddings"),
+    EMBEDDINGS,
     Endpoint("/v2/embed"),
     Endpoint("/pooling"),
     Endpoint("/encode", has_model=False),
@@ -37,9 +39,7 @@ _RELAYED = (
     Endpoint("/v1/classify"),
     Endpoint("/score"),
     Endpoint("/v1/score"),
-    Endpoint("/rerank"),
-    Endpoint("/v1/rerank"),
-    Endpoint("/v2/rerank"),
+    *RERANKS,
     Endpoint("/v1/audio/speech", _SPEECH_ENDS),
     Endpoint("/v1/audio/transcriptions", _TRANSCRIPT_ENDS),
     Endpoint("/v1/audio/translations", _TRANSCRIPT_ENDS),

@@ -1,4 +1,4 @@
-"""One attempt on one generator: a stream for each unfinished choice, shown to the proxy as one HTTP reply."""
+"""One attempt on one generator, shown to the proxy as one HTTP reply."""
 
 from abc import abstractmethod
 
@@ -54,7 +54,7 @@ class GeneratorRequest:
 class _Listener:
     __slots__ = ("_attempt", "_choice")
 
-    def __init__(self, attempt: "_GeneratorAttempt", choice: Choice) -> None:
+    def __init__(self, attempt: "_TextAttempt", choice: Choice) -> None:
         self._attempt = attempt
         self._choice = choice
 
@@ -68,27 +68,14 @@ class _Listener:
         self._attempt.on_loss(loss)
 
 
-class _GeneratorAttempt(Attempt):
-    def __init__(
-        self,
-        proxies: Proxies,
-        generation: Generation,
-        priority: int,
-        worker: WorkerSpec,
-        receiver: Receiver,
-        transfer: Transfer | None,
-    ) -> None:
-        self._generation = generation
+class GeneratorAttempt(Attempt):
+    """Streams to one generator. A failure of any of them is the failure of the attempt."""
+
+    def __init__(self, receiver: Receiver) -> None:
         self._receiver = receiver
         self._head_sent = False
         self._cancelled = False
         self._streams: dict[int, Stream] = {}
-        for choice in self._generation.unfinished():
-            submit = self._generation.submit(choice, priority)
-            submit.transfer = replace(transfer, part=choice.index) if transfer else None
-            self._streams[choice.index] = proxies.open(worker, submit, _Listener(self, choice))
-        # Send the last token and the ending together, so that no failure can fall between them.
-        assert self._streams, "the request has been answered"
 
     def cancel(self) -> None:
         self._cancelled = True
@@ -102,9 +89,6 @@ class _GeneratorAttempt(Attempt):
         for stream in self._streams.values():
             stream.resume()
 
-    @abstractmethod
-    def on_progress(self, choice: Choice, delta: Delta) -> None: ...
-
     def on_error(self, delta: Delta) -> None:
         self._drop_streams()
         cause = delta.error or "it gave up the request"
@@ -117,8 +101,6 @@ class _GeneratorAttempt(Attempt):
 
     def on_loss(self, loss: Loss) -> None:
         self._drop_streams()
-        if loss is Loss.LISTENER_FAILED:
-            self._generation.corrupted = True
         self._fail(_FAULTS[loss], loss.value)
 
     def _drop_streams(self) -> None:
@@ -143,7 +125,37 @@ class _GeneratorAttempt(Attempt):
             self._receiver.on_end()
 
 
-class _ReplyAttempt(_GeneratorAttempt):
+class _TextAttempt(GeneratorAttempt):
+    """It has a stream for each unfinished choice."""
+
+    def __init__(
+        self,
+        proxies: Proxies,
+        generation: Generation,
+        priority: int,
+        worker: WorkerSpec,
+        receiver: Receiver,
+        transfer: Transfer | None,
+    ) -> None:
+        super().__init__(receiver)
+        self._generation = generation
+        for choice in self._generation.unfinished():
+            submit = self._generation.submit(choice, priority)
+            submit.transfer = replace(transfer, part=choice.index) if transfer else None
+            self._streams[choice.index] = proxies.open(worker, submit, _Listener(self, choice))
+        # Send the last token and the ending together, so that no failure can fall between them.
+        assert self._streams, "the request has been answered"
+
+    @abstractmethod
+    def on_progress(self, choice: Choice, delta: Delta) -> None: ...
+
+    def on_loss(self, loss: Loss) -> None:
+        if loss is Loss.LISTENER_FAILED:
+            self._generation.corrupted = True
+        super().on_loss(loss)
+
+
+class _ReplyAttempt(_TextAttempt):
     """A stream's head waits for its first token, so that a refusal can still have its own status."""
 
     def on_progress(self, choice: Choice, delta: Delta) -> None:
@@ -169,7 +181,7 @@ class _ReplyAttempt(_GeneratorAttempt):
             self._reply(200, JSON_HEADERS, generation.ending())
 
 
-class _PrefillAttempt(_GeneratorAttempt):
+class _PrefillAttempt(_TextAttempt):
     """Its reply is empty, and comes when the KV of every choice has been handed over."""
 
     def on_progress(self, choice: Choice, delta: Delta) -> None:

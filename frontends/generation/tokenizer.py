@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import TypeVar
 
 import msgspec
@@ -22,12 +23,16 @@ from frontends.generation.fields import Body, Field, invalid
 from frontends.generation.generation import Generation
 from frontends.generation.model_cache import ModelCache
 from frontends.generation.prompts import MESSAGES, Prompt, chat_prompt, completion_prompts, max_prompt_bytes
-from frontends.generation.refusals import is_served, refusal
+from frontends.generation.refusals import refusal, task_for
 from frontends.generation.request import parse_request
+from frontends.generation.tasks.encoder_model import EncoderModel
+from frontends.generation.tasks.encoding import encoding_request
 from frontends.generation.text.model import TextModel
 from frontends.proxy.request import ProxyRequest
 from ipc.engines import ChatStyle
+from ipc.generation.messages import GENERATE
 from ipc.generation.proxies import Proxies
+from ipc.generation.tasks import EMBED, RERANK, task_of
 from ipc.routing_key import RoutingKey, namespace, token_key
 from ipc.settings.generation import LocalModel
 from ipc.settings.generator import BLOCK_TOKENS
@@ -41,8 +46,11 @@ _MAX_TOKENIZE_TOKENS = 2**18
 _RETURN_TOKEN_STRS = Field("return_token_strs", bool, False)
 
 
-def load_model(model: LocalModel) -> TextModel:
+def load_model(model: LocalModel) -> TextModel | EncoderModel:
     """Raises `ModelFilesError`. The planner calls this too, so that broken files are reported before any request."""
+    task = task_of(Path(model.directory)) if model.generated else GENERATE
+    if task in (EMBED, RERANK):
+        return EncoderModel(model, task)
     return TextModel(model)
 
 
@@ -58,22 +66,33 @@ class LocalTokenizer:
 
     async def for_generators(self, request: ProxyRequest) -> ProxyRequest | bytes:
         model = await self.models.get(request.model)
-        if model and request.endpoint is TOKENIZE:
-            return await self._run(_tokenize_reply, request, model)
-        if model and request.endpoint is COUNT_TOKENS:
-            return await self._run(_count_tokens_reply, request, model)
-        if model and is_served(request.endpoint):
-            return await self._run(self._tokenized, request, model)
-        raise refusal(request)
+        if model is None:
+            raise refusal(request)
+        if isinstance(model, TextModel):
+            return await self._for_text_model(request, model)
+        if task_for(request.endpoint) != model.task:
+            raise refusal(request, model.task)
+        return await self._run(encoding_request, request, model, self._proxies)
 
     async def token_key(self, request: ProxyRequest, block_tokens: int, styles: list[ChatStyle]) -> RoutingKey | None:
-        if not (isinstance(request.endpoint, PromptEndpoint) and is_served(request.endpoint)):
+        if not (isinstance(request.endpoint, PromptEndpoint) and task_for(request.endpoint) == GENERATE):
             return None
         try:
             model = await self.models.get(request.model)
-            return await self._run(_engine_key, request, model, block_tokens, styles) if model else None
+            if not isinstance(model, TextModel):
+                return None
+            return await self._run(_engine_key, request, model, block_tokens, styles)
         except (ApiError, ValueError, RecursionError):
             return None  # What is wrong with the body is for the engine to say.
+
+    async def _for_text_model(self, request: ProxyRequest, model: TextModel) -> ProxyRequest | bytes:
+        if request.endpoint is TOKENIZE:
+            return await self._run(_tokenize_reply, request, model)
+        if request.endpoint is COUNT_TOKENS:
+            return await self._run(_count_tokens_reply, request, model)
+        if task_for(request.endpoint) != GENERATE:
+            raise refusal(request, GENERATE)
+        return await self._run(self._tokenized, request, model)
 
     def _tokenized(self, request: ProxyRequest, model: TextModel) -> ProxyRequest:
         parsed = parse_request(_openai_body(request), model, chat=request.endpoint is not COMPLETIONS)

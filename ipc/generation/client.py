@@ -264,5 +264,5 @@ def _batches(messages: list[ToGenerator]) -> list[list[ToGenerator]]:
         if isinstance(message, Submit):
             sampling = message.sampling
             numbers = len(message.prompt) + len(message.output) + len(sampling.stop_token_ids)
-            size += 5 * numbers + 14 * len(sampling.logit_bias) + len(message.cache_salt) + 256
+            size += 5 * numbers + 14 * len(sampling.logit_bias) + len(message.cache_salt) + len(message.payload) + 256
     return batches

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 class ServerStream:
-    """One submitted sequence. After its end, from whichever side, `emit` and `finish` do nothing."""
+    """One submitted sequence. After its end, from whichever side, nothing more is sent."""
 
     __slots__ = ("submit", "credit", "cached_tokens", "ended", "_frontend")
 
@@ -50,6 +50,12 @@ class ServerStream:
         if logprobs is not None:
             delta.logprobs = [*(delta.logprobs or ()), logprobs]
 
+    def emit_data(self, data: bytes) -> None:
+        """Sends one piece of a task's result."""
+        if not self.ended:
+            self.credit -= 1
+            self._frontend.pieces.append(Delta(self.submit.stream, data=data))
+
     def finish(self, end: End, error: str = "") -> None:
         if self.ended:
             return
@@ -72,13 +78,16 @@ class _Frontend:
     def __init__(self) -> None:
         self.streams: dict[int, ServerStream] = {}
         self.unsent: dict[int, Delta] = {}
+        self.pieces: list[Delta] = []  # unsent too, but never merged, as each has cost a credit
 
 
 class GeneratorServer:
     """Receives streams from the proxy, and reconnects by itself. Make it only once the engine can serve."""
 
-    def __init__(self, endpoint: str, name: str, spawn_serial: int = 0) -> None:
+    def __init__(self, endpoint: str, name: str, spawn_serial: int = 0, task: str = GENERATE) -> None:
+        """Streams of any other task are rejected."""
         self.connected = False
+        self._task = task
         self._endpoint = endpoint
         self._registration = Register(WIRE_VERSION, name, spawn_serial)
         self._context = zmq.Context()
@@ -117,8 +126,9 @@ class GeneratorServer:
     def flush(self) -> None:
         """Sends what was emitted and finished since the last call: one message to each frontend."""
         for address, frontend in self._frontends.items():
-            if frontend.unsent:
-                self._connection.send(address, list(frontend.unsent.values()))
+            if frontend.unsent or frontend.pieces:
+                self._connection.send(address, [*frontend.pieces, *frontend.unsent.values()])
+                frontend.pieces.clear()
                 frontend.unsent.clear()
 
     def close(self) -> None:
@@ -148,7 +158,7 @@ class GeneratorServer:
 
     def _start(self, submit: Submit, frontend: _Frontend) -> None:
         stream = frontend.streams[submit.stream] = ServerStream(submit, frontend)
-        if submit.task == GENERATE:
+        if submit.task == self._task:
             self._changed[stream] = None
         else:
             stream.finish(End.REJECTED, f"This generator cannot run the task {submit.task!r}.")

@@ -11,6 +11,8 @@ import msgspec
 from msgspec import Meta, Struct
 
 from fleet.generator.errors import ModelError
+from ipc.generation.messages import GENERATE
+from ipc.generation.tasks import EMBED, RERANK
 
 Speed = Annotated[float, Meta(gt=0)]
 Threads = Annotated[int, Meta(ge=1, le=4096)]
@@ -50,6 +52,12 @@ _BUILT_IN = {
     "sim": _Entry("fleet.generator.engines.sim:SimEngine", SimOptions, weights=False),
     "transformers": _Entry("fleet.generator.engines.transformers.engine:TransformersEngine", TransformersOptions),
 }
+_ENCODERS = {
+    "onnx": "fleet.generator.engines.onnx.encoder:OnnxEncoder",
+    "transformers": "fleet.generator.engines.transformers.encoder:TransformersEncoder",
+}
+# The classes that built-in engines have for tasks other than generating text.
+_TASK_TARGETS = {EMBED: _ENCODERS, RERANK: _ENCODERS}
 _TARGET = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*:[^\W\d]\w*")
 
 
@@ -85,9 +93,19 @@ def parse_options(kind: type[OptionsT], options: Mapping[str, Any]) -> OptionsT:
         raise ModelError(f"bad engine option: {error}") from None
 
 
-def import_engine(engine: str) -> Any:
-    module, _, name = (_BUILT_IN[engine].target if engine in _BUILT_IN else engine).partition(":")
+def import_engine(engine: str, task: str = GENERATE) -> Any:
+    module, _, name = _target(engine, task).partition(":")
     try:
         return getattr(importlib.import_module(module), name)
     except (ImportError, AttributeError) as error:
         raise ModelError(f"cannot import the engine {engine}: {error}") from None
+
+
+def _target(engine: str, task: str) -> str:
+    if engine not in _BUILT_IN:
+        return engine
+    if task == GENERATE:
+        return _BUILT_IN[engine].target
+    if engine not in _TASK_TARGETS[task]:
+        raise ModelError(f"the {engine} engine cannot run this model, whose task is {task!r}: leave the engine out")
+    return _TASK_TARGETS[task][engine]

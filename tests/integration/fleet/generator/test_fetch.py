@@ -16,6 +16,7 @@ from fleet.generator.engines.catalog import check_engine
 from fleet.generator.errors import ModelError
 from fleet.generator.fetch import fetch_model, find_model
 from tests.support.fleet import Fleet
+from tests.support.tiny_encoder import write_tiny_encoder
 from tests.support.tiny_model import write_tiny_model
 
 COMMIT = "c0ffee" + "0" * 34
@@ -42,7 +43,7 @@ def hub(tmp_path, monkeypatch):
             if match and not commit:
                 headers = {"x-error-code": "RevisionNotFound"}
             elif listing:
-                files = [{"rfilename": file.name} for file in folders[commit].iterdir()]
+                files = [{"rfilename": str(file.relative_to(folders[commit]))} for file in folders[commit].rglob("*.*")]
                 status, body, headers = 200, json.dumps({"id": "acme/tiny", "siblings": files}).encode(), {}
             elif download:
                 status, body = 200, (folders[commit] / download[2]).read_bytes()
@@ -111,6 +112,23 @@ def test_a_fleet_serves_a_revision_under_the_name_as_written(hub, tmp_path):
     with Fleet(tmp_path, "--model", "acme/tiny@v1.0", "--engine", "sim", env={"HF_HUB_OFFLINE": "1"}) as fleet:
         reply = fleet.openai().completions.create(model="acme/tiny@v1.0", prompt="a", max_tokens=2)
     assert reply.usage.completion_tokens == 2
+
+
+def test_an_embedding_model_comes_with_its_pooling_even_if_another_program_cached_it_without(hub, tmp_path):
+    write_tiny_encoder(tmp_path / "hub")
+    folder = fetch_model("acme/tiny", weights=True)
+    for name in ("1_Pooling/config.json", "modules.json"):
+        (folder / name).unlink()
+        assert find_model("acme/tiny", weights=True) is None
+        assert (fetch_model("acme/tiny", weights=True) / name).exists()
+    assert find_model("acme/tiny", weights=True) == folder
+
+
+def test_a_module_outside_the_model_s_folder_is_refused(tmp_path):
+    folder = write_tiny_encoder(tmp_path)
+    (folder / "modules.json").write_text('[{"type": "Pooling", "path": "../other"}]')
+    with pytest.raises(ModelError, match=r"cannot read .*modules\.json"):
+        fetch_model(str(folder), weights=True)
 
 
 def test_an_unknown_model_gets_one_line(hub):
