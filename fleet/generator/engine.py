@@ -15,7 +15,17 @@ from numpy.typing import NDArray
 from fleet.generator.errors import ModelError
 from ipc.settings.generator import Precision
 
-__all__ = ["Completion", "Engine", "EngineConfig", "EngineInfo", "KvBytes", "ModelError", "Page", "Prediction"]
+__all__ = [
+    "Completion",
+    "Engine",
+    "EngineConfig",
+    "EngineInfo",
+    "KvBytes",
+    "ModelError",
+    "Page",
+    "Prediction",
+    "TensorPage",
+]
 
 KvBytes = NDArray[np.uint8]
 # Float logits, of shape (sequences, vocabulary). Or, for a next token that is certain, its id: shape (sequences,).
@@ -34,6 +44,9 @@ class EngineConfig:
     max_sequences: int | None = None
     running_bytes: int = 2**31  # Fleet keeps the KV of all open sequences within it.
     progress: Callable[[str], None] = lambda text: None
+    # The KV transport can move device memory, so the engine may keep its pages there: see `EngineInfo.page_device`.
+    tensor_pages: bool = False
+    index: int = 0  # counts the model's generators on this machine, so that each can take a device of its own
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +61,9 @@ class EngineInfo:
     kv_format: str = ""
     max_sequences: int = 32  # open at a time
     prefill_chunk: int = 128  # the default for the most tokens in one `prefill`
+    # Set it only under `EngineConfig.tensor_pages`: a torch device, either "cpu" or such as "cuda:0". `save_kv` then
+    # returns a `TensorPage` on that device, and `load_kv` gets torch tensors of bytes there.
+    page_device: str = ""
 
 
 class Completion(Protocol):
@@ -70,6 +86,11 @@ class Page:
         self._data: KvBytes = data.reshape(-1).view(np.uint8)
         self._written = written
 
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return len(self._data)
+
     def read(self, timeout: float) -> KvBytes | None:
         """Waits for the bytes to be written and returns them, or returns None after `timeout` seconds."""
         if (written := self._written) is not None:
@@ -77,6 +98,18 @@ class Page:
                 return None
             self._written = None
         return self._data
+
+
+class TensorPage(Page):
+    """A page in a torch tensor, which `read` returns. Fleet reads it on another CUDA stream, once it is `written`."""
+
+    __slots__ = ()
+
+    def __init__(self, data: Any, written: Completion | None = None) -> None:
+        if data.dim() != 1 or data.element_size() != 1 or not data.is_contiguous():
+            raise ValueError("a page's tensor must be one contiguous row of bytes")
+        self._data = data
+        self._written = written
 
 
 class Engine(Protocol):

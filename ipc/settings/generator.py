@@ -8,7 +8,7 @@ from ipc.settings.kinds import SECRET
 from ipc.workers import Role
 
 Precision = Literal["int8", "fp32"]
-TransportName = Literal["shm", "tcp"]
+TransportName = Literal["shm", "tcp", "nixl", "nccl"]
 
 # The unit of the prefix cache, and so of cache events and of the routing keys of a model on generators.
 BLOCK_TOKENS = 16
@@ -38,9 +38,10 @@ class KvTransferSettings(Struct, frozen=True, kw_only=True):
     """The `kv_transfer` section."""
 
     transport: Annotated[
-        TransportName, Meta(description="How KV moves between generators on one machine. Between machines it is TCP.")
+        TransportName,
+        Meta(description="How KV moves. Between machines `shm` uses TCP. `nixl` and `nccl` need extras."),
     ] = "shm"
-    host: Annotated[str, Meta(description="The address on which prefill generators listen for TCP.")] = "127.0.0.1"
+    host: Annotated[str, Meta(description="The only address on which generators listen for KV.")] = "127.0.0.1"
     port: Annotated[
         int, Meta(ge=0, le=65535, description="The TCP port of `prefill-0`; the others count on from it. 0: any.")
     ] = 0
@@ -69,3 +70,4 @@ class GeneratorSettings(Struct, frozen=True, kw_only=True):
     kv_transfer: KvTransferSettings = KvTransferSettings()
     # Where the engine's module is, if it is not installed. UNSET is not encoded, and so changes no process's digest.
     plugin_dirs: tuple[str, ...] | UnsetType = UNSET
+    index: int | UnsetType = UNSET  # among the model's generators on this machine; it picks the device

@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from fleet.generator.engine import EngineInfo, ModelError, Page
 from fleet.generator.engines.sim import SimEngine
 
 SLOW, STUCK, POISON = 297, 298, 299
+GATED = 2
 
 
 class Counting:
@@ -67,7 +69,20 @@ class Crashing(Counting):
 
 
 class LateWriter(SimEngine):
-    """Hands each page over before it is written, as an engine does whose copies from a device are asynchronous."""
+    """Hands each page over before it is written, as an engine does whose copies from a device are asynchronous.
+
+    It computes a chunk with the token `GATED` only once the file `gate` exists.
+    """
+
+    def __init__(self, config):
+        options = dict(config.options)
+        self._gate = Path(options.pop("gate", "/"))
+        super().__init__(replace(config, options=options))
+
+    def prefill(self, sequence, tokens):
+        while GATED in tokens and not self._gate.exists():
+            time.sleep(0.01)
+        return super().prefill(sequence, tokens)
 
     def save_kv(self, sequence, start, end):
         finished = super().save_kv(sequence, start, end).read(0)

@@ -77,7 +77,7 @@ class Conformance(ComputesAlike):
         alone(engine, prompt_of(60, seed=2))
         assert all(isinstance(page, Page) for page in pages)
         data = [page.read(10) for page in pages]
-        assert [part.size for part in data] == [count * engine.info.kv_bytes_per_token for count in (16, 16, 7)]
+        assert [page.size for page in pages] == [count * engine.info.kv_bytes_per_token for count in (16, 16, 7)]
         engine.open(2)
         engine.load_kv(2, data[:1])
         engine.load_kv(2, data[1:])

@@ -71,10 +71,12 @@ class KvConnection:
                     raise PeerFailed("it closed the connection")
                 buffer = buffer[count:]
 
-    def readable(self) -> bool:
-        poller = select.poll()
-        poller.register(self.socket, select.POLLIN)
-        return bool(poller.poll(0))
+    def readable(self, wait: bool = False) -> bool:
+        return self._poll(select.POLLIN, wait)
+
+    def hung_up(self, wait: bool = False) -> bool:
+        """Whether the peer has closed the connection, or this side has aborted it."""
+        return self._poll(select.POLLRDHUP, wait)
 
     def abort(self) -> None:
         with self._lock, suppress(OSError):
@@ -83,3 +85,9 @@ class KvConnection:
     def close(self) -> None:
         with self._lock:
             self.socket.close()
+
+    def _poll(self, event: int, wait: bool) -> bool:
+        """Wait only on a socket with TCP keep-alive, which is then the deadline."""
+        poller = select.poll()
+        poller.register(self.socket, event)
+        return bool(poller.poll(None if wait else 0))

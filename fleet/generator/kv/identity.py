@@ -8,14 +8,16 @@ from xxhash import xxh3_128
 from fleet.generator.engine import EngineInfo
 from fleet.generator.engines.catalog import needs_weights
 from fleet.generator.fetch import CONFIG, weight_files
+from fleet.generator.kv.libraries import library_of
 from ipc.settings.generator import BLOCK_TOKENS, GeneratorSettings
 
+_SOCKET_TRANSPORTS = "shm or tcp"  # A generator with either serves both.
 _SAMPLES = 256
 _SAMPLE_BYTES = 4096
 
 
 class KvIdentity(Struct, frozen=True, kw_only=True):
-    """The model, weights and KV layout. A transfer is refused unless both sides have the same."""
+    """The model, weights, KV layout and transport. A transfer is refused unless both sides have the same."""
 
     model: str
     weights: str
@@ -23,6 +25,8 @@ class KvIdentity(Struct, frozen=True, kw_only=True):
     kv_format: str
     kv_bytes_per_token: int
     page_tokens: int = BLOCK_TOKENS
+    transport: str = _SOCKET_TRANSPORTS
+    page_memory: str = "cpu"  # the type of the device that has the pages
 
     @property
     def page_bytes(self) -> int:
@@ -45,6 +49,8 @@ def identify(settings: GeneratorSettings, info: EngineInfo) -> KvIdentity:
         engine=settings.engine,
         kv_format=info.kv_format,
         kv_bytes_per_token=info.kv_bytes_per_token,
+        transport=library_of(settings) or _SOCKET_TRANSPORTS,
+        page_memory=info.page_device.partition(":")[0] or "cpu",
     )
 
 

@@ -11,14 +11,15 @@ from contextlib import closing
 from functools import partial
 
 from fleet.generator.call_queue import CallQueue
-from fleet.generator.engine import KvBytes, Page
-from fleet.generator.kv import endpoints
-from fleet.generator.kv.connection import KvConnection
+from fleet.generator.engine import Page
+from fleet.generator.kv.endpoints import Endpoints, open_links
 from fleet.generator.kv.identity import KvIdentity
+from fleet.generator.kv.libraries import LIBRARIES
 from fleet.generator.kv.messages import PeerFailed
 from fleet.generator.kv.protocol import make_pull, receive_pages
 from fleet.generator.kv.server import PullServer
 from fleet.generator.kv.transfer_state import TransferState
+from fleet.generator.kv.transport import connect
 from fleet.generator.scheduling.scheduler import Scheduler
 from fleet.generator.scheduling.sequence import Sequence
 from ipc import metrics
@@ -43,12 +44,14 @@ class TransferManager:
         settings: KvTransferSettings,
         run_dir: RunDir,
         counters: Counters,
+        page_device: str = "",
     ) -> None:
         self._scheduler = scheduler
         self._main_loop = main_loop
         self._identity = identity
         self._settings = settings
-        self._run_dir = run_dir
+        links = open_links(settings, identity.page_bytes, page_device) if identity.transport in LIBRARIES else None
+        self._endpoints = Endpoints(settings, run_dir, links)
         self._counters = counters
         self._server: PullServer | None = None
         self._states: dict[Sequence, TransferState] = {}
@@ -58,7 +61,7 @@ class TransferManager:
 
     def listen(self, name: str, slot: int) -> None:
         self._server = PullServer(
-            endpoints.listen(self._settings, self._run_dir, name, slot),
+            self._endpoints.listen(name, slot),
             self._identity,
             self._settings.timeout,
             lambda state, cached_tokens: self._main_loop.post(self._on_pull, state, cached_tokens),
@@ -94,6 +97,7 @@ class TransferManager:
     def close(self) -> None:
         if self._server:
             self._server.close()
+        self._endpoints.close()
 
     def _on_pull(self, state: TransferState, cached_tokens: int) -> None:
         self._awaiting_pull.pop(state, None)
@@ -114,29 +118,23 @@ class TransferManager:
     def _fetch(self, state: TransferState, cached_tokens: int) -> None:
         """Runs in the transfer's thread."""
         transfer = state.transfer
-        timeout = self._settings.timeout
         try:
-            transport = endpoints.transport_to(self._settings, self._run_dir, transfer.peer, transfer.peer_endpoint)
-            try:
-                sock = transport.dial(timeout)
-            except OSError as error:
-                raise PeerFailed(f"it cannot be reached: {error.strerror or error}") from None
-            with closing(KvConnection(sock, timeout)) as connection:
+            transport = self._endpoints.transport_to(transfer.peer, transfer.peer_endpoint)
+            with closing(connect(transport, self._settings.timeout)) as connection:
                 state.attach(connection)
-                transport.authenticate(connection, dialled=True)
                 pull = make_pull(self._identity, state.key, state.tokens_hash, cached_tokens, state.length)
                 receive_pages(
-                    connection, transport, pull, lambda data: self._main_loop.post(self._on_page, state, data)
+                    connection, transport, pull, lambda page: self._main_loop.post(self._on_page, state, page)
                 )
         except Exception as error:
             self._main_loop.post(self._on_end, state, error)
         else:
             self._main_loop.post(self._on_end, state, None)
 
-    def _on_page(self, state: TransferState, data: KvBytes) -> None:
+    def _on_page(self, state: TransferState, page: Page) -> None:
         state.first_page_at = state.first_page_at or time.monotonic()
-        self._counters.add(metrics.KV_TRANSFER_BYTES, self._transport_name(state), amount=data.size)
-        self._scheduler.deliver(state.sequence, Page(data))
+        self._counters.add(metrics.KV_TRANSFER_BYTES, self._transport_name(state), amount=page.size)
+        self._scheduler.deliver(state.sequence, page)
 
     def _on_end(self, state: TransferState, error: Exception | None) -> None:
         if state.cancelled:
@@ -175,4 +173,4 @@ class TransferManager:
                 self._counters.observe(metrics.KV_TRANSFER_SECONDS, time.monotonic() - state.first_page_at, transport)
 
     def _transport_name(self, state: TransferState) -> str:
-        return endpoints.transport_name(self._settings, state.transfer.peer_endpoint)
+        return self._endpoints.transport_name(state.transfer.peer_endpoint)

@@ -9,6 +9,14 @@
              <----  PullRefused  in place of any other message from prefill
 
 The last page's `Grant` ends the transfer. A side that fails or is cancelled closes the connection.
+
+Under `nixl` and `nccl`, a `LinkOffer` follows `Accepted`, and the pages go over the pair's link:
+
+    decode               prefill
+      Rendezvous   <--->             the communicator's set-up, once
+      Fetch        ---->             for each page, after its `PageSent`
+                   <---- FetchReply  and then the page, through the library
+      PageReceived ---->             only under `nixl`
 """
 
 from msgspec import Struct
@@ -55,7 +63,40 @@ class PullRefused(Struct, tag="Refusal"):
     reason: str
 
 
-Message = Pull | Accepted | KeepAlive | PageSent | Grant | PullRefused
+class LinkOffer(Struct, tag=True):
+    """The pages are to be fetched over a link to this process, which accepts links on `port`."""
+
+    peer: str
+    port: int
+    transfer: int
+
+
+class Rendezvous(Struct, tag=True):
+    """What a library has to tell its other side."""
+
+    key: str
+    value: bytes
+
+
+class Fetch(Struct, tag=True):
+    """Asks for the page in one slot of the transfer that a `LinkOffer` named."""
+
+    transfer: int
+    slot: int
+
+
+class FetchReply(Struct, tag=True):
+    """A page of this size follows. The size is 0 if its transfer has ended."""
+
+    size: int
+
+
+class PageReceived(Struct, tag=True):
+    """Decode has read the page out of prefill's memory."""
+
+
+_LinkMessage = Rendezvous | Fetch | FetchReply | PageReceived
+Message = Pull | Accepted | KeepAlive | PageSent | Grant | PullRefused | LinkOffer | _LinkMessage
 
 
 class PeerFailed(Exception):

@@ -6,9 +6,7 @@ from contextlib import closing, suppress
 from queue import Empty, SimpleQueue
 from typing import TypeVar
 
-import numpy as np
-
-from fleet.generator.engine import KvBytes, Page
+from fleet.generator.engine import Page
 from fleet.generator.kv.connection import KvConnection
 from fleet.generator.kv.identity import KvIdentity
 from fleet.generator.kv.messages import VERSION, Accepted, Grant, KeepAlive, PageSent, PeerFailed, Pull
@@ -52,7 +50,7 @@ def _pages(pull: Pull) -> list[PageSent]:
 
 
 def receive_pages(
-    connection: KvConnection, transport: KvTransport, pull: Pull, deliver: Callable[[KvBytes], None]
+    connection: KvConnection, transport: KvTransport, pull: Pull, deliver: Callable[[Page], None]
 ) -> None:
     connection.send(pull)
     connection.receive(Accepted)
@@ -60,10 +58,9 @@ def receive_pages(
         for number, expected in enumerate(_pages(pull)):
             if (announced := connection.receive(PageSent)) != expected:
                 raise PeerFailed(f"it sent {announced} in place of {expected}")
-            data = np.empty(expected.size, np.uint8)
-            buffer.read(number % pull.slots, data)
+            page = buffer.read(number % pull.slots, expected.size)
             connection.send(Grant())
-            deliver(data)
+            deliver(page)
 
 
 class PageSender:
@@ -86,8 +83,8 @@ class PageSender:
                 page = self.wait_for(lambda timeout: _next(pages, timeout))
                 # Wait until the engine has written the page. Doing it here means that no transport can skip it.
                 data = self.wait_for(page.read, connection.timeout)
-                if data.size != announcement.size:
-                    raise ValueError(f"the engine saved {data.size} bytes for a page of {announcement.size}")
+                if page.size != announcement.size:
+                    raise ValueError(f"the engine saved {page.size} bytes for a page of {announcement.size}")
                 while self._unconfirmed >= pull.slots:
                     self._take_grant()
                 buffer.write(number % pull.slots, data, frame(announcement))

@@ -3,21 +3,18 @@
 import logging
 import socket
 import threading
-import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 from functools import partial
 
+from fleet.generator.kv.acceptor import Acceptor
 from fleet.generator.kv.connection import KvConnection
 from fleet.generator.kv.identity import KvIdentity
 from fleet.generator.kv.messages import PeerFailed, Pull, PullRefused
 from fleet.generator.kv.protocol import PageSender, refusal_reason
 from fleet.generator.kv.transfer_state import TransferState
-from fleet.generator.kv.transport import KvTransport
+from fleet.generator.kv.transport import KvTransport, accept
 
-_MAX_CONNECTIONS = 1024
-_HANDSHAKE_SECONDS = 10
-_ACCEPT_PAUSE_SECONDS = 0.1
 log = logging.getLogger(__name__)
 
 
@@ -32,17 +29,15 @@ class PullServer:
         on_pull: Callable[[TransferState, int], None],
         on_end: Callable[[TransferState, Exception | None], None],
     ) -> None:
-        self._listeners = listeners
         self._identity = identity
         self._timeout = timeout
         self._on_pull = on_pull
         self._on_end = on_end
         self._offers: dict[tuple[int, int], TransferState] = {}
         self._offered = threading.Condition()  # Guards every use of `_offers`.
-        self._free_connections = threading.BoundedSemaphore(_MAX_CONNECTIONS)
-        self._closed = False
-        for listener, transport in listeners.items():
-            threading.Thread(target=self._accept, args=(listener, transport), name="kv-accept", daemon=True).start()
+        self._acceptors = [
+            Acceptor(listener, partial(self._serve, transport)) for listener, transport in listeners.items()
+        ]
 
     def offer(self, state: TransferState) -> bool:
         """Makes the transfer available to a pull. Returns False if another one has the same key."""
@@ -56,38 +51,22 @@ class PullServer:
                 del self._offers[state.key]
 
     def close(self) -> None:
-        self._closed = True
-        for listener in self._listeners:
-            listener.shutdown(socket.SHUT_RDWR)
+        for acceptor in self._acceptors:
+            acceptor.close()
 
-    def _accept(self, listener: socket.socket, transport: KvTransport) -> None:
-        with listener:
-            while not self._closed and self._free_connections.acquire():
-                try:
-                    sock, _ = listener.accept()
-                except OSError:  # The listener was closed, or descriptors ran out.
-                    self._free_connections.release()
-                    time.sleep(_ACCEPT_PAUSE_SECONDS)
-                else:
-                    threading.Thread(target=self._serve, args=(sock, transport), name="kv-send", daemon=True).start()
-
-    def _serve(self, sock: socket.socket, transport: KvTransport) -> None:
-        with closing(KvConnection(sock, self._timeout)) as connection:
-            try:
-                sock.settimeout(min(self._timeout, _HANDSHAKE_SECONDS))
-                transport.authenticate(connection, dialled=False)
+    def _serve(self, transport: KvTransport, sock: socket.socket) -> None:
+        try:
+            with closing(accept(transport, sock, self._timeout)) as connection:
                 pull = connection.receive(Pull)
-                sock.settimeout(self._timeout)
                 sender = PageSender(connection, transport, pull)
-                state = sender.wait_for(partial(self._claim, pull.transfer), self._timeout)
-            except TimeoutError:
-                _refuse(connection, "it never got that request")
-            except PeerFailed as error:
-                log.debug("dropped a KV connection: %s", error)
-            else:
-                self._on_end(state, self._send(connection, sender, pull, state))
-            finally:
-                self._free_connections.release()
+                try:
+                    state = sender.wait_for(partial(self._claim, pull.transfer), self._timeout)
+                except TimeoutError:
+                    _refuse(connection, "it never got that request")
+                else:
+                    self._on_end(state, self._send(connection, sender, pull, state))
+        except PeerFailed as error:
+            log.debug("dropped a KV connection: %s", error)
 
     def _claim(self, key: tuple[int, int], timeout: float) -> TransferState | None:
         with self._offered:

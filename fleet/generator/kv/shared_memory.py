@@ -14,7 +14,7 @@ import struct
 
 import numpy as np
 
-from fleet.generator.engine import KvBytes
+from fleet.generator.engine import KvBytes, Page
 from fleet.generator.kv.connection import KvConnection
 from fleet.generator.kv.messages import PeerFailed
 
@@ -24,8 +24,6 @@ _CREDENTIALS = struct.Struct("iII")
 
 class SharedMemoryTransport:
     """The `shm` transport. Peers must run as the same user."""
-
-    name = "shm"
 
     def __init__(self, path: str) -> None:
         self._path = path
@@ -88,8 +86,8 @@ class _Segment:
         self._slot(slot, data.size)[:] = data
         self._connection.send_bytes(announcement)
 
-    def read(self, slot: int, into: KvBytes) -> None:
-        into[:] = self._slot(slot, into.size)
+    def read(self, slot: int, size: int) -> Page:
+        return Page(self._slot(slot, size).copy())
 
     def close(self) -> None:
         self._memory.close()

@@ -4,9 +4,12 @@ import hmac
 import secrets
 import socket
 
-from fleet.generator.engine import KvBytes
+import numpy as np
+
+from fleet.generator.engine import KvBytes, Page
 from fleet.generator.kv.connection import KvConnection
 from fleet.generator.kv.messages import PeerFailed
+from fleet.generator.kv.transport import SlotReader, SlotWriter
 
 _NONCE_BYTES = 32
 
@@ -14,11 +17,12 @@ _NONCE_BYTES = 32
 class TcpTransport:
     """The `tcp` transport."""
 
-    name = "tcp"
-
     def __init__(self, host: str, port: int, secret: str) -> None:
         self._address = (host.strip("[]"), port)
-        self._secret = secret.encode()
+        self._secret = secret
+
+    def at_port(self, port: int) -> "TcpTransport":
+        return TcpTransport(self._address[0], port, self._secret)
 
     def listen(self) -> socket.socket:
         family = socket.AF_INET6 if ":" in self._address[0] else socket.AF_INET
@@ -35,7 +39,8 @@ class TcpTransport:
         theirs = connection.receive_bytes(_NONCE_BYTES)
         nonces = ours + theirs if dialled else theirs + ours
         # Each proof names its side, so that neither can be played back as the other.
-        decode, prefill = (hmac.digest(self._secret, side + nonces, "sha256") for side in (b"decode", b"prefill"))
+        key = self._secret.encode()
+        decode, prefill = (hmac.digest(key, side + nonces, "sha256") for side in (b"decode", b"prefill"))
         if dialled:
             connection.send_bytes(decode)
         accepted = hmac.compare_digest(connection.receive_bytes(len(decode)), prefill if dialled else decode)
@@ -45,10 +50,11 @@ class TcpTransport:
         if not accepted:
             raise PeerFailed("it has a different kv_transfer.secret")
 
-    def open_reader(self, connection: KvConnection, slots: int, slot_bytes: int) -> "_StreamSlots":
+    def open_reader(self, connection: KvConnection, slots: int, slot_bytes: int) -> SlotReader:
         return _StreamSlots(connection)
 
-    open_writer = open_reader
+    def open_writer(self, connection: KvConnection, slots: int, slot_bytes: int) -> SlotWriter:
+        return _StreamSlots(connection)
 
 
 class _StreamSlots:
@@ -61,8 +67,10 @@ class _StreamSlots:
         self._connection.send_bytes(announcement)
         self._connection.send_bytes(data.data)
 
-    def read(self, slot: int, into: KvBytes) -> None:
-        self._connection.receive_into(into.data)
+    def read(self, slot: int, size: int) -> Page:
+        data = np.empty(size, np.uint8)
+        self._connection.receive_into(data.data)
+        return Page(data)
 
     def close(self) -> None:
         pass

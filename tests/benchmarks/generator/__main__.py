@@ -3,6 +3,7 @@
 import asyncio
 import time
 from statistics import median
+from typing import get_args
 
 import click
 import uvloop
@@ -11,7 +12,7 @@ from fleet.generator.errors import ModelError
 from fleet.generator.fetch import fetch_model
 from fleet.generator.loading import load_engine
 from fleet.schema.settings import DEFAULT_MODEL
-from ipc.settings.generator import GeneratorSettings
+from ipc.settings.generator import GeneratorSettings, TransportName
 from tests.benchmarks.gateway import GatewayError
 from tests.benchmarks.generator import interference, throughput, token_cost, transports
 from tests.benchmarks.generator.fleets import running_fleet
@@ -93,13 +94,14 @@ def disaggregation(model: str) -> None:
 
 
 @main.command()
-def transfer() -> None:
+@click.option("--transport", "names", type=click.Choice(get_args(TransportName)), multiple=True, default=("shm", "tcp"))
+def transfer(names: tuple[str, ...]) -> None:
     """Each KV transport's throughput against a plain copy."""
-    rounds = transports.bytes_per_second(7)
+    rounds = transports.bytes_per_second(names, 7)
     report(
         "transfer",
         **{f"{way}_gb_per_second": median(rates[way] for rates in rounds) / 1e9 for way in rounds[0]},
-        **{f"{way}_over_copy": median(rates[way] / rates["copy"] for rates in rounds) for way in ("shm", "tcp")},
+        **{f"{way}_over_copy": median(rates[way] / rates["copy"] for rates in rounds) for way in names},
     )
 
 

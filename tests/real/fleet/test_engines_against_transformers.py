@@ -6,7 +6,9 @@ import pytest
 from fleet.generator.engine import EngineConfig, ModelError
 from fleet.generator.engines.catalog import import_engine
 from fleet.generator.fetch import fetch_model
+from fleet.generator.loading import load_engine
 from ipc import metrics
+from ipc.settings.generator import GeneratorSettings
 from tests.support.engine_conformance import ComputesAlike, Conformance, alone, assert_same, prompt_of
 from tests.support.generator_process import Rig
 from tests.support.tiny_model import write_tiny_model
@@ -123,6 +125,15 @@ class TestTransformersEngine(Conformance):
             make("transformers", tmp_path)
         assert not (tmp_path / "ran").exists()
 
+    def test_it_asks_for_the_gpu_that_its_index_names(self, tmp_path, monkeypatch):
+        import torch
+
+        monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available: torch.device("cuda"))
+        monkeypatch.setattr(torch.accelerator, "device_count", lambda: 100)
+        settings = GeneratorSettings(model="tiny", directory=str(tmp_path), engine="transformers", index=199)
+        with pytest.raises(ModelError, match="device 'cuda:99'"):
+            load_engine(settings)
+
     def test_a_missing_tensor_or_device_is_named(self, tmp_path):
         weights = write_tiny_model(tmp_path, weights=True) / "model.safetensors"
         with pytest.raises(ModelError, match="device 'cuda:99'"):
@@ -130,6 +141,17 @@ class TestTransformersEngine(Conformance):
         weights.write_bytes(weights.read_bytes().replace(b"lm_head", b"my_head"))
         with pytest.raises(ModelError, match=r"no tensor lm_head\.weight"):
             make("transformers", tmp_path)
+
+
+class TestTransformersEngineWithTensorPages:
+    @pytest.fixture
+    def engine(self, tmp_path):
+        config = EngineConfig(directory=write_tiny_model(tmp_path, weights=True), tensor_pages=True)
+        engine = import_engine("transformers")(config)
+        assert engine.info.page_device == "cpu"
+        return engine
+
+    test_its_pages_stand_in_for_tokens = Conformance.test_saved_pages_outlive_their_sequence_and_stand_in_for_its_tokens
 
 
 def test_in_int8_a_prompt_predicts_the_same_however_a_cache_hit_cuts_it():

@@ -4,6 +4,7 @@ A sequence's KV is one matrix with a row per token, so a page is a slice of it. 
 of a batch are padded on the left into the cache that transformers expects.
 """
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,10 +13,11 @@ import numpy as np
 import torch
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
-from fleet.generator.engine import KvBytes, Page, Prediction
+from fleet.generator.engine import KvBytes, Page, Prediction, TensorPage
 from fleet.generator.engines.transformers.forward import Forward
 
 _GROWTH_TOKENS = 256
+_POLL_SECONDS = 0.0005
 
 
 def is_per_token(cache: Any, tokens: int) -> bool:
@@ -27,6 +29,21 @@ def is_per_token(cache: Any, tokens: int) -> bool:
 
 def _tensors(cache: Any) -> list[Any]:
     return [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
+
+
+class _StreamEvent:
+    """Completes once the work that is now in the current CUDA stream has run."""
+
+    def __init__(self) -> None:
+        self._event = torch.cuda.current_stream().record_event()
+
+    def wait(self, timeout: float) -> bool:
+        deadline = time.monotonic() + timeout
+        while not self._event.query():  # CUDA's own wait has no timeout.
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(_POLL_SECONDS)
+        return True
 
 
 @dataclass
@@ -47,7 +64,8 @@ class _Kv:
 class AttentionSequences:
     """The open sequences of a model with a per-token KV cache."""
 
-    def __init__(self, forward: Forward, sample_cache: Any) -> None:
+    def __init__(self, forward: Forward, sample_cache: Any, tensor_pages: bool) -> None:
+        self._tensor_pages = tensor_pages
         self._forward = forward
         tensors = _tensors(sample_cache)
         self._shapes = [(tensor.shape[1], tensor.shape[3]) for tensor in tensors]
@@ -86,11 +104,15 @@ class AttentionSequences:
         return np.stack([logits_of[sequence] for sequence in sequences])
 
     def save_kv(self, sequence: int, start: int, end: int) -> Page:
-        return Page(self._kvs[sequence].rows[start:end].to("cpu", copy=True).view(torch.uint8).numpy())
+        data = self._kvs[sequence].rows[start:end].view(torch.uint8).flatten()
+        if not self._tensor_pages:
+            return Page(data.to("cpu", copy=True).numpy())
+        copy = data.clone()
+        return TensorPage(copy, _StreamEvent() if copy.is_cuda else None)
 
     def load_kv(self, sequence: int, pages: Sequence[KvBytes]) -> None:
-        rows = torch.from_numpy(np.concatenate(pages)).view(self._no_rows.dtype)
-        self._kvs[sequence].append(rows.view(-1, self._no_rows.shape[1]))
+        data = torch.cat(list(pages)) if self._tensor_pages else torch.from_numpy(np.concatenate(pages))
+        self._kvs[sequence].append(data.view(self._no_rows.dtype).view(-1, self._no_rows.shape[1]))
 
     def _key(self, group: list[int]) -> tuple[tuple[int, int], ...]:
         return tuple((sequence, self._kvs[sequence].length) for sequence in group)

@@ -10,6 +10,7 @@ from fleet.generator.engine import EngineConfig, EngineInfo, KvBytes, ModelError
 from fleet.generator.engines.catalog import TransformersOptions, parse_options
 from fleet.generator.engines.transformers.attention import AttentionSequences, is_per_token
 from fleet.generator.engines.transformers.forward import Forward
+from fleet.generator.engines.transformers.placement import choose_device
 from fleet.generator.engines.transformers.recurrent import RecurrentSequences
 from ipc.settings.generator import BLOCK_TOKENS
 
@@ -25,11 +26,14 @@ class TransformersEngine:
         options = parse_options(TransformersOptions, config.options)
         threads = options.threads or config.threads
         torch.set_num_threads(threads)
-        device = _device(options.device)
+        device = _device(options.device, config.index)
         config.progress(f"loading the model onto {device}")
         forward = Forward(_load(config, device))
         logits, cache = forward([[0]], None)
-        self._sequences = AttentionSequences(forward, cache) if is_per_token(cache, 1) else RecurrentSequences(forward)
+        tensor_pages = config.tensor_pages and device.type in ("cpu", "cuda")
+        self._sequences = (
+            AttentionSequences(forward, cache, tensor_pages) if is_per_token(cache, 1) else RecurrentSequences(forward)
+        )
         chunk = _CHUNK_WORK * threads / forward.model.num_parameters() if device.type == "cpu" else _MAX_CHUNK
         context = getattr(forward.model.config.get_text_config(), "max_position_embeddings", None)
         self.info = EngineInfo(
@@ -39,6 +43,7 @@ class TransformersEngine:
             kv_format=self._sequences.kv_format,
             max_sequences=config.max_sequences or (32 if device.type == "cpu" else 128),
             prefill_chunk=max(1, int(min(chunk, _MAX_CHUNK)) // BLOCK_TOKENS) * BLOCK_TOKENS,
+            page_device=str(forward.device) if tensor_pages else "",
         )
 
     def open(self, sequence: int) -> None:
@@ -60,9 +65,11 @@ class TransformersEngine:
         self._sequences.load_kv(sequence, pages)
 
 
-def _device(name: str | None) -> Any:
+def _device(named: str | None, index: int) -> Any:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    name = choose_device(named, accelerator and accelerator.type, torch.accelerator.device_count(), index)
     try:
-        device = torch.device(name or torch.accelerator.current_accelerator(check_available=True) or "cpu")
+        device = torch.device(name)
         torch.empty(1, device=device)
     except (RuntimeError, AssertionError, ImportError) as error:
         raise ModelError(f"torch cannot use the device {name!r}: {_first_line(error)}") from None
