@@ -49,6 +49,7 @@ class GeneratorCore:
             settings.kv_transfer,
             child.run_dir,
             child.counters,
+            engine.info.page_device,
         )
         if settings.role == "context":
             self._transfers.listen(boot.name, boot.slot)

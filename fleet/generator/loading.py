@@ -6,6 +6,7 @@ from typing import Any
 
 from fleet.generator.engine import Engine, EngineConfig, EngineInfo, ModelError
 from fleet.generator.engines.catalog import import_engine
+from fleet.generator.kv.libraries import import_library, library_of
 from fleet.generator.task_engine import Encoder
 from fleet.generator.tasks.core import TaskRunner
 from fleet.generator.tasks.encoding import EncodeRunner
@@ -18,6 +19,8 @@ _METHODS = ("open", "close", "prefill", "decode")
 
 
 def load_engine(settings: GeneratorSettings, progress: Callable[[str], None] = lambda text: None) -> Engine:
+    if library := library_of(settings):
+        import_library(library)  # It takes seconds, in which the main loop would send no heartbeat.
     config = _config(settings, progress)
     engine: Engine = _engine_class(settings, GENERATE, _METHODS)(config)
     info = getattr(engine, "info", None)
@@ -55,6 +58,8 @@ def _config(settings: GeneratorSettings, progress: Callable[[str], None]) -> Eng
         max_sequences=settings.batching.max_sequences,
         running_bytes=settings.batching.running_bytes,
         progress=progress,
+        tensor_pages=bool(library_of(settings)),
+        index=settings.index or 0,
     )
 
 

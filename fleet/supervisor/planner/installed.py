@@ -10,6 +10,7 @@ from coordinator.routing.policies.loading import PolicyError, check_policy
 from fleet.generator.engines.catalog import check_engine, needs_weights
 from fleet.generator.errors import ModelError
 from fleet.generator.fetch import fetch_model, find_model
+from fleet.generator.kv.libraries import check_transport
 from fleet.schema.tree import ConfigNode, SettingsError
 from fleet.schema.workers import EngineCommand
 from fleet.settings.load import LoadedSettings, model_source
@@ -60,6 +61,9 @@ def check_installed(loaded: LoadedSettings) -> None:
     if settings.generator_count:
         with _errors_at(tree.find(next((key for key in ("engine_options", "engine") if tree.has(key)), "precision"))):
             check_engine(settings.engine, settings.engine_options, settings.precision)
+    if settings.prefill_generators or settings.decode_generators:
+        with _errors_at(tree.find("kv_transfer", "transport")):
+            check_transport(settings.kv_transfer.transport)
 
 
 def find_programs(entry: EngineCommand) -> dict[str, str | None]:

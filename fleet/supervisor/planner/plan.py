@@ -31,6 +31,7 @@ class PlannerState(Struct, kw_only=True):
     reloads: int = 0
     ports: dict[str, int] = {}
     node: dict[str, Any] = {}
+    generator_indexes: dict[str, int] = {}
 
 
 def build_plan(request: PlanRequest, progress: Callable[[str], None]) -> Plan:
@@ -52,6 +53,7 @@ def build_plan(request: PlanRequest, progress: Callable[[str], None]) -> Plan:
         reloads=state.reloads + (request.counts is None),
         ports=state.ports,
         node=state.node,
+        generator_indexes=state.generator_indexes,
     )
     if scaled:
         flags = request.sources.flags | {name.replace("_", "-"): str(count) for name, count in scaled.items()}
@@ -66,7 +68,7 @@ def build_plan(request: PlanRequest, progress: Callable[[str], None]) -> Plan:
     if loaded.settings.cluster.is_node or state.node:
         loaded, node = join_cluster(loaded, request.bound.node_file, state.node, state.ports, progress)
     models = with_foreign_models(loaded, local_models(loaded, progress), request.models, progress)
-    plan = describe_processes(loaded, models, node, state.reloads, state.ports)
+    plan = describe_processes(loaded, models, node, state.reloads, state.ports, state.generator_indexes)
     return replace(plan, planner_state=asdict(state))
 
 

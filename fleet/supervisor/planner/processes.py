@@ -18,6 +18,7 @@ from fleet.settings.engines import EngineInstance, instances
 from fleet.settings.load import LoadedSettings
 from fleet.settings.upstreams import worker_template
 from fleet.supervisor.core.specs import Command, Plan, Probe, ProcessSpec
+from fleet.supervisor.planner.indexes import assign_indexes
 from fleet.supervisor.planner.installed import engine_dirs, policy_dirs
 from ipc.addresses import host_port
 from ipc.child import ProcessRole
@@ -40,8 +41,9 @@ def describe_processes(
     node: NodeSettings | None,
     reloads: int,
     ports: dict[str, int],
+    indexes: dict[str, int],
 ) -> Plan:
-    """`ports` is updated with those picked for engines."""
+    """`ports` is updated with those picked for engines, and `indexes` with the generators' numbers."""
     settings = loaded.settings
     cluster = loaded.settings.cluster
     code = code_fingerprint()
@@ -55,7 +57,7 @@ def describe_processes(
             else ProxySettings()
         )
         processes.append(_child_spec(settings, "proxy", 0, "proxy", proxy, (code, proxy)))
-        processes += _generators(loaded, next(model for model in models if model.generated))
+        processes += _generators(loaded, next(model for model in models if model.generated), indexes)
     processes += (_engine(loaded, slot, engine) for slot, engine in enumerate(instances(settings, ports)))
     for slot in range(settings.http_workers):
         processes.append(
@@ -152,7 +154,7 @@ def _frontend_settings(settings: Settings, models: tuple[LocalModel, ...]) -> Fr
     )
 
 
-def _generators(loaded: LoadedSettings, model: LocalModel) -> Iterator[ProcessSpec]:
+def _generators(loaded: LoadedSettings, model: LocalModel, indexes: dict[str, int]) -> Iterator[ProcessSpec]:
     settings = loaded.settings
     groups: list[tuple[str, Role, int]] = [
         ("prefill", "context", settings.prefill_generators),  # First, as their slots number their KV ports.
@@ -160,6 +162,7 @@ def _generators(loaded: LoadedSettings, model: LocalModel) -> Iterator[ProcessSp
         ("decode", "generation", settings.decode_generators),
     ]
     members = [(f"{prefix}-{index}", role) for prefix, role, count in groups for index in range(count)]
+    assign_indexes([name for name, _ in members], indexes)
     for slot, (name, role) in enumerate(members):
         fixed = GeneratorSettings(
             model=model.name,
@@ -174,7 +177,8 @@ def _generators(loaded: LoadedSettings, model: LocalModel) -> Iterator[ProcessSp
             plugin_dirs=engine_dirs(loaded) or msgspec.UNSET,
         )
         # The thread count stays out of the digest, so scaling does not restart the others and lose their caches.
-        own = replace(fixed, threads=max(1, usable_cores() // len(members)), drain_timeout=settings.drain_timeout)
+        threads = max(1, usable_cores() // len(members))
+        own = replace(fixed, threads=threads, drain_timeout=settings.drain_timeout, index=indexes[name])
         yield replace(
             _child_spec(settings, "generator", slot, name, own, fixed),
             worker=WorkerSpec(id=name, kind="generator", role=role, supervised=True, models=(model.name,)),

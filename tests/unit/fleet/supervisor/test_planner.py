@@ -114,3 +114,24 @@ def test_no_cut_of_a_file_is_taken_for_a_new_config():
 def test_what_a_fleet_holds_cannot_change(line):
     with pytest.raises(SettingsError, match=f"fleet.yaml:5: {line.partition(':')[0]} cannot change"):
         plan(WHOLE + line, plan(WHOLE))
+
+
+def test_each_generator_has_an_index_of_its_own_and_keeps_it_while_it_runs(generated):
+    def indexes(made):
+        specs = (spec for spec in made.processes if spec.role == "generator")
+        return {spec.name: msgspec.msgpack.decode(spec.settings, type=GeneratorSettings).index for spec in specs}
+
+    text = generated + "prefill_generators: 1\ndecode_generators: 2\n"
+    grown = plan(text, plan(text), {"prefill_generators": 2})
+    assert indexes(grown) == {"prefill-0": 0, "prefill-1": 3, "decode-0": 1, "decode-1": 2}
+    moved = plan(text, grown, {"prefill_generators": 3, "decode_generators": 1})
+    assert indexes(moved) == {"prefill-0": 0, "prefill-1": 3, "prefill-2": 2, "decode-0": 1}
+
+
+@pytest.mark.parametrize("transport", ["nixl", "nccl"])
+def test_a_kv_transport_s_missing_extra_is_named(generated, transport, monkeypatch):
+    monkeypatch.setattr("fleet.generator.kv.libraries.find_spec", lambda name: None)
+    text = generated + f"kv_transfer: {{transport: {transport}}}\n"
+    assert plan(text).processes
+    with pytest.raises(SettingsError, match=f"fleet.yaml:3: .*install Fleet with its `{transport}` extra$"):
+        plan(text + "prefill_generators: 1\ndecode_generators: 1\n")
