@@ -2,11 +2,16 @@
 
 import time
 from functools import partial
+from pathlib import Path
+
+import msgspec
 
 from fleet.generator.cache_events import CacheEventPublisher
 from fleet.generator.call_queue import CallQueue
 from fleet.generator.engine import Engine
 from fleet.generator.engine_thread import EngineThread
+from fleet.generator.grammar.compiler import GrammarCompiler, Outcome, Refusal
+from fleet.generator.grammar.matcher import GrammarMatcher
 from fleet.generator.kv.identity import identify
 from fleet.generator.kv.manager import TransferManager
 from fleet.generator.runner import run_step
@@ -42,6 +47,7 @@ class GeneratorCore:
         self._scheduler = Scheduler(SchedulerLimits.of(engine.info, settings.batching, settings.max_context))
         self._sequences: dict[OutputStream, Sequence] = {}
         self._failed_steps = 0
+        self._grammars = GrammarCompiler(Path(settings.directory), engine.info.vocab_size, main_loop)
         self._transfers = TransferManager(
             self._scheduler,
             main_loop,
@@ -93,18 +99,44 @@ class GeneratorCore:
             self._remove(stream)
         self._server.close()
         self._transfers.close()
+        self._grammars.close()
         self._publisher.close()
 
     def _start(self, stream: OutputStream) -> None:
-        sequence = Sequence(stream, self._model)
-        if early_end := self._scheduler.early_end(sequence):
-            stream.finish(*early_end)
+        try:
+            sequence = Sequence(stream, self._model)
+        except msgspec.DecodeError as error:
+            stream.finish(End.REJECTED, f"This generator cannot read the request's constraints: {error}.")
             return
         self._sequences[stream] = sequence
-        if stream.submit.transfer:
+        transfer = stream.submit.transfer
+        # The prefill side of a transfer samples nothing, and so needs no grammar.
+        if sequence.grammar and not (transfer and transfer.leg == "prefill"):
+            self._grammars.compile(sequence.grammar, partial(self._on_compiled, sequence))
+        else:
+            self._schedule(sequence)
+
+    def _on_compiled(self, sequence: Sequence, outcome: Outcome) -> None:
+        if sequence.removed:
+            return
+        if isinstance(outcome, Refusal):
+            self._refuse(sequence.stream, *outcome)
+        else:
+            sequence.sampler.matcher = GrammarMatcher(outcome, sequence.stream.submit.output)
+            self._schedule(sequence)
+
+    def _schedule(self, sequence: Sequence) -> None:
+        stream = sequence.stream
+        if early_end := self._scheduler.early_end(sequence):
+            self._refuse(stream, *early_end)
+        elif stream.submit.transfer:
             self._transfers.add(sequence, stream.submit.transfer, time.monotonic())
         else:
             self._scheduler.add(sequence)
+
+    def _refuse(self, stream: OutputStream, end: End, error: str) -> None:
+        stream.finish(end, error)
+        self._remove(stream)
 
     def _remove(self, stream: OutputStream) -> None:
         if sequence := self._sequences.pop(stream, None):

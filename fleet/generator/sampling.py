@@ -2,13 +2,16 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
 
 from ipc.generation.messages import Logprobs, Sampling
 
 Logits = NDArray[np.float32]
+TokenMask = NDArray[np.bool_]
 Sampled = tuple[int, Logprobs | None]
 
 _GREEDY_BELOW = 1e-5
@@ -17,11 +20,26 @@ _LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
 _LARGEST = float(np.finfo(np.float32).max)
 
 
+class GrammarError(Exception):
+    """A request's grammar cannot be compiled or followed. The client may read the message."""
+
+
+class Matcher(Protocol):
+    """A sequence's place in its grammar."""
+
+    def next_tokens(self) -> tuple[TokenMask, bool]:
+        """A new mask of the tokens that may come next, and whether the output may end here. Raises `GrammarError`."""
+
+    def advance(self, token: int) -> None: ...
+
+
 class Sampler:
     """Picks one sequence's tokens, and keeps the counts that its penalties need."""
 
-    def __init__(self, sampling: Sampling, prompt: Sequence[int], output: Sequence[int]) -> None:
+    def __init__(self, sampling: Sampling, prompt: Sequence[int], output: Sequence[int], min_tokens: int = 0) -> None:
+        self.matcher: Matcher | None = None
         self._sampling = sampling
+        self._may_stop_from = len(prompt) + min_tokens
         self._position = len(prompt) + len(output)
         self._counts = Counter(output) if sampling.presence_penalty or sampling.frequency_penalty else None
         self._seen = {*prompt, *output} if sampling.repetition_penalty != 1 else None
@@ -31,21 +49,53 @@ class Sampler:
             raise FloatingPointError("the model's logits are not finite")
         with np.errstate(over="ignore", under="ignore"):
             scores = self._adjust(logits)
+            if (allowed := self._allowed(len(logits))) is not None:
+                # Keep the allowed scores finite, because the model may have ruled all of those tokens out.
+                scores = np.where(allowed, np.maximum(scores, -_LARGEST), np.float32(-np.inf))
             token = int(scores.argmax()) if self._sampling.temperature < _GREEDY_BELOW else self._draw(scores)
             logprobs = None if self._sampling.logprobs is None else _logprobs(logits, token, self._sampling.logprobs)
-        self._position += 1
+        self._advance(token)
         if self._counts is not None:
             self._counts[token] += 1
         if self._seen is not None:
             self._seen.add(token)
         return token, logprobs
 
-    def forced(self, token: int) -> Sampled:
-        """Takes a token that the engine chose itself. It has probability 1, so no sampling parameter applies."""
+    def forced(self, token: int, vocab_size: int) -> Sampled:
+        """Takes a token that the engine chose itself. It has probability 1, so no sampling parameter applies.
+
+        If the token is not allowed, its hash picks one of those that are.
+        """
+        allowed = self._allowed(vocab_size)
+        if allowed is not None and not allowed[token]:
+            candidates = np.flatnonzero(allowed)
+            token = int(candidates[xxh3_64_intdigest(token.to_bytes(8), self._position) % len(candidates)])
+        self._advance(token)
         wanted = self._sampling.logprobs
         if wanted is None:
             return token, None
         return token, Logprobs(0.0, [token], [0.0]) if wanted else Logprobs(0.0)
+
+    def _advance(self, token: int) -> None:
+        self._position += 1
+        if self.matcher:
+            self.matcher.advance(token)
+
+    def _allowed(self, vocab_size: int) -> TokenMask | None:
+        """The tokens that the grammar and `min_tokens` allow next; None for all. Raises `GrammarError`."""
+        is_too_early = self._position < self._may_stop_from
+        if not (self.matcher or is_too_early):
+            return None
+        allowed, may_end = self.matcher.next_tokens() if self.matcher else (np.ones(vocab_size, np.bool_), True)
+        allowed = allowed[:vocab_size]
+        stop_tokens = [token for token in self._sampling.stop_token_ids if 0 <= token < vocab_size]
+        if is_too_early:
+            allowed[stop_tokens] = False
+        if may_end and not (is_too_early and allowed.any()):
+            allowed[stop_tokens] = True
+        if not allowed.any():
+            raise GrammarError("it allows no token of this model")
+        return allowed
 
     def _adjust(self, logits: Logits) -> Logits:
         sampling = self._sampling

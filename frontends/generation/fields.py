@@ -81,5 +81,8 @@ class Body:
             raise invalid(field.name, f"Invalid `{field.name}`: {cause}") from None
         return value
 
+    def get(self, field: Field[T], default: T) -> T:
+        return self[field] if field.name in self.raw else default
+
     def size(self, field: Field[Any]) -> int:
         return len(self.raw.get(field.name, b""))

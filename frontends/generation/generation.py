@@ -1,7 +1,7 @@
 """A request's progress: tokens in, reply bytes out, with no I/O.
 
-It outlives the attempts that feed it. A choice keeps its tokens, its half-built character and its held-back text, so
-after a failure the next attempt submits the tokens so far and the reply goes on with no gap or repeat.
+It outlives the attempts that feed it. A choice keeps its tokens, its half-built character, its held-back text and its
+parser, so after a failure the next attempt submits the tokens so far and the reply goes on with no gap or repeat.
 """
 
 from array import array
@@ -12,8 +12,9 @@ import msgspec
 from frontends.generation.replies import ChatFormat, CompletionFormat, Format, Scored
 from frontends.generation.request import GenerationRequest
 from frontends.generation.text.detokenizer import Detokenizer, Pieces
+from frontends.generation.text.parser import ReplyParser, ReplyParts
 from frontends.generation.text.stops import StopFilter
-from ipc.generation.messages import Delta, End, Logprobs, Submit
+from ipc.generation.messages import GENERATE, GENERATE_CONSTRAINED, Delta, End, Logprobs, Submit
 
 _encode = msgspec.json.Encoder().encode
 _FINISH_REASONS = {End.STOP: "stop", End.LENGTH: "length"}
@@ -29,20 +30,28 @@ class Choice:
         self.sampling = request.samplings[index]
         self.tokens = array("I")
         self.cached_tokens = 0
+        self.reasoning_tokens = 0
         self.finish_reason: str | None = None
         self._format = form
         self._stream = request.stream
         self._before_text, self._after_text = form.plain_event(index)
         self._stop_tokens = frozenset(self.sampling.stop_token_ids)
+        self._min_tokens = request.min_tokens
         self._stops = StopFilter(request.stops, request.keep_stop) if request.stops else None
         echoes_tokens = request.echo and prompt.text is None
         self._detokenizer = Detokenizer(
-            pieces, skip_special=request.skip_special_tokens, starts_text=request.starts_text or echoes_tokens
+            pieces,
+            skip_special=request.skip_special_tokens,
+            kept=request.syntax.markers,
+            starts_text=request.starts_text or echoes_tokens,
         )
         # A prompt of token ids can end inside a character, which the reply then completes.
         given = "" if request.chat else self._detokenizer.add_all(self.prompt if echoes_tokens else self.prompt[-3:])
         # What has not been sent yet. Without streaming, that is everything.
-        self._texts = [given if prompt.text is None else prompt.text] if request.echo else []
+        self._parts = ReplyParts(request.syntax)
+        if request.echo:
+            self._parts.add_content(given if prompt.text is None else prompt.text)
+        self._parser = ReplyParser(request.syntax, self._parts) if any(request.syntax) else None
         self._scored: list[Scored] | None = None if self.sampling.logprobs is None else []
         self._offset = 0
         self._started = False
@@ -57,12 +66,16 @@ class Choice:
                 events = self._format.opening_event(self.index)
         for position, token in enumerate(delta.tokens):
             text = self._advance(token, delta.logprobs[position] if delta.logprobs else None)
-            if self.finish_reason:
-                return events + self._emit(text)
-            if self._stream and self._scored is None and not self._texts:
+            if (
+                self._stream
+                and self._scored is None
+                and not (self.finish_reason or self._parser or self._parts.content)
+            ):
                 events += self._before_text + _encode(text) + self._after_text
-            else:
-                events += self._emit(text)
+                continue
+            events += self._emit(text)
+            if self.finish_reason:
+                return events
         if delta.end is not None and delta.end in _FINISH_REASONS:  # by a limit of the engine's own
             self.finish_reason = _FINISH_REASONS[delta.end]
             events += self._emit("")
@@ -72,7 +85,7 @@ class Choice:
         return self._unsent(whole=True)
 
     def _unsent(self, *, whole: bool) -> dict[str, Any]:
-        choice = self._format.choice(self.index, "".join(self._texts), self._scored, self.finish_reason, whole=whole)
+        choice = self._format.choice(self.index, self._parts, self._scored, self.finish_reason, whole=whole)
         if self._stops and self._stops.stopped:
             choice["stop_reason"] = self._stops.stopped
         return choice
@@ -91,22 +104,34 @@ class Choice:
             self._scored.append(self._format.score(token, logprobs, self._offset))
             self._offset += len(text)
         if self._stops:
-            text = self._stops.add(text)
+            text = self._stops.add(text, may_stop=len(self.tokens) > self._min_tokens)
             if self._stops.stopped:
                 self.finish_reason = "stop"
         return text
 
     def _emit(self, text: str) -> bytes:
-        self._texts.append(text)
         if self.finish_reason and self._stops:
-            self._texts.append(self._stops.held)
+            text += self._stops.held
+        if self._parser:
+            self._parse(self._parser, text)
+        else:
+            self._parts.add_content(text)
         if not self._stream:
             return b""
         event = self._format.event(self._unsent(whole=False))
-        self._texts.clear()
+        self._parts.mark_sent()
         if self._scored:
             self._scored.clear()
         return event
+
+    def _parse(self, parser: ReplyParser, text: str) -> None:
+        parts = self._parts
+        was_reasoning = parts.is_reasoning
+        parser.feed(text, is_last=self.finish_reason is not None)
+        if was_reasoning or parts.is_reasoning:
+            self.reasoning_tokens = len(self.tokens)  # Reasoning comes first.
+        if parts.has_extra_call or (self.finish_reason == "stop" and parts.last_call_is_whole):
+            self.finish_reason = "tool_calls"
 
 
 class Generation:
@@ -118,6 +143,8 @@ class Generation:
         self._id = request_id
         self._n = request.n
         self._cache_salt = request.cache_salt
+        self._constraints = request.constraints
+        self._may_reason = request.syntax.reasoning is not None
         self._format = (ChatFormat if request.chat else CompletionFormat)(request_id, model, pieces)
         self._choices = [Choice(index, request, pieces, self._format) for index in range(len(request.samplings))]
 
@@ -137,6 +164,8 @@ class Generation:
             sampling=choice.sampling,
             cache_salt=self._cache_salt,
             priority=max(-(2**63), min(priority, 2**63 - 1)),
+            task=GENERATE_CONSTRAINED if self._constraints else GENERATE,
+            payload=self._constraints,
         )
 
     def ending(self) -> bytes:
@@ -144,12 +173,15 @@ class Generation:
         once_per_prompt = self._choices[:: self._n]
         prompt_tokens = sum(len(choice.prompt) for choice in once_per_prompt)
         completion_tokens = self.output_tokens
-        usage = {
+        usage: dict[str, Any] = {
             "prompt_tokens": prompt_tokens,
             "completion_tokens": completion_tokens,
             "total_tokens": prompt_tokens + completion_tokens,
             "prompt_tokens_details": {"cached_tokens": sum(choice.cached_tokens for choice in once_per_prompt)},
         }
+        if self._may_reason:
+            reasoning_tokens = sum(choice.reasoning_tokens for choice in self._choices)
+            usage["completion_tokens_details"] = {"reasoning_tokens": reasoning_tokens}
         if self.stream:
             return self._format.closing_events(usage)
         return self._format.whole([choice.whole() for choice in self._choices], usage)

@@ -7,10 +7,13 @@ from typing import Annotated, Any, Literal, NamedTuple
 import msgspec
 from msgspec import Meta, Struct
 
+from frontends.api.chunks import Json
 from frontends.api.errors import ApiError
 from frontends.generation.fields import Body, Field, invalid
 from frontends.generation.text.model import TextModel
+from frontends.generation.text.parser import ReasoningSyntax
 from frontends.generation.text.template import TemplateError
+from frontends.generation.tools import TOOLS, ToolUse, as_plain_text, for_template
 
 MAX_SEQUENCES = 128
 # More JSON than this for each token that could fit is refused unread, as parsing it would stall other streams.
@@ -25,29 +28,41 @@ class _Part(Struct):
     refusal: str | None = None
 
 
+class _Function(Struct):
+    name: str
+    arguments: Any = None
+
+
+class _Call(Struct):
+    function: _Function
+    id: str | None = None
+
+
 class _Message(Struct, omit_defaults=True):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | list[_Part | str] | None = None
     name: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[dict[str, Any]] | None = None
+    tool_calls: list[_Call] | None = None
     tool_call_id: str | None = None
 
 
 # These two fields have no fixed size limit, because the model's context sets one.
 MESSAGES = Field[list[_Message]]("messages", Annotated[list[_Message], Meta(min_length=1)], [], max_bytes=inf)
 PROMPT = Field[str | list[Any]]("prompt", str | list[str | int | list[int]], "", max_bytes=inf)
-TOOLS = Field[list[Any]]("tools", list[dict[str, Any]], [])
 CONTINUE_FINAL_MESSAGE = Field("continue_final_message", bool, False)
 _ADD_GENERATION_PROMPT = Field[bool | None]("add_generation_prompt", bool, None)
 _ADD_SPECIAL_TOKENS = Field[bool | None]("add_special_tokens", bool, None)
 _TEMPLATE_VARIABLES = Field[dict[str, Any]]("chat_template_kwargs", dict[str, Any], {})
+_REASONING_EFFORT = Field("reasoning_effort", Annotated[str, Meta(max_length=32)], "")
+_INCLUDE_REASONING = Field("include_reasoning", bool, True)
 
 
 class Prompt(NamedTuple):
     tokens: list[int]
     text: str | None = None  # where the client gave it as text
+    reasoning: ReasoningSyntax | None = None  # where a chat's reply may begin with reasoning
 
 
 def too_long(param: str, limit: int, length: int | None = None) -> ApiError:
@@ -60,13 +75,44 @@ def max_prompt_bytes(limit: int) -> int:
     return _SPARE_BYTES + _BYTES_PER_TOKEN * limit
 
 
-def chat_prompt(body: Body, model: TextModel, limit: int, *, with_tools: bool) -> Prompt:
+def chat_prompt(body: Body, model: TextModel, limit: int, tools: ToolUse | None) -> Prompt:
+    """The prompt for generators."""
+    messages = _messages(body, limit)
+    variables = _template_variables(body)
+    if model.tool_format:
+        messages = for_template(messages, model.tool_format)
+        variables["tools"] = tools.definitions if tools else None
+    else:
+        messages = as_plain_text(messages, tools)
+    text = _render(body, model, messages, variables)
+    tokens = _encode(text, model, limit, "messages", bool(body[_ADD_SPECIAL_TOKENS]))
+    continued = messages[-1]["content"] if body[CONTINUE_FINAL_MESSAGE] else None
+    return Prompt(tokens, reasoning=_reasoning(body, model, text, continued, variables))
+
+
+def engine_prompt(body: Body, model: TextModel, limit: int) -> Prompt:
+    """The prompt of an HTTP engine, which gives the tools and messages to the template as they are."""
+    text = _render(body, model, _messages(body, limit), _template_variables(body) | {"tools": body[TOOLS] or None})
+    return Prompt(_encode(text, model, limit, "messages", bool(body[_ADD_SPECIAL_TOKENS])))
+
+
+def _messages(body: Body, limit: int) -> list[Json]:
     _require(body, MESSAGES, limit)
     given = body[MESSAGES]
     if len(given) > limit:
         raise too_long("messages", limit)
-    messages = [_plain(message, index) for index, message in enumerate(given)]
-    if model.template is None:
+    return [_plain(message, index) for index, message in enumerate(given)]
+
+
+def _template_variables(body: Body) -> Json:
+    effort = body[_REASONING_EFFORT]
+    from_effort = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
+    return {**from_effort, **body[_TEMPLATE_VARIABLES], "tools": None}
+
+
+def _render(body: Body, model: TextModel, messages: list[Json], variables: Json) -> str:
+    template = model.tool_template if variables["tools"] else model.template
+    if template is None:
         raise invalid("messages", f"The model {model.name} has no chat template. Use /v1/completions.")
     continued = body[CONTINUE_FINAL_MESSAGE]
     start_reply = body[_ADD_GENERATION_PROMPT]
@@ -75,15 +121,32 @@ def chat_prompt(body: Body, model: TextModel, limit: int, *, with_tools: bool) -
             "continue_final_message", "`continue_final_message` and `add_generation_prompt` cannot both be true."
         )
     try:
-        text = model.template.render(
+        return template.render(
             messages,
-            {**body[_TEMPLATE_VARIABLES], "tools": (with_tools and body[TOOLS]) or None},
+            variables,
             add_generation_prompt=not continued and start_reply is not False,
             continue_final_message=continued,
         )
     except TemplateError as error:
         raise invalid("messages", f"The model's chat template refused `messages`: {str(error)[:300]}") from None
-    return Prompt(_encode(text, model, limit, "messages", bool(body[_ADD_SPECIAL_TOKENS])))
+
+
+def _reasoning(
+    body: Body, model: TextModel, prompt: str, continued: str | None, variables: Json
+) -> ReasoningSyntax | None:
+    """Where the prompt leaves the reply: in its reasoning, before it, or past it (None)."""
+    is_shown = body[_INCLUDE_REASONING]
+    markers = model.reasoning_markers
+    if markers is None:
+        return None
+    if continued:
+        is_open = continued.rfind(markers.opening) > continued.rfind(markers.closing)
+        return ReasoningSyntax(markers, True, is_shown) if is_open else None
+    ending = prompt.rstrip()
+    is_open = ending.endswith(markers.opening)
+    if not is_open and (ending.endswith(markers.closing) or variables.get("enable_thinking") is False):
+        return None
+    return ReasoningSyntax(markers, is_open, is_shown)
 
 
 def completion_prompts(body: Body, model: TextModel, limit: int) -> list[Prompt]:
@@ -138,12 +201,18 @@ def _plain(message: _Message, index: int) -> dict[str, Any]:
     if not isinstance(message.content, str):
         message.content = "\n".join(_text(part, index) for part in message.content or ())
     message.reasoning = message.reasoning_content = message.reasoning or message.reasoning_content  # Templates vary.
-    for call in message.tool_calls or ():
-        function = call.get("function")
-        if isinstance(function, dict) and isinstance(function.get("arguments"), str):
-            with contextlib.suppress(msgspec.DecodeError, RecursionError):
-                function["arguments"] = msgspec.json.decode(function["arguments"])
-    return {name: value for name, value in msgspec.structs.asdict(message).items() if value is not None}
+    fields = msgspec.structs.asdict(message)
+    fields["tool_calls"] = [_plain_call(call) for call in message.tool_calls or ()] or None
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _plain_call(call: _Call) -> Json:
+    arguments = call.function.arguments or {}
+    if isinstance(arguments, str):
+        with contextlib.suppress(msgspec.DecodeError, RecursionError):
+            arguments = msgspec.json.decode(arguments)
+    function = {"name": call.function.name, "arguments": arguments}
+    return {"id": call.id or "", "type": "function", "function": function}
 
 
 def _text(part: _Part | str, index: int) -> str:

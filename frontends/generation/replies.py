@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Raw
 
 from frontends.generation.text.detokenizer import Pieces
+from frontends.generation.text.parser import CallPart, ReplyParts
 from ipc.generation.messages import Logprobs
 
 _encode = msgspec.json.Encoder().encode
@@ -57,17 +58,17 @@ class Format(ABC):
         return _encode({**self._head, "object": self._WHOLE, "choices": choices, "usage": usage})
 
     def choice(
-        self, index: int, text: str, scored: list[Scored] | None, finish_reason: str | None, *, whole: bool
+        self, index: int, parts: ReplyParts, scored: list[Scored] | None, finish_reason: str | None, *, whole: bool
     ) -> dict[str, Any]:
         logprobs = None if scored is None else self._logprobs(scored)
-        return {"index": index, **self._content(text, whole), "logprobs": logprobs, "finish_reason": finish_reason}
+        return {"index": index, **self._content(parts, whole), "logprobs": logprobs, "finish_reason": finish_reason}
 
     @abstractmethod
     def score(self, token: int, logprobs: Logprobs, offset: int) -> Scored:
         """`offset` is that of the token's text, in characters."""
 
     @abstractmethod
-    def _content(self, text: str, whole: bool) -> dict[str, Any]: ...
+    def _content(self, parts: ReplyParts, whole: bool) -> dict[str, Any]: ...
 
     @abstractmethod
     def _logprobs(self, scored: list[Scored]) -> dict[str, Any]: ...
@@ -88,10 +89,17 @@ class ChatFormat(Format):
         others = list(map(self._entry, logprobs.top_tokens, logprobs.top_logprobs))
         return (Raw(_encode({**self._entry(token, logprobs.logprob), "top_logprobs": others})),)
 
-    def _content(self, text: str, whole: bool) -> dict[str, Any]:
+    def _content(self, parts: ReplyParts, whole: bool) -> dict[str, Any]:
+        text = "".join(parts.content)
+        fields: dict[str, Any] = {}
+        if parts.reasoning:  # Clients know it by either name.
+            fields = dict.fromkeys(("reasoning", "reasoning_content"), "".join(parts.reasoning))
+        if parts.calls:
+            fields["tool_calls"] = [_call(call, whole) for call in parts.calls]
         if whole:
-            return {"message": {"role": "assistant", "content": text, "refusal": None}}
-        return {"delta": {"content": text}}
+            content = text or (None if parts.calls else "")
+            return {"message": {"role": "assistant", "content": content, "refusal": None, **fields}}
+        return {"delta": {"content": text, **fields} if text or not fields else fields}
 
     def _logprobs(self, scored: list[Scored]) -> dict[str, Any]:
         return {"content": [entry for (entry,) in scored]}
@@ -99,6 +107,14 @@ class ChatFormat(Format):
     def _entry(self, token: int, logprob: float) -> dict[str, Any]:
         piece = self._pieces[token]
         return {"token": piece.label, "logprob": max(_IMPOSSIBLE, logprob), "bytes": list(piece.data)}
+
+
+def _call(part: CallPart, whole: bool) -> dict[str, Any]:
+    arguments = "".join(part.arguments)
+    if not part.id:
+        return {"index": part.index, "function": {"arguments": arguments}}
+    call = {"id": part.id, "type": "function", "function": {"name": part.name, "arguments": arguments}}
+    return call if whole else {"index": part.index, **call}
 
 
 class CompletionFormat(Format):
@@ -115,8 +131,8 @@ class CompletionFormat(Format):
         others = {self._pieces[other].label: max(_IMPOSSIBLE, logprob) for other, logprob in pairs}
         return self._pieces[token].label, max(_IMPOSSIBLE, logprobs.logprob), Raw(_encode(others)), offset
 
-    def _content(self, text: str, whole: bool) -> dict[str, Any]:
-        return {"text": text}
+    def _content(self, parts: ReplyParts, whole: bool) -> dict[str, Any]:
+        return {"text": "".join(parts.content)}
 
     def _logprobs(self, scored: list[Scored]) -> dict[str, Any]:
         return {name: [entry[column] for entry in scored] for column, name in enumerate(self._COLUMNS)}

@@ -4,11 +4,15 @@ import random
 from dataclasses import dataclass
 from typing import Annotated
 
+import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
+from frontends.api.errors import unreadable_body
+from frontends.generation.answer_format import read_answer_format
 from frontends.generation.fields import Body, Field, invalid
+from frontends.generation.grammar import reply_grammar
 from frontends.generation.prompts import (
     CONTINUE_FINAL_MESSAGE,
     MAX_SEQUENCES,
@@ -18,18 +22,21 @@ from frontends.generation.prompts import (
     completion_prompts,
     too_long,
 )
+from frontends.generation.text.defaults import Penalty, RepetitionPenalty, Share, TopK
+from frontends.generation.text.markup import HERMES
 from frontends.generation.text.model import TextModel
+from frontends.generation.text.parser import CallSyntax, ReplySyntax
+from frontends.generation.tools import ToolUse, read_tools
 from frontends.generation.unsupported import refuse_unsupported
-from ipc.generation.messages import MAX_TOP_LOGPROBS, Sampling
+from ipc.generation.messages import MAX_TOP_LOGPROBS, Constraints, Grammar, Sampling
 
-# Over all of a request's sequences, each of which is sent with its own copy of the prompt.
+# Over all of a request's sequences, each of which is sent with its own copy of the prompt and the grammar.
 MAX_PROMPT_TOKENS = 2**22
+MAX_GRAMMAR_BYTES = 16 * 2**20
 _DEFAULT_COMPLETION_TOKENS = 16
 _GREEDY_BELOW = 1e-5  # Dividing logits by less overflows.
 
 _Count = Annotated[int, Meta(ge=1)]
-_Share = Annotated[float, Meta(ge=0, le=1)]
-_Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _Alternatives = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 _Stop = Annotated[str, Meta(max_length=1024)]
 
@@ -44,14 +51,15 @@ _STREAM_OPTIONS = Field("stream_options", _StreamOptions, _StreamOptions())
 _N = Field("n", Annotated[int, Meta(ge=1, le=MAX_SEQUENCES)], 1)
 _MAX_TOKENS = Field("max_tokens", _Count, 0)
 _MAX_COMPLETION_TOKENS = Field("max_completion_tokens", _Count, 0)
+_MIN_TOKENS = Field("min_tokens", Annotated[int, Meta(ge=0)], 0)
 _TEMPERATURE = Field("temperature", Annotated[float, Meta(ge=0, le=2)], 1.0)
-_TOP_P = Field("top_p", _Share, 1.0)
-_TOP_K = Field("top_k", Annotated[int, Meta(ge=-1)], 0)
-_MIN_P = Field("min_p", _Share, 0.0)
+_TOP_P = Field("top_p", Share, 1.0)
+_TOP_K = Field("top_k", TopK, 0)
+_MIN_P = Field("min_p", Share, 0.0)
 _SEED = Field("seed", int, -1)
-_PRESENCE_PENALTY = Field("presence_penalty", _Penalty, 0.0)
-_FREQUENCY_PENALTY = Field("frequency_penalty", _Penalty, 0.0)
-_REPETITION_PENALTY = Field("repetition_penalty", Annotated[float, Meta(ge=0.01, le=100)], 1.0)
+_PRESENCE_PENALTY = Field("presence_penalty", Penalty, 0.0)
+_FREQUENCY_PENALTY = Field("frequency_penalty", Penalty, 0.0)
+_REPETITION_PENALTY = Field("repetition_penalty", RepetitionPenalty, 1.0)
 _LOGIT_BIAS = Field[dict[int, float]](
     "logit_bias", Annotated[dict[int, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=1024)], {}
 )
@@ -79,6 +87,9 @@ class GenerationRequest:
     echo: bool
     starts_text: bool  # The reply is a text of its own, and does not continue the prompt.
     cache_salt: str
+    syntax: ReplySyntax
+    min_tokens: int
+    constraints: bytes  # `Constraints` in msgpack; empty if there are none
 
     @property
     def n(self) -> int:
@@ -86,25 +97,41 @@ class GenerationRequest:
 
 
 def parse_request(raw: bytes, model: TextModel, *, chat: bool) -> GenerationRequest:
-    """Raises `ApiError`. The cheap checks come before the tokenizing."""
-    body = Body(raw)
+    """Raises `ApiError`."""
+    try:
+        return _parse(Body(raw), model, chat)
+    except RecursionError as error:  # A schema can be just shallow enough to be read, and too deep to be written.
+        raise unreadable_body(error, raw) from None
+
+
+def _parse(body: Body, model: TextModel, chat: bool) -> GenerationRequest:
+    """The cheap checks come before the tokenizing."""
     n = body[_N]
     stop = body[_STOP]
     echo = body[_ECHO]
     stream = body[_STREAM]
     refuse_unsupported(body, n)
     body[_STREAM_OPTIONS]  # only checked: a generator's reply always reports usage
+    tools = read_tools(body)
+    if tools and not chat:
+        raise invalid("tools", "`tools` is not supported in completions. Use a chat.", "unsupported_parameter")
+    answer = read_answer_format(body)
     sampling = _sampling(body, model, chat)
     if echo and (chat or sampling.logprobs is not None):
         cause = "in chat" if chat else "with `logprobs`, as the engine does not score prompts"
         raise invalid("echo", f"`echo` is not supported {cause}.", "unsupported_parameter")
     limit = model.max_context
-    prompts = [chat_prompt(body, model, limit, with_tools=False)] if chat else completion_prompts(body, model, limit)
+    prompts = [chat_prompt(body, model, limit, tools)] if chat else completion_prompts(body, model, limit)
     if n * len(prompts) > MAX_SEQUENCES:
         raise invalid("n", f"`n` times the number of prompts is {n * len(prompts)}, and the limit is {MAX_SEQUENCES}.")
     if n * sum(len(prompt.tokens) for prompt in prompts) > max(MAX_PROMPT_TOKENS, limit):
         raise invalid("n", f"`n` times the prompts' length is over the limit of {MAX_PROMPT_TOKENS} tokens.")
-    lengths = [_max_tokens(body, len(prompt.tokens), limit, chat) for prompt in prompts]
+    lengths = [_max_tokens(body, model, len(prompt.tokens), chat) for prompt in prompts]
+    min_tokens = _min_tokens(body, model, min(lengths))
+    syntax = ReplySyntax(prompts[0].reasoning, tools and _call_syntax(model, tools, has_answer=answer is not None))
+    grammar = reply_grammar(model, syntax, tools, answer)
+    if grammar:  # Nothing can follow a grammar's end, so `ignore_eos` does not apply.
+        sampling = replace(sampling, stop_token_ids=sorted({*sampling.stop_token_ids, *model.end_tokens}))
     seed = body[_SEED]
     return GenerationRequest(
         chat=chat,
@@ -115,14 +142,35 @@ def parse_request(raw: bytes, model: TextModel, *, chat: bool) -> GenerationRequ
         keep_stop=body[_KEEP_STOP],
         skip_special_tokens=body[_SKIP_SPECIAL_TOKENS],
         echo=echo,
-        starts_text=chat and not body[CONTINUE_FINAL_MESSAGE],
+        starts_text=chat and not (body[CONTINUE_FINAL_MESSAGE] or answer),
         cache_salt=body[CACHE_SALT],
+        syntax=syntax,
+        min_tokens=min_tokens,
+        constraints=_constraints(min_tokens, grammar, n * len(prompts)),
     )
 
 
+def _call_syntax(model: TextModel, tools: ToolUse, has_answer: bool) -> CallSyntax:
+    names = frozenset(function.name for function in tools.functions)
+    # A model that has not learnt tools goes on calling them for as long as it is made to.
+    single_by_default = tools.is_forced and model.tool_format is None
+    is_single = single_by_default if tools.parallel is None else not tools.parallel
+    return CallSyntax(model.tool_format or HERMES, names, tools.is_forced, is_single, only_at_start=has_answer)
+
+
+def _constraints(min_tokens: int, grammar: Grammar | None, sequences: int) -> bytes:
+    if not (min_tokens or grammar):
+        return b""
+    encoded = msgspec.msgpack.encode(Constraints(min_tokens, grammar))
+    if sequences * len(encoded) > MAX_GRAMMAR_BYTES:
+        raise invalid("n", f"The grammar's size, once for each choice, is over the limit of {MAX_GRAMMAR_BYTES} bytes.")
+    return encoded
+
+
 def _sampling(body: Body, model: TextModel, chat: bool) -> Sampling:
-    temperature = body[_TEMPERATURE]
-    top_p = body[_TOP_P]
+    defaults = model.defaults
+    temperature = body.get(_TEMPERATURE, defaults.temperature if defaults.do_sample else 0.0)
+    top_p = body.get(_TOP_P, defaults.top_p)
     ignore_eos = body[_IGNORE_EOS]
     bias = body[_LOGIT_BIAS]
     stop_tokens = body[_STOP_TOKEN_IDS]
@@ -132,11 +180,11 @@ def _sampling(body: Body, model: TextModel, chat: bool) -> Sampling:
         max_tokens=0,
         temperature=temperature if temperature >= _GREEDY_BELOW and top_p else 0.0,
         top_p=top_p or 1.0,
-        top_k=max(0, min(body[_TOP_K], model.vocab_size)),
-        min_p=body[_MIN_P],
-        presence_penalty=body[_PRESENCE_PENALTY],
-        frequency_penalty=body[_FREQUENCY_PENALTY],
-        repetition_penalty=body[_REPETITION_PENALTY],
+        top_k=max(0, min(body.get(_TOP_K, defaults.top_k), model.vocab_size)),
+        min_p=body.get(_MIN_P, defaults.min_p),
+        presence_penalty=body.get(_PRESENCE_PENALTY, defaults.presence_penalty),
+        frequency_penalty=body.get(_FREQUENCY_PENALTY, defaults.frequency_penalty),
+        repetition_penalty=body.get(_REPETITION_PENALTY, defaults.repetition_penalty),
         logit_bias=bias,
         logprobs=_logprobs(body, chat),
         ignore_eos=ignore_eos,
@@ -155,7 +203,8 @@ def _logprobs(body: Body, chat: bool) -> int | None:
     return None
 
 
-def _max_tokens(body: Body, prompt_length: int, limit: int, chat: bool) -> int:
+def _max_tokens(body: Body, model: TextModel, prompt_length: int, chat: bool) -> int:
+    limit = model.max_context
     param = "messages" if chat else "prompt"
     room = limit - prompt_length
     if not prompt_length:
@@ -170,7 +219,15 @@ def _max_tokens(body: Body, prompt_length: int, limit: int, chat: bool) -> int:
             f"which leaves {room} for the reply, and `{field.name}` is {wanted}."
         )
         raise invalid(field.name, message, "context_length_exceeded")
-    return wanted or (room if chat else min(room, _DEFAULT_COMPLETION_TOKENS))
+    default = model.defaults.max_new_tokens or (room if chat else _DEFAULT_COMPLETION_TOKENS)
+    return wanted or min(room, max(default, body[_MIN_TOKENS]))
+
+
+def _min_tokens(body: Body, model: TextModel, max_tokens: int) -> int:
+    wanted = body.get(_MIN_TOKENS, min(model.defaults.min_new_tokens, max_tokens))
+    if wanted > max_tokens:
+        raise invalid("min_tokens", f"`min_tokens` is {wanted}, and the reply can have only {max_tokens} tokens.")
+    return wanted
 
 
 def _seed(given: int, choice: int) -> int:

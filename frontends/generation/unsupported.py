@@ -11,18 +11,14 @@ from frontends.generation.fields import Body, Field, invalid
 _NOTHING: tuple[Any, ...] = (False, "", [], {})  # False equals 0 too
 _FEATURES = """
     audio prediction web_search_options suffix functions documents chat_template prompt_embeds mm_processor_kwargs
-    guided_json guided_regex guided_choice guided_grammar structured_outputs structural_tag json_schema regex ebnf
-    grammar use_beam_search min_tokens min_new_tokens bad_words bad_token_ids allowed_token_ids logits_processors
-    custom_logit_processor no_repeat_ngram_size truncate_prompt_tokens stop_regex no_stop_trim lora lora_path
-    lora_request top_a mirostat dynatemp_range dry_multiplier xtc_probability return_token_ids
-    return_tokens_as_token_ids return_hidden_states
+    structural_tag json_schema regex ebnf grammar use_beam_search min_new_tokens bad_words bad_token_ids
+    allowed_token_ids logits_processors custom_logit_processor no_repeat_ngram_size truncate_prompt_tokens stop_regex
+    no_stop_trim lora lora_path lora_request top_a mirostat dynatemp_range dry_multiplier xtc_probability
+    return_token_ids return_tokens_as_token_ids return_hidden_states thinking_token_budget
 """
 _NEUTRAL: dict[str, tuple[Any, ...]] = dict.fromkeys(_FEATURES.split(), _NOTHING) | {
-    "response_format": ({"type": "text"}, {}),
-    "tool_choice": ("none", "auto"),
     "function_call": ("none", "auto"),
     "modalities": (["text"], []),
-    "reasoning_effort": ("none",),
     "verbosity": ("medium",),
     "prompt_logprobs": (),
     "length_penalty": (1,),
@@ -33,7 +29,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = dict.fromkeys(_FEATURES.split(), _NOTHING
     "n_predict": (-1,),
     "max_new_tokens": (),
 }
-_FIELDS = {name: Field[Any](name, Any, None) for name in (*_NEUTRAL, "tools", "best_of")}
+_FIELDS = {name: Field[Any](name, Any, None) for name in (*_NEUTRAL, "best_of")}
 _LONGEST_NEUTRAL = 256
 
 
@@ -41,9 +37,7 @@ def refuse_unsupported(body: Body, n: int) -> None:
     for name in body.raw:
         if (field := _FIELDS.get(name)) is None:
             continue
-        if name == "tools" and body.raw.get("tool_choice") is not None and body[_FIELDS["tool_choice"]] == "none":
-            continue
-        neutral = {"tools": ([],), "best_of": (1, n)}.get(name) or _NEUTRAL[name]
+        neutral = (1, n) if name == "best_of" else _NEUTRAL[name]
         if body.size(field) > _LONGEST_NEUTRAL or body[field] not in neutral:
             message = (
                 f"`{name}` is not supported by this model's engine. Leave it out, or use an HTTP engine that has it."

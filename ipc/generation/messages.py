@@ -17,12 +17,18 @@ from msgspec import Struct
 
 PROXY_SOCKET = "proxy.sock"
 GENERATE = "generate"
+# The same, with `Constraints` as its payload. A generator that is too old for those refuses the task by its name.
+GENERATE_CONSTRAINED = "generate_constrained"
 # Tokens that a stream may have under way to its frontend.
 WINDOW = 256
 MAX_TOP_LOGPROBS = 20
 
 
 class _Message(Struct, array_like=True, gc=False):
+    pass
+
+
+class _HashableMessage(Struct, array_like=True, frozen=True):
     pass
 
 
@@ -43,6 +49,28 @@ class Sampling(_Message, kw_only=True):
     ignore_eos: bool = False
     # Includes the model's end tokens, unless `ignore_eos` is set. The token that stops a stream is sent too.
     stop_token_ids: list[int] = []
+
+
+class GrammarPart(_HashableMessage, frozen=True):
+    """A client's own grammar. A `choice` is a JSON list of strings, and a `grammar` is in GBNF or Lark."""
+
+    syntax: Literal["json_schema", "regex", "choice", "grammar"]
+    text: str
+
+
+class Grammar(_HashableMessage, frozen=True):
+    """What the whole output must match."""
+
+    param: str  # the request's parameter that errors name
+    rules: str  # in llguidance's Lark; they refer to the parts as `@part0`, `@part1` and so on
+    parts: tuple[GrammarPart, ...] = ()
+
+
+class Constraints(_Message):
+    """Which tokens may be sampled. A stop token may come wherever the output so far matches the grammar."""
+
+    min_tokens: int = 0  # No stop token comes before this many others, unless the grammar allows nothing else.
+    grammar: Grammar | None = None
 
 
 class Transfer(_Message, kw_only=True):

@@ -25,11 +25,25 @@ _SENTENCE = (
 WORDS = _SENTENCE.split()
 
 
-def write_tiny_model(directory, architecture="llama", *, weights=False, dtype="F32", shards=1, seed=0, **config):
-    """Returns the folder. `config` overrides keys of config.json; `dtype` is F32, F16 or BF16."""
+def write_tiny_model(
+    directory,
+    architecture="llama",
+    *,
+    weights=False,
+    dtype="F32",
+    shards=1,
+    seed=0,
+    chat_template=CHAT_TEMPLATE,
+    added_tokens=None,
+    **config,
+):
+    """Returns the folder. `config` overrides keys of config.json; `dtype` is F32, F16 or BF16.
+
+    `added_tokens` maps further tokens to whether they are special.
+    """
     folder = Path(directory)
     folder.mkdir(parents=True, exist_ok=True)
-    tokenizer = _tokenizer()
+    tokenizer = _tokenizer(added_tokens or {})
     config = {
         "architectures": [ARCHITECTURES[architecture]],
         "model_type": architecture,
@@ -52,7 +66,7 @@ def write_tiny_model(directory, architecture="llama", *, weights=False, dtype="F
     }
     tokenizer_config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
-        "chat_template": CHAT_TEMPLATE,
+        "chat_template": chat_template,
         "bos_token": SPECIAL_TOKENS[1],
         "eos_token": SPECIAL_TOKENS[EOS_TOKEN_ID],
     }
@@ -63,7 +77,7 @@ def write_tiny_model(directory, architecture="llama", *, weights=False, dtype="F
     return folder
 
 
-def _tokenizer():
+def _tokenizer(added_tokens):
     # Byte-level BPE spells each byte as a visible character: itself, or else the next one from U+0100.
     visible = {*range(33, 127), *range(161, 173), *range(174, 256)}
     spare = iter(range(256, 512))
@@ -78,10 +92,13 @@ def _tokenizer():
                 merges.append([token, letter])
             token += letter
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
-    flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
+    flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False}
+    for token in added_tokens:
+        vocab[token] = len(vocab)
+    added = dict.fromkeys(SPECIAL_TOKENS, True) | added_tokens
     return {
         "version": "1.0",
-        "added_tokens": [{"id": vocab[token], "content": token, **flags} for token in SPECIAL_TOKENS],
+        "added_tokens": [{"id": vocab[token], "content": token, "special": added[token], **flags} for token in added],
         "pre_tokenizer": byte_level,
         "decoder": byte_level,
         "model": {"type": "BPE", "vocab": vocab, "merges": merges},

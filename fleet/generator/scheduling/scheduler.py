@@ -139,6 +139,7 @@ class Scheduler:
     def complete(self, result: StepResult) -> list[Sequence]:
         """Returns the sequences that ended."""
         ended = [self._finish(sequence, End.FAILED, error) for sequence, error in result.failed.items()]
+        ended += [self._finish(sequence, End.REJECTED, error) for sequence, error in result.rejected.items()]
         for (sequence, start, end), page in result.saved:
             self._publish_page(sequence, start, end, page)
         for sequence, (token, logprobs) in result.sampled:

@@ -4,13 +4,16 @@ from collections.abc import Callable
 from itertools import count
 from typing import Protocol
 
+import msgspec
+
 from fleet.generator.engine import Page
 from fleet.generator.sampling import Sampler
-from ipc.generation.messages import End, Logprobs, Submit
+from ipc.generation.messages import GENERATE_CONSTRAINED, Constraints, End, Logprobs, Submit
 from ipc.routing_key import namespace, token_hashes
 from ipc.settings.generator import BLOCK_TOKENS
 
 _numbers = count()
+_decode_constraints = msgspec.msgpack.Decoder(Constraints).decode
 
 
 class OutputStream(Protocol):
@@ -32,13 +35,16 @@ class Sequence:
     """A submitted stream, as the scheduler sees it."""
 
     def __init__(self, stream: OutputStream, model: str) -> None:
+        """Raises `msgspec.DecodeError` for constraints that this release cannot read."""
         submit = stream.submit
+        constraints = _decode_constraints(submit.payload) if submit.task == GENERATE_CONSTRAINED else Constraints()
         self.stream = stream
         self.number = next(_numbers)
         self.queue_order = (submit.priority, self.number)
         self.tokens = submit.prompt + submit.output
         self.prompt_length = len(submit.prompt)
-        self.sampler = Sampler(submit.sampling, submit.prompt, submit.output)
+        self.sampler = Sampler(submit.sampling, submit.prompt, submit.output, constraints.min_tokens)
+        self.grammar = constraints.grammar
         self.stop_tokens = frozenset(submit.sampling.stop_token_ids)
         self.max_length = len(submit.prompt) + submit.sampling.max_tokens
         self.computed = 0  # leading tokens whose KV the engine has, or will have after the step in flight

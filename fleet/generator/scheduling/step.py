@@ -45,4 +45,5 @@ class StepResult:
 
     sampled: list[tuple[Sequence, Sampled]] = field(default_factory=list)
     saved: list[tuple[Save, Page]] = field(default_factory=list)
-    failed: dict[Sequence, str] = field(default_factory=dict)
+    failed: dict[Sequence, str] = field(default_factory=dict)  # through the engine's fault
+    rejected: dict[Sequence, str] = field(default_factory=dict)  # through the request's fault

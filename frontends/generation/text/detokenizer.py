@@ -7,7 +7,7 @@ token costs the same wherever it comes, even after a long run of bytes that neve
 import codecs
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer
@@ -83,17 +83,21 @@ def _step_names(decoder: dict[str, Any]) -> set[str]:
 class Detokenizer:
     """The bytes of a character that is never completed are dropped at the end, and are U+FFFD elsewhere."""
 
-    __slots__ = ("_pieces", "_skip_special", "_strip_space", "_pending")
+    __slots__ = ("_pieces", "_skip_special", "_kept", "_strip_space", "_pending")
 
-    def __init__(self, pieces: Pieces, *, skip_special: bool = True, starts_text: bool = False) -> None:
+    def __init__(
+        self, pieces: Pieces, *, skip_special: bool = True, kept: Container[str | None] = (), starts_text: bool = False
+    ) -> None:
+        """`kept`: the special tokens that are never skipped."""
         self._pieces = pieces
         self._skip_special = skip_special
+        self._kept = kept
         self._strip_space = starts_text and pieces.strips_first_space
         self._pending = b""
 
     def add(self, token: int) -> str:
         data, text, special = self._pieces[token]
-        if special and self._skip_special:
+        if special and self._skip_special and text not in self._kept:
             return ""
         if text is None or self._pending:
             data = self._pending + data

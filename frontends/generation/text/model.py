@@ -5,9 +5,12 @@ import os
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from tokenizers import Tokenizer
 
+from frontends.generation.text.defaults import SamplingDefaults, read_defaults
 from frontends.generation.text.detokenizer import Pieces
+from frontends.generation.text.markup import REASONING_MARKERS, ReasoningMarkers, tool_format_of
 from frontends.generation.text.template import ChatTemplate, TemplateError, TemplateRefusal
 from ipc.settings.generation import LocalModel
 
@@ -34,13 +37,21 @@ class TextModel:
         config |= config.get("text_config") or {}
         tokenizer_config = self._read("tokenizer_config.json")
         special_tokens = _special_tokens(self._read("special_tokens_map.json")) | _special_tokens(tokenizer_config)
-        self.template = self._load_template(tokenizer_config, special_tokens, try_out=model.generated)
+        self.added_tokens = {token.content: id_ for id_, token in self._tokenizer.get_added_tokens_decoder().items()}
+        sources = self._template_sources(tokenizer_config)
+        self.template = self._load_template(sources.get("default"), special_tokens, try_out=model.generated)
+        # For chats with tools. Some models have a second template for those.
+        self.tool_template = self._load_template(sources.get("tool_use"), special_tokens, False) or self.template
+        self.tool_format = tool_format_of(self.tool_template) if self.tool_template and model.generated else None
+        self.reasoning_markers = self._find_reasoning_markers()
+        generation_config = self._read("generation_config.json")
+        self.defaults = self._load_defaults(generation_config) if model.generated else SamplingDefaults()
         limits = [model.max_context, *map(config.get, _CONTEXT_KEYS), tokenizer_config.get("model_max_length")]
         # Tokenizers with no limit of their own give 1e30.
         self.max_context: int = next((n for n in limits if type(n) is int and 0 < n < 2**31), _UNKNOWN_CONTEXT)
         size = config.get("vocab_size")
         self.vocab_size: int = size if type(size) is int else self._tokenizer.get_vocab_size()
-        ends = [self._read("generation_config.json").get("eos_token_id"), config.get("eos_token_id")]
+        ends = [generation_config.get("eos_token_id"), config.get("eos_token_id")]
         ends.append(self._tokenizer.token_to_id(special_tokens.get("eos_token", "")))
         self.end_tokens = frozenset(
             token for end in ends for token in (end if isinstance(end, list) else [end]) if type(token) is int
@@ -76,17 +87,28 @@ class TextModel:
         tokenizer.no_padding()
         return tokenizer
 
-    def _load_template(
-        self, tokenizer_config: dict[str, Any], special_tokens: dict[str, str], try_out: bool
-    ) -> ChatTemplate | None:
+    def _load_defaults(self, generation_config: dict[str, Any]) -> SamplingDefaults:
+        try:
+            return read_defaults(generation_config)
+        except msgspec.ValidationError as error:
+            raise ModelFilesError(f"{self._folder / 'generation_config.json'} has a bad value: {error}") from None
+
+    def _find_reasoning_markers(self) -> ReasoningMarkers | None:
+        source = self.template.source if self.template else ""
+        known = (each for each in REASONING_MARKERS if each.closing in source or each.closing in self.added_tokens)
+        return next(known, None)
+
+    def _template_sources(self, tokenizer_config: dict[str, Any]) -> dict[str, object]:
         source = (
             self._read_text("chat_template.jinja")
             or tokenizer_config.get("chat_template")
             or self._read("chat_template.json").get("chat_template")
         )
         if isinstance(source, list):
-            named = (entry for entry in source if isinstance(entry, dict) and entry.get("name") == "default")
-            source = next(named, {}).get("template")
+            return {str(entry.get("name")): entry.get("template") for entry in source if isinstance(entry, dict)}
+        return {"default": source}
+
+    def _load_template(self, source: object, special_tokens: dict[str, str], try_out: bool) -> ChatTemplate | None:
         if source is None:
             return None
         try:

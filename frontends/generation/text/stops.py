@@ -16,23 +16,26 @@ class StopFilter:
         self.held = ""  # belongs to the reply if that ends for another reason
         self.stopped: str | None = None  # the stop string that was found
 
-    def add(self, text: str) -> str:
+    def add(self, text: str, may_stop: bool = True) -> str:
+        """Without `may_stop`, a stop string that ends in this text is passed on like any other text."""
         starts = [len(self.held) - matched for matched in self._matched]
         text = self.held + text
         searches = list(zip(self._stops, starts, strict=True))
-        if found := [(at, len(stop)) for stop, start in searches if (at := text.find(stop, start)) >= 0]:
+        found = [(at, len(stop)) for stop, start in searches if (at := text.find(stop, start)) >= 0]
+        if found and may_stop:
             at, length = min(found)
             self.held = ""
             self.stopped = text[at : at + length]
             return text[: at + length if self._keep_stop else at]
-        self._matched = [_overlap(text, stop, start) for stop, start in searches]
+        self._matched = [overlap(text, stop, start) for stop, start in searches]
         safe = len(text) - max(self._matched)
         self.held = text[safe:]
         return text[:safe]
 
 
-def _overlap(text: str, stop: str, start: int) -> int:
-    """The length of the longest ending of `text[start:]` with which `stop` begins."""
+def overlap(text: str, stop: str, start: int) -> int:
+    """The length of the longest ending of `text[start:]` with which `stop` begins, short of the whole of `stop`."""
+    start = max(start, len(text) - len(stop) + 1)
     while (start := text.find(stop[0], start)) >= 0:
         if stop.startswith(text[start:]):
             return len(text) - start

@@ -56,7 +56,7 @@ class ChatTemplate:
         except jinja2.TemplateSyntaxError as error:
             raise TemplateError(f"line {error.lineno}: {error.message}") from None
         self._defaults = {"tools": None, "documents": None, **special_tokens}
-        self._knows_developer = "developer" in source
+        self.source = source
 
     def render(
         self,
@@ -66,7 +66,7 @@ class ChatTemplate:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
     ) -> str:
-        if not self._knows_developer:  # OpenAI's newer name for the system role
+        if "developer" not in self.source:  # OpenAI's newer name for the system role
             messages = [{**m, "role": "system"} if m["role"] == "developer" else m for m in messages]
         if continue_final_message:
             messages = [*messages[:-1], {**messages[-1], "content": messages[-1]["content"] + _CONTINUE_HERE}]

@@ -4,9 +4,11 @@ import os
 import signal
 
 import pytest
+from pydantic import BaseModel
 
 from fleet.generator.fetch import fetch_model
 from tests.support.fleet import Fleet, wait_until
+from tests.support.tool_models import ARGUMENTS, TOOLS
 
 pytestmark = [pytest.mark.real, pytest.mark.timeout(600)]
 
@@ -78,5 +80,44 @@ def test_a_resumed_stream_equals_an_undisturbed_one(fleet, victim, sampling):
         if count == 10:
             os.kill(proxy if victim == "proxy" else pids[stream.response.headers["x-fleet-worker"]], signal.SIGKILL)
     assert texts == undisturbed
+    wait_until(lambda: fleet.metric("fleet_resumptions_total") == resumptions + 1, "the resumption to be counted")
+    fleet.wait_ready()
+
+
+class Person(BaseModel):
+    name: str
+    age: int
+
+
+def test_a_schema_and_choices_shape_the_answer_and_leave_its_substance_to_the_model(fleet):
+    messages = [{"role": "user", "content": "Ann is 31. Describe her in JSON."}]
+    reply = fleet.openai().chat.completions.parse(model=MODEL, messages=messages, response_format=Person, temperature=0)
+    assert reply.choices[0].message.parsed == Person(name="Ann", age=31)
+    sentences = [f"The capital of France is {city}." for city in ("Rome", "Paris", "Oslo")]
+    reply = chat(fleet, QUESTION, temperature=0, extra_body={"structured_outputs": {"choice": sentences}})
+    assert reply.choices[0].message.content == sentences[1]
+
+
+def test_min_tokens_takes_it_past_its_own_end(fleet):
+    length = chat(fleet, QUESTION, temperature=0, max_tokens=60).usage.completion_tokens
+    reply = chat(fleet, QUESTION, temperature=0, max_tokens=length + 3, extra_body={"min_tokens": length + 3})
+    assert (reply.usage.completion_tokens, reply.choices[0].finish_reason) == (length + 3, "length")
+
+
+def test_a_forced_call_works_with_no_tools_in_the_template_and_resumes_from_inside_its_arguments(fleet):
+    messages = [{"role": "user", "content": "What is the weather in Paris?"}]
+    options = {"tools": TOOLS[:1], "tool_choice": "required", "seed": 5, "temperature": 0.3}
+    (choice,) = chat(fleet, messages, **options).choices
+    (call,) = choice.message.tool_calls
+    assert ARGUMENTS[call.function.name].model_validate_json(call.function.arguments).city == "Paris"
+    assert (choice.message.content, choice.finish_reason) == (None, "tool_calls")
+    resumptions, parts = fleet.metric("fleet_resumptions_total"), []
+    pids = {process["name"]: process["pid"] for process in fleet.status()["processes"]}
+    stream = chat(fleet, messages, stream=True, **options)
+    for chunk in stream:
+        if (calls := chunk.choices[0].delta.tool_calls) and not parts:
+            os.kill(pids[stream.response.headers["x-fleet-worker"]], signal.SIGKILL)
+        parts += calls or ()
+    assert "".join(part.function.arguments for part in parts) == call.function.arguments
     wait_until(lambda: fleet.metric("fleet_resumptions_total") == resumptions + 1, "the resumption to be counted")
     fleet.wait_ready()

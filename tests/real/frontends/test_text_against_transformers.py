@@ -7,10 +7,12 @@ import pytest
 
 from fleet.generator.fetch import fetch_model
 from frontends.generation.fields import Body
-from frontends.generation.prompts import chat_prompt
+from frontends.generation.prompts import chat_prompt, engine_prompt
 from frontends.generation.text.detokenizer import Detokenizer
 from frontends.generation.text.model import TextModel
+from frontends.generation.tools import read_tools
 from ipc.settings.generation import LocalModel
+from tests.support.tool_models import TOOLS, write_tool_model
 
 pytestmark = pytest.mark.real
 
@@ -54,8 +56,23 @@ def test_chat_prompts_have_the_same_tokens(tmp_path, template, flag):
     model, reference = load(tmp_path)
     tools, switch = [{"type": "function", "function": {"name": "é<b>"}}], {"enable_thinking": False}
     body = {"messages": CONVERSATION, "tools": tools, "chat_template_kwargs": switch, flag: True}
-    ours = chat_prompt(Body(json.dumps(body).encode()), model, 8192, with_tools=True).tokens
-    assert ours == reference.apply_chat_template(CONVERSATION, tools, return_dict=False, **switch, **{flag: True})
+    fields, options = Body(json.dumps(body).encode()), {"return_dict": False, flag: True, **switch}
+    assert engine_prompt(fields, model, 8192).tokens == reference.apply_chat_template(CONVERSATION, tools, **options)
+    assert chat_prompt(fields, model, 8192, None).tokens == reference.apply_chat_template(CONVERSATION, **options)
+
+
+@pytest.mark.parametrize("family", ["qwen", "llama", "mistral_list", "mistral_named"])
+def test_a_chat_with_tools_and_a_call_has_the_same_tokens(tmp_path, family):
+    model, reference = load(write_tool_model(tmp_path, family))
+    call = {"id": "abcdef123", "type": "function", "function": {"name": "weather", "arguments": {"city": "Köln"}}}
+    messages = [
+        {"role": "user", "content": "Is it cold?"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": call["id"], "content": "Yes"},
+    ]
+    fields = Body(json.dumps({"messages": messages, "tools": TOOLS}).encode())
+    expected = reference.apply_chat_template(messages, TOOLS, add_generation_prompt=True, return_dict=False)
+    assert chat_prompt(fields, model, 8192, read_tools(fields)).tokens == expected
 
 
 @pytest.mark.parametrize("name", [CHAT_MODEL, "google-t5/t5-small"], ids=["byte-level", "sentencepiece"])

@@ -7,6 +7,7 @@ import json
 import pytest
 from msgspec.structs import replace
 
+from frontends.api.engine_errors import error_in
 from frontends.api.errors import ApiError
 from frontends.proxy.request import Fault, KvLeg
 from ipc.engines import ChatStyle
@@ -94,6 +95,18 @@ async def test_one_choices_error_ends_the_leg_and_stops_the_others(path, end, st
         await until(lambda: generator.poll() and other.ended)
     assert (reply.status, reply.failures, reply.ended) == (status, failures, bool(status))
     assert not status or json.loads(reply.body)["error"]["message"] == "the cause"
+
+
+async def test_a_rejection_in_the_middle_of_a_stream_is_the_requests_error_and_not_the_workers(path):
+    with path() as (tokenizer, generator):
+        reply = Reply()
+        send(await prepared(tokenizer, prompt="p", stream=True), worker(), reply)
+        (stream,) = await generator.take()
+        generator.say(stream, [70])
+        await until(lambda: reply.body)
+        generator.say(stream, [], End.REJECTED)
+        await until(lambda: reply.ended)
+    assert (reply.failures, error_in(reply.body.rpartition(b"data: ")[2]).status) == ([], 400)
 
 
 async def test_a_cancel_from_inside_the_head_loses_no_token(path):

@@ -115,7 +115,7 @@ def test_a_batch_with_a_stop_string_and_logprobs(fleet, expected):
 
 @pytest.mark.parametrize(
     ("extra", "param"),
-    [({"response_format": {"type": "json_object"}}, "response_format"), ({"max_tokens": 10**6}, "max_tokens")],
+    [({"response_format": {"type": "yaml"}}, "response_format"), ({"max_tokens": 10**6}, "max_tokens")],
 )
 def test_a_refusal_reaches_the_client_with_its_parameter(fleet, extra, param):
     with pytest.raises(openai.BadRequestError) as caught:

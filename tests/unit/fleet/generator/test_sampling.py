@@ -88,3 +88,17 @@ def test_logprobs_are_the_model_s_own_and_finite():
 def test_broken_logits_raise_rather_than_give_a_token():
     with pytest.raises(FloatingPointError):
         sampler(temperature=0).sample(np.array([1, np.nan], np.float32))
+
+
+def test_no_stop_token_comes_before_min_tokens_even_in_a_resumed_sequence():
+    sampling = Sampling(max_tokens=9, temperature=0, stop_token_ids=[3, 10**6])
+    assert draw(Sampler(sampling, [1], [], min_tokens=3), logits_of(), 4) == [300, 300, 300, 3]
+    assert draw(Sampler(sampling, [1], [300, 300], min_tokens=3), logits_of(), 2) == [300, 3]
+    chooser = Sampler(sampling, [1], [], min_tokens=1)
+    assert [chooser.forced(3, 700)[0] == 3 for _ in range(2)] == [False, True]
+
+
+@pytest.mark.parametrize("temperature", [0, 0.01, 1])
+def test_an_allowed_token_is_drawn_even_if_the_model_rules_all_of_them_out(temperature):
+    sampling = Sampling(max_tokens=9, temperature=temperature, top_p=0.9, stop_token_ids=[0, *TOKENS])
+    assert not {0, *TOKENS} & set(draw(Sampler(sampling, [1], [], min_tokens=9), logits_of(), 9))

@@ -45,6 +45,8 @@ def answer(model, outputs, **body):
         (" the fox dogs", {"stop": "fox jumps", "max_tokens": 2}, " the fox", "length", 2),
         (" the fox<|im_end|>", {"stop": ["", "fox jumps"]}, " the fox", "stop", 3),
         ('"\\🙂語', {"stop": "語"}, '"\\🙂', "stop", 9),
+        (" fox fox dogs", {"stop": "fox", "min_tokens": 1}, " fox ", "stop", 2),
+        (" the fox dogs", {"stop": "e fo", "min_tokens": 1}, " th", "stop", 2),
         ("a🙂", {"max_tokens": 3}, "a", "length", 3),
     ],
 )

@@ -1,6 +1,7 @@
 """What a request may say, and what it is told otherwise."""
 
 import json
+import sys
 
 import pytest
 from hypothesis import given, settings
@@ -11,8 +12,11 @@ from frontends.generation import request as request_module
 from frontends.generation.fields import Field
 from frontends.generation.request import parse_request
 from frontends.generation.text.detokenizer import Detokenizer
+from frontends.generation.text.model import ModelFilesError, TextModel
 from ipc.generation.messages import Sampling
+from ipc.settings.generation import LocalModel
 from tests.support.generator_wire import over_the_wire, submit
+from tests.support.tiny_model import write_tiny_model
 
 HI = [{"role": "user", "content": "hi"}]
 
@@ -46,8 +50,19 @@ def prompt_text(model, **body):
             ("prompt", None), ("prompt", ""), ("prompt", []), ("prompt", [[]]), ("prompt", [1, "a"]),
             ("prompt", ["a", 1]), ("prompt", [-1]), ("prompt", [10**30]), ("prompt", [1.5]), ("prompt", [[[1]]]),
             ("prompt", ["a"] * 129), ("prompt", {}),
+            ("min_tokens", -1), ("min_tokens", 600), ("tool_choice", "required"), ("tool_choice", "any"),
+            ("tool_choice", {"type": "function", "function": {"name": "f"}}), ("tools", [{"type": "function"}]),
+            ("tools", [{"type": "custom", "custom": {"name": "f"}}]), ("tools", [{"function": {"name": "a b"}}]),
+            ("tools", [{"function": {"name": "f", "strict": True, "parameters": {"type": "string"}}}]),
+            ("messages", [{"role": "assistant", "tool_calls": [{"id": "a"}]}]),
+            ("response_format", {"type": "json_schema"}), ("response_format", {"type": "structural_tag"}),
+            ("guided_json", "[1"), ("guided_choice", [1]), ("structured_outputs", {"choice": []}),
+            ("structured_outputs", {"regex": "a", "json": {}}), ("structured_outputs", {"structural_tag": "{}"}),
         ]),
         ({"prompt": ["a"] * 65, "n": 2}, "n"),
+        ({"min_tokens": 4, "max_tokens": 3}, "min_tokens"),
+        ({"prompt": "a", "tools": [{"function": {"name": "f"}}]}, "tools"),
+        ({"response_format": {"type": "json_object"}, "guided_regex": "a"}, "guided_regex"),
         ({"prompt": "a", "logprobs": 21}, "logprobs"),
         ({"prompt": "a", "logprobs": 1, "echo": True}, "echo"),
         ({"continue_final_message": True, "add_generation_prompt": True}, "continue_final_message"),
@@ -63,14 +78,11 @@ def test_a_bad_value_gets_a_400_that_names_it(model, body, param):
 @pytest.mark.parametrize(
     ("name", "neutral", "asking"),
     [
-        ("response_format", {"type": "text"}, {"type": "json_object"}),
-        ("tools", [], [{"type": "function", "function": {"name": "f"}}]),
-        ("tool_choice", "auto", "required"),
+        ("functions", [], [{"name": "f"}]),
         ("best_of", 1, 3),
         ("suffix", "", "end"),
-        ("min_tokens", 0, 4),
         ("use_beam_search", False, True),
-        ("guided_regex", None, "a+"),
+        ("stop_regex", None, "a+"),
         ("prompt_logprobs", None, 0),
         ("length_penalty", 1.0, 0),
         ("chat_template", None, "{{ 1 }}"),
@@ -83,7 +95,31 @@ def test_what_is_not_honoured_passes_only_when_it_asks_for_nothing(model, name, 
     assert (caught.value.status, caught.value.param) == (400, name)
 
 
-@pytest.mark.parametrize("name", ["stop", "stop_token_ids", "logit_bias", "stream_options", "chat_template_kwargs"])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        b'"guided_json": {"const": DEEP}',
+        b'"tools": [{"function": {"name": "f", "parameters": {"const": DEEP}}}], "tool_choice": "required"',
+    ],
+)
+def test_a_schema_of_any_depth_is_taken_or_gets_a_400(model, fields):
+    for depth in range(sys.getrecursionlimit() - 150, sys.getrecursionlimit()):
+        raw = b'{"messages": [{"role": "user", "content": "a"}], %b}' % fields
+        try:
+            parse_request(raw.replace(b"DEEP", b"[" * depth + b"]" * depth), model, chat=True)
+        except ApiError as error:
+            assert error.status == 400
+
+
+def test_a_large_grammar_cannot_be_multiplied_by_many_choices(model):
+    parse(model, guided_regex="a" * 10**6, n=16)
+    with pytest.raises(ApiError, match="over the limit of 16777216 bytes"):
+        parse(model, guided_regex="a" * 10**6, n=17)
+
+
+@pytest.mark.parametrize(
+    "name", ["stop", "stop_token_ids", "logit_bias", "stream_options", "chat_template_kwargs", "tools", "guided_json"]
+)
 def test_a_huge_parameter_is_refused_before_it_is_parsed(model, name):
     with pytest.raises(ApiError, match=f"`{name}` is over the limit of 1048576 bytes"):
         parse(model, **{name: ["x" * 2**20]})
@@ -120,6 +156,7 @@ def test_a_byte_order_mark_and_half_an_emoji_are_taken(model, raw, text):
 def test_harmless_parameters_and_nulls_change_nothing(model):
     extras = {"user": "u", "metadata": {"a": "b"}, "store": False, "x_trace": 1, "top_p": None, "stop": None}
     unused_tools = {"tools": [{"type": "function"}], "tool_choice": "none", "parallel_tool_calls": True}
+    extras |= {"response_format": {"type": "text"}, "guided_regex": "", "structured_outputs": {}, "min_tokens": 0}
     assert parse(model, seed=1, **extras, **unused_tools) == parse(model, seed=1)
 
 
@@ -168,6 +205,7 @@ def test_reply_lengths(model):
 
     assert lengths(prompt=[[5], [5] * 511], n=2) == [16, 16, 1, 1]
     assert lengths(prompt=[5] * 500, max_tokens=12) == [12]
+    assert lengths(prompt="a", min_tokens=20) == [20]
     assert lengths(max_tokens=5, max_completion_tokens=7) == [7]
     assert lengths() == [512 - len(parse(model).prompts[0].tokens)]
 
@@ -181,6 +219,33 @@ def test_sampling_reaches_the_generator_as_given(model):
     assert sampling == Sampling(**given, logit_bias={9: -5}, stop_token_ids=[2, 8], logprobs=2)
     assert parse(model, ignore_eos=True).samplings[0].stop_token_ids == []
     assert parse(model, prompt="a", logprobs=0).samplings[0].logprobs == 0
+
+
+def model_with_generation_config(folder, **config):
+    (write_tiny_model(folder) / "generation_config.json").write_text(json.dumps(config))
+    return TextModel(LocalModel(name="tiny", directory=str(folder), max_context=512))
+
+
+def test_a_models_generation_config_fills_in_what_a_request_leaves_out(tmp_path):
+    own = {"temperature": 0.6, "top_p": 0.95, "top_k": 20, "min_p": 0.05, "repetition_penalty": 1.1}
+    model = model_with_generation_config(tmp_path, **own, max_new_tokens=40, min_new_tokens=5, typical_p=None)
+    request = parse(model, seed=1, top_p=None)
+    assert (request.samplings, request.min_tokens) == ([Sampling(**own, max_tokens=40, seed=1, stop_token_ids=[2])], 5)
+    neutral = {"temperature": 1, "top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1, "max_tokens": 99}
+    request = parse(model, seed=1, min_tokens=0, **neutral)
+    assert (request.samplings, request.constraints) == ([Sampling(max_tokens=99, seed=1, stop_token_ids=[2])], b"")
+    assert parse(model, prompt=[5] * 500).samplings[0].max_tokens == 12
+    assert parse(model, max_tokens=2).min_tokens == 2
+
+
+def test_a_model_that_does_not_sample_is_greedy_unless_asked(tmp_path):
+    model = model_with_generation_config(tmp_path, do_sample=False, temperature=0.7)
+    assert [parse(model, **body).samplings[0].temperature for body in ({}, {"temperature": 0.5})] == [0, 0.5]
+
+
+def test_a_bad_generation_config_is_named(tmp_path):
+    with pytest.raises(ModelFilesError, match=r"generation_config\.json has a bad value.*top_p"):
+        model_with_generation_config(tmp_path, top_p=7)
 
 
 def test_every_choice_has_its_own_seed_and_a_given_one_repeats(model):
@@ -210,7 +275,7 @@ JSON = st.recursive(
 
 
 @settings(max_examples=150, deadline=None, derandomize=True, database=None)
-@given(body=st.dictionaries(st.sampled_from([*NAMES, "prompt", "messages", "tools"]), JSON, max_size=2))
+@given(body=st.dictionaries(st.sampled_from([*NAMES, "prompt", "messages", "tools", "guided_json"]), JSON, max_size=2))
 def test_any_body_is_either_refused_or_fit_to_send(model, body):
     try:
         request = parse(model, **body)
