@@ -41,6 +41,7 @@ bench: .venv/.run .tools/peers/.installed
 	$(BIN)/python -m tests.benchmarks.relay --peers .tools/peers/bin
 	$(BIN)/python -m tests.benchmarks.routing
 	$(BIN)/python -m tests.benchmarks.generator
+	$(BIN)/python -m tests.benchmarks.constrained
 
 chaos: .venv/.dev
 	$(BIN)/python -m tests.chaos $(ARGS)

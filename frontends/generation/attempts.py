@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from frontends.api.errors import ApiError, internal_error
 from frontends.generation.generation import Choice, Generation
 from frontends.http.messages import JSON_HEADERS, SSE_HEADERS
+from frontends.http.sse import event_of
 from frontends.proxy.request import Attempt, Failure, Fault, ProxyRequest, Receiver
 from ipc.generation.client import Loss, Stream
 from ipc.generation.messages import Delta, End, Transfer
@@ -94,6 +95,8 @@ class GeneratorAttempt(Attempt):
         cause = delta.error or "it gave up the request"
         if delta.end is End.REJECTED and not self._head_sent:
             self._reply_error(ApiError(400, cause))
+        elif delta.end is End.REJECTED:
+            self._end(event_of(ApiError(400, cause).reply().body))
         elif delta.end is End.BUSY and not self._head_sent:
             self._reply_error(ApiError(503, cause, code="worker_busy", retry_after=1))
         else:

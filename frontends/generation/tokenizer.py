@@ -22,12 +22,20 @@ from frontends.generation.engine_chat import engine_chat, is_predictable
 from frontends.generation.fields import Body, Field, invalid
 from frontends.generation.generation import Generation
 from frontends.generation.model_cache import ModelCache
-from frontends.generation.prompts import MESSAGES, Prompt, chat_prompt, completion_prompts, max_prompt_bytes
+from frontends.generation.prompts import (
+    MESSAGES,
+    Prompt,
+    chat_prompt,
+    completion_prompts,
+    engine_prompt,
+    max_prompt_bytes,
+)
 from frontends.generation.refusals import refusal, task_for
 from frontends.generation.request import parse_request
 from frontends.generation.tasks.encoder_model import EncoderModel
 from frontends.generation.tasks.encoding import encoding_request
 from frontends.generation.text.model import TextModel
+from frontends.generation.tools import read_tools
 from frontends.proxy.request import ProxyRequest
 from ipc.engines import ChatStyle
 from ipc.generation.messages import GENERATE
@@ -121,7 +129,10 @@ def _engine_key(
         ]
         body = chats[0]
         is_exact &= len(set(chats)) == 1
-    key = _key(seed, _prompts(Body(body), model, model.max_context), block_tokens)
+    fields = Body(body)
+    limit = model.max_context
+    prompts = [engine_prompt(fields, model, limit)] if MESSAGES in fields else completion_prompts(fields, model, limit)
+    key = _key(seed, prompts, block_tokens)
     key.approximate = not is_exact
     return key
 
@@ -148,7 +159,7 @@ def _tokenize_reply(request: ProxyRequest, model: TextModel) -> bytes:
 
 def _prompts(body: Body, model: TextModel, limit: int) -> list[Prompt]:
     if MESSAGES in body:
-        return [chat_prompt(body, model, limit, with_tools=True)]
+        return [chat_prompt(body, model, limit, read_tools(body))]
     return completion_prompts(body, model, limit)
 
 

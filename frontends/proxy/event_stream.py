@@ -57,11 +57,15 @@ class EventStream:
         self.done = False  # The API's last event has passed.
         self._hide_usage = hide_usage
         self._event_start = endpoint.event_start
-        self._holds_tool_calls = holds_tool_calls
-        self._markers = endpoint.event_markers
-        if holds_tool_calls:
-            self._markers += endpoint.tool_call_markers
+        self.hold_tool_calls(holds_tool_calls)
         self.next_attempt()
+
+    def hold_tool_calls(self, holds: bool) -> None:
+        """Call it before an attempt's first event."""
+        self._holds_tool_calls = holds
+        self._markers = self.endpoint.event_markers
+        if holds:
+            self._markers += self.endpoint.tool_call_markers
 
     def next_attempt(self, rewrite: Callable[[bytes], bytes] | None = None) -> None:
         """Drops what the client does not have. `rewrite` fits each of the new attempt's events to those it has."""

@@ -154,7 +154,7 @@ class Exchange:
     def on_head(self, status: int, headers: bytes, events: bool, length: int | None) -> None:
         assert self.worker
         headers += worker_header(self.worker.spec.id)
-        self.writer.head(self.request, self._deps.relay, status, headers, events, length)
+        self.writer.head(self.request, self._deps.relay, self.worker, status, headers, events, length)
 
     def on_body(self, data: bytes) -> None:
         writer = self.writer

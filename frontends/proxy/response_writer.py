@@ -9,7 +9,10 @@ from frontends.api.translation import ReplyFilter
 from frontends.http.messages import SSE_HEADERS, UNBUFFERED_HEADER, Sink, WholeReply
 from frontends.proxy.event_stream import EventStream
 from frontends.proxy.request import ProxyRequest
+from frontends.proxy.topology import meets
+from ipc.engines import TOKEN_API
 from ipc.settings.frontend import RelaySettings
+from ipc.workers import Worker
 
 # A JSON reply up to this size is sent whole, so that a failure in its middle can still be retried.
 _WHOLE_REPLY_BYTES = 8 * 2**20
@@ -68,7 +71,14 @@ class ResponseWriter:
             self.stream = self.stream.as_chat(sent)
 
     def head(
-        self, request: ProxyRequest, relay: RelaySettings, status: int, headers: bytes, events: bool, length: int | None
+        self,
+        request: ProxyRequest,
+        relay: RelaySettings,
+        worker: Worker,
+        status: int,
+        headers: bytes,
+        events: bool,
+        length: int | None,
     ) -> None:
         self.status = status
         self.headers = headers
@@ -79,9 +89,10 @@ class ResponseWriter:
             self.headers += UNBUFFERED_HEADER
             if self.stream is None:
                 hides_usage = request.lacks_usage and (relay.ask_for_usage or request.tokenized is not None)
+                self.stream = EventStream(endpoint, hides_usage)
+            if request.has_tools and relay.resume and relay.hold_tool_calls:
                 # Generators resume from their tokens, even inside a tool call.
-                holds = request.has_tools and relay.resume and relay.hold_tool_calls and request.tokenized is None
-                self.stream = EventStream(endpoint, hides_usage, holds)
+                self.stream.hold_tool_calls(not meets(worker, TOKEN_API))
         elif (
             self.started
             or status >= 400

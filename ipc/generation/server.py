@@ -16,7 +16,7 @@ import zmq
 
 from ipc.generation.connection import ConnectionLost, ProxyConnection
 from ipc.generation.control import Gone, Register, Registered
-from ipc.generation.messages import GENERATE, Credit, Delta, End, Logprobs, Submit, ToGenerator
+from ipc.generation.messages import GENERATE, GENERATE_CONSTRAINED, Credit, Delta, End, Logprobs, Submit, ToGenerator
 from ipc.wire import WIRE_VERSION
 
 _REFUSED_PAUSE_SECONDS = 0.2
@@ -158,7 +158,8 @@ class GeneratorServer:
 
     def _start(self, submit: Submit, frontend: _Frontend) -> None:
         stream = frontend.streams[submit.stream] = ServerStream(submit, frontend)
-        if submit.task == self._task:
+        task = GENERATE if submit.task == GENERATE_CONSTRAINED else submit.task
+        if task == self._task:
             self._changed[stream] = None
         else:
             stream.finish(End.REJECTED, f"This generator cannot run the task {submit.task!r}.")

@@ -197,8 +197,8 @@ class Workers:
 
     async def for_generators(self, request):
         await asyncio.sleep(0)
-        if b'"tools"' in request.body or not request.endpoint.usage_on_request:
-            raise ApiError(400, "`tools` is not supported.")
+        if b'"best_of"' in request.body or not request.endpoint.usage_on_request:
+            raise ApiError(400, "`best_of` is not supported.")
         return replace(request, tokenized=self)
 
     async def token_key(self, request, block_tokens, styles):

@@ -48,6 +48,18 @@ async def test_text_goes_on_at_once_and_a_tool_call_only_when_the_stream_is_whol
     assert read_chat(client.body)[0] == WITH_CALL
 
 
+@pytest.mark.parametrize("first", ["a", "g"])
+async def test_in_a_mixed_fleet_only_an_http_engines_calls_are_held_back(first):
+    rig = Rig(*sorted([engine("a"), generator("g")], key=lambda worker: worker.spec.id != first))
+    client = await rig.post(chat(stream=True, tools=TOOLS))
+    failing = await rig.sent()
+    failing.head()
+    failing.fail(Fault.BROKEN)
+    sent = await rig.sent()
+    sent.send(*chat_events(WITH_CALL)[:4])
+    assert (failing.worker, b"tool_calls" in client.body) == (first, sent.worker == "g") and sent.worker != first
+
+
 @pytest.mark.parametrize("relay", [RelaySettings(hold_tool_calls=False), RelaySettings(resume_budget_bytes=1)])
 async def test_a_call_that_is_not_held_back_streams_and_its_cut_is_an_error(relay):
     rig = two(relay=relay)

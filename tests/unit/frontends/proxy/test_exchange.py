@@ -9,8 +9,6 @@ from ipc.settings.frontend import RelaySettings
 from ipc.settings.routing import Limits
 from tests.support.proxy_rig import Rig, chat, chunk, completion, engine, event, generator
 
-TOOLS = [{"type": "function", "function": {"name": "f"}}]
-
 
 async def test_a_queued_request_goes_to_a_generator_that_joins_its_model():
     rig = Rig(engine("a"), limits=Limits(max_in_flight_per_worker=1))
@@ -38,14 +36,14 @@ async def test_what_generators_refuse_goes_to_the_models_http_engine(coordinator
     if coordinator == "away":
         rig.disconnect()
     for _ in range(3):
-        await rig.post(chat(tools=TOOLS))
+        await rig.post(chat(best_of=2))
     assert [sent.worker for sent in rig.running] == ["a"] * 3
 
 
 async def test_what_generators_refuse_gets_their_error_if_the_model_has_no_http_engine():
-    client = await Rig(generator("g")).post(chat(tools=TOOLS))
+    client = await Rig(generator("g")).post(chat(best_of=2))
     assert client.status == 400
-    assert "`tools`" in client.json()["error"]["message"]
+    assert "`best_of`" in client.json()["error"]["message"]
 
 
 @pytest.mark.parametrize("fault", [Fault.BROKEN, Fault.PATH_LOST])

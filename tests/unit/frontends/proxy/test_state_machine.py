@@ -55,7 +55,9 @@ class History:
             self.states.add(exchange.state)
 
     def arrive(self):
-        extra = self.random.choice([{}, {}, {}, {"n": 2}, {"tools": TOOLS}, {"max_tokens": 2}, {"model": "none"}])
+        extra = self.random.choice(
+            [{}, {}, {}, {"n": 2}, {"tools": TOOLS, "best_of": 2}, {"max_tokens": 2}, {"model": "none"}]
+        )
         path = self.random.choice([CHAT, CHAT, CHAT, "/v1/messages", "/v1/embeddings"])
         self.clients.append(self.rig.start(chat(stream=self.random.random() < 0.7, **extra), path))
 
