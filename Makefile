@@ -42,6 +42,7 @@ bench: .venv/.run .tools/peers/.installed
 	$(BIN)/python -m tests.benchmarks.routing
 	$(BIN)/python -m tests.benchmarks.generator
 	$(BIN)/python -m tests.benchmarks.constrained
+	$(BIN)/python -m tests.benchmarks.models
 
 chaos: .venv/.dev
 	$(BIN)/python -m tests.chaos $(ARGS)

@@ -22,12 +22,13 @@ from ipc import metrics
 from ipc.counters import Counters
 from ipc.logs import LogSettings, configure_logging
 from ipc.plugins import add_plugin_dirs
+from ipc.replicas import Demand, GroupStatus
 from ipc.rundir import RunDir
 from ipc.wire import WIRE_VERSION, FrameReader, frame
 from ipc.workers import WorkerSpec
 
 ProcessRole = Literal["frontend", "coordinator", "proxy", "generator", "engine"]
-ProcessState = Literal["starting", "ready", "draining", "backoff"]
+ProcessState = Literal["starting", "ready", "draining", "backoff", "sleeping"]
 
 HEARTBEAT_SECONDS = 1.0
 EXIT_CANNOT_BOOT = 3
@@ -107,6 +108,7 @@ class ProcessTable(Struct, tag="Roster", kw_only=True):
     worker_states: dict[str, ProcessState] = {}
     recent_restarts: tuple[Restart, ...] = ()
     stopping: bool = False
+    groups: tuple[GroupStatus, ...] = ()
 
 
 class Heartbeat(Struct, tag=True):
@@ -164,7 +166,7 @@ class NeedsTokenizers(Struct, tag=True):
 
 
 ToChild = Boot | Drain | Reconfigure | ProcessTable
-ToSupervisor = Heartbeat | Progress | Ready | CannotBoot | Leaving | FleetState | NeedsTokenizers
+ToSupervisor = Heartbeat | Progress | Ready | CannotBoot | Leaving | FleetState | NeedsTokenizers | Demand
 
 
 class Child(Generic[S]):

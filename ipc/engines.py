@@ -99,6 +99,10 @@ class EngineProfile:
     fractional_priority: bool = False
     # It takes a model's name with or without this ending.
     default_tag: str = ""
+    # The routes that make it give up its device's memory, and take it back.
+    sleep_routes: tuple[str, str] | None = None
+    # The routes that load and unload a LoRA adapter.
+    adapter_routes: tuple[str, str] | None = None
 
 
 GENERATOR: Final = EngineProfile(name="generator", title="generator", capabilities=TOKEN_API, disaggregates=True)
@@ -119,6 +123,8 @@ PROFILES: Final[dict[str, EngineProfile]] = {
         messages_connectors=("nixl",),
         obeys_transfer_fields=True,
         deep_check_paths=("/health_generate", "/is_sleeping", "/health"),
+        sleep_routes=("/sleep?level=1", "/wake_up"),
+        adapter_routes=("/v1/load_lora_adapter", "/v1/unload_lora_adapter"),
     ),
     "sglang": EngineProfile(
         name="sglang",
@@ -147,6 +153,8 @@ PROFILES: Final[dict[str, EngineProfile]] = {
         probe_paths=("/ready", "/v1/models"),  # Its `/health` generates a token.
         deep_check_paths=("/health_generate",),
         idle_check_paths=("/server_info", "/get_server_info"),
+        sleep_routes=("/release_memory_occupation", "/resume_memory_occupation"),
+        adapter_routes=("/load_lora_adapter", "/unload_lora_adapter"),
         adapter_needs_base=True,
         lora_path_routes=(b"/generate", b"/encode", b"/classify"),
         routes_without_adapters=(b"/v1/classify", b"/v1/rerank", b"/v1/audio/transcriptions", b"/v1/realtime"),

@@ -38,10 +38,26 @@ class Refusal(IntEnum):
     QUEUE_FULL = 1
     QUEUE_TIMEOUT = 2
     RATE_LIMIT = 3
+    LOAD_TIMEOUT = 4
+    # These two answer only a `Select` that asks for them.
+    WOULD_WAIT = 5
+    OTHER_MODEL = 6  # The message is the model that the conversation began with.
+
+    @property
+    def status(self) -> int:
+        return 503 if self in (Refusal.NO_WORKER, Refusal.LOAD_TIMEOUT) else 429
 
 
 class _Message(Struct, array_like=True, gc=False):
     pass
+
+
+class Split(_Message):
+    """The conversation for which a frontend has picked one model of a weighted alias."""
+
+    conversation: int  # a hash that covers the alias too
+    is_ongoing: bool  # It may have had an earlier request.
+    models: tuple[str, ...]
 
 
 class Select(_Message, tag=1):
@@ -62,6 +78,9 @@ class Select(_Message, tag=1):
     pinned: str | None = None
     # The capabilities that the worker must have. An older coordinator ignores this field.
     requires: Capabilities = 0
+    # The request has a fallback, so it is refused rather than queued when its model's workers are full.
+    can_overflow: bool = False
+    split: Split | None = None
 
 
 class FirstToken(_Message, tag=2):

@@ -46,6 +46,7 @@ QUEUE_SECONDS = _define("fleet_queue_seconds", "histogram", "From arrival until 
 RETRIES = _define("fleet_retries_total", "counter", "Attempts repeated before the first byte.", "model", "cause")
 RESUMPTIONS = _define("fleet_resumptions_total", "counter", "Streams continued after a failure.", "model")
 CUT_STREAMS = _define("fleet_cut_streams_total", "counter", "Replies that failed after their first byte.", "model")
+FALLBACKS = _define("fleet_fallbacks_total", "counter", "Requests handed to a fallback.", "model", "fallback")
 LOCAL_SELECTIONS = _define("fleet_local_selections_total", "counter", "Workers chosen without the coordinator.")
 PREFILLS = _define(
     "fleet_prefills_total", "counter", "Disaggregated requests by prefill: remote, local or fallback.", "model", "mode"

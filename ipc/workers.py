@@ -14,6 +14,7 @@ WorkerState = Literal["starting", "healthy", "unhealthy", "draining"]
 EngineName = Literal["vllm", "sglang", "trtllm", "lightllm", "llamacpp", "other"]
 # What an engine's processes are doing, as `/proc` shows it. `unreachable`: the engine's node has no link to the leader.
 Activity = Literal["computing", "idle", "stopped", "unknown", "unreachable"]
+MODEL_STATES: Final = ("ready", "loading", "sleeping", "unloaded", "unavailable", "failed", "stopped")  # best first
 Dialect = Literal["auto", "vllm", "sglang", "trtllm"]
 
 
@@ -58,6 +59,9 @@ class WorkerSpec(Struct, frozen=True, kw_only=True):
     kv_events: KvEventSource | None = None
     # A prefill generator's KV transfer endpoint; empty when it is on this node.
     kv_endpoint: str = ""
+    group: str = ""  # the group of replicas that a supervised worker is in
+    # Those of `models` that are LoRA adapters which its supervisor has loaded, each with its base model.
+    adapters: dict[str, str] = {}
 
 
 class EngineFacts(Struct, frozen=True, kw_only=True):
@@ -92,6 +96,20 @@ class Worker(Struct, frozen=True, kw_only=True):
     adapters: dict[str, str] = field(default_factory=dict)
 
 
+class ModelStatus(Struct, frozen=True, kw_only=True):
+    """A model, whether or not it has a worker now. docs/models.md explains the states."""
+
+    state: str  # one of `MODEL_STATES`; text, so that a later release can add one
+    detail: str = ""
+    on_demand: bool = False
+    base: str = ""  # for a LoRA adapter that is loaded on demand, the model that it adapts
+
+    @property
+    def is_coming(self) -> bool:
+        """Whether a request should wait for the model: it is being loaded, or the request will have it loaded."""
+        return self.state in ("loading", "unloaded", "sleeping")
+
+
 class Topology(Struct, frozen=True, kw_only=True, tag=0, array_like=True):
     """All that a frontend needs to know of the fleet. The coordinator pushes it whenever it changes."""
 
@@ -105,3 +123,6 @@ class Topology(Struct, frozen=True, kw_only=True, tag=0, array_like=True):
     frontends: int = 1
     # For a frontend whose own settings, in the midst of a reload, name a model that is not there.
     aliases: dict[str, str] = field(default_factory=dict)
+    models: dict[str, ModelStatus] = field(default_factory=dict)
+    # Set while an engine that is loading, or has failed, has not yet said which models it serves.
+    unlisted: ModelStatus | None = None

@@ -13,6 +13,7 @@ from coordinator.workers.prober import Prober
 from coordinator.workers.registry import Registry
 from ipc.child import EngineVerdict, ProcessState
 from ipc.link import Declare, Finish, FirstToken, Outcome, Ping, Pong, Select, ToCoordinator
+from ipc.replicas import Demand
 from ipc.workers import Role, Topology, WorkerSpec
 
 _OK = Outcome.OK
@@ -32,6 +33,9 @@ class Authority(LinkHandler, Protocol):
 
     def verdicts(self, workers: Iterable[WorkerSpec]) -> tuple[EngineVerdict, ...]:
         """What the supervisor of these workers must know about their health."""
+
+    def demand(self, now: float) -> Demand:
+        """The load that replicas follow, without `peers`. Each call starts a new sample."""
 
     def worker_entries(self) -> list[dict[str, Any]]:
         """The workers as `/workers` and `/status` show them."""
@@ -114,6 +118,9 @@ class LocalAuthority:
     def verdicts(self, workers: Iterable[WorkerSpec]) -> tuple[EngineVerdict, ...]:
         hosts = (self._registry.host_of(spec) for spec in workers)
         return tuple(verdict for host in hosts if host and (verdict := host.verdict))
+
+    def demand(self, now: float) -> Demand:
+        return Demand(awaited=self._router.awaited_models(), pools=self._router.sample_loads(now))
 
     def postpone_drains(self, now: float) -> None:
         """Reports no worker as drained for a while, because requests have left the books that may still run."""

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import final
 
 import aiohttp
+from msgspec.structs import replace
 
 from coordinator.cache_events.service import CacheEvents
 from coordinator.core.authority import Authority, LocalAuthority
@@ -15,17 +16,19 @@ from coordinator.core.link import FrontendId, FrontendLink, open_link
 from coordinator.core.publisher import TopologyPublisher
 from coordinator.routing.router import Router
 from coordinator.workers import handover
+from coordinator.workers.models import model_statuses, unlisted_status
 from coordinator.workers.overrides import OverrideStore
 from coordinator.workers.prober import Prober
 from coordinator.workers.readiness import Readiness, assess
 from coordinator.workers.registry import SUPERVISOR, Registry
 from ipc import metrics
 from ipc.child import Child, FleetState, ProcessState, ProcessTable
+from ipc.replicas import SAMPLE_SECONDS, Demand, GroupStatus
 from ipc.settings.coordinator import CoordinatorSettings
 from ipc.settings.routing import KeyLimits
 from ipc.workers import Topology, WorkerSpec
 
-TICK_SECONDS = 0.2
+TICK_SECONDS = SAMPLE_SECONDS
 
 log = logging.getLogger(__name__)
 
@@ -57,6 +60,9 @@ class Coordinator:
         self.process_table = naming.qualify(process_table)
         self.state = FleetState(ready=False)
         self.readiness = Readiness(False, "starting")
+        self.demand = Demand()  # the latest sample
+        self._demand_sent: Demand | None = None
+        self._demand_is_due = False
         self.stale = False  # A change has not been published yet.
         self.stopping = False
         self.shut_down = False
@@ -79,6 +85,7 @@ class Coordinator:
         # What discovery and nodes replace or add to.
         self.authority: Authority = self.local_authority
         self.remote_frontends = 0
+        self.remote_groups: tuple[GroupStatus, ...] = ()
         self.follows_cache_of: Callable[[WorkerSpec], bool] = lambda spec: True
         self.readiness_checks: list[Callable[[], str]] = [self._not_ready_reason]  # Each returns "" or a reason.
         self.warning_sources: list[Callable[[], Iterable[str]]] = []
@@ -86,6 +93,7 @@ class Coordinator:
         self.on_publish: list[Callable[[], None]] = []
         self.on_shutdown: list[Callable[[], None]] = []
 
+        self.router.on_model_awaited = self._report_awaited_model
         self.configure(child.settings)
         self._find_engine_processes()
         self.gate.expect(self._serving_frontends(), time.monotonic())
@@ -93,6 +101,10 @@ class Coordinator:
     @property
     def topology(self) -> Topology:
         return self.publisher.topology
+
+    @property
+    def groups(self) -> tuple[GroupStatus, ...]:
+        return self.process_table.groups + self.remote_groups
 
     def start(self) -> None:
         self.publish()
@@ -167,20 +179,24 @@ class Coordinator:
         workers = self.registry.refresh(now)
         self.child.counters.add(metrics.EJECTIONS, amount=self.registry.ejections - ejections)
         self.prober.sync_tasks()
-        self.readiness = assess(self.registry.records.values())
+        records = self.registry.records.values()
+        models = model_statuses(records, self.groups)
+        self.readiness = assess(records, models)
         topology = Topology(
             ready=not self.not_ready_reason(),
             workers=workers,
-            model_cards=self.registry.model_cards(self.topology.model_cards, int(time.time())),
+            model_cards=self.registry.model_cards(models, self.topology.model_cards, int(time.time())),
             token_blocks=self.cache_events.token_blocks(),
             frontends=max(1, self._ready_frontends() + self.remote_frontends),
-            aliases=handover.live_aliases(self.settings.aliases, self.topology.aliases, workers),
+            aliases=handover.live_aliases(self.settings.aliases, self.topology.aliases, models),
+            models=models,
+            unlisted=unlisted_status(records, self.groups),
         )
         self.publisher.publish(Topology() if self.fenced else self.authority.frontend_topology(topology))
         for callback in self.on_publish:
             callback()
         # The router hears last. It may admit queued requests to a new worker, which frontends must know by then.
-        self.router.set_workers(workers, now)
+        self.router.set_workers(workers, now, models, self.groups)
         followed = [worker for worker in workers if self.follows_cache_of(worker.spec)]
         self.cache_events.set_workers(followed, self.settings.tokenized_models)
         self._log_new_warnings()
@@ -223,6 +239,23 @@ class Coordinator:
             self.state = state
             self.child.send(state)
 
+    def report_demand(self) -> None:
+        """Takes a sample of the load, and passes it on. A supervisor that reports no groups could not read it."""
+        self._demand_is_due = False
+        if self.shut_down or not self.groups:
+            return
+        self.demand = self.authority.demand(time.monotonic())
+        demand = replace(self.demand, peers=self.remote_groups)
+        if self.process_table.groups and demand != self._demand_sent:
+            self._demand_sent = demand
+            self.child.send(demand)
+
+    def _report_awaited_model(self) -> None:
+        """Starts a load without waiting for the next tick."""
+        if not self._demand_is_due:
+            self._demand_is_due = True
+            self._loop.call_soon(self.report_demand)
+
     def _worker_warnings(self) -> list[str]:
         attached = [warning for source in self.warning_sources for warning in source()]
         return [*attached, *self.readiness.problems, *self.registry.warnings]
@@ -264,6 +297,7 @@ class Coordinator:
         self.router.tick(now)
         self.registry.tick(now)
         self._upstreams.tick(now)
+        self.report_demand()
         if self.gate.expire(now):
             self.changed()
         # Report drains only when nothing is unpublished: until then the router may still choose a draining worker.

@@ -95,6 +95,16 @@ def _workers(snapshot: Snapshot) -> Iterator[Metric]:
         for state in get_args(WorkerState):
             states.add_metric([*labels, state], worker["state"] == state)
     yield from (load, states)
+    yield from _models(snapshot)
+
+
+def _models(snapshot: Snapshot) -> Iterator[Metric]:
+    states = GaugeMetricFamily("fleet_model_state", "1 for a model's state.", labels=["model", "state"])
+    workers = GaugeMetricFamily("fleet_model_healthy_workers", "Healthy workers of a model.", labels=["model"])
+    for model in snapshot.model_states:
+        states.add_metric([model["name"], model["state"]], 1)
+        workers.add_metric([model["name"]], model["healthy_workers"])
+    yield from (states, workers)
 
 
 def _processes(

@@ -10,8 +10,10 @@ import msgspec
 from coordinator.core.coordinator import Coordinator
 from coordinator.monitoring.processes import ResourceUsage
 from ipc import metrics
+from ipc.admission.eligibility import workers_by_model
 from ipc.child import FleetState, ProcessTable
 from ipc.counters import Series
+from ipc.replicas import GroupStatus
 
 Totals = Mapping[Series, Sequence[float]]
 
@@ -23,6 +25,9 @@ _COUNTS = {
     "retries": metrics.RETRIES,
     "resumptions": metrics.RESUMPTIONS,
 }
+_GROUP_KEYS = (
+    *("name", "node", "role", "state", "replicas", "ready", "min_replicas", "max_replicas", "memory", "start_seconds"),
+)
 _LATENCIES = {"first_token": metrics.FIRST_TOKEN_SECONDS, "inter_token": metrics.INTER_TOKEN_SECONDS}
 
 
@@ -34,6 +39,7 @@ class Snapshot:
     process_table: ProcessTable
     workers: list[dict[str, Any]]
     models: list[str]
+    model_states: list[dict[str, Any]]
     queued: int
     warnings: list[str]
     url: str
@@ -47,12 +53,32 @@ class Snapshot:
             coordinator.process_table,
             coordinator.authority.worker_entries(),
             list(coordinator.topology.model_cards),
+            _model_states(coordinator),
             coordinator.authority.queue_length(),
             coordinator.warnings(),
             coordinator.settings.public_url,
             coordinator.settings.policy,
             cluster,
         )
+
+
+def _model_states(coordinator: Coordinator) -> list[dict[str, Any]]:
+    topology = coordinator.topology
+    workers = workers_by_model(topology.workers, topology.models)
+    groups: dict[str, list[GroupStatus]] = {}
+    for group in coordinator.groups:
+        for name in (*group.models, *group.adapters):
+            groups.setdefault(name, []).append(group)
+    return [
+        {
+            "name": name,
+            "state": status.state,
+            "detail": status.detail,
+            "healthy_workers": sum(worker.state == "healthy" for worker in workers[name]),
+            "groups": [{key: getattr(group, key) for key in _GROUP_KEYS} for group in groups.get(name, ())],
+        }
+        for name, status in topology.models.items()
+    ]
 
 
 def status_document(snapshot: Snapshot, totals: Totals, usages: Sequence[ResourceUsage | None]) -> dict[str, Any]:
@@ -70,6 +96,7 @@ def status_document(snapshot: Snapshot, totals: Totals, usages: Sequence[Resourc
         "url": snapshot.url,
         "policy": snapshot.policy,
         "models": snapshot.models,
+        "model_states": snapshot.model_states,
         "queued": snapshot.queued,
         "warnings": snapshot.warnings,
         "processes": processes,

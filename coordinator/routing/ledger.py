@@ -7,7 +7,7 @@ worker's learnt rate, and is corrected by each first token.
 from collections import deque
 from collections.abc import Sequence
 from math import inf
-from typing import Any
+from typing import Any, Protocol
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -86,7 +86,7 @@ class WorkerLoad(PoolMember):
     """A worker as routing sees it: its load, its speed and what its cache holds."""
 
     __slots__ = (
-        *("incarnation", "epoch", "has_remote_prefill", "last_turn", "index", "cache_capacity", "timings"),
+        *("group", "incarnation", "epoch", "has_remote_prefill", "last_turn", "index", "cache_capacity", "timings"),
         *("prefill_tokens", "streaming_prefill_tokens", "non_streaming_prefills", "backlog", "backlog_at"),
         *("prefill_rate", "prefill_cost", "decode_cost", "next_decode_cost"),
         *("_decode_cost_per_request", "_last_first_token_at", "_load_offset"),
@@ -94,6 +94,7 @@ class WorkerLoad(PoolMember):
 
     def __init__(self, worker_id: str, prefix_filter: PrefixFilter) -> None:
         super().__init__(worker_id)
+        self.group = ""  # of replicas
         self.incarnation = -1
         self.epoch = 0  # Counts restarts. Unlike `incarnation`, it never repeats when an id is removed and comes back.
         self.has_remote_prefill = False  # A prefill worker does this worker's prompt work.
@@ -229,11 +230,21 @@ class WorkerLoad(PoolMember):
             reservation.prefill_tokens = 0
 
 
+class LoadListener(Protocol):
+    """Hears of a pool's requests, so that the number of replicas can follow them."""
+
+    def placed(self, reservation: Reservation, worker: WorkerLoad) -> None: ...
+
+    def overflowed(self) -> None: ...
+
+    def released(self, reservation: Reservation, finish: Finish, now: float) -> None: ...
+
+
 class Pool(WorkerPool[WorkerLoad]):
     """The healthy workers of one model and role, or one pinned worker, with what has been learnt about them."""
 
     __slots__ = (
-        *("policy_name", "learns", "next_sample_at", "samples_since_calibration"),
+        *("policy_name", "learns", "next_sample_at", "samples_since_calibration", "meter"),
         *("latency", "decode_weight", "decode_weight_controller", "tokens_per_key_token"),
     )
 
@@ -241,6 +252,7 @@ class Pool(WorkerPool[WorkerLoad]):
         super().__init__(role)
         self.policy_name = "pinned"
         self.learns = learns
+        self.meter: LoadListener | None = None
         self.next_sample_at = -inf if learns else inf
         self.samples_since_calibration = 0
         self.latency = LatencyModel()

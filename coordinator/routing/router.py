@@ -1,13 +1,14 @@
 """The routing core: admits requests, places them and keeps the ledger. `now` is monotonic, in seconds."""
 
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from msgspec.structs import replace
 
 from coordinator.routing import explain, feedback
+from coordinator.routing.conversations import ConversationModels
 from coordinator.routing.index.prefix_index import PrefixIndex
 from coordinator.routing.index.sampling import DENSE_BLOCKS, sampled_blocks
 from coordinator.routing.ledger import Reservation, WorkerLoad
@@ -18,10 +19,11 @@ from ipc.admission import ticket
 from ipc.admission.controller import AdmissionController
 from ipc.admission.ticket import Answer
 from ipc.counters import Counters
-from ipc.link import Finish, HeldReservation, Outcome, Refused, Select, Selected
+from ipc.link import Finish, HeldReservation, Outcome, Refusal, Refused, Select, Selected
+from ipc.replicas import GroupStatus, PoolLoad
 from ipc.routing_key import RoutingKey
 from ipc.settings.routing import KeyLimits, Limits, RoutingSettings
-from ipc.workers import PREFILL, Role, Worker
+from ipc.workers import PREFILL, ModelStatus, Role, Worker
 
 _ASSUMED_BLOCK_TOKENS = 32  # for a caller that gives hashes and no size
 _OK = Outcome.OK
@@ -38,6 +40,8 @@ class Router:
         self._admission = AdmissionController[Reservation, WorkerLoad](self._place, self._on_refused)
         self._waiters = self._admission.queue.waiters
         self._sessions: set[Session] = set()
+        self._conversations = ConversationModels()
+        self.on_model_awaited: Callable[[], None] = lambda: None  # It must not call the router.
         self._turn = 0
         self._recent: deque[Reservation] = deque(maxlen=explain.RECORDS)
 
@@ -49,8 +53,16 @@ class Router:
         self._admission.configure(limits, key_limits, self._sessions)
         self._admission.dispatch(now)
 
-    def set_workers(self, workers: Iterable[Worker], now: float) -> None:
-        self._pools.set_workers(workers)
+    def set_workers(
+        self,
+        workers: Iterable[Worker],
+        now: float,
+        models: Mapping[str, ModelStatus] | None = None,
+        groups: Iterable[GroupStatus] = (),
+    ) -> None:
+        """`models` may have no worker yet, and `groups` say whose load to measure."""
+        self._pools.set_workers(workers, models or {})
+        self._pools.measure(groups)
         self._admission.pools_changed(now)
 
     def open(self, deliver: Callable[[Answer], None], lease: float | None = None) -> Session:
@@ -65,6 +77,8 @@ class Router:
         replaced = name in session.held
         if replaced:
             self._cancel(session, name, now)
+        if select.split and (model := self._conversations.settle(select.split, select.model)) != select.model:
+            return Refused(select.req_id, select.role, select.attempt, Refusal.OTHER_MODEL, model)
         key = select.key
         blocks = key.block_hashes
         if not key.from_text:
@@ -82,6 +96,8 @@ class Router:
         answer = self._admission.admit(session, reservation, now)
         if answer is None:
             reservation.max_match_blocks = len(blocks)  # A worker may get the same prompt while this one waits.
+            if pool.is_coming:
+                self.on_model_awaited()
         if replaced:
             self._admission.dispatch(now)
         return answer
@@ -139,7 +155,20 @@ class Router:
 
     @property
     def queue_length(self) -> int:
-        return len(self._waiters)
+        return len(self._waiters) + len(self._admission.awaiting_load.waiters)
+
+    def awaited_models(self) -> tuple[str, ...]:
+        return tuple(sorted({ticket.select.model for ticket in self._admission.awaiting_load.waiters}))
+
+    def sample_loads(self, now: float) -> tuple[PoolLoad, ...]:
+        """The load of each measured model that has a worker."""
+        queued = Counter(ticket.pool.meter for ticket in self._waiters)
+        loads = []
+        for meter in self._pools.meters.values():
+            pool = self._pools.by_name.get((meter.model, PREFILL if meter.is_prefill else "any"))
+            if pool and pool.members:
+                loads.append(meter.sample(pool.members, queued[meter], now))
+        return tuple(loads)
 
     def in_flight(self, worker_id: str) -> int:
         worker = self._pools.loads.get(worker_id)
@@ -183,6 +212,8 @@ class Router:
         self._turn = worker.last_turn = self._turn + 1
         self._admission.occupy(reservation, worker)
         worker.reserve(reservation, now)
+        if pool.meter:
+            pool.meter.placed(reservation, worker)
         if session.lease:
             reservation.expires_at = now + session.lease
         select = reservation.select
@@ -199,6 +230,8 @@ class Router:
         self._admission.hold_quota(reservation)
         self._admission.occupy(reservation, worker)
         worker.reserve(reservation, now)
+        if pool.meter:
+            pool.meter.placed(reservation, worker)
         if not item.prefilling:
             worker.end_prefill(reservation, True, now)
 
@@ -221,6 +254,8 @@ class Router:
                 worker.end_prefill(reservation, succeeded, now)
         self._admission.release(reservation, finish, now)
         worker.load_changed(-1, now)
+        if meter := reservation.pool.meter:
+            meter.released(reservation, finish, now)
         if succeeded and reservation.sample:
             feedback.learn(reservation, worker, reservation.sample, finish, now)
         if self._metrics and finish.cached_tokens >= 0 and not worker.has_remote_prefill:
@@ -233,5 +268,8 @@ class Router:
         reservation.refusal = refused
         reservation.finished_at = now
         reservation.drop_hashes()
-        if self._metrics:
+        if refused.reason is Refusal.WOULD_WAIT:
+            if meter := reservation.pool.meter:
+                meter.overflowed()
+        elif self._metrics:
             self._metrics.count_refusal(refused.reason)

@@ -19,7 +19,7 @@ from starlette.routing import Route
 from coordinator.core.coordinator import Coordinator
 from coordinator.net.server import read_body
 from ipc.generation.messages import PROXY_SOCKET
-from ipc.link import Finish, Outcome, Refusal, Refused, Select, Selected
+from ipc.link import Finish, Outcome, Refused, Select, Selected
 from ipc.routing_key import RoutingKey
 from ipc.snowflake import IdGenerator
 from ipc.workers import DECODE, PREFILL, Role
@@ -88,7 +88,7 @@ class ReservationRoutes:
         answer = self._router.select(self._session, select, time.monotonic()) or await self._wait(select, request)
         if isinstance(answer, Refused):
             retry = {"retry-after": str(answer.retry_after)} if answer.retry_after else None
-            raise HTTPException(503 if answer.reason == Refusal.NO_WORKER else 429, answer.message, retry)
+            raise HTTPException(answer.reason.status, answer.message, retry)
         record = self._coordinator.registry.records.get(answer.worker)
         spec = record.worker.spec if record else None
         info = {

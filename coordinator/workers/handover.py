@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Mapping
 
 from coordinator.workers.registry import Registry, WorkerRecord
-from ipc.workers import Worker, WorkerSpec
+from ipc.workers import WorkerSpec
 
 SOURCE = "settings"
 # How long to wait for the process table that names a dropped upstream's successor. It follows the settings at once.
@@ -44,9 +44,8 @@ class StaticUpstreams:
         self._declare(SOURCE, (*self._configured, *outgoing))
 
 
-def live_aliases(wanted: Mapping[str, str], before: Mapping[str, str], workers: Iterable[Worker]) -> dict[str, str]:
+def live_aliases(wanted: Mapping[str, str], before: Mapping[str, str], models: Collection[str]) -> dict[str, str]:
     """An alias stays with its former model until its new one exists."""
-    models = {model for worker in workers for model in worker.models}
     return {
         alias: before[alias] if model not in models and before.get(alias) in models else model
         for alias, model in wanted.items()

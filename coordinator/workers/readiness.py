@@ -1,12 +1,12 @@
 """Whether the workers can serve a request, and if not, what is missing. No I/O."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from coordinator.workers.registry import WorkerRecord
 from ipc.engines import PROFILES, profile_of
-from ipc.workers import DECODE, PREFILL
+from ipc.workers import DECODE, PREFILL, ModelStatus
 
 *_DIALECTS, _LAST_DIALECT = (name for name, profile in PROFILES.items() if profile.disaggregates)
 
@@ -18,7 +18,7 @@ class Readiness:
     problems: tuple[str, ...] = ()  # what the operator has to mend, whether or not the fleet is ready
 
 
-def assess(records: Collection[WorkerRecord]) -> Readiness:
+def assess(records: Collection[WorkerRecord], models: Mapping[str, ModelStatus]) -> Readiness:
     healthy = [record.worker for record in records if record.worker.state == "healthy"]
     prefilled = {model for worker in healthy if worker.spec.role != DECODE for model in worker.models}
     problems = []
@@ -39,9 +39,12 @@ def assess(records: Collection[WorkerRecord]) -> Readiness:
                     lacking_prefill[model] = profile.title
     for model in sorted(lacking_prefill.keys() - served):
         problems.append(f"{model} has no healthy prefill worker, and {lacking_prefill[model]} needs one")
+    failed = [f"{name} has failed ({status.detail})" for name, status in models.items() if status.state == "failed"]
     if served:
-        return Readiness(True, f"{len(healthy)} of {len(records)} workers healthy", tuple(problems))
-    return Readiness(False, problems[0] if problems else _missing(records), tuple(problems))
+        return Readiness(True, f"{len(healthy)} of {len(records)} workers healthy", (*problems, *failed))
+    if any(status.on_demand and status.is_coming for status in models.values()):
+        return Readiness(True, "no model is loaded; a request loads its own", (*problems, *failed))
+    return Readiness(False, problems[0] if problems else _missing(records), (*problems, *failed))
 
 
 def _missing(records: Collection[WorkerRecord]) -> str:

@@ -222,9 +222,9 @@ class Registry:
         self._previous = Topology()
         return tuple(record.worker for record in self.records.values())
 
-    def model_cards(self, previous: Mapping[str, bytes], unix_time: int) -> dict[str, bytes]:
+    def model_cards(self, models: Iterable[str], previous: Mapping[str, bytes], unix_time: int) -> dict[str, bytes]:
         """The fleet's `/v1/models`: an engine's own card where there is one, else a plain one that keeps its date."""
-        listed: dict[str, bytes] = {}
+        listed = dict.fromkeys(models, b"")
         for record in self.records.values():
             for model in record.worker.models:
                 listed[model] = listed.get(model) or (record.host.cards.get(model, b"") if record.host else b"")
@@ -273,7 +273,7 @@ class Registry:
         adapters = {}
         if host:
             models = models or tuple(host.cards)
-            adapters = {name: base for name, base in host.adapters.items() if name in models}
+            adapters = {name: base for name, base in host.adapters.items() if name in models} | spec.adapters
             facts = host.description.facts_of(spec.dp_rank)
             spec = replace(spec, kv_events=spec.kv_events or host.description.event_source_of(spec.dp_rank))
             if spec.dp_rank is not None and PROFILES[facts.name].reports_ranks and spec.dp_rank >= facts.dp_size:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from math import sqrt
 from pathlib import Path
 from random import Random
 from typing import Annotated
@@ -46,6 +47,21 @@ def read_trace(path: Path, limit: int | None = None) -> list[Row]:
         raise TraceError(f"{path} has no requests")
     rows.sort(key=lambda row: row.timestamp)
     return [msgspec.structs.replace(row, timestamp=row.timestamp - rows[0].timestamp) for row in rows]
+
+
+def swept(rows: Sequence[Row], lowest: float) -> list[Row]:
+    """The same requests at a rate that rises steadily from `lowest` times their own to their own, and falls back."""
+    half = rows[-1].timestamp / 2
+    if lowest == 1 or not half:
+        return list(rows)
+    rise = 2 * half / (1 + lowest)  # the time that the first half takes
+    slope = (1 - lowest) / rise
+
+    def stretched(offset: float) -> float:
+        return (sqrt(lowest**2 + 2 * slope * offset) - lowest) / slope
+
+    times = (stretched(at) if at <= half else 2 * rise - stretched(2 * half - at) for at in (r.timestamp for r in rows))
+    return [msgspec.structs.replace(row, timestamp=at) for row, at in zip(rows, times, strict=True)]
 
 
 def block_names(row: Row, number: int, block_tokens: int) -> list[int]:

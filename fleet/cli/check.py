@@ -4,10 +4,12 @@ import click
 from msgspec.structs import replace
 
 from fleet.cli.options import settings_errors_as_exit, settings_options
+from fleet.cli.plan import group_summaries
 from fleet.settings.load import load
 from fleet.settings.show import show
 from fleet.settings.sources import Sources
-from fleet.supervisor.planner.installed import check_installed, local_models, missing_programs
+from fleet.supervisor.planner.installed import check_installed, missing_programs
+from fleet.supervisor.planner.model_files import model_files
 from ipc.logs import printable
 
 
@@ -21,17 +23,16 @@ def check(sources: Sources) -> None:
     with settings_errors_as_exit():
         loaded = load(sources)
         check_installed(loaded)
-        cached = {model.name for model in local_models(loaded, progress=None)}
+        files = model_files(loaded, progress=None)
+        for error in files.errors.values():
+            raise error
     settings = loaded.settings
-    wanted = [*settings.tokenizers, *([str(settings.model)] if settings.generator_count else [])]
     downloads = [
-        f"the model {name} is not a folder and not cached: a start will download it"
-        for name in wanted
-        if name not in cached
+        f"the model {name} is not a folder and not cached: a start will download it" for name in files.uncached
     ]
     # A config is often checked on another machine than the one with the engines.
-    for warning in (*loaded.warnings, *map(str, missing_programs(loaded)), *downloads):
+    for warning in dict.fromkeys((*loaded.warnings, *map(str, missing_programs(loaded.groups)), *downloads)):
         click.echo(f"Warning: {printable(warning)}", err=True)
     if not (settings.generator_count or loaded.tree.has("model")):
         settings = replace(settings, model=None)  # Nothing would serve the default one.
-    click.echo(f"# The settings are valid.\n{show(settings)}", nl=False)
+    click.echo(f"# The settings are valid.\n{group_summaries(loaded.groups)}{show(settings)}", nl=False)

@@ -12,7 +12,7 @@ from typing import Any
 import click
 
 from fleet.settings import directories
-from fleet.supervisor.control.messages import ControlReply, ControlRequest, ControlResult, Stop
+from fleet.supervisor.control.messages import ControlReply, ControlRequest, ControlResult, Status, Stop
 from ipc.rundir import COORDINATOR_SOCKET, SUPERVISOR_SOCKET, RunDir
 from ipc.wire import FrameReader, frame
 
@@ -124,3 +124,9 @@ def supervisor_call(run_dir: RunDir, call: ControlRequest, timeout: float = 15) 
     if isinstance(call, Stop):
         return ControlResult()
     raise click.ClickException("the supervisor exited before it answered")
+
+
+def require_scaler(run_dir: RunDir) -> None:
+    """A supervisor of an earlier release would only hang up on a call that it does not know."""
+    if not supervisor_call(run_dir, Status()).status["supervisor"].get("scales_models"):
+        raise click.ClickException("the running supervisor is of an earlier release; restart the fleet to use this")

@@ -8,7 +8,7 @@ import click
 
 _COMMANDS = (
     *("up", "status", "down", "check", "reload", "scale", "systemd", "plan"),
-    *("workers", "nodes", "explain", "top", "simulate", "bench"),
+    *("models", "workers", "nodes", "explain", "top", "simulate", "bench"),
 )
 
 

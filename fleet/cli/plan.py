@@ -1,12 +1,14 @@
 """`fleetctl plan`."""
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import click
 
 from fleet.cli.options import settings_errors_as_exit, settings_options
+from fleet.schema.sizes import size_text
 from fleet.settings.engines import EngineInstance, instances
+from fleet.settings.groups import Group
 from fleet.settings.load import load
 from fleet.settings.show import hide, hide_arguments
 from fleet.settings.sources import Sources
@@ -24,7 +26,24 @@ def plan(sources: Sources) -> None:
         engines = instances(loaded.settings, ports={})
     for warning in loaded.warnings:
         click.echo(f"Warning: {printable(warning)}", err=True)
+    click.echo(group_summaries(loaded.groups), nl=False)
     click.echo("\n\n".join("\n".join(_lines(engine)) for engine in engines) or "# These settings launch no engines.")
+
+
+def group_summaries(groups: Iterable[Group]) -> str:
+    """A comment for each entry of which its commands alone do not tell enough."""
+    lines = []
+    for group in groups:
+        least, most = group.count
+        if group.is_top_level or (least == most and not (group.embedded or group.memory or group.adapters)):
+            continue
+        facts = [
+            f"{least if least == most else f'{least} to {most}'} {'generator' if group.embedded else 'replica'}s",
+            f"{size_text(group.memory)} each" if group.memory else "",
+            f"adapters {', '.join(group.adapters)}" if group.adapters else "",
+        ]
+        lines.append(printable(f"# {group.name} serves {', '.join(group.models)}: {', '.join(filter(None, facts))}"))
+    return "".join(f"{line}\n" for line in lines)
 
 
 def _lines(engine: EngineInstance) -> Iterator[str]:

@@ -9,12 +9,14 @@ from pathlib import Path
 import click
 
 from coordinator.routing.policies.loading import BUILT_IN, PolicyError, check_policy
+from fleet.bench.simulate.cluster import Scaling
 from fleet.bench.simulate.engine import EngineModel
 from fleet.bench.simulate.plot import svg_plot, terminal_plot
 from fleet.bench.simulate.replay import Replay, Result
-from fleet.bench.trace import BLOCK_TOKENS, TraceError, read_trace
+from fleet.bench.trace import BLOCK_TOKENS, TraceError, read_trace, swept
 from fleet.cli.numbers import POSITIVE, Finite
 from fleet.cli.tables import new_table, plain, show
+from fleet.schema.replicas import DEFAULT_IDLE_TIMEOUT
 from ipc.plugins import add_plugin_dirs, holds_plugin
 
 _ENGINE = EngineModel()
@@ -24,6 +26,16 @@ _ENGINE = EngineModel()
 @click.argument("trace", type=click.Path(path_type=Path))
 @click.option("--policy", "policies", metavar="NAME", multiple=True, help="Repeatable.  [default: all built in]")
 @click.option("--workers", type=click.IntRange(1, 4096), default=8)
+@click.option(
+    "--min-workers",
+    type=click.IntRange(1, 4096),
+    help="Let the count follow the load, from this up to --workers, and compare it with a count fixed at its peak.",
+)
+@click.option("--start-seconds", type=Finite(0), default=60, help="With --min-workers: what a worker takes to start.")
+@click.option("--idle-timeout", type=POSITIVE, default=DEFAULT_IDLE_TIMEOUT, help="With --min-workers: as the setting.")
+@click.option(
+    "--sweep", type=Finite(0.01, 1), default=1, help="Let the rate rise from this share of its own, and fall."
+)
 @click.option("--cache-tokens", type=click.IntRange(0), default=_ENGINE.cache_tokens, help="Each worker's cache.")
 @click.option("--prefill-rate", type=POSITIVE, default=_ENGINE.prefill_rate, help="Prompt tokens a second.")
 @click.option("--decode-rate", type=POSITIVE, default=_ENGINE.decode_rate, help="Tokens a second of a lone stream.")
@@ -40,6 +52,10 @@ def simulate(
     trace: Path,
     policies: Sequence[str],
     workers: int,
+    min_workers: int | None,
+    start_seconds: float,
+    idle_timeout: float,
+    sweep: float,
     cache_tokens: int,
     prefill_rate: float,
     decode_rate: float,
@@ -53,11 +69,13 @@ def simulate(
     plot: Path | None,
     as_json: bool,
 ) -> None:
-    """Compare routing policies on a trace, in virtual time.
+    """Compare routing policies on a trace, or run the autoscaler on it, in virtual time.
 
     TRACE is in Mooncake's format: JSON lines with timestamp (ms), input_length, output_length and hash_ids.
     """
-    policies = list(dict.fromkeys(policies or BUILT_IN))
+    policies = list(dict.fromkeys(policies or (["cache_aware"] if min_workers else BUILT_IN)))
+    if min_workers and min_workers > workers:
+        raise click.BadParameter(f"it is above --workers, {workers}", param_hint="--min-workers")
     try:
         speeds = [POSITIVE.convert(text, None, None) for text in worker_speeds.split(",")]
     except click.BadParameter as error:
@@ -68,7 +86,7 @@ def simulate(
         add_plugin_dirs(os.getcwd() for policy in policies if holds_plugin(os.getcwd(), policy))
         for policy in policies:
             check_policy(policy)
-        rows = read_trace(trace, requests)
+        rows = swept(read_trace(trace, requests), sweep)
     except (PolicyError, TraceError) as error:
         raise click.ClickException(str(error)) from None
     engine = EngineModel(cache_tokens=cache_tokens, slowdown=slowdown, prefill_chunk=prefill_chunk)
@@ -77,18 +95,39 @@ def simulate(
         for factor in (speeds * workers)[:workers]
     ]
     replay = Replay(rows, block_tokens, speed)
-    results = [replay.run(policy, engines, stream) for policy in policies]
+    results = []
+    for policy in policies:
+        if min_workers:
+            scaling = Scaling(least=min_workers, start_seconds=start_seconds, idle_timeout=idle_timeout)
+            scaled = replay.run(policy, engines, stream, scaling)
+            fixed = replay.run(policy, engines[: scaled.peak_workers], stream)
+            results += [scaled, replace(fixed, policy=f"{policy}, fixed")]
+        else:
+            results.append(replay.run(policy, engines, stream))
     if as_json:
         report = {"requests": len(rows), "workers": workers, "policies": {r.policy: r.summary() for r in results}}
         click.echo(json.dumps(report, indent=2))
     else:
-        click.echo(f"{len(rows):,} requests in {rows[-1].timestamp / 1000 / speed:,.0f} s on {workers} workers\n")
+        count = f"{min_workers} to {workers}" if min_workers else workers
+        click.echo(f"{len(rows):,} requests in {rows[-1].timestamp / 1000 / speed:,.0f} s on {count} workers\n")
         _show(results)
+        for scaled, fixed in zip(results[::2], results[1::2], strict=True) if min_workers else ():
+            click.echo(_comparison(scaled, fixed))
     if plot:
         try:
             plot.write_text(svg_plot(results), encoding="utf-8")
         except OSError as error:
             raise click.ClickException(f"cannot write {plot}: {error.strerror}") from None
+
+
+def _comparison(scaled: Result, fixed: Result) -> str:
+    cost = scaled.replica_seconds / (fixed.replica_seconds or 1)
+    slowdown = scaled.summary()["ttft_p99"] / (fixed.summary()["ttft_p99"] or 1)
+    return (
+        f"\n{scaled.policy} started {len(scaled.requests_per_worker)} workers. "
+        f"Against {scaled.peak_workers} fixed ones, its peak, it took {cost:.2f} of the replica-seconds "
+        f"and {slowdown:.2f} times the p99 time to first token."
+    )
 
 
 def _show(results: Sequence[Result]) -> None:

@@ -10,6 +10,7 @@ import click
 from rich.console import RenderableType
 
 from fleet.cli.connect import coordinator_call, fleet_target, supervisor_call
+from fleet.cli.models import model_table
 from fleet.cli.tables import new_table, plain, show, state_text
 from fleet.cli.worker_table import worker_table
 from fleet.supervisor.control.messages import Status
@@ -22,7 +23,7 @@ _TIMEOUT_SECONDS = 3
 @click.option("--json", "as_json", is_flag=True, help="Print what the coordinator's /status serves.")
 @fleet_target
 def status(run_dir: RunDir, as_json: bool) -> None:
-    """Show a fleet's processes and workers."""
+    """Show a fleet's models, processes and workers."""
     report = _ask(run_dir)
     if as_json:
         click.echo(json.dumps(report, indent=2))
@@ -51,6 +52,8 @@ def _parts(report: dict[str, Any]) -> Iterable[RenderableType]:
     yield plain("  ".join(filter(None, headline)))
     if report.get("cluster"):
         yield plain(report["cluster"]["summary"])
+    if report.get("model_states"):
+        yield from ("", model_table(report["model_states"]))
     table = new_table("PROCESS", ">PID", "STATE", ">UP", ">RESTARTS", "DETAIL", wrap=True)
     for process in report["processes"]:
         table.add_row(

@@ -86,7 +86,7 @@ def _flags(loaded: LoadedSettings, sources: Sources) -> Iterator[str]:
 
 def _relies_on_directory(loaded: LoadedSettings, sources: Sources) -> bool:
     """Whether a relative path must stay as it was written: a model's name, an engine's program or a plug-in."""
-    if sources.directory in policy_dirs(loaded) + engine_dirs(loaded):
+    if sources.directory in policy_dirs(loaded) + engine_dirs(loaded.groups):
         return True
     programs = [name for entry in loaded.settings.engines if not entry.working_dir for name in find_programs(entry)]
     if any("/" in program and not os.path.isabs(program) for program in programs):
@@ -103,6 +103,10 @@ def _dirs_on_path(programs: list[str]) -> list[str]:
 def _files(loaded: LoadedSettings) -> Iterator[str]:
     settings = loaded.settings
     yield from (model_source(loaded), *settings.tokenizers.values(), *paths_in(settings))
+    for group in loaded.groups:
+        yield from group.adapters.values()
+        if group.embedded:
+            yield group.node.find("model").folder_or_id(group.embedded.model)
     for entry in settings.engines:
         yield from (*entry.wrapper, *entry.command, *entry.env.values())
 
@@ -116,7 +120,7 @@ def _notes(loaded: LoadedSettings, sources: Sources, name: str, user: str, progr
         yield f"create the unit's user with: useradd --system --no-create-home --shell /usr/sbin/nologin {user}"
     if variables := sorted({*sources.variables, *loaded.secret_variables} - {CONFIG_VARIABLE}):
         yield f"the unit does not inherit {', '.join(variables)}; put them in /etc/{name}/environment"
-    for error in missing_programs(loaded):
+    for error in missing_programs(loaded.groups):
         yield f"{error}; activate its environment and make the unit again, or give the program's whole path"
     for folder in sorted({folder for program in programs for folder in Path(program).parents if folder.is_dir()}):
         info = folder.stat()

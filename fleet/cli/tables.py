@@ -9,6 +9,7 @@ from rich.text import Text
 from ipc.logs import printable
 
 _STYLES = {"healthy": "green", "ready": "green", "unhealthy": "bold red", "backoff": "bold red"}
+_STYLES |= {"failed": "bold red", "unavailable": "bold red", "unloaded": "dim", "sleeping": "dim", "stopped": "dim"}
 
 
 def plain(value: object, style: str = "") -> Text:

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Iterator
+from enum import Enum, auto
 from itertools import count, islice
 from pathlib import Path
 
@@ -52,41 +53,61 @@ def parse_devices(items: Iterable[str]) -> list[str]:
     return devices
 
 
+class Use(Enum):
+    """How an entry uses a device."""
+
+    ALONE = auto()
+    SHARED = auto()  # at the same time as others
+    IN_TURNS = auto()  # alone, but only while one of its replicas is placed there
+
+
 class DeviceAllocator:
     """Hands out devices. If the machine has none of a kind, as when planning on a laptop, it assumes any number."""
 
     def __init__(self, inventory: Inventory) -> None:
         self._inventory = inventory
-        self._users: dict[tuple[Accelerator, str], tuple[str, bool]] = {}  # who has it, and whether they share
+        self._users: dict[tuple[Accelerator, str], tuple[str, Use]] = {}
 
     @property
     def default_kind(self) -> Accelerator:
         return next(iter(self._inventory), "cuda")
 
-    def mark_used(self, kind: Accelerator, devices: list[str], user: str) -> None:
+    def knows(self, kind: Accelerator) -> bool:
+        return kind in self._inventory
+
+    def mark_used(self, kind: Accelerator, devices: list[str], user: str, use: Use = Use.ALONE) -> None:
         """Keeps presets off these devices, without checking them."""
         for device in devices:
-            self._users.setdefault((kind, device), (user, False))
+            self._users.setdefault((kind, device), (user, use))
 
-    def claim(self, kind: Accelerator, devices: list[str], user: str, shares: bool) -> None:
+    def claim(self, kind: Accelerator, devices: list[str], user: str, use: Use) -> None:
         present = self._inventory.get(kind)
         for device in devices:
             if present is not None and device.isdigit() and all(map(str.isdigit, present)) and device not in present:
                 raise LayoutError("devices", f"there is no {kind} device {device}; {_this_machine_has(present)}")
-            other, other_shares = self._users.get((kind, device), (None, True))
-            if other and not (shares or other_shares):
+            other, other_use = self._users.get((kind, device), (user, Use.SHARED))
+            if other_use is Use.SHARED:
+                self._users[kind, device] = user, use
+            elif not (use is Use.SHARED or use is other_use is Use.IN_TURNS):
                 raise LayoutError("devices", f"{other} already has device {device}; set share_devices to allow that")
-            self._users[kind, device] = user, shares and other_shares
 
     def take(self, kind: Accelerator, needed: int, user: str) -> list[str]:
         present = self._inventory.get(kind)
         candidates: Iterator[str] = map(str, count()) if present is None else iter(present)
         free = list(islice((device for device in candidates if (kind, device) not in self._users), needed))
-        if len(free) < needed:
-            lack = f"it needs {needed} {kind} devices and {len(free)} are free; {_this_machine_has(present or [])}"
-            raise LayoutError("instances", lack)
+        self.require_enough(kind, needed, free)
         self.mark_used(kind, free, user)
         return free
+
+    def left_for_turns(self, kind: Accelerator) -> list[str]:
+        """The machine's devices that no entry holds for good."""
+        uses = ((device, self._users.get((kind, device))) for device in self._inventory.get(kind, ()))
+        return [device for device, held in uses if held is None or held[1] is Use.IN_TURNS]
+
+    def require_enough(self, kind: Accelerator, needed: int, free: list[str]) -> None:
+        present = _this_machine_has(self._inventory.get(kind, []))
+        lack = f"it needs {needed} {kind} devices and {len(free)} are free; {present}"
+        require(len(free) >= needed, "instances", lack)
 
 
 def _this_machine_has(devices: list[str]) -> str:

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, field
 
-from fleet.schema.workers import Port, WorkerOptions
+from fleet.schema.workers import EntryName, LaunchOptions, Port
 from ipc.settings.kinds import COMMAND, ENVIRONMENT, PATH
 
 Accelerator = Literal["cuda", "rocm", "gaudi", "xpu", "cpu"]
@@ -14,25 +14,28 @@ Text = Annotated[str, Meta(min_length=1)]
 _FLEET_ROLES = {"prefill": "context", "decode": "generation", "master": "any"}
 
 
-class PresetEntry(WorkerOptions, frozen=True, kw_only=True):
+class PresetEntry(LaunchOptions, frozen=True, kw_only=True):
     """The keys of an `engines` entry with `preset`."""
 
     preset: Annotated[
-        Literal["vllm", "sglang", "trtllm", "lightllm", "llamacpp", "ollama"], Meta(description="The engine.")
+        Literal["vllm", "sglang", "trtllm", "lightllm", "llamacpp", "ollama", "embedded"],
+        Meta(description="The engine. `embedded` has [other keys](#entries-of-engines-with-preset-embedded)."),
     ]
     model: Annotated[
         Text, Meta(description="A hub id or a folder. llama.cpp takes a GGUF file, and Ollama also its own names.")
     ]
     served_name: Annotated[Text | None, Meta(description="What clients call the model. By default, `model`.")] = None
     name: Annotated[
-        Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,58}$")] | None,
-        Meta(description="Its instances are `NAME-0`, `NAME-1` and so on. By default, the preset and the role."),
+        EntryName | None,
+        Meta(
+            description="Its instances are `NAME-0`, `NAME-1` and so on. By default, the preset and the role or, "
+            "if an earlier entry has that name, the served name."
+        ),
     ] = None
     role: Annotated[
         Literal["any", "prefill", "decode", "context", "generation", "master"],
         Meta(description="`context` and `generation` mean prefill and decode. `master` is LightLLM's `pd_master`."),
     ] = "any"
-    instances: Annotated[int, Meta(ge=0, le=64, description="Servers to run.")] = 1
     tp: Annotated[Count, Meta(description="Devices for each DP rank, in each pipeline stage.")] = 1
     pp: Annotated[Count, Meta(description="Pipeline stages.")] = 1
     dp: Annotated[Count, Meta(description="DP ranks in each server.")] = 1
@@ -48,7 +51,6 @@ class PresetEntry(WorkerOptions, frozen=True, kw_only=True):
         tuple[str, ...],
         Meta(description="The devices to use, in order, such as `0-3`. By default, the next free ones."),
     ] = ()
-    share_devices: Annotated[bool, Meta(description="Allow other engines on the same devices.")] = False
     host: Annotated[Text, Meta(description="The address that it listens on, and that its peers dial.")] = "127.0.0.1"
     port: Annotated[Port | None, Meta(description="The first instance's HTTP port. The others count up.")] = None
     cache_events: Annotated[bool, Meta(description="Have the engine publish its cache events, for routing.")] = False

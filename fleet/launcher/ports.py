@@ -4,6 +4,7 @@ Engines add offsets of their own to the ports they are given, so each instance g
 blocks start at a place that follows from its name, not from the other entries: editing one moves no other.
 """
 
+import itertools
 import zlib
 from collections.abc import Iterable
 
@@ -55,4 +56,14 @@ class PortAllocator:
             if wanted.stop <= PORTS.stop and self._users.keys().isdisjoint(wanted):
                 self.mark_used(wanted, user)
                 return [PortBlock(start) for start in wanted[::size]]
+        raise LayoutError("instances", f"its ports do not fit between {PORTS[0]} and {PORTS[-1]}")
+
+    def tight_block(self, user: str, size: int) -> PortBlock:
+        """Only as many ports as one instance uses, so that the many instances which may run one day all fit."""
+        home = zlib.crc32(f"{self._seed} {user}".encode()) % len(PORTS)
+        for first in itertools.chain(PORTS[home:], PORTS[:home]):
+            wanted = range(first, first + size)
+            if wanted.stop <= PORTS.stop and self._users.keys().isdisjoint(wanted):
+                self.mark_used(wanted, user)
+                return PortBlock(first)
         raise LayoutError("instances", f"its ports do not fit between {PORTS[0]} and {PORTS[-1]}")

@@ -26,6 +26,7 @@ def check_entry(entry: PresetEntry) -> None:
         require(not key, "args", f"set `{key}` rather than passing {arg}")
     if entry.disaggregated and "master" not in engine.own_keys:
         require(entry.host not in ("0.0.0.0", "::"), "host", "its peers dial `host`, so it must be one address")
+    require(entry.count.is_fixed or entry.nodes == 1, "nodes", "a server that spans machines needs a fixed count")
     _check_nodes(entry)
     engine.check(entry)
 

@@ -11,12 +11,15 @@ from msgspec import Struct, inspect
 from fleet.schema.fields import SettingField, alternatives, describe_type, fields_of
 from fleet.schema.secrets import expand_variables, looks_secret
 from fleet.schema.shell import ShellSyntaxError, split_command
+from fleet.schema.sizes import parse_size
 from fleet.schema.tree import ConfigNode, SettingsError, nearest
 from ipc.settings.kinds import Kind
 
 S = TypeVar("S", bound=Struct)
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+_LISTED_SETTINGS = 12
+_SETTING_NAME = re.compile(r"[a-z]{2,12}(_[a-z]{2,12}){1,3}|models?|expires|priority|limits?")
 _INTEGER = re.compile(r"[-+]?[0-9]{1,19}")
 _NUMBER = re.compile(r"[-+]?([0-9]+(_[0-9]+)*\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 
@@ -83,10 +86,13 @@ def _unknown(key: str, item: ConfigNode, fields: dict[str, SettingField], name: 
     if match:
         hint = f"did you mean {match if match in fields else nested[match]!r}?"
     else:
-        hint = f"the settings here are {', '.join(fields)}"
+        few = len(fields) <= _LISTED_SETTINGS
+        hint = f"the settings here are {', '.join(fields)}" if few else "docs/settings.md lists the settings"
     # `api_key:secret`, with its space missing, is a key to YAML.
     shown = re.sub(r"([:= ]).+", r"\1...", key)[:60]
-    shown = "" if "key" in fields and not match else f" {shown!r}"  # It may be the secret, put in a name's place.
+    # In an entry of `api_keys`, the text may be the secret, put in a name's place.
+    may_be_secret = "key" in fields and not match and not _SETTING_NAME.fullmatch(key)
+    shown = "" if may_be_secret else f" {shown!r}"
     return item.error(f"unknown setting{shown}{f' in {name}' if name else ''}; {hint}")
 
 
@@ -99,6 +105,10 @@ def _value(node: ConfigNode, type_: inspect.Type, label: str, kind: Kind, variab
             node = node.with_data(split_command(node.value, folded=node.folded))
         except ShellSyntaxError as error:
             raise node.error(f"{label} {error}") from None
+    if kind == "size":
+        if isinstance(node.value, str) and (size := parse_size(node.value)):
+            return size
+        raise node.error(f"{label} must be a size with its unit, such as 8GiB or 500MB")
     is_secret = kind in ("secret", "url_with_secret")
     for member in members:
         if (value := _structured(node, member, label, kind, variables)) is not None:

@@ -9,7 +9,7 @@ from ipc.logs import LogSettings
 from ipc.settings.cluster import ClusterSettings
 from ipc.settings.frontend import HttpSettings, RelaySettings, Timeouts
 from ipc.settings.generator import BatchingSettings, KvTransferSettings, Precision
-from ipc.settings.kinds import PATH, SECRET
+from ipc.settings.kinds import PATH, SECRET, SIZE
 from ipc.settings.routing import KeyLimits, Limits, RoutingSettings
 from ipc.settings.store import StoreSettings
 from ipc.settings.tracing import TracingSettings
@@ -79,8 +79,11 @@ class Settings(Struct, frozen=True, kw_only=True):
     prefill: Annotated[tuple[Upstream, ...], Meta(description="HTTP engines that only prefill.")] = ()
     decode: Annotated[tuple[Upstream, ...], Meta(description="HTTP engines that decode what those prefill.")] = ()
     engines: Annotated[
-        tuple[EngineCommand, ...], Meta(description="HTTP engines to launch and supervise: commands or presets.")
+        tuple[EngineCommand, ...], Meta(description="Engines to launch and supervise: commands or presets.")
     ] = ()
+    memory_budget: Annotated[
+        int | None, Meta(description="The sum of `memory` over the replicas that may run at once.", extra=SIZE)
+    ] = None
     dialect: Annotated[Dialect, Meta(description="How prefill and decode engines hand a request over.")] = "auto"
     dp_aware: Annotated[bool, Meta(description="Route to each DP rank of an engine as a worker of its own.")] = False
     max_local_prefill: Annotated[
@@ -90,7 +93,13 @@ class Settings(Struct, frozen=True, kw_only=True):
         Text,
         Meta(description="cache_aware, conversation, least_load, power_of_two, round_robin or `package.module:Class`."),
     ] = "cache_aware"
-    aliases: Annotated[dict[str, str], Meta(description="More names for models, as `alias: model`.")] = {}
+    aliases: Annotated[
+        dict[str, str | dict[str, Annotated[float, Meta(ge=0, le=10**9)]]],
+        Meta(description="More names for models, as `alias: model` or `alias: {model: weight, ...}`."),
+    ] = {}
+    fallbacks: Annotated[
+        dict[str, tuple[str, ...]], Meta(description="For a model, those that answer in its place when it cannot.")
+    ] = {}
     tokenizers: Annotated[
         dict[str, str], Meta(description="A hub id or folder per model of an HTTP engine, to read its cache events.")
     ] = {}

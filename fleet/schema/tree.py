@@ -5,6 +5,7 @@ A scalar stays text until its field's type is known. That is why `"8000"` and `8
 """
 
 import difflib
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -45,6 +46,11 @@ class ConfigNode:
     def has(self, key: str) -> bool:
         return isinstance(self.value, dict) and key in self.value and self.value[key].value is not None
 
+    def folder_or_id(self, name: str) -> str:
+        """The absolute path, if a name that was written here is a file or a folder. Else the name itself."""
+        path = self.base / os.path.expanduser(name)
+        return os.path.normpath(path) if os.path.exists(path) else name
+
     def with_data(self, data: Any) -> "ConfigNode":
         """Plain data as a tree, all of it from this node's place."""
         if isinstance(data, dict):
@@ -63,5 +69,14 @@ def overlay(lower: ConfigNode, upper: ConfigNode) -> ConfigNode:
 
 
 def nearest(name: str, known: Iterable[str]) -> str | None:
-    matches = difflib.get_close_matches(name, list(known), n=1, cutoff=0.6)
-    return matches[0] if matches else None
+    """The known name of which `name` is a misspelling or a part. One that only shares a word means something else."""
+    words = name.split("_")
+    for candidate in difflib.get_close_matches(name, list(known), n=5, cutoff=0.6):
+        theirs = candidate.split("_")
+        if len(words) != len(theirs) or all(map(_is_misspelling, words, theirs)):
+            return candidate
+    return None
+
+
+def _is_misspelling(word: str, of: str) -> bool:
+    return difflib.SequenceMatcher(None, word, of).ratio() >= 0.6

@@ -4,12 +4,15 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from fleet.schema import replicas as keys
+from fleet.schema.replicas import ReplicaCount
 from ipc.settings.kinds import COMMAND, ENVIRONMENT, FILE_CONTENTS, PATH, SECRET
 from ipc.workers import Dialect, EngineName, KvEventSource, Role
 
 Port = Annotated[int, Meta(ge=1, le=65535)]
 Seconds = Annotated[float, Meta(gt=0, le=10**7)]
 Name = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$")]
+EntryName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,58}$")]  # leaves room for a number
 UrlPath = Annotated[str, Meta(pattern=r"^/[!-~]*$")]
 
 
@@ -55,7 +58,34 @@ class Upstream(WorkerOptions, frozen=True, kw_only=True):
     id: Annotated[str | None, Meta(description="Its name in status and metrics. By default, `host:port`.")] = None
 
 
-class EngineCommand(WorkerOptions, frozen=True, kw_only=True):
+class LaunchOptions(WorkerOptions, frozen=True, kw_only=True):
+    """The keys that commands and presets share."""
+
+    replicas: keys.Replicas = None
+    instances: keys.Instances = None
+    min_replicas: keys.MinReplicas = None
+    max_replicas: keys.MaxReplicas = None
+    idle_timeout: keys.IdleTimeout = keys.DEFAULT_IDLE_TIMEOUT
+    memory: keys.Memory = None
+    share_devices: keys.ShareDevices = False
+    sleep: Annotated[
+        bool | None,
+        Meta(description="vLLM and SGLang: put a replica that is not needed to sleep, rather than stop it."),
+    ] = None
+    adapters: Annotated[
+        dict[Annotated[str, Meta(min_length=1, max_length=256)], Annotated[str, Meta(min_length=1)]],
+        Meta(description="vLLM and SGLang: LoRA adapters to load on demand, as `name: folder or hub id`."),
+    ] = {}
+
+    def __post_init__(self) -> None:
+        _ = self.count
+
+    @property
+    def count(self) -> ReplicaCount:
+        return ReplicaCount.of(self.replicas, self.instances, self.min_replicas, self.max_replicas)
+
+
+class EngineCommand(LaunchOptions, frozen=True, kw_only=True):
     """An engine that the supervisor launches. `fleet.settings.engines` fills in its placeholders."""
 
     name: Annotated[Name, Meta(description="Its replicas are `NAME-0`, `NAME-1` and so on.")]
@@ -80,8 +110,7 @@ class EngineCommand(WorkerOptions, frozen=True, kw_only=True):
     working_dir: Annotated[
         str | None, Meta(description="Where it runs. By default, where `fleetctl up` does.", extra=PATH)
     ] = None
-    replicas: Annotated[int, Meta(ge=0, le=256, description="How many to run.")] = 1
-    devices: Annotated[tuple[str, ...], Meta(description="Accelerators, split evenly among the replicas.")] = ()
+    devices: Annotated[tuple[str, ...], Meta(description="Accelerators, split evenly among the most replicas.")] = ()
     device_variable: Annotated[str, Meta(description="The variable that tells a replica its devices.")] = (
         "CUDA_VISIBLE_DEVICES"
     )

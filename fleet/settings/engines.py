@@ -5,7 +5,7 @@ import itertools
 import random
 import re
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from msgspec import Struct
@@ -35,12 +35,17 @@ class EngineInstance(Struct, frozen=True, kw_only=True):
     kv_events: KvEventSource | None
 
 
-def replica_names(entry: EngineCommand) -> list[str]:
-    return [f"{entry.name}-{replica}" for replica in range(entry.replicas)] if entry.numbered else [entry.name]
+def replica_name(entry: EngineCommand, replica: int) -> str:
+    return f"{entry.name}-{replica}" if entry.numbered else entry.name
+
+
+def devices_of(entry: EngineCommand, replica: int) -> tuple[str, ...]:
+    share = len(entry.devices) // max(1, entry.count.most)
+    return entry.devices[replica * share : (replica + 1) * share]
 
 
 def fixed_ports(entry: EngineCommand) -> range:
-    return range(entry.port, entry.port + entry.replicas) if entry.port else range(0)
+    return range(entry.port, entry.port + entry.count.most) if entry.port else range(0)
 
 
 def placeholders(entry: EngineCommand) -> set[str]:
@@ -51,22 +56,25 @@ def placeholders(entry: EngineCommand) -> set[str]:
     }
 
 
-def instances(settings: Settings, ports: dict[str, int]) -> list[EngineInstance]:
-    """`ports` holds the ports picked so far and gains the new ones, so that a reload moves no engine."""
+def instances(
+    settings: Settings, ports: dict[str, int], replicas: Iterable[tuple[EngineCommand, int]] | None = None
+) -> list[EngineInstance]:
+    """`ports` holds the ports picked so far and gains the new ones, so that a reload moves no engine.
+
+    By default, `replicas` are all those of the settings' entries, without spares.
+    """
     taken = {settings.port, settings.coordinator_port, *ports.values()}
     free = free_ports(taken.union(*(fixed_ports(entry) for entry in settings.engines)))
-    return [
-        _instance(entry, replica, name, Path(settings.run_dir or "RUN_DIR"), ports, free)
-        for entry in settings.engines
-        for replica, name in enumerate(replica_names(entry))
-    ]
+    if replicas is None:
+        replicas = ((entry, replica) for entry in settings.engines for replica in range(entry.count.most))
+    return [_instance(entry, replica, Path(settings.run_dir or "RUN_DIR"), ports, free) for entry, replica in replicas]
 
 
 def _instance(
-    entry: EngineCommand, replica: int, name: str, run_dir: Path, ports: dict[str, int], free: Iterator[int]
+    entry: EngineCommand, replica: int, run_dir: Path, ports: dict[str, int], free: Iterator[int]
 ) -> EngineInstance:
-    share = len(entry.devices) // entry.replicas
-    devices = entry.devices[replica * share : (replica + 1) * share]
+    name = replica_name(entry, replica)
+    devices = devices_of(entry, replica)
     paths = {file: str(run_dir / f"{name}.{file}") for file in entry.files}
     values = {"replica": str(replica), "name": name, "devices": ",".join(devices)}
     values |= {f"file:{file}": path for file, path in paths.items()}

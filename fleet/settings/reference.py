@@ -7,6 +7,7 @@ from pathlib import Path
 from msgspec import inspect
 
 from fleet.launcher.entry import PresetEntry
+from fleet.schema.embedded import EmbeddedEntry
 from fleet.schema.fields import SettingField, alternatives, fields_of
 from fleet.schema.settings import KeyEntry, Settings
 from fleet.schema.workers import EngineCommand, Upstream, WorkerOptions
@@ -35,7 +36,9 @@ def _reference() -> Iterator[str]:
     ):
         own = [field for field in fields_of(struct).values() if shared.get(field.name) != field]
         yield from _table(title, note, own)
-    yield from _table("Options of any HTTP engine", "For the three kinds of entry above.", shared.values())
+    yield from _table("Options of any HTTP engine", "For upstreams, commands and presets.", shared.values())
+    note = "See [several models on one machine](several-models.md)."
+    yield from _table("Entries of `engines` with `preset: embedded`", note, fields_of(EmbeddedEntry).values())
     for field in top:
         if field.section:
             yield from _table(f"`{field.name}`", field.description, fields_of(field.section).values(), f"{field.name}.")

@@ -10,6 +10,7 @@ from msgspec import Struct
 from fleet.schema.fields import fields_of
 from fleet.schema.secrets import SECRET_WORDS, looks_secret
 from fleet.schema.settings import Settings
+from fleet.schema.sizes import size_text
 from ipc.settings.kinds import Kind
 
 HIDDEN = "***"
@@ -37,6 +38,8 @@ def _shown(value: Any, kind: Kind, key: str = "") -> Any:
     if isinstance(value, dict):
         opaque = kind == "file_contents" or looks_secret(key)
         return {name: HIDDEN if opaque else _shown(item, "plain", str(name)) for name, item in sorted(value.items())}
+    if kind == "size":
+        return size_text(value)
     if isinstance(value, str):
         return HIDDEN if kind == "secret" else hide(value, key)
     return value

@@ -66,10 +66,10 @@ class RolloutQueue:
         """Whether a reload or a scaling is under way. The start does not count."""
         return self._has_had_change and bool(self._queue or self._planning or self._unfinished)
 
-    def reload(self, reply: Reply) -> None:
+    def reload(self, reply: Reply, *, only_changes: bool = False) -> None:
         """Queues a reload. The file is read now, so that a later, broken version cannot hide this one."""
         try:
-            self._enqueue(_Change(self._sources.read_again(), None, [reply]))
+            self._enqueue(_Change(self._sources.read_again(), {} if only_changes else None, [reply]))
         except SettingsError as error:
             self._refuse([reply], str(error))
 
@@ -81,7 +81,11 @@ class RolloutQueue:
         if not self._models.issuperset(models):
             log.info("other nodes run %s; loading what it takes to tokenize for them", ", ".join(models))
             self._models.update(models)
-            self._enqueue(_Change(None, {}))
+            self.plan_again()
+
+    def plan_again(self) -> None:
+        """Queues a change with the present settings, which tries again to fetch what is missing."""
+        self._enqueue(_Change(None, {}))
 
     async def run(self) -> None:
         """Raises `SettingsError` or `StartError` when there is no first plan."""
@@ -172,7 +176,12 @@ class RolloutQueue:
             sources = change.sources or (current.sources if current else self._sources)
             state = current.plan.planner_state if current else {}
             request = PlanRequest(
-                sources=sources, bound=self._bound, planner_state=state, counts=change.counts, models=self._models
+                sources=sources,
+                bound=self._bound,
+                planner_state=state,
+                counts=change.counts,
+                models=self._models,
+                has_scaler=True,
             )
             plan = await self._run_planner(request)
             # Plan again if the rollout that this plan builds on has failed meanwhile.

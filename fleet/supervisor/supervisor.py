@@ -6,6 +6,7 @@ import os
 import signal
 import time
 from collections import deque
+from functools import partial
 from math import inf
 from typing import Any
 
@@ -14,14 +15,18 @@ import msgspec
 from fleet.settings.sources import Sources
 from fleet.supervisor.control import messages
 from fleet.supervisor.control.server import ControlServer, Respond
+from fleet.supervisor.core.backoff import Backoff
 from fleet.supervisor.core.process_table import build_process_table
 from fleet.supervisor.core.reconcile import Reconciler
-from fleet.supervisor.core.slots import Exit, Phase, Process, Send
+from fleet.supervisor.core.scaler import Scaler
+from fleet.supervisor.core.slots import CallEngine, Exit, Phase, Process, Send
 from fleet.supervisor.core.specs import Plan
 from fleet.supervisor.errors import StartError
+from fleet.supervisor.model_commands import ModelCommands
 from fleet.supervisor.planner.client import run_planner
 from fleet.supervisor.planner.messages import BoundAddresses, PlanRequest
 from fleet.supervisor.rollout_queue import RolloutQueue
+from fleet.supervisor.system.awake_clock import TICK_SECONDS, AwakeClock
 from fleet.supervisor.system.children import Children
 from fleet.supervisor.system.notify import Notifier
 from fleet.supervisor.system.output import FleetLog
@@ -43,31 +48,14 @@ from ipc.child import (
     ToSupervisor,
 )
 from ipc.logs import LogEntry, style_of
+from ipc.replicas import Demand
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-_TICK_SECONDS = 0.25
-_SUSPENDED_SECONDS = 1.0  # A longer gap between two readings of the clock was a suspension.
 _RECENT_RESTARTS = 50
 # Once every child is up, the time that outside workers get to pass a probe before systemd is told that we have started.
 _FIRST_PROBE_SECONDS = 5
 
 log = logging.getLogger(__name__)
-
-
-class AwakeClock:
-    """A clock that skips the time in which the supervisor was suspended, so that no child is taken for hung."""
-
-    def __init__(self) -> None:
-        self._now = 0.0
-        self._read_at = time.monotonic()
-
-    def __call__(self) -> float:
-        read_at = time.monotonic()
-        elapsed = read_at - self._read_at
-        # A suspension counts as one tick, so that deadlines still pass if the supervisor is always this late.
-        self._now += elapsed if elapsed <= _SUSPENDED_SECONDS else _TICK_SECONDS
-        self._read_at = read_at
-        return self._now
 
 
 class Supervisor:
@@ -79,6 +67,10 @@ class Supervisor:
         self._loop = asyncio.get_running_loop()
         self._clock = AwakeClock()
         self._core = Reconciler()
+        self._scaler = Scaler(self._core)
+        self._commands = ModelCommands(self._scaler, self._core)
+        self._has_problems = False
+        self._replanning = Backoff()
         self._notifier = Notifier()
         self._spawner = Spawner()
         self._children = Children(self._spawner, resources, output, self)
@@ -114,7 +106,7 @@ class Supervisor:
         checked_at = 0.0
         try:
             while not self._core.finished:
-                timer = self._loop.call_later(_TICK_SECONDS, self._wake.set)
+                timer = self._loop.call_later(TICK_SECONDS, self._wake.set)
                 await self._wake.wait()
                 self._wake.clear()
                 timer.cancel()
@@ -151,6 +143,8 @@ class Supervisor:
                 self._record_restart(process, self._core.slots[name].last_cause, "; replacing it")
             case NeedsTokenizers() if not self._core.stopping:
                 self._rollouts.add_models(message.models)
+            case Demand():
+                self._scaler.on_demand(message)
             case FleetState():
                 if not (message.ready or self._core.stopping) and (
                     self._fleet.ready or message.summary != self._fleet.summary
@@ -174,6 +168,18 @@ class Supervisor:
             self._record_restart(process, cause, suffix)
         self._wake.set()
 
+    def on_engine_answer(self, call: CallEngine, error: str) -> None:
+        name = call.process.spec.name
+        if error:
+            log.warning("%s: %s", name, error)
+        if call.adapter:
+            self._scaler.on_adapter_answer(call, error, self._clock())
+        else:
+            self._core.on_sleep_answer(call.process, error, self._clock())
+            if not error:
+                log.info("%s is %s", name, "asleep" if call.process.phase is Phase.ASLEEP else "awake")
+        self._wake.set()
+
     def _record_restart(self, process: Process, cause: str, suffix: str) -> None:
         self._restarts.append(Restart(at=time.time(), name=process.spec.name, cause=cause))
         log.error("%s %s%s", process.spec.name, cause, suffix, extra=_fields(process))
@@ -182,10 +188,15 @@ class Supervisor:
         core = self._core
         if core.failure and not self._rollouts.failed(core.failure):
             self._fail(StartError(core.failure))
-        for action in core.step(self._clock()):
+        calls = self._scaler.step(self._clock())
+        if not (self._announced or core.stopping) and (failure := self._scaler.fatal_failure()):
+            self._fail(StartError(failure))
+        for action in (*calls, *core.step(self._clock())):
             assert self._plan
             self._children.perform(action, self._plan)
         self._send_process_table()
+        self._commands.answer_finished()
+        self._retry_problems()
         if not core.pending_slots:
             self._rollouts.succeeded()
             if self._plan:
@@ -195,6 +206,16 @@ class Supervisor:
             log.info("serving on %s", self._plan.url)
             self._output.announce(f"\nFleet is serving on {self._plan.url}. Try it:\n\n  {self._plan.example}\n\n")
         self._notify()
+
+    def _retry_problems(self) -> None:
+        """Plans again, with back-off, while a model's files cannot be had."""
+        now = self._clock()
+        if not self._has_problems or self._core.stopping or self._rollouts.busy:
+            return
+        if now >= self._replanning.until:
+            if self._replanning.cause:
+                self._rollouts.plan_again()
+            self._replanning.failed("a model's files are missing", now)
 
     @property
     def _ready(self) -> bool:
@@ -222,7 +243,7 @@ class Supervisor:
 
     def _send_process_table(self) -> None:
         for coordinator in self._core.processes("coordinator"):
-            update = coordinator, build_process_table(self._core, self._restarts)
+            update = coordinator, build_process_table(self._core, self._restarts, self._scaler.statuses)
             if update != self._table_sent and self._plan:
                 self._table_sent = update
                 self._children.perform(Send(*update), self._plan)
@@ -257,25 +278,37 @@ class Supervisor:
         elif plan.log != self._plan.log:
             self._children.broadcast(SetLogging(plan.log))
         self._plan = plan
-        self._core.set_plan(
+        self._has_problems = any(group.problem for group in plan.groups)
+        self._scaler.set_plan(
             plan, [listener.fileno() for listener in self._resources.listeners], rollback_on_failure=rollback_on_failure
         )
         self._wake.set()
 
     def _on_call(self, call: messages.ControlRequest, respond: Respond) -> None:
+        def reply(error: str | None) -> None:
+            respond(messages.ControlResult(error))
+
+        commands = self._commands
         match call:
             case messages.Status():
                 respond(messages.ControlResult(status=self._status()))
             case messages.Stop():
                 self._stop("fleetctl down")
             case _ if self._core.stopping:
-                respond(messages.ControlResult("the fleet is stopping"))
+                reply("the fleet is stopping")
             case messages.Reload():
                 log.info("reloading")
-                self._rollouts.reload(lambda error: respond(messages.ControlResult(error)))
+                self._rollouts.reload(reply, only_changes=call.only_changes)
             case messages.Scale():
                 log.info("scaling", extra={"fields": call.counts})
-                self._rollouts.scale(call.counts, lambda error: respond(messages.ControlResult(error)))
+                self._rollouts.scale(call.counts, reply)
+            case messages.ScaleModels():
+                commands.run(partial(commands.scale, call.counts), reply)
+            case messages.LoadModel():
+                commands.run(partial(commands.load, call.name, self._clock()), reply)
+            case messages.UnloadModel():
+                commands.run(partial(commands.unload, call.name), reply)
+        self._wake.set()
         self._notify()
 
     def _status(self) -> dict[str, Any]:
@@ -291,7 +324,7 @@ class Supervisor:
             "processes": msgspec.to_builtins(table.processes),
             "workers": [],
             "recent_restarts": msgspec.to_builtins(table.recent_restarts),
-            "supervisor": {"pid": os.getpid(), "coordinator_ready": coordinated},
+            "supervisor": {"pid": os.getpid(), "coordinator_ready": coordinated, "scales_models": True},
         }
 
     def _interrupt(self) -> None:

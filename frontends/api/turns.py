@@ -38,6 +38,8 @@ class _Block(Struct, gc=False):
 
 
 _decoder: "msgspec.json.Decoder[str | list[_Block]]" = msgspec.json.Decoder(str | list[_Block])
+_raw_turns_decoder = msgspec.json.Decoder(list[Raw])
+_message_decoder = msgspec.json.Decoder(_Block)
 
 
 def stable_text(turns: bytes) -> bytes:
@@ -50,6 +52,21 @@ def stable_text(turns: bytes) -> bytes:
     except (ValueError, RecursionError):
         return turns
     return b"\n".join(pieces)
+
+
+def opening(turns: bytes) -> tuple[bytes, bool]:
+    """The user's messages before the first answer, which a conversation always repeats, and whether more follow."""
+    pieces: list[bytes | Raw] = []
+    try:
+        for turn in json_body.decode(_raw_turns_decoder, turns):
+            message = json_body.decode(_message_decoder, bytes(turn))
+            if message.role == "user":
+                _add(message.content or "", pieces)
+            elif pieces and message.role not in ("system", "developer"):
+                return b"\n".join(pieces), True
+    except (ValueError, RecursionError):
+        return turns, False
+    return b"\n".join(pieces), False
 
 
 def _add(content: str | list[_Block], pieces: list[bytes | Raw]) -> None:

@@ -8,7 +8,7 @@ HOP_BY_HOP = frozenset(
     b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer "
     b"transfer-encoding upgrade http2-settings".split()
 )
-FLEET_HEADERS = frozenset(b"x-request-id x-fleet-request-id x-fleet-frontend x-fleet-worker".split())
+FLEET_HEADERS = frozenset(b"x-request-id x-fleet-request-id x-fleet-frontend x-fleet-worker x-fleet-model".split())
 CREDENTIALS = (b"authorization", b"x-api-key", b"api-key")
 CONVERSATION_IDS = (
     *(b"x-session-id", b"x-correlation-id", b"x-session-affinity", b"x-multi-turn-session-id"),
@@ -63,3 +63,9 @@ def value_in(lines: bytes, name: bytes) -> bytes:
 @lru_cache(maxsize=4096)
 def worker_header(worker_id: str) -> bytes:
     return b"x-fleet-worker: %b\r\n" % quote(worker_id, safe="/:@[]").encode()
+
+
+@lru_cache(maxsize=4096)
+def answer_headers(worker_id: str, model: str) -> bytes:
+    """Name the worker and the model that answered. A request for a job's own worker has no model."""
+    return worker_header(worker_id) + (b"x-fleet-model: %b\r\n" % quote(model, safe="/:@+").encode() if model else b"")

@@ -24,7 +24,7 @@ from frontends.server.connection import ClientConnection
 from frontends.server.gateway import Gateway
 from frontends.server.state import ServerState
 from frontends.store.store import open_store
-from ipc.child import Child, Drain, Ready, ToChild
+from ipc.child import Child, Drain, Ready, Reconfigure, ToChild
 from ipc.settings.frontend import FrontendSettings
 
 _BACKLOG = 65535  # The kernel caps it at net.core.somaxconn.
@@ -124,6 +124,8 @@ class Frontend(uvicorn.Server):
             if not message.replaced:
                 self._idle_deadline = now + _IDLE_GRACE_SECONDS
             self._drain_asked.set()
+        elif isinstance(message, Reconfigure):
+            self._wiring.set_models(self._child.decode_settings(message.settings))
 
     @asynccontextmanager
     async def _lifespan(self, _: Starlette) -> AsyncIterator[dict[str, object]]:

@@ -7,9 +7,9 @@ from contextlib import ExitStack
 from functools import partial
 
 from frontends.disagg.attempt import PrefillDecodeAttempt
-from frontends.generation.refusals import NoTokenizer
+from frontends.generation.lazy_tokenizer import LazyTokenizer
 from frontends.process.clock import SWEEP_TICKS, Clock
-from frontends.proxy.ports import ProxyDeps, Tokenizer
+from frontends.proxy.ports import ProxyDeps
 from frontends.proxy.proxy import Proxy
 from frontends.proxy.retry_budget import RetryBudget
 from frontends.proxy.stats import Telemetry, Tracer
@@ -18,6 +18,7 @@ from frontends.routing.coordinator_client import SILENCE_SECONDS, CoordinatorCli
 from frontends.routing.link import CoordinatorLink
 from frontends.upstream.transport import WorkerTransport
 from ipc.child import Child
+from ipc.generation.messages import PROXY_SOCKET
 from ipc.rundir import COORDINATOR_SOCKET, TOPOLOGY_FILE
 from ipc.settings.frontend import FrontendSettings
 from ipc.snowflake import IdGenerator
@@ -37,6 +38,9 @@ class Wiring:
         self._child = child
         self._cleanup = ExitStack()
         topology = TopologyView(settings.aliases)
+        local_proxy = child.run_dir.zmq_endpoint(PROXY_SOCKET)
+        self._tokenizer = LazyTokenizer(local_proxy, settings.timeouts.worker_wait, settings.link.secret)
+        self._cleanup.callback(self._tokenizer.close)
         transport = WorkerTransport(settings.timeouts.connect)
         self._client = CoordinatorClient(topology, settings.limits, settings.key_limits, child.counters, time.monotonic)
         deps = ProxyDeps(
@@ -44,7 +48,7 @@ class Wiring:
             topology=topology,
             selector=self._client,
             transport=transport,
-            tokenizer=self._tokenizer(),
+            tokenizer=self._tokenizer,
             start_prefill_decode=partial(
                 PrefillDecodeAttempt, next_id=self.ids.next_id, max_local_prefill=settings.max_local_prefill
             ),
@@ -53,6 +57,7 @@ class Wiring:
             timeouts=settings.timeouts,
             relay=settings.relay,
             selection_timeout=settings.limits.queue_timeout + _SELECTION_GRACE_SECONDS,
+            load_timeout=settings.limits.load_timeout,
         )
         self.proxy = proxy = Proxy(deps)
         self._client.on_topology += (transport.on_topology, proxy.on_topology)
@@ -61,6 +66,12 @@ class Wiring:
         self.clock.every(1, lambda _: proxy.telemetry.meters.flush())
         self.clock.every(SWEEP_TICKS, transport.tick)
         self.clock.every(2 * SWEEP_TICKS, lambda _: proxy.enforce_resume_budget())
+        self.set_models(settings)
+
+    def set_models(self, settings: FrontendSettings) -> None:
+        """Takes the settings that can change in a running frontend."""
+        self._tokenizer.set_models(settings.local_models)
+        self.proxy.topology.set_names(settings.aliases, settings.weighted_aliases, settings.fallbacks)
 
     async def start(self) -> None:
         """Returns once there is a topology: the coordinator's or, if the coordinator is away, the last it wrote."""
@@ -78,28 +89,10 @@ class Wiring:
         self.proxy.telemetry.meters.flush()
         self._cleanup.close()
 
-    # These two import late, so that a frontend loads the libraries only if it needs them.
-
-    def _tokenizer(self) -> Tokenizer:
-        settings = self._child.settings
-        if not settings.local_models:
-            return NoTokenizer()
-        from frontends.generation.tokenizer import LocalTokenizer
-        from ipc.generation.messages import PROXY_SOCKET
-        from ipc.generation.proxies import Proxies
-
-        local_proxy = self._child.run_dir.zmq_endpoint(PROXY_SOCKET)
-        proxies = Proxies(local_proxy, settings.timeouts.worker_wait, settings.link.secret)
-        tokenizer = LocalTokenizer(settings.local_models, proxies)
-        self._cleanup.callback(tokenizer.close)
-        if any(model.generated for model in settings.local_models):
-            proxies.connect()
-        return tokenizer
-
     def _tracer(self) -> Tracer | None:
         if not self._child.settings.tracing.endpoint:
             return None
-        from frontends.process.tracing import OtlpTracer
+        from frontends.process.tracing import OtlpTracer  # Imported late, since its library is an extra.
 
         boot = self._child.boot
         tracer = OtlpTracer(self._child.settings.tracing, f"{socket.gethostname()}/{boot.node}/{boot.name}")

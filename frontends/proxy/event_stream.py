@@ -40,6 +40,7 @@ class EventStream:
         "error",
         "held",
         "_holds_tool_calls",
+        "_holds_preamble",
         "_in_tool_calls",
         "_hide_usage",
         "_event_start",
@@ -50,7 +51,11 @@ class EventStream:
         "_can_pass_through",
     )
 
-    def __init__(self, endpoint: Endpoint, hide_usage: bool, holds_tool_calls: bool = False) -> None:
+    def __init__(
+        self, endpoint: Endpoint, hide_usage: bool, holds_tool_calls: bool = False, holds_preamble: bool = False
+    ) -> None:
+        """`holds_preamble`: the client gets nothing before the first output, so that another model can take over."""
+        self._holds_preamble = holds_preamble
         self.endpoint = endpoint
         self.transcript = endpoint.new_transcript()
         self.counts: Counts = UNREPORTED
@@ -162,7 +167,8 @@ class EventStream:
         if self._holds_tool_calls and not self._in_tool_calls:
             self._in_tool_calls = endpoint.starts_tool_call(payload)
         if not self.done:
-            if self._in_tool_calls or endpoint.is_framing(payload):
+            is_preamble = self._holds_preamble and not self._has_first_token
+            if self._in_tool_calls or is_preamble or endpoint.is_framing(payload):
                 return self._hold(event)
         elif self._in_tool_calls and endpoint.hides_abort(bytes(self.held)):
             self.done = False

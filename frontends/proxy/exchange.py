@@ -15,8 +15,9 @@ from msgspec.structs import replace
 from frontends.api.completions import CHAT
 from frontends.api.errors import ApiError, internal_error
 from frontends.api.usage import UNREPORTED, Counts, counts_in_reply
-from frontends.http.headers import worker_header
+from frontends.http.headers import answer_headers, worker_header
 from frontends.http.messages import JSON_HEADERS, Sink, WholeReply
+from frontends.proxy import fallback
 from frontends.proxy.event_stream import ErrorEvent
 from frontends.proxy.failover import Failover, NextStep, refused_resumption
 from frontends.proxy.ports import ProxyDeps, Reservation
@@ -38,8 +39,9 @@ from frontends.proxy.states import (
     State,
 )
 from frontends.proxy.stats import CLIENT_LEFT, RequestStats
-from frontends.proxy.topology import ModelView, meets
+from frontends.proxy.topology import ModelNotListedYet, ModelView, meets
 from frontends.proxy.waits import flush_head, needs_keep_alive, silence_limit
+from ipc import metrics
 from ipc.engines import TOKEN_API
 from ipc.link import Outcome, Refusal
 from ipc.workers import DECODE, Worker
@@ -63,6 +65,7 @@ class Exchange:
         "_stats",
         "_since",
         "_paused",
+        "_is_placed",
         "_prepared_for",
         "_task",
         "_reservation",
@@ -83,6 +86,7 @@ class Exchange:
         self._open = open_exchanges
         self._since = now  # when the attempt was sent, the wait began, or the client last held the reply back
         self._paused = False
+        self._is_placed = False  # A worker of the present model has been selected.
         self._prepared_for = 0  # the capabilities that the model had when the request was last tokenized
         self._task: asyncio.Task[None] | None = None
         self._reservation: Reservation | None = None
@@ -97,6 +101,9 @@ class Exchange:
         if not self.request.pinned:
             try:
                 self.request = self._parsed()
+            except ModelNotListedYet as error:
+                self._wait_for_listing(error)
+                return
             except ApiError as error:
                 self.fail(error.reply())
                 return
@@ -130,7 +137,8 @@ class Exchange:
 
     def on_selected(self, reservation: Reservation, worker: Worker) -> None:
         now = self._deps.now()
-        if self.worker is None:
+        if not self._is_placed:
+            self._is_placed = True
             self.writer.gaps = self._stats.placed(self.request.model, now).gaps
         self.worker = worker
         request = self.request
@@ -147,13 +155,23 @@ class Exchange:
 
     def on_refused(self, reason: Refusal, error: ApiError) -> None:
         self._reservation = None
-        self._follow(self._recovery().after_refusal(self.request, reason, error))
+        topology = self._deps.topology
+        if reason is Refusal.RATE_LIMIT:
+            self.fail(error.reply())
+        elif reason is Refusal.OTHER_MODEL and (model := topology.models.get(error.message)):
+            self._start_over(fallback.for_model(self.request, model, topology))
+        elif reason in (Refusal.OTHER_MODEL, Refusal.WOULD_WAIT):
+            if not self._fall_back(fallback.ready_fallback(self.request, topology)):
+                self.request = replace(self.request, split=None)
+                self._route()
+        else:
+            self._follow(self._recovery().after_refusal(self.request, reason, error))
 
     # As the `Receiver` of an attempt.
 
     def on_head(self, status: int, headers: bytes, events: bool, length: int | None) -> None:
         assert self.worker
-        headers += worker_header(self.worker.spec.id)
+        headers += answer_headers(self.worker.spec.id, self.request.model)
         self.writer.head(self.request, self._deps.relay, self.worker, status, headers, events, length)
 
     def on_body(self, data: bytes) -> None:
@@ -196,6 +214,8 @@ class Exchange:
             self._attempt.tick(now)
         if self._attempt:
             self._watch_attempt(now)
+        elif self.state is SELECTING and self._deps.topology.is_coming(self.request.model):
+            self.deadline = now + self._deps.selection_timeout  # The selector limits the wait for a load.
         if now > self.deadline:
             self._on_deadline(now)
         if self.request.stream and self.state is not CLOSED:
@@ -238,10 +258,22 @@ class Exchange:
     def _parsed(self) -> ProxyRequest:
         return parse_request(self.request, self._deps.topology)
 
+    def _wait_for_listing(self, error: ModelNotListedYet) -> None:
+        deadline = self._stats.arrived_at + self._deps.load_timeout
+        if self._deps.now() > deadline:
+            self.fail(error.reply())
+        elif self.state is not WAITING_FOR_WORKER:
+            self._enter(WAITING_FOR_WORKER, deadline)
+
     def _route(self) -> None:
         deps = self._deps
         request = self.request
         model = deps.topology.models.get(request.model)
+        if request.fallbacks:
+            ready = None if self.writer.has_sent_output else fallback.ready_fallback(request, deps.topology)
+            if fallback.would_wait_for_worker(model) and self._fall_back(ready):
+                return
+            request = replace(request, can_overflow=ready is not None)
         if model and model.tokenizes and self._should_prepare(model):
             self._prepared_for |= model.capabilities
             self._run(PREPARING, partial(self._prepare, model))
@@ -384,6 +416,8 @@ class Exchange:
         step = self._recovery().after_error(self.request, self.worker, reply, in_stream=True)
         if step is Decision.RETRY:
             self._follow(step)
+        elif self._fall_back(fallback.fallback_after_error(self.request, error.status, self._deps.topology)):
+            return
         elif isinstance(step, WholeReply) and (step is not reply or self.request.endpoint.translation):
             self.fail(step)
         else:
@@ -396,8 +430,12 @@ class Exchange:
         return self._failover
 
     def _follow(self, step: NextStep) -> None:
+        topology = self._deps.topology
         if isinstance(step, WholeReply):
-            self.fail(step)
+            if not self._fall_back(fallback.fallback_after_error(self.request, step.status, topology)):
+                self.fail(step)
+            return
+        if step is Decision.WAIT and self._fall_back(fallback.ready_fallback(self.request, topology)):
             return
         self.writer.next_attempt()
         if step is Decision.WAIT:
@@ -407,7 +445,27 @@ class Exchange:
             self._route()
 
     def _stop_waiting(self, now: float) -> None:
-        self._recovery().retries.after_wait(now - self._since)
+        if self.request.model or self.request.pinned:
+            self._recovery().retries.after_wait(now - self._since)
+            self._route()
+        else:
+            self.begin()
+
+    def _fall_back(self, model: ModelView | None) -> bool:
+        """False if there is no such model, or the client already has output of the present one."""
+        if model is None or self.writer.has_sent_output:
+            return False
+        self._deps.telemetry.counters.add(metrics.FALLBACKS, self.request.model, model.name)
+        self._start_over(fallback.for_fallback(self.request, model, self._deps.topology))
+        return True
+
+    def _start_over(self, request: ProxyRequest) -> None:
+        """Goes on with the same request for another model."""
+        self.request = request
+        self.writer.start_over()
+        self._is_placed = False
+        self._prepared_for = 0
+        self._failover = None
         self._route()
 
     # Deadlines.
@@ -437,7 +495,7 @@ class Exchange:
     def _keep_alive(self, now: float) -> None:
         writer = self.writer
         quiet_seconds = now - max(writer.last_write_at, self._stats.arrived_at)
-        if not writer.started:
+        if not (writer.started or self.request.fallbacks):  # The head names the model, which may yet change.
             flush_head(writer, now - self._since)
         is_due = needs_keep_alive(self._deps, quiet_seconds, self._attempt is None and not writer.started)
         if is_due and self.request.endpoint.keep_alive and not self._paused:

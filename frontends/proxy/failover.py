@@ -81,6 +81,10 @@ class Failover:
         return Decision.RETRY
 
     def after_refusal(self, request: ProxyRequest, reason: Refusal, error: ApiError) -> NextStep:
+        model = self._deps.topology.models.get(request.model)
+        if reason == Refusal.NO_WORKER and model and model.status.state in ("failed", "stopped"):
+            message = f"The model {model.name!r} cannot run: {model.status.detail}"
+            return ApiError(503, message, code=f"model_{model.status.state}", retry_after=5).reply()
         may_wait = reason == Refusal.NO_WORKER and self._expects_a_worker(request)
         if may_wait and self.retries.after_no_worker() is Decision.WAIT:
             return Decision.WAIT

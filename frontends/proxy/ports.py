@@ -87,3 +87,4 @@ class ProxyDeps:
     timeouts: Timeouts
     relay: RelaySettings
     selection_timeout: float  # a little over the admission queue's own limit
+    load_timeout: float

@@ -17,7 +17,7 @@ from msgspec import Struct, field
 
 from frontends.api.endpoint import Endpoint
 from ipc.engines import HTTP_API, Capabilities
-from ipc.link import Outcome
+from ipc.link import Outcome, Split
 from ipc.routing_key import RoutingKey
 from ipc.workers import Worker
 
@@ -124,6 +124,9 @@ class ProxyRequest(Struct, frozen=True):
     key: RoutingKey = field(default_factory=RoutingKey)
     priority: int = 0
     may_have_kv_fields: bool = True
+    split: Split | None = None  # set if a weighted alias picked the model for a conversation
+    fallbacks: tuple[str, ...] = ()  # the models that may still answer in this one's place
+    can_overflow: bool = False  # One of them is ready, so the request does not queue for this one.
     # These three are read for streams only.
     has_tools: bool = False
     may_pause: bool = False  # An engine may be silent for long, while it writes a tool call or thinks.

@@ -21,6 +21,7 @@ from frontends.http import json_body
 from frontends.http.headers import value_in
 from frontends.proxy.request import ProxyRequest
 from frontends.proxy.topology import ModelView, TopologyView
+from frontends.proxy.weighted import pick
 
 # One search finds both the headers that steer a KV transfer and the one that sets a priority.
 _ENGINE_HEADER = re.compile(rb"x-(?:override-|trtllm-|sgl-supernode-|vllm-priority)")
@@ -28,14 +29,21 @@ _INTEGER = re.compile(rb"[-+]?\d{1,20}")
 _MAX_ID_CHARS = 256
 
 
-def parse_request(request: ProxyRequest, topology: TopologyView) -> ProxyRequest:
-    """The request with its model, stream flag and routing key. Raises `ApiError`."""
+def parse_request(request: ProxyRequest, topology: TopologyView, model: ModelView | None = None) -> ProxyRequest:
+    """The request with its model, stream flag and routing key. `model` overrules the body's. Raises `ApiError`."""
     endpoint = request.endpoint
     fields = read_fields(request.headers, request.body)
     named = fields.model
-    model = topology.models.get(named or "")
-    if model is None or named in topology.aliases:
-        model = topology.resolve(named)
+    if model is None:
+        model = topology.models.get(named or "")
+        if named in topology.weights:
+            name, split = pick(named, topology.weights[named], fields, _conversation(request, fields), request.id)
+            model = topology.models[name]
+            request = replace(request, split=split)
+        elif model is None or named in topology.aliases:
+            model = topology.resolve(named)
+    if model.fallbacks:
+        request = replace(request, fallbacks=model.fallbacks)
     if fields.lora_path:
         chosen = small_value(fields.lora_path)
         adapter = _adapter_in(chosen, model, topology)

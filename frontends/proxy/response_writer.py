@@ -61,6 +61,19 @@ class ResponseWriter:
         if self.stream:
             self.stream.next_attempt()
 
+    @property
+    def has_sent_output(self) -> bool:
+        """False while the client has at most a stream's head and keep-alives."""
+        if self.stream and (self.stream.transcript.size or self.stream.transcript.events):
+            return True
+        return self.started and not self.is_event_stream
+
+    def start_over(self) -> None:
+        """Forgets all attempts, of which the client has no output."""
+        self.stream = None
+        self.filter = None
+        self.next_attempt()
+
     def translate(self, request: ProxyRequest) -> None:
         """From now on, workers reply to a chat. Their stream goes on from whatever the client has."""
         translation = self._endpoint.translation
@@ -89,7 +102,7 @@ class ResponseWriter:
             self.headers += UNBUFFERED_HEADER
             if self.stream is None:
                 hides_usage = request.lacks_usage and (relay.ask_for_usage or request.tokenized is not None)
-                self.stream = EventStream(endpoint, hides_usage)
+                self.stream = EventStream(endpoint, hides_usage, holds_preamble=bool(request.fallbacks))
             if request.has_tools and relay.resume and relay.hold_tool_calls:
                 # Generators resume from their tokens, even inside a tool call.
                 self.stream.hold_tool_calls(not meets(worker, TOKEN_API))

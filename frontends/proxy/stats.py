@@ -73,7 +73,7 @@ class RequestStats:
         return replace(request, headers=headers)
 
     def placed(self, model: str, now: float) -> Meters:
-        """The request has its first worker."""
+        """The request has its first worker of that model."""
         self._meters = meters = self._telemetry.meters[model]
         self._queued = waited = now - self.arrived_at
         meters.observe(meters.queue, waited)

@@ -14,7 +14,7 @@ from frontends.api.engine_errors import error_details
 from frontends.api.errors import ApiError
 from frontends.api.realtime import counts_in_event
 from frontends.api.usage import UNREPORTED, Counts
-from frontends.http.headers import without_prefixed, worker_header
+from frontends.http.headers import answer_headers, without_prefixed
 from frontends.http.messages import UpgradableSink, WholeReply
 from frontends.proxy.exchange import Exchange
 from frontends.proxy.model_names import check_adapter_applies
@@ -64,7 +64,7 @@ class WebSocketExchange(Exchange):
         self._since = self._deps.now()
         self._enter(STREAMING, self._since + self._deps.timeouts.request)
         self._deps.selector.first_token(self._reservation)
-        headers += _UPGRADE_HEADERS + worker_header(self.worker.spec.id)
+        headers += _UPGRADE_HEADERS + answer_headers(self.worker.spec.id, self.request.model)
         self._sink.upgrade(headers, self._attempt.connect_tunnel)
 
     def on_body(self, data: bytes) -> None:

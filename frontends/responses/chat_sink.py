@@ -1,6 +1,7 @@
 """Takes the chat reply from the proxy. An event is translated and passed on within the engine's read callback."""
 
 import asyncio
+from urllib.parse import unquote
 
 from frontends.api.errors import ApiError
 from frontends.api.translation import read_completion, read_completions, read_error
@@ -35,6 +36,8 @@ class ChatSink:
         self._status = status
         self._headers = headers
         self._answer.headers = lines_of(pair for pair in pairs(headers) if pair[0].startswith(b"x-fleet-"))
+        if model := value_in(headers, b"x-fleet-model"):
+            self._builder.response["model"] = unquote(model)
         if status == 200:
             self._relaying_events = self._answer.stream and b"json" not in value_in(headers, b"content-type")
             self._answer.open_stream()

@@ -1,6 +1,7 @@
 """The routes of the Responses API."""
 
 import asyncio
+import contextlib
 import secrets
 import time
 from functools import partial
@@ -17,6 +18,7 @@ from frontends.api.usage import UNREPORTED
 from frontends.http.headers import without_prefixed
 from frontends.http.messages import JSON_HEADERS
 from frontends.proxy.proxy import Proxy
+from frontends.proxy.topology import ModelNotListedYet
 from frontends.responses.builder import ResponseBuilder
 from frontends.responses.history import History
 from frontends.responses.items import read_input, too_large, unsupported
@@ -110,13 +112,20 @@ class _Responses:
         history = History(self._store, proxy_request_of(request).tenant)
         return await history.require(request.path_params["id"], with_input=with_input)
 
+    def _model(self, name: str | None) -> str:
+        """Keeps a name that only the exchange can settle. Raises `ApiError`."""
+        topology = self._proxy.topology
+        with contextlib.suppress(ModelNotListedYet):
+            return name if name in topology.weights else topology.resolve(name).name
+        return name or ""
+
     async def _prepare(self, request: Request) -> Run:
         """The work that grows with the conversation is done on a thread, so that other streams go on."""
         proxy_request = proxy_request_of(request)
         asked, options = await asyncio.to_thread(read_request, proxy_request.body)
         if asked.background and len(self._runs) >= _MAX_RUNS:
             raise ApiError(429, "Too many background responses are running.", code="overloaded", retry_after=1)
-        model = self._proxy.topology.resolve(asked.model).name
+        model = self._model(asked.model)
         response_id = f"resp_{secrets.token_hex(16)}"
         limit = self._max_body_bytes
         history = History(self._store, proxy_request.tenant)

@@ -39,8 +39,9 @@ def create_app(topology: TopologyView, more_routes: Sequence[BaseRoute], lifespa
         return Response(card(request, name or served.name), media_type="application/json")
 
     def card(request: Request, name: str) -> bytes:
-        served = topology.resolve(name).name
-        openai_card = json_body.edit(topology.current.model_cards.get(served) or _DEFAULT_CARD, {"id": name})
+        served = topology.resolve(name)
+        engine_card = topology.current.model_cards.get(served.name) or _DEFAULT_CARD
+        openai_card = json_body.edit(engine_card, {"id": name, "state": served.status.state})
         return anthropic_card(openai_card) if _is_anthropic(request) else openai_card
 
     routes = [Route("/health", health), Route("/v1/models", models), Route("/v1/models/{name:path}", model)]

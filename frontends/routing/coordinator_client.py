@@ -85,6 +85,8 @@ class CoordinatorClient:
             retry,
             request.pinned,
             request.requires,
+            request.can_overflow,
+            request.split,
         )
         self._live[attempt] = reservation = Reservation(select, listener)
         self._send(select)
@@ -226,8 +228,7 @@ class CoordinatorClient:
 
 
 def _refusal(reason: Refusal, message: str, retry_after: int) -> ApiError:
-    status = 503 if reason == Refusal.NO_WORKER else 429
-    return ApiError(status, message, code=reason.name.lower(), retry_after=retry_after or 1)
+    return ApiError(reason.status, message, code=reason.name.lower(), retry_after=retry_after or 1)
 
 
 def _as_held(reservation: Reservation, worker_id: str) -> HeldReservation:

@@ -40,7 +40,6 @@ class _Ticket(Struct, eq=False):
     select: Select
     key: RoutingKey
     pool: _Pool
-    arrived_at: float
     worker: _WorkerLoad | None = None
     charge: Charge | None = None
 
@@ -76,13 +75,16 @@ class LocalSelector:
             load.limit = _share(limit, topology.frontends) or inf
         healthy: dict[_PoolName, list[Worker]] = {}
         last_resort: dict[_PoolName, list[Worker]] = {worker.spec.id: [worker] for worker in topology.workers}
-        for model, serving in workers_by_model(topology.workers).items():
+        for model, serving in workers_by_model(topology.workers, topology.models).items():
             for role in get_args(Role):
                 workers = workers_for_role(serving, role)
                 healthy[model, role] = [worker for worker in workers if worker.state == "healthy"]
                 last_resort[model, role] = [worker for worker in workers if worker.state != "draining"]
         self._healthy_pools = self._refill(self._healthy_pools, healthy)
         self._last_resort_pools = self._refill(self._last_resort_pools, last_resort)
+        for model, status in topology.models.items():
+            for role in get_args(Role):
+                self._healthy_pools[model, role].await_model(status)
         self._admission.pools_changed(now)
         self._flush()
 
@@ -95,7 +97,7 @@ class LocalSelector:
             key = RoutingKey(item.num_tokens)
             select = Select(item.req_id, item.role, 0, item.model, key, tenant=item.tenant)
             worker = self._load(item.worker)
-            ticket = self._session.held[item.req_id, item.role] = _Ticket(select, key, self._empty_pool, now, worker)
+            ticket = self._session.held[item.req_id, item.role] = _Ticket(select, key, self._empty_pool, worker)
             self._admission.hold_quota(ticket)
             self._admission.occupy(ticket, worker)
 
@@ -104,9 +106,9 @@ class LocalSelector:
         self._release(Finish(select.req_id, select.role, Outcome.CANCELLED), now)
         name = (select.model, select.role) if select.pinned is None else select.pinned
         pool = self._healthy_pools.get(name, self._empty_pool)
-        if not pool.can_serve(select):
+        if not (pool.is_coming or pool.can_serve(select)):
             pool = self._last_resort_pools.get(name, self._empty_pool)
-        ticket = self._session.held[select.req_id, select.role] = _Ticket(select, select.key, pool, now)
+        ticket = self._session.held[select.req_id, select.role] = _Ticket(select, select.key, pool)
         if answer := self._admission.admit(self._session, ticket, now):
             self._answers.append(answer)
         self._admission.dispatch(now)
@@ -128,6 +130,7 @@ class LocalSelector:
             max_in_flight=_share(self._limits.max_in_flight, frontends),
             queue_size=_share(self._limits.queue_size, frontends) or 0,
             queue_timeout=self._limits.queue_timeout,
+            load_timeout=self._limits.load_timeout,
         )
         key_limits = {
             name: KeyLimits(

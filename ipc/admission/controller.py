@@ -2,6 +2,8 @@
 
 The owner calls `dispatch` after anything that frees capacity. So if a new request finds a free worker, no
 queued request could have used that worker, and the new request may skip the queue.
+
+A request whose model is not loaded waits apart, with limits of its own, and joins the queue once the model is there.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -15,6 +17,9 @@ from ipc.admission.ticket import Answer, Session, T
 from ipc.link import Finish, Refusal, Refused, Selected
 from ipc.settings.routing import KeyLimits, Limits
 from ipc.workers import PREFILL
+
+# The requests that may wait for models to load, if `queue_size` is smaller.
+_AWAITING_LOAD = 4096
 
 
 class AdmissionController(Generic[T, M]):
@@ -30,6 +35,7 @@ class AdmissionController(Generic[T, M]):
         on_refused: Callable[[T, Refused, float], None] | None = None,
     ) -> None:
         self.queue: FairQueue[T] = FairQueue()
+        self.awaiting_load: FairQueue[T] = FairQueue()
         self._place = place
         self._on_refused = on_refused
         self._quotas: dict[str, Quota] = {}
@@ -56,7 +62,7 @@ class AdmissionController(Generic[T, M]):
         workers = pool.open
         if select.exclude or select.requires & pool.missing_capabilities:  # This test saves most requests a call.
             workers = pool.open_for(select)
-        if not workers and not pool.can_serve(select):
+        if not workers and not (pool.is_coming or pool.can_serve(select)):
             return self._refuse_unservable(session, ticket, now)
         if self._quotas and (quota := self._quotas.get(select.tenant)) and select.role != PREFILL:
             tokens = pool.estimated_tokens(ticket.key)
@@ -69,6 +75,8 @@ class AdmissionController(Generic[T, M]):
                 ticket.charge = quota.charge(tokens, now)
         if workers and (self._in_flight < self._fleet_limit or select.role == PREFILL):
             return self._place(session, ticket, workers, now)
+        if select.can_overflow and not (workers or pool.is_coming):
+            return self._refuse(session, ticket, Refusal.WOULD_WAIT, "its workers are full", now)
         return self._enqueue(session, ticket, now)
 
     def occupy(self, ticket: T, worker: M) -> None:
@@ -109,26 +117,43 @@ class AdmissionController(Generic[T, M]):
             waiter.session.deliver(self._place(waiter.session, ticket, ticket.pool.open_for(ticket.select), now))
 
     def pools_changed(self, now: float) -> None:
-        """Refuses the queued requests that no worker can serve any more, and places those that now fit."""
-        for waiter in list(self.queue.waiters.values()):
-            if not waiter.ticket.pool.can_serve(waiter.ticket.select):
-                waiter.session.deliver(self._refuse_unservable(waiter.session, waiter.ticket, now))
+        """Places the waiting requests that now fit, and refuses those that no worker can serve or will."""
+        for queue in (self.queue, self.awaiting_load):
+            for waiter in list(queue.waiters.values()):
+                ticket = waiter.ticket
+                if not (ticket.pool.is_coming or ticket.pool.can_serve(ticket.select)):
+                    waiter.session.deliver(self._refuse_unservable(waiter.session, ticket, now))
+                elif queue is not self._queue_of(ticket):
+                    queue.remove(ticket)
+                    self._queue_of(ticket).push(waiter.session, ticket, now)
         self.dispatch(now)
 
     def expire(self, now: float) -> None:
-        """Refuses the requests that have waited for `queue_timeout`."""
-        timeout = self._limits.queue_timeout
-        while (waiter := self.queue.oldest()) and waiter.ticket.arrived_at + timeout <= now:
-            message = f"no worker had room within {timeout:g} s"
-            waiter.session.deliver(self._refuse(waiter.session, waiter.ticket, Refusal.QUEUE_TIMEOUT, message, now))
+        """Refuses the requests that have waited for `queue_timeout`, or for `load_timeout`."""
+        limits = self._limits
+        for queue, timeout, reason, lack in (
+            (self.queue, limits.queue_timeout, Refusal.QUEUE_TIMEOUT, "no worker had room"),
+            (self.awaiting_load, limits.load_timeout, Refusal.LOAD_TIMEOUT, "the model was not loaded"),
+        ):
+            while (waiter := queue.oldest()) and waiter.since + timeout <= now:
+                message = f"{lack} within {timeout:g} s"
+                waiter.session.deliver(self._refuse(waiter.session, waiter.ticket, reason, message, now))
+
+    def _queue_of(self, ticket: T) -> FairQueue[T]:
+        return self.awaiting_load if ticket.pool.is_coming else self.queue
 
     def _enqueue(self, session: Session[T], ticket: T, now: float) -> Refused | None:
-        self.queue.push(session, ticket)
-        if len(self.queue.waiters) <= self._limits.queue_size:
+        queue = self._queue_of(ticket)
+        queue.push(session, ticket, now)
+        size = self._limits.queue_size
+        message = f"the fleet is at its limit and its queue of {size} is full"
+        if queue is self.awaiting_load:
+            size = max(size, _AWAITING_LOAD)
+            message = f"{size} requests already wait for models to load"
+        if len(queue.waiters) <= size:
             return None
         # The request that is shed need not be the new one, so that a key that fills the queue locks no other out.
-        shed = self.queue.first_to_shed()
-        message = f"the fleet is at its limit and its queue of {self._limits.queue_size} is full"
+        shed = queue.first_to_shed()
         refused = self._refuse(shed.session, shed.ticket, Refusal.QUEUE_FULL, message, now)
         if shed.ticket is ticket:
             return refused
@@ -136,8 +161,9 @@ class AdmissionController(Generic[T, M]):
         return None
 
     def _withdraw(self, ticket: T) -> None:
-        if ticket in self.queue.waiters:
-            self.queue.remove(ticket)
+        for queue in (self.queue, self.awaiting_load):
+            if ticket in queue.waiters:
+                queue.remove(ticket)
         if charge := ticket.charge:
             charge.quota.refund(charge)
 
@@ -159,7 +185,7 @@ class AdmissionController(Generic[T, M]):
         select = ticket.select
         if not retry_after:  # Suggest as long as the oldest waiter has waited.
             oldest = self.queue.oldest()
-            waited = now - oldest.ticket.arrived_at if oldest else 0.0
+            waited = now - oldest.since if oldest else 0.0
             retry_after = max(1, ceil(min(waited, self._limits.queue_timeout)))
         del session.held[select.req_id, select.role]
         self._withdraw(ticket)

@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 from ipc.engines import Capabilities
 from ipc.link import Select
 from ipc.routing_key import RoutingKey
-from ipc.workers import DECODE, PREFILL, Role, Worker
+from ipc.workers import DECODE, PREFILL, ModelStatus, Role, Worker
 
 
 def workers_for_role(workers: Sequence[Worker], role: Role) -> list[Worker]:
@@ -24,11 +24,12 @@ def workers_for_role(workers: Sequence[Worker], role: Role) -> list[Worker]:
 
 def serving_role(workers: Sequence[Worker]) -> Role:
     """The role under which a frontend selects the one of a model's workers that produces the answer."""
-    return "any" if any(worker.spec.role == "any" for worker in workers) else DECODE
+    return DECODE if {worker.spec.role for worker in workers} - {PREFILL} == {DECODE} else "any"
 
 
-def workers_by_model(workers: Iterable[Worker]) -> dict[str, list[Worker]]:
-    by_model: dict[str, list[Worker]] = {}
+def workers_by_model(workers: Iterable[Worker], models: Iterable[str] = ()) -> dict[str, list[Worker]]:
+    """`models` are listed even if they have no worker."""
+    by_model: dict[str, list[Worker]] = {model: [] for model in models}
     for worker in workers:
         for model in worker.models:
             by_model.setdefault(model, []).append(worker)
@@ -58,7 +59,7 @@ M = TypeVar("M", bound=PoolMember)
 class WorkerPool(Generic[M]):
     """The workers that a selection is made among. A worker can be in several pools."""
 
-    __slots__ = ("role", "members", "open", "missing_capabilities")
+    __slots__ = ("role", "members", "open", "missing_capabilities", "is_coming")
 
     def __init__(self, role: Role) -> None:
         self.role = role
@@ -66,17 +67,23 @@ class WorkerPool(Generic[M]):
         self.open: list[M] = []  # the members that are below their limit
         # The capabilities that at least one member lacks. A request that needs none of these skips the filter.
         self.missing_capabilities: Capabilities = 0
+        self.is_coming = False  # Its model has no member yet, and requests wait for the model to be loaded.
 
     def set_members(self, members: list[M]) -> None:
         """Call this again after a change to a member's limit or capabilities."""
         for member in self.members:
             member.pools.remove(self)
         self.members = members
+        self.is_coming = False
         self.open = [member for member in members if member.in_flight < member.limit]
         self.missing_capabilities = 0
         for member in members:
             member.pools.append(self)
             self.missing_capabilities |= ~member.capabilities
+
+    def await_model(self, status: ModelStatus) -> None:
+        """Call this after `set_members`. A prefill worker is never waited for: its attempt can do without one."""
+        self.is_coming = status.is_coming and not self.members and self.role != PREFILL
 
     def can_serve(self, select: Select) -> bool:
         """Whether a member could take the request, now or once that member has room."""

@@ -23,6 +23,7 @@ class Waiter(NamedTuple, Generic[T]):
     serial: int  # unique, so that a comparison never reaches the ticket
     ticket: T
     session: Session[T]
+    since: float
 
 
 class _Rotation:
@@ -77,10 +78,11 @@ class FairQueue(Generic[T]):
         self._waiters_per_tenant: defaultdict[str, int] = defaultdict(int)
         self._serial = 0
 
-    def push(self, session: Session[T], ticket: T) -> None:
+    def push(self, session: Session[T], ticket: T, now: float) -> None:
         select = ticket.select
         self._serial += 1
-        waiter = self.waiters[ticket] = Waiter(not select.retry, select.priority, self._serial, ticket, session)
+        waiter = Waiter(not select.retry, select.priority, self._serial, ticket, session, now)
+        self.waiters[ticket] = waiter
         self._waiters_per_tenant[select.tenant] += 1
         if ticket.pool not in self._lines:
             self._lines[ticket.pool] = _Line()

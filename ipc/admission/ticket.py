@@ -27,9 +27,6 @@ class Ticket(Protocol):
     def pool(self) -> WorkerPool[Any]: ...
 
     @property
-    def arrived_at(self) -> float: ...
-
-    @property
     def worker(self) -> PoolMember | None:
         """None while the request waits."""
 

@@ -29,7 +29,7 @@ class Timeouts(Struct, frozen=True, kw_only=True):
     heartbeat: Annotated[Seconds, Meta(description="Seconds between keep-alives to a client whose stream waits.")] = 15
     request: Annotated[Seconds, Meta(description="Seconds for the whole of a non-streaming request.")] = 1800
     worker_wait: Annotated[
-        Seconds, Meta(description="Seconds that a request waits for a worker that is starting or being restarted.")
+        Seconds, Meta(description="Seconds that a request waits for a worker that is being restarted after a crash.")
     ] = 30
     headers: Annotated[Seconds, Meta(description="Seconds for a client to send a request's headers.")] = 10
     client: Annotated[
@@ -89,7 +89,9 @@ class FrontendSettings(Struct, frozen=True, kw_only=True):
     relay: RelaySettings = RelaySettings()
     drain_timeout: float = 60
     aliases: dict[str, str] = {}
-    # The generators' model, and models of HTTP engines that have a configured tokenizer.
+    weighted_aliases: dict[str, dict[str, float]] = {}  # They are in `aliases` too.
+    fallbacks: dict[str, tuple[str, ...]] = {}  # for each model, all that a request may go to, in order
+    # The generators' models, and models of HTTP engines that have a configured tokenizer.
     local_models: tuple[LocalModel, ...] = ()
     max_local_prefill: int = 0
     api_keys: tuple[ApiKey, ...] = ()

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-Kind = Literal["plain", "secret", "url_with_secret", "path", "command", "environment", "file_contents"]
+Kind = Literal["plain", "secret", "url_with_secret", "path", "command", "environment", "file_contents", "size"]
 
 # Never shown, and never empty. `${NAME}` in it is expanded.
 SECRET = {"kind": "secret"}
@@ -16,3 +16,5 @@ COMMAND = {"kind": "command"}
 ENVIRONMENT = {"kind": "environment"}
 # Texts by file name, of which only the names are shown.
 FILE_CONTENTS = {"kind": "file_contents"}
+# Bytes, written with a unit.
+SIZE = {"kind": "size"}

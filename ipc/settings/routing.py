@@ -23,6 +23,9 @@ class Limits(Struct, frozen=True, kw_only=True):
     max_in_flight_per_worker: Annotated[Count | None, Meta(description="Requests in flight on one worker.")] = None
     queue_size: Annotated[int, Meta(ge=0, description="Requests that may wait beyond those limits.")] = 1024
     queue_timeout: Annotated[float, Meta(gt=0, description="Seconds that one may wait before its 429.")] = 60
+    load_timeout: Annotated[
+        float, Meta(gt=0, description="Seconds that a request may wait for its model to load, before its 503.")
+    ] = 900
 
 
 class KeyLimits(Struct, frozen=True, kw_only=True):

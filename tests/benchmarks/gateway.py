@@ -30,7 +30,7 @@ def fleet_template(frontends: int) -> str:
     )
 
 
-def _free_ports(count: int) -> list[int]:
+def free_ports(count: int) -> list[int]:
     with contextlib.ExitStack() as stack:
         return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
 
@@ -45,7 +45,7 @@ class Gateway:
         self._template = template
         self._upstreams = upstreams
         self._headers = {"authorization": f"Bearer {api_key}"} if api_key else None
-        self.port, self.admin_port = _free_ports(2)
+        self.port, self.admin_port = free_ports(2)
         self.url = f"http://127.0.0.1:{self.port}"
         self.admin_url = f"http://127.0.0.1:{self.admin_port}"
 

@@ -12,8 +12,8 @@ _EXCUSE_SECONDS = 60
 
 
 class Events:
-    def __init__(self, fleet, config, rng):
-        self._fleet, self._config, self._rng = fleet, config, rng
+    def __init__(self, fleet, config, on_demand, rng):
+        self._fleet, self._config, self._on_demand, self._rng = fleet, config, on_demand, rng
         self._doomed = []  # (client port, when) of each connection that a killed frontend held
 
     def excuses(self, loss):
@@ -47,6 +47,15 @@ class Events:
 
     def scale(self):
         self._succeeds("scale", "--http-workers", self._rng.randint(2, 4), "--generators", self._rng.randint(1, 3))
+
+    def scale_replicas(self):
+        self._succeeds("scale", f"words={self._rng.randint(1, 3)}")
+
+    def load(self):
+        self._succeeds("models", "load", self._rng.choice(self._on_demand))
+
+    def unload(self):
+        self._succeeds("models", "unload", self._rng.choice(self._on_demand))
 
     def kill(self, role):
         if process := self._freeze(role):

@@ -12,7 +12,7 @@ from tests.chaos.clients import Clients
 from tests.chaos.events import Events
 from tests.support.engine import MODEL, expected_text
 from tests.support.fleet import Fleet, wait_until
-from tests.support.supervised_fleet import is_running, stand_in
+from tests.support.supervised_fleet import is_running, model_entry, stand_in
 from tests.support.tiny_model import write_tiny_model
 
 ROLES = ("frontend", "coordinator", "proxy", "generator", "engine")
@@ -21,9 +21,11 @@ DECK = (
     *[("reload",)] * 20,
     *[("kill", role) for role in ROLES] * 4,
     *[("reload_burst",), ("reload_broken",), ("reload_engines",), ("kill_two",), ("pause_coordinator",)],
-    *[("scale",)] * 2,
+    *[("scale",), ("scale_replicas",), ("unload",), ("load",)] * 2,
     ("hang", None),
 )
+# They are loaded on demand, and only one fits at a time, so their requests evict each other all through the storm.
+IN_TURNS = ("red", "blue")
 MEMORY_GROWTH = 1.25
 
 
@@ -36,34 +38,48 @@ def run_storm(directory, seed, seconds=None, events=None, clients=24):
         "engine": "sim",
         "engine_options": {"decode_tokens_per_second": 50},
         "generators": 2,
-        "engines": [stand_in("--gap", "0.02", replicas=2, liveness_timeout=5)],
+        "engines": [
+            stand_in("--gap", "0.02", replicas=2, liveness_timeout=5),
+            *(
+                model_entry(name, "--gap", "0.002", min_replicas=0, memory="1G", liveness_timeout=5)
+                for name in IN_TURNS
+            ),
+        ],
+        "memory_budget": "1G",
         "hang_timeout": 4,
     }
     rng, done = random.Random(seed), Counter()
     with Fleet(directory, config=config) as fleet:
         _settle(fleet)
-        (generated,) = {card["id"] for card in fleet.http.get("/v1/models").json()["data"]} - {MODEL}
-        oracles = {MODEL: lambda chat, prompt, tokens: expected_text(prompt, tokens), generated: _sim_oracle(model)}
-        actions, started = Events(fleet, config, rng), time.monotonic()
+        oracles = {MODEL: _stand_in_oracle, str(model): _sim_oracle(model)}
+        actions, started = Events(fleet, config, IN_TURNS, rng), time.monotonic()
         with Clients(fleet.port, oracles, clients, seed) as load:
             wait_until(lambda: load.whole > 5 * clients or load.losses, "the first replies", 120)
         before, seen = _footprint(fleet), set(fleet.tree())
-        with Clients(fleet.port, oracles, clients, seed + 1) as stormy:
+        with (
+            Clients(fleet.port, oracles, clients, seed + 1) as stormy,
+            Clients(fleet.port, dict.fromkeys(IN_TURNS, _stand_in_oracle), clients // 4, seed + 2) as in_turns,
+        ):
             for name, *arguments in events or _deal(rng, started + seconds):
                 goal = stormy.whole + clients // 2
                 getattr(actions, name)(*arguments)
                 done[" ".join((name, *arguments))] += 1
                 wait_until(lambda: stormy.whole >= goal and _all_up(fleet), "the fleet to recover", 120)  # noqa: B023
                 seen.update(fleet.tree())
-        fleet.ctl("scale", "--http-workers", 3, "--generators", 2)
+        fleet.ctl("scale", "--http-workers", 3, "--generators", 2, "words=2")
+        for name in IN_TURNS:
+            fleet.ctl("models", "unload", name)
         _settle(fleet)
-        losses = load.losses + stormy.losses
+        losses = load.losses + stormy.losses + in_turns.losses
         problems = [loss.cause for loss in losses if not actions.excuses(loss)] + _audit(fleet, before, seen)
         figures = {
             "seconds": round(time.monotonic() - started),
             "reloads": sum(count for name, count in done.items() if name.startswith("reload")),
             "kills": sum(count for name, count in done.items() if name.startswith(("kill", "hang"))),
-            "whole_replies": load.whole + stormy.whole,
+            "loads": sum(fleet.log().count(f"starting {name}-") for name in IN_TURNS),
+            "evictions": fleet.log().count("needs the room"),
+            "scalings": sum(count for name, count in done.items() if name.startswith("scale")),
+            "whole_replies": load.whole + stormy.whole + in_turns.whole,
             "wrong_or_silently_cut": sum(loss.silent for loss in losses),
             "lost_with_their_frontend": sum(map(actions.excuses, losses)),
             "other_failures": sum(not (loss.silent or actions.excuses(loss)) for loss in losses),
@@ -88,6 +104,10 @@ def _deal(rng, deadline):
             yield name, *(role or rng.choice(ROLES) for role in arguments)
 
 
+def _stand_in_oracle(chat, prompt, tokens):
+    return expected_text(prompt, tokens)
+
+
 def _sim_oracle(model):
     tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
 
@@ -100,8 +120,9 @@ def _sim_oracle(model):
 
 def _all_up(fleet):
     status = fleet.status()
-    waiting = [row for row in status["processes"] if row["state"] in ("starting", "backoff")]
-    return status["ready"] and not waiting and all(row["state"] in ("healthy", "draining") for row in status["workers"])
+    processes = [row["state"] for row in status["processes"] if not row["name"].startswith(IN_TURNS)]
+    workers = [row["state"] for row in status["workers"] if not row["id"].startswith(IN_TURNS)]
+    return status["ready"] and {*processes, *workers} <= {"ready", "healthy", "draining"}
 
 
 def _settle(fleet):

@@ -7,6 +7,7 @@ exact text and a wrong continuation shows. A test can take over a request to sen
 import argparse
 import contextlib
 import json
+import os
 import select
 import socket
 import threading
@@ -155,6 +156,16 @@ class Visit(BaseHTTPRequestHandler):
             self.send(piece("", "length") + counted + chunk(DONE) + LAST_CHUNK)
 
 
+def one_at_a_time(script):
+    lock = threading.Lock()
+
+    def locked(visit):
+        with lock:
+            script(visit)
+
+    return locked
+
+
 class Seen:
     def __init__(self, path, headers, body):
         self.path, self.headers, self.body = path, headers, body
@@ -226,10 +237,16 @@ if __name__ == "__main__":
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--gap", type=float, default=0.0, help="seconds between tokens")
     parser.add_argument("--load-seconds", type=float, default=0.0, help="answer 503 for this long first")
+    parser.add_argument("--serial", action="store_true", help="answer one request at a time")
+    parser.add_argument("--exit-unless", metavar="FILE", help="fail after loading, unless this file exists")
     options = parser.parse_args()
     with Engine(options.model, port=options.port, host=options.host, gap=options.gap) as engine:
-        engine.loading = options.load_seconds > 0
+        if options.serial:
+            engine.default_script = one_at_a_time(Visit.generate)
+        engine.loading = options.load_seconds > 0 or bool(options.exit_unless)
         print(f"listening on {engine.url}", flush=True)
         time.sleep(options.load_seconds)
+        if options.exit_unless and not os.path.exists(options.exit_unless):
+            raise SystemExit("out of memory while loading the weights")
         engine.loading = False
         threading.Event().wait()

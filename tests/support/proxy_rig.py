@@ -279,6 +279,7 @@ class Rig:
             timeouts=timeouts or Timeouts(),
             relay=relay,
             selection_timeout=limits.queue_timeout + 5,
+            load_timeout=limits.load_timeout,
         )
         self.proxy = Proxy(self.deps)
         self.selector.on_topology.append(self.proxy.on_topology)
@@ -293,8 +294,8 @@ class Rig:
         self.coordinator.inbox.clear()
         self.coordinator.outbox.clear()
 
-    def set_workers(self, *workers):
-        topology = Topology(ready=True, workers=workers)
+    def set_workers(self, *workers, models=None):
+        topology = Topology(ready=True, workers=workers, models=models or {})
         self.selector.learn(topology)
         self.coordinator.selector.set_topology(topology, self.now)
 

@@ -96,3 +96,22 @@ def is_running(process):
 def succeeds(result):
     assert result.returncode == 0, result.stderr
     return result.stdout
+
+
+def model_entry(name, *arguments, **entry):
+    """An `engines` entry whose stand-in serves the model of that name."""
+    return stand_in("--model", name, *arguments, name=name, models=[name], **entry)
+
+
+def model_state(fleet, name):
+    return next(model for model in fleet.status()["model_states"] if model["name"] == name)
+
+
+def wait_for_state(fleet, name, state, timeout=30):
+    wait_until(lambda: model_state(fleet, name)["state"] == state, f"{name} to be {state}", timeout)
+
+
+def replicas_of(fleet, name):
+    """The pids of an entry's processes that are ready, by name."""
+    own = (row for row in fleet.status()["processes"] if row["name"].rpartition("-")[0] == name)
+    return {row["name"]: row["pid"] for row in own if row["state"] == "ready"}

@@ -16,6 +16,7 @@ from coordinator.core.coordinator import Coordinator
 from coordinator.core.link import FrontendLink
 from ipc.child import EngineVerdict, ProcessState
 from ipc.link import ToCoordinator
+from ipc.replicas import Demand
 from ipc.wire import frame
 from ipc.workers import Topology, WorkerSpec
 
@@ -77,6 +78,9 @@ class LeaderConnection:
     def verdicts(self, workers: Iterable[WorkerSpec]) -> tuple[EngineVerdict, ...]:
         return self._supervisor_update.verdicts
 
+    def demand(self, now: float) -> Demand:
+        return self._supervisor_update.demand
+
     def worker_entries(self) -> list[dict[str, Any]]:
         return self.status.get("workers") or self._coordinator.local_authority.worker_entries()
 
@@ -115,8 +119,11 @@ class LeaderConnection:
             case messages.ClusterState():
                 self._listener.leader_reported(message)
             case messages.SupervisorUpdate():
+                before = self._supervisor_update
                 self._supervisor_update = message
-                self._coordinator.changed()
+                if (before.drained, before.verdicts) != (message.drained, message.verdicts):
+                    self._coordinator.changed()
+                self._coordinator.report_demand()
             case messages.ForwardedResponse() if response := self._requests.pop(message.serial, None):
                 if not response.done():
                     response.set_result(message)

@@ -7,6 +7,7 @@ from coordinator.cluster.nodes.claims import Claim
 from coordinator.cluster.nodes.election_order import Peer
 from coordinator.workers.overrides import Overrides
 from ipc.child import EngineVerdict, ProcessState
+from ipc.replicas import Demand, GroupStatus
 from ipc.wire import WIRE_VERSION
 from ipc.workers import Activity, Topology, WorkerSpec
 
@@ -26,6 +27,7 @@ class NodeState(_Message, tag="Report"):
     upstreams: tuple[WorkerSpec, ...] = ()
     stopping: bool = False
     activity: dict[str, Activity] = {}  # of its engines that do not answer, by worker id
+    groups: tuple[GroupStatus, ...] = ()
 
 
 class Hello(_Message):
@@ -81,6 +83,7 @@ class SupervisorUpdate(_Message, tag="Drained"):
 
     drained: tuple[str, ...] = field(name="workers")
     verdicts: tuple[EngineVerdict, ...] = ()
+    demand: Demand = Demand()
 
 
 class LinkOpened(_Message, tag="Opened"):

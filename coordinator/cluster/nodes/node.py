@@ -185,7 +185,7 @@ class Node:
 
     def _configure(self) -> None:
         assert self.coordinator.settings.node
-        self._tokenizers.configure(self.coordinator.settings.node.generated_models, self.coordinator.process_table)
+        self._tokenizers.configure(self.coordinator.settings.node.generated_models)
 
     def _declare_workers(self) -> None:
         coordinator = self.coordinator
@@ -195,12 +195,13 @@ class Node:
         coordinator.declare_workers("cluster", result.workers, result.states)
         coordinator.prober.activity.reported = self.table.activity()
         coordinator.remote_frontends = len(self.table.frontends(self.table.linked))
-        self._tokenizers.update(self.table.generated_models(), coordinator.process_table)
+        coordinator.remote_groups = self.table.groups()
+        self._tokenizers.update(self.table.generated_models())
 
     def _share_state(self) -> None:
         """Sends what has changed to etcd, to the leader and to the followers."""
         coordinator = self.coordinator
-        if self._tokenizers.update(self.table.generated_models(), coordinator.process_table):
+        if self._tokenizers.update(self.table.generated_models()):
             coordinator.changed()
         own = self._own_state()
         if membership := self.election.membership:
@@ -237,6 +238,7 @@ class Node:
             upstreams=self.coordinator.settings.upstreams,
             stopping=table.stopping,
             activity={host.spec.id: host.activity for host in hosts if host.activity},
+            groups=table.groups,
         )
 
     def _follows_cache_of(self, worker: WorkerSpec) -> bool:
@@ -261,7 +263,8 @@ class Node:
         if self.leader:
             workers = self.leader.topology.workers if self.leader.topology else ()
         usable = [worker.spec for worker in workers if worker.state == "healthy" and worker.spec.role != PREFILL]
-        if self.leader and not usable:
+        statuses = self.leader.topology.models.values() if self.leader and self.leader.topology else ()
+        if self.leader and not usable and not any(status.on_demand and status.is_coming for status in statuses):
             return f"{node_name(self.leader.peer.node)}, which decides, has no healthy worker"
         if usable and all(spec.kind == "generator" and spec.models[0] in self._tokenizers.missing for spec in usable):
             return f"this node has no tokenizer yet for {usable[0].models[0]}"
@@ -291,8 +294,10 @@ class Node:
             for node, follower in self.followers.items():
                 state = self.table.nodes[node]
                 authority = coordinator.local_authority
-                update = SupervisorUpdate(authority.drained(state.states, now), authority.verdicts(state.workers))
-                follower.send_if_changed(update)
+                drained = authority.drained(state.states, now)
+                follower.send_if_changed(
+                    SupervisorUpdate(drained, authority.verdicts(state.workers), coordinator.demand)
+                )
 
     def _shutdown(self) -> None:
         self._timer.cancel()

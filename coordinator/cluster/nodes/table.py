@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 from coordinator.cluster.discovery.result import DiscoveryResult
 from coordinator.cluster.nodes.messages import NodeState
 from coordinator.core.link import FrontendId
+from ipc.replicas import GroupStatus
 from ipc.workers import Activity, WorkerSpec
 
 
@@ -61,7 +62,13 @@ class NodeTable:
     def generated_models(self) -> set[str]:
         """The models that the other nodes' generators run."""
         workers = (worker for state in self.nodes.values() for worker in state.workers)
-        return {model for worker in workers if worker.kind == "generator" for model in worker.models}
+        running = {model for worker in workers if worker.kind == "generator" for model in worker.models}
+        return running.union(*(group.models for group in self.groups() if group.has_generators))
+
+    def groups(self) -> tuple[GroupStatus, ...]:
+        """The groups of the nodes that can be asked to start a replica."""
+        states = (self.nodes[node] for node in sorted(self.linked))
+        return tuple(group for state in states if not state.stopping for group in state.groups)
 
     def workers(self, in_etcd: Mapping[int, DiscoveryResult], own_upstreams: Iterable[WorkerSpec]) -> DiscoveryResult:
         """Prefers a node's reported state to its keys in etcd, which are older and lack its engines' secrets."""

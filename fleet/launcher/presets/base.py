@@ -28,6 +28,7 @@ class Instance:
     accelerator: Accelerator
     leader: tuple[str, int] | None  # where its nodes meet; it owns `RENDEZVOUS_PORTS` ports, from the one below
     master: tuple[str, int] | None
+    has_devices: bool  # This machine is known to have devices of that kind.
 
     @property
     def dial_host(self) -> str:
@@ -56,6 +57,11 @@ class LaunchSpec:
 
     def add(self, *args: object) -> None:
         self.args += [json.dumps(arg, separators=(",", ":")) if isinstance(arg, dict) else str(arg) for arg in args]
+
+    def add_flag(self, entry: PresetEntry, flag: str) -> None:
+        """Adds a flag that the entry may have itself."""
+        if not entry.passes(flag):
+            self.add(flag)
 
     def mark_headless(self) -> None:
         """Marks a node that has no HTTP server, and so is neither probed nor routed to."""

@@ -34,7 +34,7 @@ class Lightllm(EnginePreset):
         else:
             require(not entry.master, "master", "only prefill and decode nodes have a master")
         if entry.engine_role == "master":
-            require(entry.instances == 1, "instances", "nodes register with one master")
+            require(entry.count == (1, 1), "instances", "nodes register with one master")
             require(entry.world_size == entry.nodes == 1, "role", "a master runs no model; remove tp, dp and nodes")
 
     def devices_needed(self, entry: PresetEntry) -> int:

@@ -37,9 +37,9 @@ class Llamacpp(EnginePreset):
         if not _places_itself(entry):
             # A GPU build would otherwise take every GPU, those of other entries too.
             launch.add("--device", "none")
-        if entry.instances > 1 and not entry.passes("-t", "--threads"):
+        if entry.count.most > 1 and not entry.passes("-t", "--threads"):
             # Divide the cores, or each server would spin on all of them.
-            launch.add("--threads", max(1, len(os.sched_getaffinity(0)) // entry.instances))
+            launch.add("--threads", max(1, len(os.sched_getaffinity(0)) // entry.count.most))
         return launch
 
 

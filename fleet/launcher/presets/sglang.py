@@ -13,7 +13,7 @@ class Sglang(EnginePreset):
     """The preset for SGLang."""
 
     program = ("python3", "-m", "sglang.launch_server")
-    own_keys = ("dp", "pp", "nodes", "cache_events", "kv_connector", "attention_dp")
+    own_keys = ("dp", "pp", "nodes", "cache_events", "kv_connector", "attention_dp", "sleep", "adapters")
     reserved_flags: ClassVar = {
         **dict.fromkeys(("--tp", "--tp-size", "--tensor-parallel-size"), "tp"),
         **dict.fromkeys(("--dp", "--dp-size", "--data-parallel-size"), "dp"),
@@ -29,6 +29,9 @@ class Sglang(EnginePreset):
     def check(self, entry: PresetEntry) -> None:
         replicas = entry.dp > 1 and not entry.attention_dp
         require(not (replicas and entry.nodes > 1), "dp", "SGLang spreads DP over machines only with attention_dp")
+        sizes_adapters = entry.passes("--max-lora-rank") and entry.passes("--lora-target-modules")
+        needs = "to load adapters later, SGLang needs --max-lora-rank and --lora-target-modules in `args`"
+        require(not entry.adapters or sizes_adapters or entry.passes("--lora-paths"), "adapters", needs)
 
     def launch(self, instance: Instance) -> LaunchSpec:
         entry = instance.entry
@@ -73,4 +76,9 @@ class Sglang(EnginePreset):
         if entry.cache_events:
             config = launch.zmq_events(instance.take_event_socket(), instance.take_event_socket())
             launch.add("--kv-events-config", {**config, "bind": True})
+        if entry.sleep:
+            launch.add_flag(entry, "--enable-memory-saver")
+            launch.add_flag(entry, "--enable-weights-cpu-backup")  # or it would wake with no weights
+        if entry.adapters:
+            launch.add_flag(entry, "--enable-lora")
         return launch

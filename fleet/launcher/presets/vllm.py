@@ -10,7 +10,7 @@ class Vllm(EnginePreset):
     """The preset for vLLM."""
 
     program = ("vllm", "serve")
-    own_keys = ("dp", "pp", "nodes", "cache_events", "kv_connector")
+    own_keys = ("dp", "pp", "nodes", "cache_events", "kv_connector", "sleep", "adapters")
     reserved_flags: ClassVar = {
         "--tensor-parallel-size": "tp",
         "-tp": "tp",
@@ -47,7 +47,24 @@ class Vllm(EnginePreset):
             launch.add("--kv-transfer-config", self._transfer_config(instance, launch))
         if entry.cache_events:
             launch.add("--kv-events-config", self._events_config(instance, launch))
+        if self._sleeps(instance):
+            if instance.accelerator != "cpu":  # On a CPU, it pauses without the flag, and refuses the flag.
+                launch.add_flag(entry, "--enable-sleep-mode")
+            launch.env["VLLM_SERVER_DEV_MODE"] = "1"
+            launch.settings["sleep"] = True
+        if entry.adapters:
+            launch.add_flag(entry, "--enable-lora")
+            launch.env["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
         return launch
+
+    def _sleeps(self, instance: Instance) -> bool:
+        """By default, a model that is loaded on demand sleeps where that frees a GPU."""
+        entry = instance.entry
+        if entry.sleep is not None:
+            return entry.sleep
+        on_gpu = instance.accelerator == "cuda" and instance.has_devices
+        can_sleep = entry.passes("--enable-sleep-mode") or (on_gpu and not entry.disaggregated)
+        return can_sleep and entry.count.least == 0 < entry.count.most
 
     def _events_config(self, instance: Instance, launch: LaunchSpec) -> dict[str, Any]:
         # vLLM's publisher binds only `*` or ipc://, and cannot add a DP rank to the latter.

@@ -15,11 +15,32 @@ class Status(Struct, tag=True):
 class Reload(Struct, tag=True):
     """Asks for the settings to be read again and applied."""
 
+    # Replace only the processes whose own settings have changed, and move none to newly installed code.
+    only_changes: bool = False
+
 
 class Scale(Struct, tag=True):
     """Asks for new process counts."""
 
     counts: dict[str, int]  # by setting, such as `http_workers`
+
+
+class ScaleModels(Struct, tag=True):
+    """Asks for new counts of replicas."""
+
+    counts: dict[str, int | None]  # by a model's or an entry's name; None: as the settings say
+
+
+class LoadModel(Struct, tag=True):
+    """Asks for a model or an adapter to be loaded now."""
+
+    name: str
+
+
+class UnloadModel(Struct, tag=True):
+    """Asks for a model or an adapter to be unloaded until its next request."""
+
+    name: str
 
 
 class Stop(Struct, tag=True):
@@ -41,5 +62,5 @@ class ControlResult(Struct, tag="Outcome"):
     retryable: bool = field(default=False, name="passing")
 
 
-ControlRequest = Status | Reload | Scale | Stop
+ControlRequest = Status | Reload | Scale | ScaleModels | LoadModel | UnloadModel | Stop
 ControlReply = ControlProgress | ControlResult

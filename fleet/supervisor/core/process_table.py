@@ -7,24 +7,30 @@ from msgspec.structs import replace
 from fleet.supervisor.core.reconcile import Reconciler
 from fleet.supervisor.core.slots import Phase, Process, Slot
 from ipc.child import ProcessInfo, ProcessState, ProcessTable, Restart
+from ipc.replicas import GroupStatus
+from ipc.workers import WorkerSpec
 
 _STATES: dict[Phase, ProcessState] = {
     Phase.STARTING: "starting",
     Phase.READY: "ready",
     Phase.DRAINING: "draining",
+    Phase.FALLING_ASLEEP: "draining",
+    Phase.ASLEEP: "sleeping",
     Phase.STOPPING: "draining",
 }
 _ORDER = ("frontend", "coordinator", "proxy", "generator", "engine")
 
 
-def build_process_table(core: Reconciler, restarts: Iterable[Restart]) -> ProcessTable:
+def build_process_table(
+    core: Reconciler, restarts: Iterable[Restart], groups: tuple[GroupStatus, ...] = ()
+) -> ProcessTable:
     slots = sorted(core.slots.values(), key=lambda slot: (_ORDER.index(slot.spec.role), slot.spec.slot))
     workers = []
     states = {}
     for slot in slots:
-        process = slot.processes[0] if slot.processes else None
-        if worker := (process or slot).spec.worker:
-            workers.append(replace(worker, spawn_serial=slot.spawn_serial))
+        process = next((each for each in slot.processes if each.phase is not Phase.ASLEEP), None)
+        if (process or slot.wanted) and (worker := (process or slot).spec.worker):
+            workers.append(_with_adapters(replace(worker, spawn_serial=slot.spawn_serial), process))
             states[worker.id] = _state(slot, process)
     return ProcessTable(
         processes=tuple(info for slot in slots for info in _describe(slot)),
@@ -32,7 +38,15 @@ def build_process_table(core: Reconciler, restarts: Iterable[Restart]) -> Proces
         worker_states=states,
         recent_restarts=tuple(restarts),
         stopping=core.stopping,
+        groups=groups,
     )
+
+
+def _with_adapters(worker: WorkerSpec, process: Process | None) -> WorkerSpec:
+    names = process.serving_adapters if process else []
+    if not (names and worker.models):
+        return worker
+    return replace(worker, models=(*worker.models, *names), adapters=dict.fromkeys(names, worker.models[0]))
 
 
 def _state(slot: Slot, process: Process | None) -> ProcessState:

@@ -7,6 +7,7 @@ Start, crash, scale, reload and stop all go the same way: an event changes what 
 from collections.abc import Collection, Iterable, Sequence
 from math import inf
 
+from fleet.supervisor.core import sleep
 from fleet.supervisor.core.hangs import HangDetector, ProcStat
 from fleet.supervisor.core.rollout import WORKERS, assign_listeners, due_for_replacement, may_start, served_listeners
 from fleet.supervisor.core.slots import STABLE_SECONDS, Action, Exit, Kill, Phase, Process, Send, Slot, Spawn, Terminate
@@ -18,7 +19,7 @@ from ipc.snowflake import PROCESS_IDS
 _STOP_ORDER: tuple[tuple[ProcessRole, ...], ...] = (("frontend",), WORKERS, ("proxy", "coordinator"))
 _SHARDS = {"coordinator": range(1), "frontend": range(1, PROCESS_IDS)}
 _OTHER_SHARDS = range(PROCESS_IDS, SHARDS)
-_BOOT_ATTEMPTS = 3
+_RECONFIGURED = ("coordinator", "frontend")
 _GENERATOR_WORK_WEIGHT = 1 / 6
 
 
@@ -37,31 +38,62 @@ class Reconciler:
         self._verdicts: dict[int, EngineVerdict] = {}  # by spawn serial
         self._drain_timeout = 0.0
         self._hang_timeout = 0.0
+        self._memory_budget: int | None = None
         self._stop_deadline = inf
         self._spawn_serial = 0
         self._actions: list[Action] = []
 
-    def set_plan(self, plan: Plan, listeners: Sequence[int], *, rollback_on_failure: bool = True) -> None:
-        """Without `rollback_on_failure`, a process that cannot boot is retried, and sets no `failure`."""
+    def set_plan(
+        self, plan: Plan, listeners: Sequence[int], *, rollback_on_failure: bool = True, tolerated: Collection[str] = ()
+    ) -> None:
+        """A process that cannot boot sets `failure`. If `tolerated`, or with no rollback, it is retried instead."""
         self.failure = None
         self._rollback_on_failure = rollback_on_failure
         self._listeners = listeners
         self._drain_timeout = plan.drain_timeout
         self._hang_timeout = plan.hang_timeout
         self._shares_workers = plan.shares_workers
+        self._memory_budget = plan.memory_budget
         before = {name: slot.spec.identity for name, slot in self.slots.items() if slot.wanted}
         for slot in self.slots.values():
             slot.wanted = False
         for spec in plan.processes:
-            slot = self.slots.setdefault(spec.name, Slot(spec))
-            slot.spec = spec
-            slot.wanted = True
+            self._want(spec)
         assign_listeners(self.slots.values(), self._listeners)
         for name, slot in self.slots.items():
             if slot.wanted and before.get(name) != slot.spec.identity:
                 slot.rollout_pending = not slot.up_to_date
+                slot.is_tolerated = name in tolerated
                 slot.failures = 0
                 slot.not_before = 0
+                slot.forget_failures()
+
+    def add_replica(self, spec: ProcessSpec, *, is_rollout: bool = False) -> None:
+        """Wants one more worker. Unless `is_rollout`, no change waits for it, or fails with it."""
+        slot = self._want(spec)
+        slot.rollout_pending = is_rollout
+        slot.is_tolerated = False
+        slot.forget_failures()
+
+    def remove_replica(self, name: str, now: float, *, may_sleep: bool) -> None:
+        """Drains a worker at once, for as long as its requests take, and then stops it or puts it to sleep."""
+        slot = self.slots[name]
+        slot.wanted = False
+        slot.rollout_pending = False
+        slot.is_scaled_down = True
+        slot.may_sleep = may_sleep
+        for process in slot.processes:
+            if process.phase is Phase.READY:
+                process.phase = Phase.DRAINING
+            elif process.phase is Phase.STARTING:
+                self._stop(process, 0, now)
+
+    def _want(self, spec: ProcessSpec) -> Slot:
+        slot = self.slots.setdefault(spec.name, Slot(spec))
+        slot.spec = spec
+        slot.wanted = True
+        slot.is_scaled_down = False
+        return slot
 
     def stop(self, now: float, *, at_once: bool = False) -> None:
         if not self.stopping:
@@ -101,6 +133,17 @@ class Reconciler:
             self.on_heartbeat(process, now)
             slot = self.slots[process.spec.name]
             slot.rollout_pending &= not slot.up_to_date
+            slot.forget_failures()
+
+    def on_sleep_answer(self, process: Process, error: str, now: float) -> None:
+        """An engine that cannot sleep is stopped after all, and one that cannot wake is started anew."""
+        if error and process.phase in (Phase.FALLING_ASLEEP, Phase.STARTING):
+            self._stop(process, 0, now)
+        elif process.phase is Phase.FALLING_ASLEEP:
+            process.phase = Phase.ASLEEP
+            process.deadline = inf
+        else:
+            self.on_ready(process, now)
 
     def on_cannot_boot(self, process: Process, cause: str) -> None:
         process.exit_reason = f"cannot start: {cause}"
@@ -114,6 +157,7 @@ class Reconciler:
         slot.last_cause = "was told to stop by a signal from outside"
         slot.last_output = ()
         slot.restarts += 1
+        slot.has_crashed = True
         slot.back_off(now)
         process.phase = Phase.STOPPING
         process.deadline = now + self._drain_timeout + process.spec.stop_grace
@@ -160,7 +204,7 @@ class Reconciler:
         if process.spec.role == "coordinator":
             self._drained = ()
             self._verdicts = {}
-        if process.phase is Phase.STOPPING:
+        if process.phase is Phase.STOPPING or slot.is_scaled_down:
             return None
         slot.last_cause = process.exit_reason or end.cause
         slot.last_output = end.output
@@ -168,11 +212,13 @@ class Reconciler:
         if not current:
             return 0
         delay = slot.back_off(now)
-        if slot.rollout_pending and (process.fatal or end.error_status or slot.failures >= _BOOT_ATTEMPTS):
-            if self._rollback_on_failure:
-                # Show the last lines of output, unless the process has reported a cause itself.
-                output = "".join(f"\n  {line}" for line in end.output[-8:] if not process.fatal or process.killed)
-                self.failure = self.failure or f"{slot.spec.name} {slot.last_cause}{output}"
+        if process.phase is Phase.STARTING:
+            slot.record_failed_start(process, end)
+        else:
+            slot.has_crashed = True
+        if slot.rollout_pending and slot.boot_failure:
+            if self._rollback_on_failure and not slot.is_tolerated:
+                self.failure = self.failure or slot.boot_failure
             else:
                 slot.rollout_pending = False
         return delay
@@ -187,7 +233,7 @@ class Reconciler:
             slot
             for slot in self.slots.values()
             if (slot.wanted and slot.rollout_pending)
-            or (not slot.wanted and any(p.active or p.spec.role != "frontend" for p in slot.processes))
+            or (slot.is_removed and any(p.active or p.spec.role != "frontend" for p in slot.processes))
             or (slot.up_to_date and any(p.active and not slot.is_current(p) for p in slot.processes))
         ]
 
@@ -207,7 +253,7 @@ class Reconciler:
         elif not self.failure:
             assign_listeners(self.slots.values(), self._listeners)
             self._adopt_specs()
-            for process in due_for_replacement(self.slots.values(), now):
+            for process in due_for_replacement(self.slots.values(), self._memory_budget, now):
                 self._retire(process, now)
         self._stop_drained(now)
         if not self.failure:
@@ -231,13 +277,15 @@ class Reconciler:
                     self._kill(process, f"was not ready within {process.spec.start_timeout:g} s{cause}")
                 elif now >= process.deadline and process.phase is Phase.STOPPING:
                     self._kill(process, "did not exit in time")
+                elif now >= process.deadline and process.phase is Phase.FALLING_ASLEEP:
+                    self._stop(process, 0, now)
 
     def _adopt_specs(self) -> None:
         """Gives a new spec to each running process that need not be replaced for it."""
         for slot in self.slots.values():
             for process in slot.processes:
                 if process.spec is not slot.spec and slot.is_current(process):
-                    if process.spec.role == "coordinator" and process.spec.settings != slot.spec.settings:
+                    if process.spec.role in _RECONFIGURED and process.spec.settings != slot.spec.settings:
                         self._actions.append(Send(process, Reconfigure(slot.spec.settings)))
                     process.spec = slot.spec
 
@@ -249,12 +297,15 @@ class Reconciler:
             self._stop(process, self._drain_timeout if process.spec.role == "frontend" else 0, now)
 
     def _stop_drained(self, now: float) -> None:
-        for process in self.processes(*WORKERS):
-            worker = process.spec.worker
-            if process.phase is Phase.DRAINING and (
-                not worker or worker.id in self._drained or now >= process.deadline
-            ):
-                self._stop(process, max(0, process.deadline - now), now)
+        for slot in self._slots(*WORKERS):
+            for process in slot.processes:
+                worker = process.spec.worker
+                is_drained = not worker or worker.id in self._drained or now >= process.deadline
+                keeps = sleep.can_sleep(slot, process) and not self.stopping
+                if process.phase is Phase.DRAINING and is_drained and keeps:
+                    self._actions.append(sleep.put_to_sleep(process, now))
+                elif (process.phase is Phase.DRAINING and is_drained) or (process.phase is Phase.ASLEEP and not keeps):
+                    self._stop(process, min(self._drain_timeout, max(0, process.deadline - now)), now)
 
     def _stop_in_order(self, now: float) -> None:
         """Stops one group of roles at a time. Later groups are still restarted, as running requests need them."""
@@ -290,20 +341,20 @@ class Reconciler:
             self._actions.append(Kill(process))
 
     def _spawn(self, now: float) -> None:
-        due = [
-            slot
-            for slot in self.slots.values()
-            if slot.wanted and now >= slot.not_before and may_start(self.slots.values(), slot)
-        ]
+        due = [slot for slot in self.slots.values() if slot.wanted and now >= slot.not_before]
         # Fill empty slots before replacing live processes, in case the shards run out.
         for slot in sorted(due, key=lambda slot: any(process.active for process in slot.processes)):
+            if not may_start(self.slots.values(), slot, self._memory_budget):
+                continue
+            if slot.processes and slot.processes[0].phase is Phase.ASLEEP:
+                self._actions.append(sleep.wake(slot.processes[0], now))
+                continue
             shard = self._free_shard(slot.spec)
             if shard is None and slot.spec.command is None:
                 continue
             self._spawn_serial = slot.spawn_serial = self._spawn_serial + 1
-            process = Process(
-                slot.spec, self._spawn_serial, shard, HangDetector(now), deadline=now + slot.spec.start_timeout
-            )
+            process = Process(slot.spec, self._spawn_serial, shard, HangDetector(now), starting_since=now)
+            process.deadline = now + slot.spec.start_timeout
             slot.processes.append(process)
             self._actions.append(Spawn(process))
 

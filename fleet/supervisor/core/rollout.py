@@ -3,12 +3,14 @@
 frontend             The new one starts beside the old one, which drains once others serve all its listeners.
 coordinator, proxy   The old one stops first, as there can be only one.
 generator, engine    One at a time: the old one drains and stops, and the new one is ready before the next drains.
+                     A removed one serves until the new ones are ready, unless they need its room.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
 
+from fleet.scaling.placement import fits
 from fleet.supervisor.core.slots import Phase, Process, Slot
 from ipc.child import ProcessRole
 
@@ -41,7 +43,7 @@ def assign_listeners(slots: Collection[Slot], listeners: Sequence[int]) -> None:
             slot.spec = replace(slot.spec, sockets=tuple(share))
 
 
-def due_for_replacement(slots: Collection[Slot], now: float) -> Iterator[Process]:
+def due_for_replacement(slots: Collection[Slot], budget: int | None, now: float) -> Iterator[Process]:
     """Yields the outdated processes that may stop now. Retire each before taking the next, which may depend on it."""
     # Frontends are replaced first: if the new code or settings fail there, no working process has been stopped yet.
     frontends_updated = not any(slot.wanted and slot.rollout_pending for slot in of_role(slots, "frontend"))
@@ -53,7 +55,7 @@ def due_for_replacement(slots: Collection[Slot], now: float) -> Iterator[Process
                 due = _frontend_may_drain(slots, slot, process)
             elif slot.spec.role in WORKERS:
                 due = process.phase is Phase.STARTING or (
-                    frontends_updated and _worker_may_drain(slots, slot, process, now)
+                    frontends_updated and _worker_may_drain(slots, slot, process, budget, now)
                 )
             else:  # A proxy that is no longer wanted is kept until the last generator has gone.
                 due = frontends_updated and (
@@ -63,13 +65,23 @@ def due_for_replacement(slots: Collection[Slot], now: float) -> Iterator[Process
                 yield process
 
 
-def may_start(slots: Collection[Slot], slot: Slot) -> bool:
-    """Whether the slot needs a new process, and no old process is in the way."""
+def may_start(slots: Collection[Slot], slot: Slot, budget: int | None) -> bool:
+    """Whether the slot needs a new process or must wake its own, and no old process is in the way."""
     if slot.spec.role == "frontend":
         return not any(slot.is_current(process) or process.phase is Phase.STARTING for process in slot.processes)
-    return not slot.processes and not any(
-        _released_resources(other, process) & slot.spec.resources for other in slots for process in other.processes
-    )
+    if _awake(slot) or not _has_memory(slots, slot, budget):
+        return False
+    return not any(_released_resources(other, old) & slot.spec.resources for other in slots for old in _awake(other))
+
+
+def _awake(slot: Slot) -> list[Process]:
+    return [process for process in slot.processes if process.phase is not Phase.ASLEEP]
+
+
+def _has_memory(slots: Collection[Slot], slot: Slot, budget: int | None) -> bool:
+    """A process has its memory until it has exited or is asleep."""
+    held = [process.spec.needs for other in slots for process in _awake(other)]
+    return fits(slot.spec.needs._replace(devices=frozenset()), held, budget)
 
 
 def _frontend_may_drain(slots: Collection[Slot], slot: Slot, process: Process) -> bool:
@@ -83,10 +95,14 @@ def _frontend_may_drain(slots: Collection[Slot], slot: Slot, process: Process) -
     return (not slot.wanted or slot.up_to_date or superseded) and set(process.spec.sockets) <= served_listeners(others)
 
 
-def _worker_may_drain(slots: Collection[Slot], slot: Slot, process: Process, now: float) -> bool:
+def _worker_may_drain(slots: Collection[Slot], slot: Slot, process: Process, budget: int | None, now: float) -> bool:
     others = [other for other in of_role(slots, *WORKERS) if other is not slot and other.wanted]
-    # Drain at once if a worker that is waiting to start needs this one's port or devices.
-    if any(_released_resources(slot, process) & other.spec.resources for other in others if not other.processes):
+    # Drain at once if a worker that is waiting to start needs this one's port, devices or memory.
+    waiting = [other for other in others if not _awake(other)]
+    if any(_released_resources(slot, process) & other.spec.resources for other in waiting):
+        return True
+    releases_memory = process.spec.memory > (slot.spec.memory if slot.wanted else 0)
+    if releases_memory and not all(_has_memory(slots, other, budget) for other in waiting):
         return True
     if any(0 <= now - new.ready_at < _PICK_UP_SECONDS for other in others for new in other.processes):
         return False

@@ -25,3 +25,5 @@ class PlanRequest(Struct, frozen=True, kw_only=True):
     planner_state: dict[str, Any] = field(default_factory=dict, name="memory")  # of the current plan
     counts: dict[str, int] | None = None  # to scale to; None for a start or a reload
     models: set[str] = set()  # those that other nodes' generators run
+    # False from a supervisor of an earlier release, which runs fixed counts only and reconfigures no frontend.
+    has_scaler: bool = False

@@ -12,9 +12,12 @@ from fleet.schema.tree import SettingsError
 from fleet.settings.load import LoadedSettings, load
 from fleet.supervisor.core.specs import Plan
 from fleet.supervisor.planner.cluster import join_cluster, with_foreign_models
-from fleet.supervisor.planner.installed import check_installed, local_models, missing_programs
+from fleet.supervisor.planner.digest import code_fingerprint
+from fleet.supervisor.planner.installed import check_installed, missing_programs
 from fleet.supervisor.planner.messages import PlanRequest
+from fleet.supervisor.planner.model_files import model_files
 from fleet.supervisor.planner.processes import describe_processes
+from fleet.supervisor.planner.replicas import describe_groups
 
 _FIXED = ("host", "port", "coordinator_host", "coordinator_port", "run_dir", "state_dir")
 _COUNTS = ("http_workers", "generators", "prefill_generators", "decode_generators")
@@ -32,6 +35,8 @@ class PlannerState(Struct, kw_only=True):
     ports: dict[str, int] = {}
     node: dict[str, Any] = {}
     generator_indexes: dict[str, int] = {}
+    code: str = ""  # the fingerprint at the last start or reload
+    failing: list[str] = []  # the groups that lack their program or their model's files
 
 
 def build_plan(request: PlanRequest, progress: Callable[[str], None]) -> Plan:
@@ -41,6 +46,10 @@ def build_plan(request: PlanRequest, progress: Callable[[str], None]) -> Plan:
     if request.planner_state:
         _refuse_half_written(request, loaded, state)
         _refuse_fixed_changes(loaded, state)
+        _refuse_unnamed_model(request, loaded)
+    if not request.has_scaler:
+        _refuse_scaling(loaded)
+    may_fail = set(state.failing) if request.planner_state else {group.name for group in loaded.groups}
     # A count set by `fleetctl scale` holds until the settings themselves change it.
     scaled = {name: count for name, count in state.scaled.items() if configured[name] == state.configured[name]}
     scaled |= request.counts or {}
@@ -54,6 +63,8 @@ def build_plan(request: PlanRequest, progress: Callable[[str], None]) -> Plan:
         ports=state.ports,
         node=state.node,
         generator_indexes=state.generator_indexes,
+        # Only a reload upgrades the running processes.
+        code=state.code if request.counts is not None and state.code else code_fingerprint(),
     )
     if scaled:
         flags = request.sources.flags | {name.replace("_", "-"): str(count) for name, count in scaled.items()}
@@ -61,15 +72,49 @@ def build_plan(request: PlanRequest, progress: Callable[[str], None]) -> Plan:
     bound = {name: value for name, value in asdict(request.bound).items() if name in _FIXED}
     loaded = replace_loaded(loaded, settings=replace(loaded.settings, **bound))
     check_installed(loaded)
-    # Refuse a missing program now. A rollout would find it only after stopping a working engine.
-    for error in missing_programs(loaded):
-        raise error
+    unlaunchable = {group.name: error for group in loaded.groups for error in missing_programs([group])}
+    _refuse_failures(loaded, unlaunchable, may_fail)
     node = None
     if loaded.settings.cluster.is_node or state.node:
         loaded, node = join_cluster(loaded, request.bound.node_file, state.node, state.ports, progress)
-    models = with_foreign_models(loaded, local_models(loaded, progress), request.models, progress)
-    plan = describe_processes(loaded, models, node, state.reloads, state.ports, state.generator_indexes)
+    files = model_files(loaded, progress)
+    errors = unlaunchable | files.errors
+    _refuse_failures(loaded, errors, may_fail)
+    state.failing = list(errors)
+    loaded.warnings.extend(map(str, errors.values()))
+    models = with_foreign_models(loaded, tuple(files.models.values()), request.models, progress)
+    problems = {name: str(error) for name, error in files.errors.items()}
+    groups = describe_groups(loaded, files.folders, problems, state.ports, state.generator_indexes)
+    plan = describe_processes(
+        loaded, groups, models, node, code=state.code, reloads=state.reloads, reconfigures_frontends=request.has_scaler
+    )
     return replace(plan, planner_state=asdict(state))
+
+
+def _refuse_failures(loaded: LoadedSettings, errors: dict[str, SettingsError], may_fail: set[str]) -> None:
+    """A fleet starts without the groups that cannot run, if any other can. A change may break no further group."""
+    for name, error in errors.items():
+        if name not in may_fail:
+            raise error
+    can_run = any(group.count.most and group.name not in errors for group in loaded.groups)
+    if errors and not (can_run or loaded.has_outside_workers):
+        raise next(iter(errors.values()))
+
+
+def _refuse_unnamed_model(request: PlanRequest, loaded: LoadedSettings) -> None:
+    """Otherwise a fleet of other engines would begin to serve the default model."""
+    adds_generators = any(count for name, count in (request.counts or {}).items() if name.endswith("generators"))
+    if adds_generators and not (loaded.settings.generator_count or loaded.tree.has("model")):
+        names = ", ".join(group.name for group in loaded.groups)
+        advice = f"; to scale an entry ({names}), use `fleetctl scale NAME=N`" if names else ""
+        raise SettingsError(f"which model should the generators run? Set `model` in the settings and reload{advice}")
+
+
+def _refuse_scaling(loaded: LoadedSettings) -> None:
+    for group in loaded.groups:
+        has_devices = group.embedded and group.embedded.devices
+        if not group.count.is_fixed or group.adapters or has_devices:
+            raise group.node.error(f"the running supervisor is too old to run {group.name}; restart the fleet")
 
 
 def _refuse_half_written(request: PlanRequest, loaded: LoadedSettings, state: PlannerState) -> None:

@@ -6,15 +6,17 @@ import os
 import socket
 import sys
 import time
-from dataclasses import dataclass
+from collections.abc import Coroutine
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
 from fleet.settings.engines import port_is_free
-from fleet.supervisor.core.slots import Action, Exit, Kill, Process, Send, Spawn, Terminate
+from fleet.supervisor.core.slots import Action, CallEngine, Exit, Kill, Process, Send, Spawn, Terminate
 from fleet.supervisor.core.specs import Command, Plan
 from fleet.supervisor.system import probes
 from fleet.supervisor.system.channel import Channel
+from fleet.supervisor.system.engine_calls import call_engine
 from fleet.supervisor.system.output import FleetLog, OutputPipe
 from fleet.supervisor.system.resources import RuntimeResources
 from fleet.supervisor.system.spawner import Spawner, describe_exit
@@ -35,13 +37,19 @@ class Observer(Protocol):
 
     def on_message(self, process: Process, message: ToSupervisor) -> None: ...
     def on_exit(self, process: Process, end: Exit) -> None: ...
+    def on_engine_answer(self, call: CallEngine, error: str) -> None: ...
 
 
 @dataclass
 class _Handles:
     output: OutputPipe | None = None
     channel: Channel[ToSupervisor] | None = None
-    prober: asyncio.Task[None] | None = None
+    tasks: set[asyncio.Task[None]] = field(default_factory=set)  # an engine's prober, and its calls
+
+    def run(self, work: Coroutine[None, None, None]) -> None:
+        task = asyncio.create_task(work)
+        self.tasks.add(task)
+        task.add_done_callback(self.tasks.discard)
 
 
 def module_command(module: str, *arguments: object) -> list[str]:
@@ -72,11 +80,16 @@ class Children:
                 self._spawner.terminate(process.pid, process.spec.stop_grace)
             case Kill() if handles and process.pid:
                 self._spawner.kill(process.pid)
+            case CallEngine() if handles:
+                handles.run(self._call(action))
 
     def broadcast(self, message: SetLogging) -> None:
         for handles in self._handles.values():
             if handles.channel:
                 handles.channel.send(message)
+
+    async def _call(self, call: CallEngine) -> None:
+        self._observer.on_engine_answer(call, await call_engine(call))
 
     def _spawn(self, process: Process, plan: Plan) -> None:
         spec = process.spec
@@ -113,6 +126,7 @@ class Children:
             lambda code: self._exited(process, code),
             output=output,
             descriptors=(descriptor, self._counters, *sockets),
+            env=spec.env,
         )
         assert process.shard is not None
         boot = Boot(
@@ -146,14 +160,12 @@ class Children:
             working_dir=command.working_dir,
         )
         report = self._observer.on_message
-        handles.prober = asyncio.create_task(
-            probes.watch(process, lambda: report(process, Ready()), lambda: report(process, Heartbeat()))
-        )
+        handles.run(probes.watch(process, lambda: report(process, Ready()), lambda: report(process, Heartbeat())))
 
     def _exited(self, process: Process, code: int) -> None:
         handles = self._handles.pop(process)
-        if handles.prober:
-            handles.prober.cancel()
+        for task in handles.tasks:
+            task.cancel()
         if handles.channel:
             handles.channel.finish()
         for path in process.spec.command.files if process.spec.command else ():

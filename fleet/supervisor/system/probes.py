@@ -10,15 +10,14 @@ from ipc.addresses import host_port
 from ipc.engines import PROFILES
 
 _READY_TIMEOUT = 30
+_READY_INTERVAL = 0.05  # short, because requests may be waiting for the engine
 _LIVENESS_INTERVAL = 5
 
 
 async def watch(process: Process, on_ready: Callable[[], None], on_alive: Callable[[], None]) -> None:
     """Runs until it is cancelled. A reload may change the probe under it."""
-    interval = 0.05
-    while not await _is_ready(process):
-        interval = min(1.0, interval * 1.2)
-        await asyncio.sleep(interval)
+    while not await _is_ready(process):  # noqa: ASYNC110
+        await asyncio.sleep(_READY_INTERVAL)
     on_ready()
     while True:
         timeout = process.spec.silence_timeout

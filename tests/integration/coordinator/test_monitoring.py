@@ -149,7 +149,7 @@ def test_the_docs_list_exactly_the_metrics_that_exist(coordinator):
 def cluster_samples(role):
     workers = [{"id": "w", "role": "any", "state": "healthy", "in_flight": 3}]
     cluster = {"role": role, "nodes": [{}, {}], "degraded": "etcd does not answer"}
-    snapshot = Snapshot(FleetState(ready=True), ProcessTable(), workers, [], 0, [], "", "", cluster)
+    snapshot = Snapshot(FleetState(ready=True), ProcessTable(), workers, [], [], 0, [], "", "", cluster)
     found = text_string_to_metric_families(render(snapshot, {}, [], {}, {}).decode())
     return {sample.name: sample.value for family in found for sample in family.samples}
 

@@ -119,6 +119,8 @@ class Sglang(SglangControls, StandIn):
             "/abort_request": self.abort_running,
             "/pause_generation": self.pause,
             "/continue_generation": self.resume,
+            "/release_memory_occupation": self.pause,
+            "/resume_memory_occupation": self.resume,
             "/load_lora_adapter": self.load_adapter,
             "/unload_lora_adapter": self.unload_adapter,
         }

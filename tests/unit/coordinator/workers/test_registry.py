@@ -173,10 +173,10 @@ def test_ranks_get_their_own_event_ports_and_a_missing_rank_is_named():
 )
 def test_readiness_follows_whether_decode_can_prefill(engine, down, ready, summary):
     specs = upstream("p:1", role="context"), upstream("d:1", role="generation")
-    readiness = assess(registry_of(*specs, facts=EngineFacts(name=engine), down=down).records.values())
+    readiness = assess(registry_of(*specs, facts=EngineFacts(name=engine), down=down).records.values(), {})
     assert readiness.ready == ready and summary in readiness.summary
 
 
 def test_a_decode_generator_alone_is_ready_and_a_prefill_one_is_not():
-    assert assess(registry_of(generator("d", role="generation")).records.values()).ready
-    assert not assess(registry_of(generator("p", role="context")).records.values()).ready
+    assert assess(registry_of(generator("d", role="generation")).records.values(), {}).ready
+    assert not assess(registry_of(generator("p", role="context")).records.values(), {}).ready

@@ -293,7 +293,7 @@ def test_ports_never_collide_and_stay_put_when_the_fleet_grows(seed, monkeypatch
         ([VLLM | {"port": 7999, "instances": 2}], "port 8000, which the fleet has"),
         ([VLLM | {"port": 9000, "instances": 2}, SGLANG | {"port": 9001}], "port 9001, which vllm has"),
         ([VLLM | {"port": 65535, "instances": 2}], "the last is 65535"),
-        ([VLLM, VLLM], "two entries are named vllm"),
+        ([VLLM, VLLM | {"name": "vllm"}], "two entries are named vllm"),
         ([VLLM | {"node_rank": 1}], "node_rank must be below nodes"),
         ([VLLM | {"nodes": 2, "tp": 3, "leader": "a"}], "do not split among 2 nodes"),
         ([VLLM | {"nodes": 2, "tp": 2, "dp": 3, "leader": "a"}], "do not fit evenly"),

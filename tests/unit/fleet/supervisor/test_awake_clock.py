@@ -5,7 +5,7 @@ import time
 import pytest
 
 from fleet.supervisor.core.hangs import HangDetector, ProcStat
-from fleet.supervisor.supervisor import AwakeClock
+from fleet.supervisor.system.awake_clock import AwakeClock
 from ipc.child import HEARTBEAT_SECONDS
 
 SHORTEST_HANG_TIMEOUT = 2

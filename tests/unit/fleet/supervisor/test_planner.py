@@ -5,7 +5,8 @@ import pytest
 
 from fleet.schema.tree import SettingsError
 from fleet.settings.sources import Sources
-from fleet.supervisor.planner import processes
+from fleet.supervisor.planner import plan as planner
+from fleet.supervisor.planner import replicas
 from fleet.supervisor.planner.messages import BoundAddresses, PlanRequest
 from fleet.supervisor.planner.plan import build_plan
 from ipc.settings.generator import GeneratorSettings
@@ -16,7 +17,7 @@ BOUND = BoundAddresses(port=9000, coordinator_port=9001, run_dir="/run/x", state
 
 @pytest.fixture(autouse=True)
 def steady_code(monkeypatch):
-    monkeypatch.setattr(processes, "code_fingerprint", lambda: "code")
+    monkeypatch.setattr(planner, "code_fingerprint", lambda: "code")
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +47,7 @@ def changed(before, after):
 
 def test_the_proxy_runs_only_with_generators_and_they_share_the_cores(generated, monkeypatch):
     assert list(named(plan("upstreams: a"))) == ["coordinator", "frontend-0", "frontend-1"]
-    monkeypatch.setattr(processes, "usable_cores", lambda: 13)
+    monkeypatch.setattr(replicas, "usable_cores", lambda: 13)
     specs = named(plan(generated + "generators: 1\nprefill_generators: 1\ndecode_generators: 2"))
     own = {n: msgspec.msgpack.decode(s.settings, type=GeneratorSettings) for n, s in specs.items() if s.worker}
     assert "proxy" in specs and {settings.threads for settings in own.values()} == {3}

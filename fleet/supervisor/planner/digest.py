@@ -1,0 +1,41 @@
+"""The digests by which the supervisor tells whether a running process is still the one that is wanted."""
+
+import hashlib
+import sys
+from pathlib import Path
+
+import msgspec
+
+import fleet
+from fleet.schema.settings import Settings
+from fleet.supervisor.core.specs import ProcessSpec
+from ipc.child import ProcessRole
+
+_encode = msgspec.msgpack.Encoder(order="deterministic").encode
+
+
+def digest_of(value: object) -> str:
+    return hashlib.sha256(_encode(value)).hexdigest()[:16]
+
+
+def code_fingerprint() -> str:
+    """Changes with our own files, and with the version of any installed package."""
+    root = Path(fleet.__file__).parent.parent
+    digest = hashlib.sha256()
+    for package in ("coordinator", "fleet", "frontends", "ipc"):
+        for path in sorted((root / package).rglob("*.py")):
+            digest.update(path.read_bytes())
+    installed = [path.name for folder in sys.path for path in Path(folder).glob("*.dist-info")]
+    return digest_of((digest.digest(), sorted(installed)))
+
+
+def child_spec(settings: Settings, role: ProcessRole, slot: int, name: str, own: object, fixed: object) -> ProcessSpec:
+    """The spec of one of Fleet's own processes, which gets the settings `own` and is replaced when `fixed` changes."""
+    return ProcessSpec(
+        role=role,
+        slot=slot,
+        name=name,
+        digest=digest_of(fixed),
+        settings=_encode(own),
+        silence_timeout=settings.hang_timeout,
+    )

@@ -1,0 +1,34 @@
+"""Tells a supervised engine to sleep or wake, or to load or unload an adapter."""
+
+import asyncio
+import http.client
+import json
+
+from fleet.supervisor.core.slots import CallEngine
+from fleet.supervisor.core.specs import Probe
+
+_MAX_ERROR_BYTES = 400
+
+
+async def call_engine(call: CallEngine) -> str:
+    """Returns what went wrong, or nothing."""
+    spec = call.process.spec
+    assert spec.command
+    body = {key: value for key, value in (("lora_name", call.adapter), ("lora_path", call.source)) if value}
+    return await asyncio.to_thread(_post, spec.command.probe, call.route, json.dumps(body), spec.start_timeout)
+
+
+def _post(probe: Probe, route: str, body: str, timeout: float) -> str:
+    headers = {"content-type": "application/json"}
+    if probe.api_key:
+        headers["authorization"] = f"Bearer {probe.api_key}"
+    connection = http.client.HTTPConnection(probe.host, probe.port, timeout=timeout)
+    try:
+        connection.request("POST", route, body, headers)
+        response = connection.getresponse()
+        text = response.read(_MAX_ERROR_BYTES).decode(errors="replace")
+    except (OSError, http.client.HTTPException) as error:
+        return f"POST {route} failed: {error}"
+    finally:
+        connection.close()
+    return "" if response.status < 300 else f"POST {route} answered {response.status}: {text}"
