@@ -1,5 +1,6 @@
 """The metrics that live in shared memory. Label values never come from a client."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -17,11 +18,12 @@ class Metric:
     help: str
     labels: tuple[str, ...]
     buckets: tuple[float, ...] = ()
+    parts: tuple[str, ...] = ()  # Several counters with the same labels share one series, which saves room.
 
     @property
     def width(self) -> int:
         """A histogram holds a count per bucket (not cumulative), one for the overflow, then the sum."""
-        return len(self.buckets) + 2 if self.buckets else 1
+        return len(self.buckets) + 2 if self.buckets else len(self.parts) or 1
 
 
 CATALOG: dict[str, Metric] = {}
@@ -51,6 +53,19 @@ LOCAL_SELECTIONS = _define("fleet_local_selections_total", "counter", "Workers c
 PREFILLS = _define(
     "fleet_prefills_total", "counter", "Disaggregated requests by prefill: remote, local or fallback.", "model", "mode"
 )
+
+# Of requests that have ended, and then of streams that are running, or were when their frontend died.
+SETTLED_USAGE = ("requests", "prompt_tokens", "completion_tokens", "cached_tokens")
+_RUNNING_USAGE = ("running_requests", "running_prompt_tokens", "running_completion_tokens")
+USAGE = CATALOG["fleet_usage"] = Metric(
+    "fleet_usage", "counter", "What an API key has used.", ("key", "model"), parts=SETTLED_USAGE + _RUNNING_USAGE
+)
+
+
+def flowing_completion_tokens(values: Sequence[float]) -> float:
+    """Of a series of `USAGE`. It can fall a little when a stream's reported count replaces the estimate."""
+    return values[2] + values[6]
+
 
 # Written by generators.
 KV_TRANSFER_BYTES = _define("fleet_kv_transfer_bytes_total", "counter", "KV bytes received.", "transport")

@@ -67,6 +67,12 @@ def _shared(totals: Totals, models: Sequence[str]) -> Iterator[Metric]:
             for labels, values in series[name].items():
                 histogram.add_metric(labels, list(zip(bounds, accumulate(values[:-1]), strict=True)), values[-1])
             yield histogram
+        elif metric is metrics.USAGE:
+            for place, part in enumerate(metrics.SETTLED_USAGE):
+                usage = CounterMetricFamily(f"{name}_{part}", metric.help, labels=metric.labels)
+                for labels, values in series[name].items():
+                    usage.add_metric(labels, values[place])
+                yield usage
         else:
             kind = CounterMetricFamily if metric.kind == "counter" else GaugeMetricFamily
             family = kind(name, metric.help, labels=metric.labels)

@@ -9,14 +9,24 @@ _NO_EVENTS: frozenset[str] = frozenset()
 _PLAIN_FIELDS = ("role", "reasoning_content", "reasoning")
 
 
+def _has_output(chunk: Chunk[Json]) -> bool:
+    if chunk.choices is None:
+        return bool(chunk.meta_info) or chunk.type == "content_block_delta" or str(chunk.type).endswith(".delta")
+    return any(
+        choice.text or any(value for name, value in (choice.delta or {}).items() if name != "role")
+        for choice in chunk.choices
+    )
+
+
 class Transcript:
     """Knows whether a stream has reached its API's true end."""
 
-    __slots__ = ("events", "_final_events", "_recording", "_raw", "_raw_bytes", "_open", "_finished")
+    __slots__ = ("events", "_output_events", "_final_events", "_recording", "_raw", "_raw_bytes", "_open", "_finished")
 
     def __init__(self, final_events: frozenset[str]) -> None:
         """`final_events` has the types that end a stream of typed events."""
         self.events = 0
+        self._output_events = 0
         self._final_events = final_events
         self._recording = True
         self._raw: list[bytes] = []
@@ -28,6 +38,12 @@ class Transcript:
     @property
     def size(self) -> int:
         return self._raw_bytes
+
+    def output_events(self, exact: bool) -> int:
+        """About how many events held output. Unless `exact`, the events of one read count as one."""
+        if exact:
+            self.parse_buffered()
+        return self._output_events + len(self._raw)
 
     def add(self, events: bytes) -> None:
         if self._recording:
@@ -42,6 +58,7 @@ class Transcript:
         self._raw_bytes = 0
         self.events += len(chunks)
         for chunk in chunks:
+            self._output_events += _has_output(chunk)
             self._note(chunk)
 
     def forget_output(self) -> None:
@@ -101,7 +118,7 @@ class TextTranscript(Transcript):
         self.parse_buffered()
         chat = TextTranscript()
         chat._open.add(0)
-        for name in ("events", *TextTranscript.__slots__):
+        for name in ("events", "_output_events", *TextTranscript.__slots__):
             setattr(chat, name, getattr(self, name))
         return chat
 

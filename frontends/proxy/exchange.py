@@ -40,6 +40,7 @@ from frontends.proxy.states import (
 )
 from frontends.proxy.stats import CLIENT_LEFT, RequestStats
 from frontends.proxy.topology import ModelNotListedYet, ModelView, meets
+from frontends.proxy.usage_meter import counts_so_far
 from frontends.proxy.waits import flush_head, needs_keep_alive, silence_limit
 from ipc import metrics
 from ipc.engines import TOKEN_API
@@ -482,6 +483,8 @@ class Exchange:
             self.deadline = quiet_since + self._silence_limit()
             if now - writer.last_output_at < 1:
                 deps.selector.active.add(self.worker.spec.id)
+                if writer.stream:
+                    self._stats.running(self.request, counts_so_far(self.request, writer.stream, exact=False))
         elif self.request.stream:
             self.deadline = quiet_since + self._silence_limit()
         is_stuck = now - quiet_since > UNRESPONSIVE_SECONDS and self.worker.spec.id in deps.topology.unresponsive
@@ -558,6 +561,8 @@ class Exchange:
             task.cancel()
         if stream := self.writer.stream:
             counts = stream.counts
+            if counts[2] < 0 or not stream.done:
+                counts = counts_so_far(self.request, stream, exact=True)
         self._release(outcome, counts)
         failures = self._failover.failures if self._failover else 0
         self._stats.close(self.request, self._deps.now(), status, cut, counts, self.worker, failures)

@@ -11,6 +11,7 @@ from frontends.api.usage import Counts
 from frontends.http.headers import value_in
 from frontends.proxy.meters import Meters, MetersByModel
 from frontends.proxy.request import ProxyRequest
+from frontends.proxy.usage_meter import Provisional, UsageMeter
 from ipc import metrics
 from ipc.counters import Counters
 from ipc.workers import Worker
@@ -34,7 +35,7 @@ class RequestSummary(Struct, frozen=True, kw_only=True):
     queue_seconds: float | None
     first_token_seconds: float | None
     seconds: float
-    prompt_tokens: int  # These three are -1 when the worker did not report them.
+    prompt_tokens: int  # These three are -1 when they are unknown.
     cached_tokens: int
     completion_tokens: int
 
@@ -53,12 +54,13 @@ class Telemetry:
     def __init__(self, counters: Counters, tracer: Tracer | None = None, log_access: bool = False) -> None:
         self.counters = counters
         self.meters = MetersByModel(counters)
+        self.usage = UsageMeter(counters)
         self.tracer = tracer
         self.log_access = log_access
 
 
 class RequestStats:
-    __slots__ = ("arrived_at", "_telemetry", "_meters", "_queued", "_first_token", "_end_span")
+    __slots__ = ("arrived_at", "_telemetry", "_meters", "_queued", "_first_token", "_end_span", "_provisional")
 
     def __init__(self, telemetry: Telemetry, now: float) -> None:
         self.arrived_at = now
@@ -66,6 +68,7 @@ class RequestStats:
         self._queued: float | None = None
         self._first_token: float | None = None
         self._end_span: EndSpan | None = None
+        self._provisional: Provisional | None = None
 
     def begin_span(self, request: ProxyRequest) -> ProxyRequest:
         assert self._telemetry.tracer
@@ -84,6 +87,10 @@ class RequestStats:
             self._first_token = now - self.arrived_at
             self._meters.observe(self._meters.first_token, self._first_token)
 
+    def running(self, request: ProxyRequest, counts: Counts) -> None:
+        """Counts what a stream has used so far."""
+        self._provisional = self._telemetry.usage.count_provisionally(request, counts, self._provisional)
+
     def close(
         self,
         request: ProxyRequest,
@@ -97,6 +104,10 @@ class RequestStats:
         telemetry = self._telemetry
         seconds = now - self.arrived_at
         telemetry.meters[request.model].count(request.route, status, seconds, counts)
+        if self._provisional:
+            telemetry.usage.withdraw(self._provisional)
+        if (status < 400 and request.model) or counts[2] > 0:
+            telemetry.usage.count(request, counts)
         if cut:
             telemetry.counters.add(metrics.CUT_STREAMS, request.model)
         if not (self._end_span or telemetry.log_access):
