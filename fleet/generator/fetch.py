@@ -5,14 +5,14 @@ import json
 import os
 import re
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from fleet.generator.errors import ModelError
-from ipc.generation.tasks import EMBED, MODULES, task_of
+from fleet.generator.errors import ModelError, first_line
+from ipc.generation.tasks import EMBED, MODULES, PIPELINE_INDEX, task_of
 
 T = TypeVar("T")
 ProgressCallback = Callable[[str], None]
@@ -37,6 +37,11 @@ _SMALL_FILES = (
 )
 _HUB_ID = re.compile(r"(?P<repository>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>\w[\w./+-]{0,199}))?", re.ASCII)
 _REPORT_SECONDS = 1.0
+_READABLE = f"Fleet reads Hugging Face models with {TOKENIZER} and safetensors, and diffusers pipelines in safetensors"
+# The files of a pipeline's component. A variant's name, such as `fp16`, follows a dot.
+_COMPONENT_WEIGHTS = re.compile(r"[\w-]+\.safetensors(\.index\.json)?")
+_COMPONENT_FP16_WEIGHTS = re.compile(r"[\w-]+\.(fp16[\w-]*\.safetensors|safetensors\.index\.fp16\.json)")
+_COMPONENT_DATA = re.compile(r"[\w-]+\.(json|txt|model|jinja)")
 
 
 class _Module(msgspec.Struct):
@@ -72,7 +77,7 @@ def fetch_model(model: str, *, weights: bool | None, progress: ProgressCallback 
         folder = _snapshot(model)
         if folder and not _missing(folder, weights):
             return folder
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        cause = first_line(error) or type(error).__name__
         raise ModelError(f"{model!r} is not a folder, is not cached and could not be downloaded: {cause}") from None
 
 
@@ -87,6 +92,8 @@ def find_model(model: str, *, weights: bool | None) -> Path | None:
     cached = _snapshot(model)
     if cached is None or _missing(cached, weights is not False):
         return None
+    if (cached / PIPELINE_INDEX).exists():
+        return cached
     # Another program may have cached a tokenizer without its chat template, or an encoder without its pooling.
     needed = ["tokenizer_config.json", *([MODULES] if task_of(cached) == EMBED else [])]
     return cached if all((cached / name).exists() for name in needed) else None
@@ -108,6 +115,25 @@ def sentence_modules(folder: Path) -> list[tuple[str, Path]]:
         return []
     modules = _read_as(folder / MODULES, list[_Module])
     return [(module.type.rpartition(".")[2], folder / module.path) for module in modules]
+
+
+def pipeline_components(folder: Path) -> dict[str, str]:
+    """The library of each component of a diffusers pipeline, by the name of the component's folder."""
+    entries = read_json(folder / PIPELINE_INDEX).items()
+    return {
+        name: entry[0]
+        for name, entry in entries
+        if re.fullmatch(r"[a-z]\w*", name) and isinstance(entry, list) and len(entry) == 2 and isinstance(entry[0], str)
+    }
+
+
+def pipeline_variant(folder: Path) -> str | None:
+    """`fp16` if a component has its weights only under that name."""
+    for component in pipeline_components(folder):
+        names = _component_weights(path.name for path in folder.glob(f"{component}/*"))
+        if any(map(_COMPONENT_FP16_WEIGHTS.fullmatch, names)):
+            return "fp16"
+    return None
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -149,17 +175,51 @@ def _snapshot(model: str) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
     try:
-        found = try_to_load_from_cache(repository, TOKENIZER, revision=revision, cache_dir=_hub_cache())
+        found = [
+            try_to_load_from_cache(repository, name, revision=revision, cache_dir=_hub_cache())
+            for name in (TOKENIZER, PIPELINE_INDEX)
+        ]
     except ValueError as error:
         raise ModelError(f"the model {model!r} is neither a folder nor a hub id: {error}") from None
-    return Path(found).parent if isinstance(found, str) else None
+    return next((Path(path).parent for path in found if isinstance(path, str)), None)
 
 
 def _missing(folder: Path, weights: bool | None) -> list[str]:
+    if (folder / PIPELINE_INDEX).exists():
+        return _missing_of_pipeline(folder) if weights else []
     wanted = [folder / TOKENIZER]
     if weights:
         wanted += [folder / CONFIG, *weight_files(folder), *_module_files(folder)]
     return [str(path.relative_to(folder)) for path in wanted if not path.is_file()]
+
+
+def _missing_of_pipeline(folder: Path) -> list[str]:
+    missing = []
+    for component in pipeline_components(folder):
+        names = [path.name for path in folder.glob(f"{component}/*")]
+        if not any(name.endswith(CONFIG) for name in names):
+            missing.append(f"{component}/*{CONFIG}")
+        elif CONFIG in names and not _component_weights(names):
+            missing.append(f"{component}/*.safetensors")
+    return missing
+
+
+def _component_weights(names: Iterable[str]) -> list[str]:
+    names = sorted(names)
+    return list(filter(_COMPONENT_WEIGHTS.fullmatch, names)) or list(filter(_COMPONENT_FP16_WEIGHTS.fullmatch, names))
+
+
+def _pipeline_files(folder: Path, listed: set[str]) -> Iterator[str]:
+    """Each component's configs come last, so that an interrupted download is noticed."""
+    for component in pipeline_components(folder):
+        names = [name.partition("/")[2] for name in listed if name.startswith(f"{component}/")]
+        data = sorted(filter(_COMPONENT_DATA.fullmatch, names), key=lambda name: (name.endswith(CONFIG), name))
+        yield from (f"{component}/{name}" for name in (*_component_weights(names), *data))
+
+
+def _weight_files_to_download(folder: Path, listed: set[str]) -> list[str]:
+    own_weights = [folder / _WEIGHTS] if _WEIGHTS in listed else weight_files(folder)
+    return [str(path.relative_to(folder)) for path in (*_module_files(folder), *own_weights)]
 
 
 def _module_files(folder: Path) -> list[Path]:
@@ -173,7 +233,7 @@ def _require(folder: Path, weights: bool | None, name: str) -> None:
 
 
 def _missing_files_message(name: str, missing: Iterable[str]) -> str:
-    return f"{name} has no {', '.join(missing)}: Fleet reads Hugging Face models with {TOKENIZER} and safetensors"
+    return f"{name} has no {', '.join(missing)}: {_READABLE}"
 
 
 def _download(model: str, weights: bool | None, progress: ProgressCallback) -> Path:
@@ -182,7 +242,8 @@ def _download(model: str, weights: bool | None, progress: ProgressCallback) -> P
     repository, revision = _parse_hub_id(model)
     progress(f"looking up {model}")
     listed = {file.rfilename for file in HfApi().model_info(repository, revision=revision, timeout=20).siblings or ()}
-    if TOKENIZER not in listed:
+    is_pipeline = PIPELINE_INDEX in listed
+    if not (is_pipeline or TOKENIZER in listed):
         raise ModelError(_missing_files_message(f"the model {model}", [TOKENIZER]))
 
     def download(name: str, at: str | None) -> Path:
@@ -190,14 +251,12 @@ def _download(model: str, weights: bool | None, progress: ProgressCallback) -> P
         return Path(hf_hub_download(repository, name, revision=at, cache_dir=_hub_cache(), tqdm_class=bar)).parent
 
     # Take the other files from the first file's commit, so that a push meanwhile cannot mix two versions.
-    first, *rest = (name for name in _SMALL_FILES if name in listed)
+    first, *rest = [PIPELINE_INDEX] if is_pipeline else [name for name in _SMALL_FILES if name in listed]
     folder = download(first, revision)
     for name in rest:
         download(name, folder.name)
     if weights is not False:
-        own_weights = [folder / _WEIGHTS] if _WEIGHTS in listed else weight_files(folder)
-        for path in (*_module_files(folder), *own_weights):
-            name = str(path.relative_to(folder))
+        for name in _pipeline_files(folder, listed) if is_pipeline else _weight_files_to_download(folder, listed):
             if name in listed:
                 download(name, folder.name)
     _require(folder, weights, f"the model {model}")

@@ -11,8 +11,9 @@ from fleet.generator.task_engine import Encoder
 from fleet.generator.tasks.core import TaskRunner
 from fleet.generator.tasks.encoding import EncodeRunner
 from fleet.generator.tasks.heads import EmbeddingHead, ScoreHead
+from fleet.generator.tasks.rendering import RenderRunner
 from ipc.generation.messages import GENERATE
-from ipc.generation.tasks import EMBED
+from ipc.generation.tasks import EMBED, IMAGE, VIDEO
 from ipc.settings.generator import BLOCK_TOKENS, GeneratorSettings
 
 _METHODS = ("open", "close", "prefill", "decode")
@@ -41,8 +42,9 @@ def load_runner(settings: GeneratorSettings, task: str, progress: Callable[[str]
     if settings.role != "any":
         raise ModelError(f"this model's task is {task!r}, which has no prefill and decode: use plain --generators")
     config = _config(settings, progress)
-    kind = _engine_class(settings, task, ("encode",))
-    encoder: Encoder = kind(config, task)
+    if task in (IMAGE, VIDEO):
+        return RenderRunner(_engine_class(settings, task, ("check", "render"))(config, task))
+    encoder: Encoder = _engine_class(settings, task, ("encode",))(config, task)
     _check_context(settings, encoder.info.max_context)
     head = EmbeddingHead(config.directory, encoder.info.width) if task == EMBED else ScoreHead(config.directory)
     return EncodeRunner(encoder, head, settings.batching.prefill_chunk or encoder.info.step_tokens)

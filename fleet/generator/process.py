@@ -15,16 +15,20 @@ from typing import NoReturn, TypeVar
 
 from fleet.generator.call_queue import CallQueue
 from fleet.generator.core import EngineBroken, GeneratorCore
-from fleet.generator.engine import ModelError
 from fleet.generator.engine_thread import EngineThread
+from fleet.generator.engines.catalog import engine_for
+from fleet.generator.errors import ModelError, first_line
 from fleet.generator.loading import load_engine, load_runner
 from fleet.generator.tasks.core import TaskCore
 from ipc.child import EXIT_CANNOT_BOOT, CannotBoot, Child, Drain, Leaving, Progress, Ready
 from ipc.generation.messages import GENERATE
-from ipc.generation.tasks import task_of
+from ipc.generation.tasks import IMAGE, VIDEO, task_of
 from ipc.settings.generator import GeneratorSettings
 
 T = TypeVar("T")
+# A pipeline's steps, and the decoding after them, may take this many times `batching.step_timeout`.
+_PIPELINE_STEP_FACTOR = 20
+
 log = logging.getLogger(__name__)
 
 
@@ -45,6 +49,9 @@ class _Process:
         self._main_loop = CallQueue()
         self._thread = EngineThread(self._main_loop)
         self._drain_deadline: float | None = None
+        self._task = task_of(Path(child.settings.directory))
+        factor = _PIPELINE_STEP_FACTOR if self._task in (IMAGE, VIDEO) else 1
+        self._step_timeout = factor * child.settings.batching.step_timeout
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: self._main_loop.post(self._leave))
 
@@ -55,8 +62,8 @@ class _Process:
             self._cannot_boot(str(error))
         except Exception as error:
             log.exception("could not start")
-            cause = str(error).strip().partition("\n")[0]
-            self._cannot_boot(f"the {self._child.settings.engine} engine failed: {type(error).__name__}: {cause}")
+            engine = engine_for(self._child.settings.engine, self._task)
+            self._cannot_boot(f"the {engine} engine failed: {type(error).__name__}: {first_line(error)}")
         gc.freeze()
         try:
             self._serve(core)
@@ -74,12 +81,11 @@ class _Process:
 
     def _boot(self) -> GeneratorCore | TaskCore:
         settings = self._child.settings
-        task = task_of(Path(settings.directory))
-        if task == GENERATE:
+        if self._task == GENERATE:
             engine = self._load(partial(load_engine, settings))
             return GeneratorCore(self._child, engine, self._thread, self._main_loop)
-        runner = self._load(partial(load_runner, settings, task))
-        return TaskCore(self._child, task, runner, self._thread)
+        runner = self._load(partial(load_runner, settings, self._task))
+        return TaskCore(self._child, self._task, runner, self._thread, self._main_loop)
 
     def _load(self, load: Callable[[Callable[[str], None]], T]) -> T:
         """Calls `load(report_progress)` on the engine thread."""
@@ -130,7 +136,7 @@ class _Process:
 
     def _check_step_timeout(self, now: float) -> None:
         """Raises if a step has timed out. The supervisor cannot notice that, as heartbeats go on during a step."""
-        limit = self._child.settings.batching.step_timeout
+        limit = self._step_timeout
         since = self._thread.busy_since
         if since is not None and now - since > limit:
             traceback.print_stack(sys._current_frames().get(self._thread.ident))

@@ -1,6 +1,7 @@
 """Finds the fields of a multipart form in place, so that the body can be relayed byte for byte."""
 
 import re
+from collections.abc import Iterator
 
 from frontends.api.errors import ApiError
 
@@ -10,21 +11,29 @@ _MAX_PARTS = 1000
 _MAX_PART_HEAD_BYTES = 8192
 
 
+def is_form(content_type: bytes) -> bool:
+    return content_type.lower().startswith(b"multipart/form-data")
+
+
 def field_spans(body: bytes, content_type: bytes) -> dict[bytes, slice]:
-    """Where each field's value lies in `body`."""
+    """Where each field's last value lies in `body`."""
+    return dict(parts(body, content_type))
+
+
+def parts(body: bytes, content_type: bytes) -> Iterator[tuple[bytes, slice]]:
+    """Each part's name, and where its value lies in `body`."""
     delimiter = _delimiter(content_type)
     start = body.find(delimiter[2:]) - 2
-    spans: dict[bytes, slice] = {}
     for _ in range(_MAX_PARTS):
         head = start + len(delimiter)
         if start >= -2 and body[head : head + 2] == b"--":
-            return spans
+            return
         head_end = body.find(b"\r\n\r\n", head, head + _MAX_PART_HEAD_BYTES)
         end = body.find(delimiter, head_end + 2)
         if start < -2 or head_end < 0 or end < 0:
             raise ApiError(400, "The multipart body is cut short or does not use its boundary.")
         if name := _NAME.search(body[head:head_end]):
-            spans[name[1] or name[2] or b""] = slice(min(head_end + 4, end), end)
+            yield name[1] or name[2] or b"", slice(min(head_end + 4, end), end)
         start = end
     raise ApiError(400, f"The multipart body has more than {_MAX_PARTS} parts.")
 

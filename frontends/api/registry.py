@@ -20,6 +20,7 @@ EMBEDDINGS = Endpoint("/v1/embeddings")
 RERANKS = (Endpoint("/v1/rerank"), Endpoint("/v2/rerank"), Endpoint("/rerank"))
 IMAGE_GENERATIONS = Endpoint("/v1/images/generations", _IMAGE_ENDS)
 IMAGE_EDITS = Endpoint("/v1/images/edits", _IMAGE_ENDS)
+VIDEOS = Endpoint("/v1/videos")
 
 _RELAYED = (
     CHAT,

@@ -3,17 +3,25 @@
 from frontends.api.completions import CompletionsEndpoint
 from frontends.api.endpoint import Endpoint
 from frontends.api.errors import ApiError
-from frontends.api.registry import EMBEDDINGS, RERANKS
+from frontends.api.registry import EMBEDDINGS, IMAGE_EDITS, IMAGE_GENERATIONS, RERANKS, VIDEOS
 from frontends.proxy.request import ProxyRequest
 from ipc.engines import ChatStyle
 from ipc.generation.messages import GENERATE
-from ipc.generation.tasks import EMBED, RERANK
+from ipc.generation.tasks import EMBED, IMAGE, RERANK, VIDEO
 
-_TASKS = {EMBEDDINGS: EMBED, **dict.fromkeys(RERANKS, RERANK)}
+_TASKS = {
+    EMBEDDINGS: EMBED,
+    **dict.fromkeys(RERANKS, RERANK),
+    IMAGE_GENERATIONS: IMAGE,
+    IMAGE_EDITS: IMAGE,
+    VIDEOS: VIDEO,
+}
 _PURPOSES = {
     GENERATE: "generates text: use /v1/chat/completions or /v1/completions",
     EMBED: "makes embeddings: use /v1/embeddings",
     RERANK: "ranks documents: use /v1/rerank",
+    IMAGE: "makes images: use /v1/images/generations or /v1/images/edits",
+    VIDEO: "makes videos: use /v1/videos",
 }
 
 

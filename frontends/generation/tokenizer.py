@@ -34,13 +34,14 @@ from frontends.generation.refusals import refusal, task_for
 from frontends.generation.request import parse_request
 from frontends.generation.tasks.encoder_model import EncoderModel
 from frontends.generation.tasks.encoding import encoding_request
+from frontends.generation.tasks.rendering import PipelineModel, rendering_request
 from frontends.generation.text.model import TextModel
 from frontends.generation.tools import read_tools
 from frontends.proxy.request import ProxyRequest
 from ipc.engines import ChatStyle
 from ipc.generation.messages import GENERATE
 from ipc.generation.proxies import Proxies
-from ipc.generation.tasks import EMBED, RERANK, task_of
+from ipc.generation.tasks import EMBED, IMAGE, RERANK, VIDEO, task_of
 from ipc.routing_key import RoutingKey, namespace, token_key
 from ipc.settings.generation import LocalModel
 from ipc.settings.generator import BLOCK_TOKENS
@@ -54,11 +55,13 @@ _MAX_TOKENIZE_TOKENS = 2**18
 _RETURN_TOKEN_STRS = Field("return_token_strs", bool, False)
 
 
-def load_model(model: LocalModel) -> TextModel | EncoderModel:
+def load_model(model: LocalModel) -> TextModel | EncoderModel | PipelineModel:
     """Raises `ModelFilesError`. The planner calls this too, so that broken files are reported before any request."""
     task = task_of(Path(model.directory)) if model.generated else GENERATE
     if task in (EMBED, RERANK):
         return EncoderModel(model, task)
+    if task in (IMAGE, VIDEO):
+        return PipelineModel(model.name, task)
     return TextModel(model)
 
 
@@ -80,7 +83,8 @@ class LocalTokenizer:
             return await self._for_text_model(request, model)
         if task_for(request.endpoint) != model.task:
             raise refusal(request, model.task)
-        return await self._run(encoding_request, request, model, self._proxies)
+        prepare = encoding_request if isinstance(model, EncoderModel) else rendering_request
+        return await self._run(prepare, request, model, self._proxies)
 
     async def token_key(self, request: ProxyRequest, block_tokens: int, styles: list[ChatStyle]) -> RoutingKey | None:
         if not (isinstance(request.endpoint, PromptEndpoint) and task_for(request.endpoint) == GENERATE):

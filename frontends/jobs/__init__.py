@@ -1,1 +1,1 @@
-"""Videos and images that stay on the worker that made them. The store knows whose each is, and where."""
+"""Videos and images. The store knows whose each is and which engine holds it, and holds those that generators made."""

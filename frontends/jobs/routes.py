@@ -5,18 +5,21 @@ from functools import partial
 
 from starlette.routing import Route
 
-from frontends.api.registry import IMAGE_EDITS, IMAGE_GENERATIONS
+from frontends.api.registry import IMAGE_EDITS, IMAGE_GENERATIONS, VIDEOS
 from frontends.jobs import images, videos
+from frontends.jobs.generated_videos import GeneratedVideos
+from frontends.jobs.video_run import VideoRun
 from frontends.proxy.proxy import Proxy
+from frontends.store.leases import LeasedRuns
 from frontends.store.store import Store
 
 
-def routes(proxy: Proxy, store: Store, next_id: Callable[[], int]) -> list[Route]:
-    video = videos.Videos(proxy, store, next_id)
+def routes(proxy: Proxy, store: Store, runs: LeasedRuns[VideoRun], next_id: Callable[[], int]) -> list[Route]:
+    video = videos.Videos(proxy, store, GeneratedVideos(proxy, store, runs, next_id), next_id)
     image = images.Images(proxy, store)
     return [
-        Route(videos.VIDEOS.route, video.create, methods=["POST"]),
-        Route(videos.VIDEOS.route, video.page, methods=["GET"]),
+        Route(VIDEOS.route, video.create, methods=["POST"]),
+        Route(VIDEOS.route, video.page, methods=["GET"]),
         Route(videos.VIDEO.route, video.poll, methods=["GET"]),
         Route(videos.VIDEO.route, video.delete, methods=["DELETE"]),
         Route(videos.CONTENT.route, video.content, methods=["GET"]),

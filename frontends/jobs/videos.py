@@ -1,4 +1,7 @@
-"""Video jobs. The worker has the truth; the store has each job's owner and its state when last seen."""
+"""The videos API. Of a job on an HTTP engine, the engine has the truth, and the store its state when last seen.
+
+A job with no worker runs on generators, and is left to `GeneratedVideos`.
+"""
 
 import asyncio
 import contextlib
@@ -15,8 +18,11 @@ from starlette.responses import Response
 
 from frontends.api.endpoint import Endpoint
 from frontends.api.errors import ApiError
+from frontends.api.registry import VIDEOS
 from frontends.http import json_body
+from frontends.jobs.generated_videos import GeneratedVideos
 from frontends.jobs.owner import ask_owner, download, find_job
+from frontends.jobs.video_run import is_from_generator
 from frontends.proxy import inprocess
 from frontends.proxy.proxy import Proxy
 from frontends.proxy.request import ProxyRequest
@@ -24,7 +30,6 @@ from frontends.routes.handlers import MAX_PAGE, Paging, json_response, listing, 
 from frontends.store.database import StoreError
 from frontends.store.store import Record, Store, is_valid_id
 
-VIDEOS = Endpoint("/v1/videos")
 VIDEO = Endpoint("/v1/videos/{id}")
 CONTENT = Endpoint("/v1/videos/{id}/content")
 REMIX = Endpoint("/v1/videos/{id}/remix")
@@ -37,7 +42,8 @@ _decoder = msgspec.json.Decoder(dict[str, Any])
 
 
 class Videos:
-    def __init__(self, proxy: Proxy, store: Store, next_id: Callable[[], int]) -> None:
+    def __init__(self, proxy: Proxy, store: Store, generated: GeneratedVideos, next_id: Callable[[], int]) -> None:
+        self._generated = generated
         self._next_id = next_id
         self._proxy = proxy
         self._store = store
@@ -50,14 +56,22 @@ class Videos:
     async def remix(self, request: Request) -> Response:
         proxy_request = proxy_request_of(request)
         source = await find_job(self._store, "video", request)
+        if not source.worker:
+            raise ApiError(400, "Generators cannot remix a video.", code="unsupported_route")
         return await self._submit(proxy_request, ask_owner(self._proxy, proxy_request, source, REMIX))
 
     async def poll(self, request: Request) -> Response:
         job = await find_job(self._store, "video", request)
+        if not job.worker:
+            await self._generated.resume_if_abandoned(proxy_request_of(request), job)
+            return json_response(job.body)
         return json_response(*await self._poll(replace(proxy_request_of(request), method=b"GET"), job))
 
     async def content(self, request: Request) -> Response:
-        return download(self._proxy, proxy_request_of(request), await find_job(self._store, "video", request), CONTENT)
+        job = await find_job(self._store, "video", request)
+        if not job.worker:
+            return await self._generated.content(request, job)
+        return download(self._proxy, proxy_request_of(request), job, CONTENT)
 
     async def delete(self, request: Request) -> Response:
         job = await find_job(self._store, "video", request)
@@ -85,7 +99,10 @@ class Videos:
     async def _submit(
         self, proxy_request: ProxyRequest, relay: AbstractAsyncContextManager[inprocess.InProcessReply]
     ) -> Response:
-        async with relay as reply:
+        async with contextlib.AsyncExitStack() as open_relay:
+            reply = await open_relay.enter_async_context(relay)
+            if is_from_generator(reply):
+                return await self._generated.create(proxy_request, reply, open_relay)
             body = await reply.read()
         if reply.status >= 300 or reply.worker is None:
             return json_response(body, reply.status, reply.headers)
@@ -128,7 +145,10 @@ class Videos:
         async def refresh(job: Record) -> None:
             with contextlib.suppress(ApiError, TimeoutError):
                 async with asyncio.timeout(_INTERNAL_REQUEST_SECONDS), slots[job.worker]:
-                    await self._poll(self._internal_request(proxy_request, b"GET"), job)
+                    if job.worker:
+                        await self._poll(self._internal_request(proxy_request, b"GET"), job)
+                    else:
+                        await self._generated.resume_if_abandoned(proxy_request, job)
 
         await asyncio.gather(*map(refresh, jobs))
 

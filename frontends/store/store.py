@@ -2,13 +2,16 @@
 
 A record that a frontend is still working on has a lease. Whoever removes the lease decides how the record
 ends, which settles every race between completion, cancel, delete and a frontend's death.
+
+A file is kept as a chain of hidden records, of which the last is the parent of the file's own record. Retention
+removes hidden parents with their last child, so the file goes whenever its record does.
 """
 
 import asyncio
 import contextlib
 import re
 import time
-from collections.abc import Callable, Collection
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Literal, TypeVar
 
@@ -27,10 +30,16 @@ LEASE_SECONDS = 15.0
 _SWEEP_SECONDS = 600
 _SWEEP_SHARE = 256  # A frontend also sweeps whenever it has written this part of the size bound.
 _ROW_BYTES = 256  # a record's keys and index entries, roughly
+_FILE_PART_BYTES = 2**20
 _ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:-]{0,199}")
 
 _COLUMNS = "kind, tenant, id, body, worker, worker_job, parent, r.serial"  # in the order of `Record`
 _TABLES = "fleet_records r LEFT JOIN fleet_leases l ON l.serial = r.serial"
+# The serials of a record that is not deleted, and of all its ancestors.
+_CHAIN = """WITH RECURSIVE chain (serial, parent) AS (
+    SELECT serial, parent FROM fleet_records WHERE serial = ? AND deleted = 0
+    UNION SELECT p.serial, p.parent FROM fleet_records p JOIN chain ON p.serial = chain.parent
+) SELECT serial FROM chain"""
 _VISIBLE = "tenant = ? AND kind = ? AND deleted = 0 AND created_at >= ?"
 
 
@@ -42,9 +51,9 @@ class Record:
     body: bytes  # the object that clients see, as JSON
     worker: str = ""  # the worker that owns a job
     worker_job: str = ""  # that worker's id for it
-    parent: int | None = None  # the serial of the response that this one continues
+    parent: int | None = None  # the serial of the response that this one continues, or of its file's last part
     serial: int = 0  # set by the store
-    input: bytes = b""  # a response's own input items; read only on request
+    input: bytes = b""  # a response's own input items, or a video's request; read only on request
     _: KW_ONLY
     running: bool = False
     abandoned: bool = False  # It is running, but its frontend has stopped renewing the lease.
@@ -89,8 +98,7 @@ class Store:
     async def add(self, record: Record, *, running: bool = False) -> Record | None:
         """None if its id is taken, or its parent has been deleted."""
         size = _ROW_BYTES + len(record.body) + len(record.input)
-        if size > self._settings.max_bytes:
-            raise ApiError(413, f"This needs {size} bytes in a store that holds {self._settings.max_bytes}.")
+        self._check_size(size)
 
         def work(sql: Sql) -> Record | None:
             parent = record.parent
@@ -133,26 +141,53 @@ class Store:
 
     async def lineage(self, record: Record) -> list[Record]:
         """The record and all that it continues, oldest first, with their input. Empty if it has been deleted."""
-        clause = """WHERE r.serial IN (
-            WITH RECURSIVE chain (serial, parent) AS (
-                SELECT serial, parent FROM fleet_records WHERE serial = ? AND deleted = 0
-                UNION SELECT p.serial, p.parent FROM fleet_records p JOIN chain ON p.serial = chain.parent
-            ) SELECT serial FROM chain
-        ) ORDER BY r.serial"""
-        return await self._select(clause, record.serial, with_input=True)
+        return await self._select(f"WHERE r.serial IN ({_CHAIN}) ORDER BY r.serial", record.serial, with_input=True)
+
+    async def open_file(self, record: Record) -> tuple[int, AsyncIterator[bytes]] | None:
+        """The size of the record's file and its parts, which raise `ApiError` after a delete. None if it has none."""
+        listing = f"SELECT serial, length(body) FROM fleet_records WHERE kind = 'part' AND serial IN ({_CHAIN})"
+        parts = await self._database.transact(lambda sql: sql(f"{listing} ORDER BY serial", record.serial), write=False)
+        return (sum(size for _, size in parts), self._read_parts([serial for serial, _ in parts])) if parts else None
 
     async def update(self, record: Record, body: bytes) -> bool:
         """False if it has been deleted."""
         return await self._write(lambda sql: _set_body(sql, record.serial, body), len(body))
 
-    async def finish(self, record: Record, body: bytes) -> bool:
-        """Gives a running record its last body. False if something else has ended or deleted it."""
+    async def update_running(self, record: Record, body: bytes) -> bool:
+        """False if it has been ended or deleted."""
+
+        def work(sql: Sql) -> bool:
+            return self._set_lease(sql, record, LEASE_SECONDS) and _set_body(sql, record.serial, body)
+
+        return await self._write(work, len(body))
+
+    async def finish(self, record: Record, body: bytes, file: bytes | bytearray = b"") -> bool:
+        """Gives a running record its last body, and any file. False if something else has ended or deleted it."""
+        if file:
+            self._check_size(len(file) + len(body) + len(record.input))
 
         def work(sql: Sql) -> bool:
             released = sql("DELETE FROM fleet_leases WHERE serial = ?", record.serial)
-            return bool(released) and _set_body(sql, record.serial, body)
+            finished = bool(released) and _set_body(sql, record.serial, body)
+            if finished and file:
+                _attach_file(sql, record, file, self._clock())
+            return finished
 
-        return await self._write(work, len(body))
+        return await self._write(work, len(body) + len(file))
+
+    async def abandon(self, record: Record) -> None:
+        """Lets another frontend take a running record over at once."""
+        await self._write(lambda sql: self._set_lease(sql, record, -LEASE_SECONDS), 0)
+
+    async def take_over(self, record: Record) -> bool:
+        """Renews the lease of an abandoned record. Of several frontends that try, one gets True."""
+
+        def work(sql: Sql) -> bool:
+            now = self._clock()
+            statement = "UPDATE fleet_leases SET expires_at = ? WHERE serial = ? AND expires_at < ?"
+            return bool(sql(statement, now + LEASE_SECONDS, record.serial, now))
+
+        return await self._write(work, 0)
 
     async def delete(self, record: Record) -> None:
         await self._write(lambda sql: retention.delete(sql, record.serial), 0)
@@ -187,6 +222,21 @@ class Store:
     def _oldest(self) -> float:
         return self._clock() - self._settings.retention_days * 86400
 
+    def _check_size(self, size: int) -> None:
+        if size > self._settings.max_bytes:
+            raise ApiError(413, f"This needs {size} bytes in a store that holds {self._settings.max_bytes}.")
+
+    def _set_lease(self, sql: Sql, record: Record, seconds: float) -> bool:
+        statement = "UPDATE fleet_leases SET expires_at = ? WHERE serial = ?"
+        return bool(sql(statement, self._clock() + seconds, record.serial))
+
+    async def _read_parts(self, serials: Sequence[int]) -> AsyncIterator[bytes]:
+        for serial in serials:
+            found = await self._select("WHERE r.serial = ?", serial)
+            if not found:
+                raise ApiError(404, "The file was deleted while it was being read.")
+            yield found[0].body
+
     async def _select(self, clause: str, *values: object, with_input: bool = False) -> list[Record]:
         statement = f"SELECT expires_at, {_COLUMNS}{', input' if with_input else ''} FROM {_TABLES} {clause}"
         rows = await self._database.transact(lambda sql: sql(statement, *values), write=False)
@@ -218,6 +268,22 @@ class Store:
 def _set_body(sql: Sql, serial: int, body: bytes) -> bool:
     statement = "UPDATE fleet_records SET size = size - length(body) + ?, body = ? WHERE serial = ? AND deleted = 0"
     return bool(sql(statement, len(body), body, serial))
+
+
+def _attach_file(sql: Sql, record: Record, file: bytes | bytearray, now: float) -> None:
+    parent = None
+    for start in range(0, len(file), _FILE_PART_BYTES):
+        part = bytes(file[start : start + _FILE_PART_BYTES])
+        name = f"{record.serial}:{start}"
+        sql(
+            """INSERT INTO fleet_records
+            (kind, tenant, id, body, input, worker, worker_job, parent, created_at, size, deleted)
+            VALUES ('part', ?, ?, ?, ?, '', '', ?, ?, ?, 1)""",
+            *(record.tenant, name, part, b"", parent, now, _ROW_BYTES + len(part)),
+        )
+        find = "SELECT serial FROM fleet_records WHERE tenant = ? AND kind = 'part' AND id = ?"
+        ((parent,),) = sql(find, record.tenant, name)
+    sql("UPDATE fleet_records SET parent = ? WHERE serial = ?", parent, record.serial)
 
 
 def _read_json(stored: bytes, shape: type[T]) -> T:

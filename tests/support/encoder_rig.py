@@ -64,7 +64,7 @@ class EncoderRig:
         """Runs the next step, and returns how many inputs it had."""
         step = self.runner.plan()
         if step:
-            step.compute()()
+            step.compute(None)()
         return step.size if step else 0
 
     def finish(self, reply):

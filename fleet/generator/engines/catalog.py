@@ -5,14 +5,14 @@ import importlib
 import re
 from collections.abc import Mapping
 from importlib.util import find_spec
-from typing import Annotated, Any, NamedTuple, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
 
 from fleet.generator.errors import ModelError
 from ipc.generation.messages import GENERATE
-from ipc.generation.tasks import EMBED, RERANK
+from ipc.generation.tasks import EMBED, IMAGE, RERANK, VIDEO
 
 Speed = Annotated[float, Meta(gt=0)]
 Threads = Annotated[int, Meta(ge=1, le=4096)]
@@ -32,6 +32,15 @@ class TransformersOptions(Struct, frozen=True, kw_only=True):
     device: str | None = None
 
 
+class DiffusersOptions(Struct, frozen=True, kw_only=True):
+    """The `engine_options` of `diffusers`."""
+
+    threads: Threads | None = None
+    device: str | None = None
+    dtype: Literal["float32", "float16", "bfloat16"] | None = None
+    fps: Annotated[int, Meta(ge=1, le=120)] | None = None  # the rate that a video model was trained at
+
+
 class SimOptions(Struct, frozen=True, kw_only=True):
     """The `engine_options` of `sim`."""
 
@@ -42,22 +51,29 @@ class SimOptions(Struct, frozen=True, kw_only=True):
 
 
 class _Entry(NamedTuple):
-    target: str
+    targets: dict[str, str]  # by task: a module of this package, and a class
     options: type[Struct]
     weights: bool = True
+    packages: tuple[str, ...] = ()  # what the extra of the same name installs
 
 
 _BUILT_IN = {
-    "onnx": _Entry("fleet.generator.engines.onnx.engine:OnnxEngine", OnnxOptions),
-    "sim": _Entry("fleet.generator.engines.sim:SimEngine", SimOptions, weights=False),
-    "transformers": _Entry("fleet.generator.engines.transformers.engine:TransformersEngine", TransformersOptions),
+    "diffusers": _Entry(
+        dict.fromkeys((IMAGE, VIDEO), "diffusers.engine:DiffusersEngine"),
+        DiffusersOptions,
+        packages=("av", "diffusers", "torch", "transformers"),
+    ),
+    "onnx": _Entry(
+        {GENERATE: "onnx.engine:OnnxEngine"} | dict.fromkeys((EMBED, RERANK), "onnx.encoder:OnnxEncoder"), OnnxOptions
+    ),
+    "sim": _Entry({GENERATE: "sim:SimEngine"}, SimOptions, weights=False),
+    "transformers": _Entry(
+        {GENERATE: "transformers.engine:TransformersEngine"}
+        | dict.fromkeys((EMBED, RERANK), "transformers.encoder:TransformersEncoder"),
+        TransformersOptions,
+        packages=("torch", "transformers"),
+    ),
 }
-_ENCODERS = {
-    "onnx": "fleet.generator.engines.onnx.encoder:OnnxEncoder",
-    "transformers": "fleet.generator.engines.transformers.encoder:TransformersEncoder",
-}
-# The classes that built-in engines have for tasks other than generating text.
-_TASK_TARGETS = {EMBED: _ENCODERS, RERANK: _ENCODERS}
 _TARGET = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*:[^\W\d]\w*")
 
 
@@ -73,11 +89,10 @@ def check_engine(engine: str, options: Mapping[str, Any], precision: str | None 
         raise ModelError(f"unknown engine {engine!r}: use {', '.join(_BUILT_IN)} or package.module:Class")
     elif find_spec(package := re.split("[.:]", engine)[0]) is None:
         raise ModelError(f"the engine {engine} needs the package {package!r}: install it, or put it on PYTHONPATH")
-    if engine == "transformers":
-        if precision == "int8":
-            raise ModelError("the transformers engine has no int8 precision: use fp32, or leave the precision out")
-        if not (find_spec("torch") and find_spec("transformers")):
-            raise ModelError("the transformers engine is not installed: install Fleet with its `transformers` extra")
+    if engine in ("diffusers", "transformers") and precision == "int8":
+        raise ModelError(f"the {engine} engine has no int8 precision: use fp32, or leave the precision out")
+    if engine in _BUILT_IN:
+        _require_extra(engine)
 
 
 def parse_options(kind: type[OptionsT], options: Mapping[str, Any]) -> OptionsT:
@@ -93,7 +108,13 @@ def parse_options(kind: type[OptionsT], options: Mapping[str, Any]) -> OptionsT:
         raise ModelError(f"bad engine option: {error}") from None
 
 
+def engine_for(engine: str, task: str) -> str:
+    """The engine that runs a model of this task. Only `diffusers` draws, so it stands in for the two general ones."""
+    return "diffusers" if task in (IMAGE, VIDEO) and engine in ("onnx", "transformers") else engine
+
+
 def import_engine(engine: str, task: str = GENERATE) -> Any:
+    engine = engine_for(engine, task)
     module, _, name = _target(engine, task).partition(":")
     try:
         return getattr(importlib.import_module(module), name)
@@ -104,8 +125,13 @@ def import_engine(engine: str, task: str = GENERATE) -> Any:
 def _target(engine: str, task: str) -> str:
     if engine not in _BUILT_IN:
         return engine
-    if task == GENERATE:
-        return _BUILT_IN[engine].target
-    if engine not in _TASK_TARGETS[task]:
+    targets = _BUILT_IN[engine].targets
+    if task not in targets:
         raise ModelError(f"the {engine} engine cannot run this model, whose task is {task!r}: leave the engine out")
-    return _TASK_TARGETS[task][engine]
+    _require_extra(engine)
+    return f"{__package__}.{targets[task]}"
+
+
+def _require_extra(engine: str) -> None:
+    if not all(map(find_spec, _BUILT_IN[engine].packages)):
+        raise ModelError(f"the {engine} engine is not installed: install Fleet with its `{engine}` extra")

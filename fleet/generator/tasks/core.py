@@ -1,6 +1,7 @@
 """Joins the proxy's streams, a task's runner and the engine thread. It runs in the main loop."""
 
 import logging
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from functools import partial
@@ -9,8 +10,10 @@ from typing import NamedTuple
 import msgspec
 
 from fleet.generator.cache_events import CacheEventPublisher
+from fleet.generator.call_queue import CallQueue
 from fleet.generator.core import EngineBroken
 from fleet.generator.engine_thread import EngineThread
+from fleet.generator.task_engine import Refusal
 from ipc import metrics
 from ipc.child import Child
 from ipc.generation.messages import PROXY_SOCKET, End
@@ -22,13 +25,8 @@ _FAILED_STEPS = 8
 
 log = logging.getLogger(__name__)
 
-
-class Refusal(Exception):
-    """A request is not taken. A client may read the message."""
-
-    def __init__(self, message: str, end: End = End.REJECTED) -> None:
-        super().__init__(message)
-        self.end = end
+# Has the main loop make a call from the middle of a step, and restarts the step's time limit.
+Report = Callable[[Callable[[], None]], None]
 
 
 class Step(NamedTuple):
@@ -37,7 +35,7 @@ class Step(NamedTuple):
     streams: Collection[ServerStream]  # They fail if `compute` raises.
     size: int  # inputs in the batch
     # Runs on the engine thread. The main loop then calls what it returns.
-    compute: Callable[[], Callable[[], None]]
+    compute: Callable[[Report], Callable[[], None]]
 
 
 class TaskRunner(ABC):
@@ -58,14 +56,20 @@ class TaskRunner(ABC):
     def plan(self) -> Step | None:
         """The next step. It is asked for only while no other runs."""
 
+    def tick(self) -> None:  # noqa: B027
+        """Called in every turn of the main loop, and so about once a second at least."""
+
 
 class TaskCore:
     """Takes streams from the proxy, runs the runner's steps, and sends the results back."""
 
-    def __init__(self, child: Child[GeneratorSettings], task: str, runner: TaskRunner, thread: EngineThread) -> None:
+    def __init__(
+        self, child: Child[GeneratorSettings], task: str, runner: TaskRunner, thread: EngineThread, main_loop: CallQueue
+    ) -> None:
         boot = child.boot
         self._runner = runner
         self._thread = thread
+        self._main_loop = main_loop
         self._failed_steps = 0
         self._gauges = child.counters.values
         self._batch_size = child.counters.index(metrics.BATCH_SIZE, boot.name)
@@ -92,12 +96,15 @@ class TaskCore:
                 self._add(stream)
             else:
                 stream.finish(End.STOPPING, "The generator is stopping.")
+        step = None
         if self._thread.busy_since is None:
             step = self._runner.plan()
             self._gauges[self._batch_size] = float(step.size if step else 0)
-            if step:
-                self._thread.start(partial(_compute, step), partial(self._complete, step))
+        self._runner.tick()
+        # Flush first, so that a frontend knows which request had started if the step ends the process.
         self._server.flush()
+        if step:
+            self._thread.start(partial(_compute, step, self._report), partial(self._complete, step))
         self._publisher.answer_replays()
 
     def close(self) -> None:
@@ -113,6 +120,13 @@ class TaskCore:
         except msgspec.DecodeError as error:
             stream.finish(End.REJECTED, f"This generator cannot read the request: {error}.")
 
+    def _report(self, call: Callable[[], None]) -> None:
+        self._main_loop.post(self._on_report, call)
+
+    def _on_report(self, call: Callable[[], None]) -> None:
+        self._thread.busy_since = time.monotonic()
+        call()
+
     def _complete(self, step: Step, deliver: Callable[[], None] | None) -> None:
         if deliver:
             self._failed_steps = 0
@@ -126,9 +140,9 @@ class TaskCore:
             raise EngineBroken(f"the engine has failed {_FAILED_STEPS} steps in a row")
 
 
-def _compute(step: Step) -> Callable[[], None] | None:
+def _compute(step: Step, report: Report) -> Callable[[], None] | None:
     try:
-        return step.compute()
+        return step.compute(report)
     except Exception:
         log.exception("the engine failed")
         return None

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from fleet.generator.task_engine import Encoder, Floats, Integers
-from fleet.generator.tasks.core import Refusal, Step, TaskRunner
+from fleet.generator.task_engine import Encoder, Floats, Integers, Refusal
+from fleet.generator.tasks.core import Report, Step, TaskRunner
 from fleet.generator.tasks.heads import Head
 from ipc.generation.messages import End
 from ipc.generation.server import ServerStream
@@ -105,7 +105,7 @@ class EncodeRunner(TaskRunner):
                     yield job
                     turns.append(job)
 
-    def _compute(self, batch: _Batch) -> Callable[[], None]:
+    def _compute(self, batch: _Batch, report: Report) -> Callable[[], None]:
         lengths = [len(each.tokens) for _, each in batch]
         rows = [b""] * len(batch)
         for group in _similar_lengths(lengths):

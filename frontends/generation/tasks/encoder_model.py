@@ -1,15 +1,13 @@
 """What a frontend reads from the folder of a model that embeds or reranks."""
 
 import json
-import os
 from pathlib import Path
 from typing import Annotated, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
-from tokenizers import Tokenizer
 
-from frontends.generation.text.model import ModelFilesError
+from frontends.generation.text.model import ModelFilesError, load_tokenizer
 from ipc.generation.tasks import RERANK, EncoderInput
 from ipc.settings.generation import LocalModel
 
@@ -53,7 +51,7 @@ class EncoderModel:
         folder = Path(model.directory)
         self.name = model.name
         self.task = task
-        self._tokenizer = _load_tokenizer(folder / "tokenizer.json")
+        self._tokenizer = load_tokenizer(folder)
         sentence_config = _read(folder / "sentence_bert_config.json", _SentenceConfig)
         self._lower_case = sentence_config.do_lower_case
         self.max_context: int = model.max_context or sentence_config.max_seq_length or _own_context(folder)
@@ -108,17 +106,6 @@ def _own_context(folder: Path) -> int:
         _read(folder / "tokenizer_config.json", _TokenizerConfig).model_max_length,
     )
     return min((int(limit) for limit in limits if limit and 0 < limit < 2**31), default=_UNKNOWN_CONTEXT)
-
-
-def _load_tokenizer(path: Path) -> Tokenizer:
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # or every frontend starts a thread per core
-    try:
-        tokenizer: Tokenizer = Tokenizer.from_file(str(path))
-    except Exception as error:  # The library raises nothing more specific.
-        raise ModelFilesError(f"cannot load {path}: {error}") from None
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    return tokenizer
 
 
 def _read(path: Path, shape: type[T]) -> T:

@@ -9,7 +9,7 @@ from fleet.generator.engine import EngineConfig
 from fleet.generator.engines.catalog import OnnxOptions, parse_options
 from fleet.generator.engines.onnx.encoder_graph import EncoderGraph
 from fleet.generator.engines.onnx.encoder_weights import EncoderWeights
-from fleet.generator.engines.onnx.engine import _session_options
+from fleet.generator.engines.onnx.engine import session_options
 from fleet.generator.task_engine import EncoderInfo, Floats, Integers, default_step_tokens
 from ipc.generation.tasks import RERANK
 
@@ -96,7 +96,7 @@ class OnnxEncoder:
 
 
 def _session(graph: EncoderGraph, threads: int) -> Any:
-    options = _session_options(threads)
+    options = session_options(threads)
     # The session copies these, so they need last only until it is made.
     values = [onnxruntime.OrtValue.ortvalue_from_numpy(weight) for weight in graph.weights.values()]
     options.add_external_initializers(list(graph.weights), values)

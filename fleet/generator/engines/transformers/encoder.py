@@ -5,9 +5,9 @@ import inspect
 import torch
 import transformers
 
-from fleet.generator.engine import EngineConfig, ModelError
+from fleet.generator.engine import EngineConfig
 from fleet.generator.engines.catalog import TransformersOptions, parse_options
-from fleet.generator.engines.transformers.engine import _device, _first_line
+from fleet.generator.engines.transformers.loading import load_model, open_device
 from fleet.generator.task_engine import EncoderInfo, Floats, Integers, default_step_tokens
 from ipc.generation.tasks import RERANK
 
@@ -21,28 +21,12 @@ class TransformersEncoder:
         options = parse_options(TransformersOptions, config.options)
         threads = options.threads or config.threads
         torch.set_num_threads(threads)
-        self._device = _device(options.device)
+        self._device = open_device(options.device, config.index)
         self._is_reranker = task == RERANK
         is_on_cpu = self._device.type == "cpu"
         config.progress(f"loading the model onto {self._device}")
-        transformers.logging.disable_progress_bar()
         kind = transformers.AutoModelForSequenceClassification if self._is_reranker else transformers.AutoModel
-        try:
-            model, report = kind.from_pretrained(
-                config.directory,
-                dtype=torch.float32 if is_on_cpu or config.precision == "fp32" else "auto",
-                use_safetensors=True,
-                local_files_only=True,
-                trust_remote_code=False,
-                output_loading_info=True,
-            )
-        except (OSError, ValueError) as error:
-            cause = _first_line(error)
-            raise ModelError(f"transformers cannot load {config.directory} with no remote code: {cause}") from None
-        # Embeddings do not pass through the pooler, so checkpoints often leave it out.
-        if missing := sorted(name for name in report["missing_keys"] if not name.startswith("pooler.")):
-            raise ModelError(f"the weights in {config.directory} have no tensor {missing[0]}")
-        self._model = model.to(self._device).eval()
+        self._model = model = load_model(kind, config, self._device)
         self._takes_token_types = "token_type_ids" in inspect.signature(model.forward).parameters
         self.info = EncoderInfo(
             vocab_size=model.config.vocab_size,

@@ -12,6 +12,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from huggingface_hub import constants
 
+from fleet.generator.engines import catalog
 from fleet.generator.engines.catalog import check_engine
 from fleet.generator.errors import ModelError
 from fleet.generator.fetch import fetch_model, find_model
@@ -124,6 +125,34 @@ def test_an_embedding_model_comes_with_its_pooling_even_if_another_program_cache
     assert find_model("acme/tiny", weights=True) == folder
 
 
+def test_of_a_pipeline_it_downloads_one_set_of_safetensors_for_each_component(hub, tmp_path):
+    wanted = {"unet/config.json", "unet/model.safetensors", "vae/config.json", "vae/model.fp16.safetensors"}
+    wanted |= {"tokenizer/tokenizer_config.json", "tokenizer/merges.txt"}
+    unwanted = {"unet/model.fp16.safetensors", "unet/model.non_ema.safetensors", "unet/model.bin", "unet/unet.py"}
+    for name in (*wanted, *unwanted, "vae_onnx/config.json"):
+        (tmp_path / "hub" / name).parent.mkdir(exist_ok=True)
+        (tmp_path / "hub" / name).write_text(name)
+    index = {name: ["diffusers", "Part"] for name in ("unet", "vae", "tokenizer", "../outside")}
+    (tmp_path / "hub/model_index.json").write_text(json.dumps(index | {"safety_checker": [None, None]}))
+
+    def files(folder):
+        return {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()} - {"model_index.json"}
+
+    assert files(fetch_model("acme/tiny", weights=False)) == set()
+    assert find_model("acme/tiny", weights=True) is None
+    folder = fetch_model("acme/tiny", weights=True)
+    assert (files(folder), find_model("acme/tiny", weights=True)) == (wanted, folder)
+    (folder / "vae/model.fp16.safetensors").unlink()
+    with pytest.raises(ModelError, match=r"has no vae/\*\.safetensors"):
+        fetch_model(str(folder), weights=True)
+
+
+def test_a_pipeline_asks_for_the_extra_that_it_needs(monkeypatch):
+    monkeypatch.setattr(catalog, "find_spec", lambda package: package != "diffusers")
+    with pytest.raises(ModelError, match="install Fleet with its `diffusers` extra"):
+        catalog.import_engine("onnx", "image")
+
+
 def test_a_module_outside_the_model_s_folder_is_refused(tmp_path):
     folder = write_tiny_encoder(tmp_path)
     (folder / "modules.json").write_text('[{"type": "Pooling", "path": "../other"}]')
@@ -161,7 +190,7 @@ def test_what_can_be_no_hub_id_is_refused_with_no_request(hub, model):
 @pytest.mark.parametrize(
     ("engine", "options", "cause"),
     [
-        ("onxx", {}, "use onnx, sim, transformers or package.module:Class"),
+        ("onxx", {}, "use diffusers, onnx, sim, transformers or package.module:Class"),
         ("no_such_package.engine:Engine", {}, "needs the package 'no_such_package'"),
         ("sim", {"decode_tokens_per_sec": 5}, "did you mean 'decode_tokens_per_second'"),
         ("sim", {"decode_tokens_per_second": 0}, "decode_tokens_per_second"),

@@ -88,6 +88,51 @@ asyncio.run(main())
 
 
 class TestStore:
+    async def test_a_file_is_read_from_any_frontend_and_goes_with_its_record(self, stores):
+        first, second, file = stores.open(), stores.open(), random.Random(0).randbytes(2**21 + 5)
+        video = await first.add(Record("video", "a", "v", b"{}"), running=True)
+        assert await second.open_file(video) is None
+        assert await first.finish(video, b"{}", file)
+        await second.sweep()
+        size, parts = await second.open_file(video)
+        assert (size, b"".join([part async for part in parts])) == (len(file), file)
+        _, parts = await second.open_file(video)
+        await anext(parts)
+        await first.delete(video)
+        with pytest.raises(ApiError, match="deleted"):
+            await anext(parts)
+        assert await stores.rows() == []
+
+    async def test_a_file_counts_towards_the_size_bound(self, stores):
+        store = stores.open(max_bytes=10_000)
+        for name in ("old", "new"):
+            stores.now += 1
+            await store.finish(await store.add(Record("video", "a", name, b"{}"), running=True), b"{}", bytes(6000))
+        await store.sweep()
+        assert [video.id for video in await store.page("video", "a", None, 10, True)] == ["new"]
+        assert len(await stores.rows()) == 2
+        with pytest.raises(ApiError, match="in a store that holds 10000"):
+            await store.finish(await store.add(Record("video", "a", "big", b"{}"), running=True), b"{}", bytes(10_000))
+
+    async def test_no_late_write_changes_a_job_that_has_ended_or_brings_back_a_deleted_one(self, stores):
+        store = stores.open()
+        ended, deleted = [await store.add(Record("video", "a", name, b"{}"), running=True) for name in ("e", "d")]
+        assert await store.update_running(ended, b"1") and await store.finish(ended, b"2")
+        await store.delete(deleted)
+        for job in (ended, deleted):
+            await store.abandon(job)
+            assert not await store.take_over(job)
+            assert not await store.update_running(job, b"3")
+            assert not await store.finish(job, b"4", b"file")
+        assert await stores.rows() == ["e"] and (await store.get("video", "a", "e")).body == b"2"
+
+    async def test_one_frontend_takes_over_a_job_whose_lease_has_run_out(self, stores):
+        frontends = [stores.open() for _ in range(3)]
+        job = await frontends[0].add(Record("video", "a", "v", b"{}"), running=True)
+        assert not await frontends[1].take_over(job)
+        stores.now += LEASE_SECONDS + 1
+        assert sorted(await asyncio.gather(*(each.take_over(job) for each in frontends))) == [False, False, True]
+
     async def test_a_record_is_seen_by_every_frontend_and_only_by_its_tenant(self, stores):
         job = Record("video", "it's 100% ?", "v1", "é\0".encode(), worker="w", worker_job="x/y", input=b"\xff")
         added = await stores.open().add(job)

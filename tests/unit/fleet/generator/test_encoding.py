@@ -9,12 +9,13 @@ import pytest
 from msgspec.structs import replace
 
 from fleet.generator.errors import ModelError
+from fleet.generator.task_engine import Refusal
 from fleet.generator.tasks import encoding
-from fleet.generator.tasks.core import Refusal
 from frontends.api.errors import ApiError
 from ipc.generation.messages import End
 from ipc.generation.tasks import task_of
 from tests.support.encoder_rig import EncoderRig
+from tests.support.task_engines import write_pipeline_index
 from tests.support.tiny_encoder import CLS, MAX_TOKENS, SEP, WIDTH, write_tiny_encoder
 from tests.support.tiny_model import WORDS, write_tiny_model
 
@@ -35,6 +36,7 @@ def reranker(tmp_path):
 
 def test_the_files_say_what_a_model_does(tmp_path):
     assert task_of(write_tiny_model(tmp_path / "chat")) == task_of(tmp_path / "nothing") == "generate"
+    assert [task_of(write_pipeline_index(tmp_path / task, task)) for task in ("image", "video")] == ["image", "video"]
     assert task_of(write_tiny_encoder(tmp_path / "reranker", reranker=True)) == "rerank"
     assert task_of(write_tiny_encoder(tmp_path / "decoder", model_type="qwen3")) == "embed"
     assert task_of(write_tiny_encoder(tmp_path / "bare", reranker=True, architectures=["BertModel"])) == "embed"

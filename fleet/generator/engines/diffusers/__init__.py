@@ -1,0 +1,1 @@
+"""The `diffusers` engine, which makes images and videos."""
