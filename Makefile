@@ -37,12 +37,13 @@ format: .venv/.dev
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
 
-bench: .venv/.run .tools/peers/.installed
+bench: .venv/.test-real $(CONDA)/.installed .tools/peers/.installed
 	$(BIN)/python -m tests.benchmarks.relay --peers .tools/peers/bin
 	$(BIN)/python -m tests.benchmarks.routing
 	$(BIN)/python -m tests.benchmarks.generator
 	$(BIN)/python -m tests.benchmarks.constrained
 	$(BIN)/python -m tests.benchmarks.models
+	$(BIN)/python -m tests.benchmarks.embeddings --llama-server $(CONDA)/bin/llama-server
 
 chaos: .venv/.dev
 	$(BIN)/python -m tests.chaos $(ARGS)

@@ -66,7 +66,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     prefill_generators: Annotated[Generators, Meta(description="Generators that only prefill.")] = 0
     decode_generators: Annotated[Generators, Meta(description="Generators that decode what those prefill.")] = 0
     engine: Annotated[
-        Text, Meta(description="The generators' engine: onnx, sim, transformers or `package.module:Class`.")
+        Text, Meta(description="The generators' engine: diffusers, onnx, sim, transformers or `package.module:Class`.")
     ] = "onnx"
     engine_options: Annotated[dict[str, Any], Meta(description="That engine's own options.")] = {}
     precision: Annotated[Precision | None, Meta(description="The weights' precision. By default, the engine's.")] = None

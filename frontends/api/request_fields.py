@@ -136,6 +136,6 @@ def namespace_of(fields: RequestFields, model: str) -> int:
 
 def _form_spans(headers: bytes, body: bytes) -> dict[bytes, slice] | None:
     content_type = value_in(headers, b"content-type")
-    if not content_type.lower().startswith(b"multipart/form-data"):
+    if not multipart.is_form(content_type):
         return None
     return multipart.field_spans(body, content_type)

@@ -15,6 +15,7 @@ from starlette.applications import Starlette
 
 from frontends.api.errors import ApiError
 from frontends.jobs.routes import routes as job_routes
+from frontends.jobs.video_run import VideoRun
 from frontends.process.clock import SWEEP_TICKS
 from frontends.process.wiring import Wiring
 from frontends.responses.routes import routes as response_routes
@@ -23,6 +24,7 @@ from frontends.routes.app import create_app
 from frontends.server.connection import ClientConnection
 from frontends.server.gateway import Gateway
 from frontends.server.state import ServerState
+from frontends.store.leases import LeasedRuns
 from frontends.store.store import open_store
 from ipc.child import Child, Drain, Ready, Reconfigure, ToChild
 from ipc.settings.frontend import FrontendSettings
@@ -46,11 +48,12 @@ class Frontend(uvicorn.Server):
         self._connections: set[ClientConnection] = set()
         self._store = open_store(settings.store, settings.state_dir)
         self._runs = Runs(self._store)
+        self._video_runs = LeasedRuns[VideoRun](self._store)
         self._drain_asked = asyncio.Event()
         self._deadline = inf
         self._idle_deadline = inf
         routes = response_routes(wiring.proxy, self._store, self._runs, settings.http.max_body_bytes)
-        routes += job_routes(wiring.proxy, self._store, wiring.ids.next_id)
+        routes += job_routes(wiring.proxy, self._store, self._video_runs, wiring.ids.next_id)
         if settings.link.forwarded_paths:
             from frontends.routes import forwarding
 
@@ -115,7 +118,7 @@ class Frontend(uvicorn.Server):
             connection.tick(now)
 
     def _has_work(self) -> bool:
-        return bool(self._connections or self._gateway.cycles or len(self._runs))
+        return bool(self._connections or self._gateway.cycles or len(self._runs) or len(self._video_runs))
 
     def _on_message(self, message: ToChild) -> None:
         if isinstance(message, Drain):
@@ -130,7 +133,7 @@ class Frontend(uvicorn.Server):
     @asynccontextmanager
     async def _lifespan(self, _: Starlette) -> AsyncIterator[dict[str, object]]:
         yield {"gateway": self._gateway, "connections": self._connections}
-        await self._runs.close()
+        await asyncio.gather(self._runs.close(), self._video_runs.close())
         await self._store.close()
         self._wiring.close()
 

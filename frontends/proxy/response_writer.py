@@ -148,7 +148,8 @@ class ResponseWriter:
             if self._size <= _WHOLE_REPLY_BYTES:
                 self._size += len(data)
                 parts.append(data)
-            if self._size <= _WHOLE_REPLY_BYTES or self.started or self.filter:
+            # A larger reply that has already come in full stays whole too, so that its usage is counted.
+            if self._size <= _WHOLE_REPLY_BYTES or self._size == self.length or self.started or self.filter:
                 return
             data = b"".join(parts)
             self._parts = None

@@ -1,57 +1,10 @@
-"""The responses that this frontend is making. Keeps their streams and leases alive, and stops those ended elsewhere."""
+"""The responses that this frontend is making."""
 
-import asyncio
-import contextlib
-import time
-
-from frontends.api.errors import ApiError
 from frontends.responses.run import Run
-from frontends.store.database import StoreError
-from frontends.store.store import LEASE_SECONDS, Store
-
-# One query for all runs, and only while there are any. It bounds how long a cancel elsewhere takes.
-_POLL_SECONDS = 0.4
-_RENEW_SECONDS = LEASE_SECONDS / 5
-_CLOSE_SECONDS = 2
+from frontends.store.leases import LeasedRuns
 
 
-class Runs:
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self._runs: dict[asyncio.Task[None], Run] = {}
-        self._watcher: asyncio.Task[None] | None = None
-
-    def __len__(self) -> int:
-        return len(self._runs)
-
-    def start(self, run: Run) -> None:
-        task = asyncio.create_task(run.execute())
-        self._runs[task] = run
-        task.add_done_callback(self._runs.pop)
-        if run.record is not None and (self._watcher is None or self._watcher.done()):
-            self._watcher = asyncio.create_task(self._watch())
-
+class Runs(LeasedRuns[Run]):
     def keep_alive(self, now: float, interval: float) -> None:
         for run in self._runs.values():
             run.answer.keep_alive(now, interval)
-
-    async def close(self) -> None:
-        """Stores what still runs as failed."""
-        for run in self._runs.values():
-            run.stop(ApiError(503, "The server stopped before the response was complete.", code="draining"))
-        if self._runs:
-            await asyncio.wait(self._runs, timeout=_CLOSE_SECONDS)
-        if self._watcher:
-            self._watcher.cancel()
-
-    async def _watch(self) -> None:
-        renewed_at = time.monotonic()
-        while self._runs:
-            await asyncio.sleep(_POLL_SECONDS)
-            leased = {run.record.serial: run for run in self._runs.values() if run.record and run.record.running}
-            now = time.monotonic()
-            renew = now - renewed_at >= _RENEW_SECONDS
-            with contextlib.suppress(StoreError):  # Generation goes on; the last write reports a lasting fault.
-                for serial in leased.keys() - await self._store.still_running(leased, renew=renew):
-                    leased[serial].stop()
-                renewed_at = now if renew else renewed_at

@@ -38,8 +38,10 @@ def free_ports(count: int) -> list[int]:
 class Gateway:
     """The template's fields: {port}, {admin} (a second port), {dir} (a scratch folder), {urls}, {upstream_flags}.
 
-    It is ready once it relays a completion for `MODEL`.
+    It is ready once it answers `ready_request`, a route and a body.
     """
+
+    ready_request: tuple[str, object] = ("/v1/completions", {"model": MODEL, "prompt": "ready?", "max_tokens": 1})
 
     def __init__(self, template: str, upstreams: Sequence[str], api_key: str | None = None) -> None:
         self._template = template
@@ -87,11 +89,11 @@ class Gateway:
 
     async def _wait_until_ready(self) -> None:
         deadline = time.monotonic() + _START_SECONDS
-        body = {"model": MODEL, "prompt": "ready?", "max_tokens": 1}
+        route, body = self.ready_request
         async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(5), headers=self._headers) as session:
             while time.monotonic() < deadline and self._process.poll() is None:
                 with contextlib.suppress(aiohttp.ClientError, OSError):
-                    async with session.post(f"{self.url}/v1/completions", json=body) as reply:
+                    async with session.post(self.url + route, json=body) as reply:
                         await reply.read()
                         if reply.status == 200:
                             return

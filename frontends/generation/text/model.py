@@ -31,7 +31,7 @@ class TextModel:
     def __init__(self, model: LocalModel) -> None:
         self.name = model.name
         self._folder = Path(model.directory)
-        self._tokenizer = self._load_tokenizer()
+        self._tokenizer = load_tokenizer(self._folder)
         self.pieces = Pieces(self._tokenizer)
         config = self._read("config.json")
         config |= config.get("text_config") or {}
@@ -74,18 +74,6 @@ class TextModel:
         # Use the batch call: unlike `encode`, it releases the interpreter's lock.
         ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return ids
-
-    def _load_tokenizer(self) -> Tokenizer:
-        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # or every frontend starts a thread per core
-        path = self._folder / "tokenizer.json"
-        try:
-            tokenizer: Tokenizer = Tokenizer.from_file(str(path))
-        except Exception as error:  # The library raises nothing more specific.
-            raise ModelFilesError(f"cannot load {path}: {error}") from None
-        # Turn truncation and padding off, because some files keep those settings from training.
-        tokenizer.no_truncation()
-        tokenizer.no_padding()
-        return tokenizer
 
     def _load_defaults(self, generation_config: dict[str, Any]) -> SamplingDefaults:
         try:
@@ -140,6 +128,19 @@ class TextModel:
         if not isinstance(content, dict):
             raise ModelFilesError(f"{self._folder / name} must hold a JSON object")
         return content
+
+
+def load_tokenizer(folder: Path) -> Tokenizer:
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # or every frontend starts a thread per core
+    path = folder / "tokenizer.json"
+    try:
+        tokenizer: Tokenizer = Tokenizer.from_file(str(path))
+    except Exception as error:  # The library raises nothing more specific.
+        raise ModelFilesError(f"cannot load {path}: {error}") from None
+    # Turn truncation and padding off, because some files keep those settings from training.
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
 
 
 def _special_tokens(config: dict[str, Any]) -> dict[str, str]:

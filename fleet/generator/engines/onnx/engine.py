@@ -30,7 +30,7 @@ class OnnxEngine:
         model = read_architecture(config.directory)
         graph = cached_graph(config.directory, model, precision, config.progress)
         config.progress("loading the model")
-        self._session = onnxruntime.InferenceSession(graph, _session_options(threads), ["CPUExecutionProvider"])
+        self._session = onnxruntime.InferenceSession(graph, session_options(threads), ["CPUExecutionProvider"])
 
         buffers = 2 * model.num_hidden_layers
         token_bytes = buffers * model.kv_heads * model.head_size * 4
@@ -111,7 +111,7 @@ def _in_place(values: NDArray[Any]) -> tuple[str, int, Any, tuple[int, ...], int
     return "cpu", 0, values.dtype.type, values.shape, values.ctypes.data
 
 
-def _session_options(threads: int) -> Any:
+def session_options(threads: int) -> Any:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.inter_op_num_threads = 1

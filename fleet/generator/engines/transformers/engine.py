@@ -1,16 +1,15 @@
 """Loads the model, and sees from a first forward pass what kind of state it keeps."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import transformers
 
-from fleet.generator.engine import EngineConfig, EngineInfo, KvBytes, ModelError, Page, Prediction
+from fleet.generator.engine import EngineConfig, EngineInfo, KvBytes, Page, Prediction
 from fleet.generator.engines.catalog import TransformersOptions, parse_options
 from fleet.generator.engines.transformers.attention import AttentionSequences, is_per_token
 from fleet.generator.engines.transformers.forward import Forward
-from fleet.generator.engines.transformers.placement import choose_device
+from fleet.generator.engines.transformers.loading import load_model, open_device
 from fleet.generator.engines.transformers.recurrent import RecurrentSequences
 from ipc.settings.generator import BLOCK_TOKENS
 
@@ -26,9 +25,9 @@ class TransformersEngine:
         options = parse_options(TransformersOptions, config.options)
         threads = options.threads or config.threads
         torch.set_num_threads(threads)
-        device = _device(options.device, config.index)
+        device = open_device(options.device, config.index)
         config.progress(f"loading the model onto {device}")
-        forward = Forward(_load(config, device))
+        forward = Forward(load_model(transformers.AutoModelForCausalLM, config, device))
         logits, cache = forward([[0]], None)
         tensor_pages = config.tensor_pages and device.type in ("cpu", "cuda")
         self._sequences = (
@@ -63,42 +62,3 @@ class TransformersEngine:
 
     def load_kv(self, sequence: int, pages: Sequence[KvBytes]) -> None:
         self._sequences.load_kv(sequence, pages)
-
-
-def _device(named: str | None, index: int) -> Any:
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    name = choose_device(named, accelerator and accelerator.type, torch.accelerator.device_count(), index)
-    try:
-        device = torch.device(name)
-        torch.empty(1, device=device)
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise ModelError(f"torch cannot use the device {name!r}: {_first_line(error)}") from None
-    if device.type != "cpu" and device.index is not None:
-        torch.accelerator.set_device_index(device.index)
-    return device
-
-
-def _load(config: EngineConfig, device: Any) -> Any:
-    transformers.logging.disable_progress_bar()
-    # Half precision is slow on most CPUs.
-    dtype = torch.float32 if config.precision == "fp32" or device.type == "cpu" else "auto"
-    try:
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            config.directory,
-            dtype=dtype,
-            use_safetensors=True,
-            local_files_only=True,
-            trust_remote_code=False,
-            output_loading_info=True,
-        )
-    except (OSError, ValueError) as error:
-        raise ModelError(
-            f"transformers cannot load {config.directory} as a causal model, with no remote code: {_first_line(error)}"
-        ) from None
-    if missing := sorted(report["missing_keys"]):  # transformers would fill them with random values.
-        raise ModelError(f"the weights in {config.directory} have no tensor {missing[0]}")
-    return model.to(device).eval().requires_grad_(False)
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
