@@ -103,6 +103,8 @@ class EngineProfile:
     sleep_routes: tuple[str, str] | None = None
     # The routes that load and unload a LoRA adapter.
     adapter_routes: tuple[str, str] | None = None
+    # The flag that sets the key which both kinds of route need, if that is not its API key.
+    admin_key_flag: str = ""
 
 
 GENERATOR: Final = EngineProfile(name="generator", title="generator", capabilities=TOKEN_API, disaggregates=True)
@@ -155,6 +157,7 @@ PROFILES: Final[dict[str, EngineProfile]] = {
         idle_check_paths=("/server_info", "/get_server_info"),
         sleep_routes=("/release_memory_occupation", "/resume_memory_occupation"),
         adapter_routes=("/load_lora_adapter", "/unload_lora_adapter"),
+        admin_key_flag="--admin-api-key",
         adapter_needs_base=True,
         lora_path_routes=(b"/generate", b"/encode", b"/classify"),
         routes_without_adapters=(b"/v1/classify", b"/v1/rerank", b"/v1/audio/transcriptions", b"/v1/realtime"),

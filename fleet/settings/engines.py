@@ -17,7 +17,7 @@ from fleet.schema.workers import EngineCommand
 from ipc.workers import KvEventSource
 
 # Other braces, such as JSON's, are the engine's own.
-_PLACEHOLDER = re.compile(r"\{(port(?::[\w.-]+)?|file:[\w.-]+|replica|name|devices)\}")
+_PLACEHOLDER = re.compile(r"\{(port(?::[\w.-]+)?|file:[\w.-]+|replica|name|devices|admin_key)\}")
 # Below the kernel's range for outgoing connections, which could take a port while its engine is still loading.
 _PICKED_PORTS = range(20000, 32768)
 
@@ -57,7 +57,10 @@ def placeholders(entry: EngineCommand) -> set[str]:
 
 
 def instances(
-    settings: Settings, ports: dict[str, int], replicas: Iterable[tuple[EngineCommand, int]] | None = None
+    settings: Settings,
+    ports: dict[str, int],
+    replicas: Iterable[tuple[EngineCommand, int]] | None = None,
+    admin_key: str = "",
 ) -> list[EngineInstance]:
     """`ports` holds the ports picked so far and gains the new ones, so that a reload moves no engine.
 
@@ -67,16 +70,17 @@ def instances(
     free = free_ports(taken.union(*(fixed_ports(entry) for entry in settings.engines)))
     if replicas is None:
         replicas = ((entry, replica) for entry in settings.engines for replica in range(entry.count.most))
-    return [_instance(entry, replica, Path(settings.run_dir or "RUN_DIR"), ports, free) for entry, replica in replicas]
+    run_dir = Path(settings.run_dir or "RUN_DIR")
+    return [_instance(entry, replica, run_dir, ports, free, admin_key) for entry, replica in replicas]
 
 
 def _instance(
-    entry: EngineCommand, replica: int, run_dir: Path, ports: dict[str, int], free: Iterator[int]
+    entry: EngineCommand, replica: int, run_dir: Path, ports: dict[str, int], free: Iterator[int], admin_key: str
 ) -> EngineInstance:
     name = replica_name(entry, replica)
     devices = devices_of(entry, replica)
     paths = {file: str(run_dir / f"{name}.{file}") for file in entry.files}
-    values = {"replica": str(replica), "name": name, "devices": ",".join(devices)}
+    values = {"replica": str(replica), "name": name, "devices": ",".join(devices), "admin_key": admin_key}
     values |= {f"file:{file}": path for file, path in paths.items()}
     if entry.port:
         values["port"] = str(entry.port + replica)

@@ -81,4 +81,6 @@ class Sglang(EnginePreset):
             launch.add_flag(entry, "--enable-weights-cpu-backup")  # or it would wake with no weights
         if entry.adapters:
             launch.add_flag(entry, "--enable-lora")
+        if (entry.sleep or entry.adapters) and not entry.passes("--admin-api-key"):
+            launch.add("--admin-api-key", "{admin_key}")  # It refuses those routes to a caller with no such key.
         return launch

@@ -31,6 +31,7 @@ class Command(Struct, frozen=True, kw_only=True):
     probe: Probe
     sleep_routes: tuple[str, str] | None = None  # to sleep, and to wake
     adapter_routes: tuple[str, str] | None = None  # to load a LoRA adapter, and to unload one
+    admin_key: str | None = None  # for both
 
 
 class ProcessSpec(Struct, frozen=True, kw_only=True):

@@ -1,5 +1,6 @@
 """Checks new settings against the running fleet, fetches what they need, and makes the plan."""
 
+import secrets
 from collections.abc import Callable
 from dataclasses import replace as replace_loaded
 from typing import Any
@@ -35,6 +36,7 @@ class PlannerState(Struct, kw_only=True):
     ports: dict[str, int] = {}
     node: dict[str, Any] = {}
     generator_indexes: dict[str, int] = {}
+    admin_key: str = ""  # for engines' own admin routes
     code: str = ""  # the fingerprint at the last start or reload
     failing: list[str] = []  # the groups that lack their program or their model's files
 
@@ -62,6 +64,7 @@ def build_plan(request: PlanRequest, progress: Callable[[str], None]) -> Plan:
         reloads=state.reloads + (request.counts is None),
         ports=state.ports,
         node=state.node,
+        admin_key=state.admin_key or secrets.token_hex(16),
         generator_indexes=state.generator_indexes,
         # Only a reload upgrades the running processes.
         code=state.code if request.counts is not None and state.code else code_fingerprint(),
@@ -84,7 +87,7 @@ def build_plan(request: PlanRequest, progress: Callable[[str], None]) -> Plan:
     loaded.warnings.extend(map(str, errors.values()))
     models = with_foreign_models(loaded, tuple(files.models.values()), request.models, progress)
     problems = {name: str(error) for name, error in files.errors.items()}
-    groups = describe_groups(loaded, files.folders, problems, state.ports, state.generator_indexes)
+    groups = describe_groups(loaded, files.folders, problems, state.ports, state.generator_indexes, state.admin_key)
     plan = describe_processes(
         loaded, groups, models, node, code=state.code, reloads=state.reloads, reconfigures_frontends=request.has_scaler
     )

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from itertools import pairwise
 from pathlib import Path
 
 import msgspec
@@ -30,10 +31,11 @@ def describe_groups(
     problems: Mapping[str, str],
     ports: dict[str, int],
     indexes: dict[str, int],
+    admin_key: str,
 ) -> tuple[Group, ...]:
     """`folders` and `problems` are by group. `ports` and `indexes` gain those given to engines and generators."""
     places = [(each.command, each.index) for group in loaded.groups for each in group.replicas if each.command]
-    engines = {engine.name: engine for engine in instances(loaded.settings, ports, places)}
+    engines = {engine.name: engine for engine in instances(loaded.settings, ports, places, admin_key)}
     slots = _slot_numbers(loaded.groups)
     embedded = [group for group in loaded.groups if group.embedded]
     assign_indexes([replica.name for group in embedded for replica in group.replicas[: group.count.most]], indexes)
@@ -169,6 +171,7 @@ def _engine(loaded: LoadedSettings, group: groups.Group, slot: int, engine: Engi
         probe=probe,
         sleep_routes=profile.sleep_routes if entry.sleep else None,
         adapter_routes=profile.adapter_routes,
+        admin_key=_value_of(profile.admin_key_flag, engine.argv) or worker.api_key,
     )
     return ProcessSpec(
         role="engine",
@@ -182,3 +185,8 @@ def _engine(loaded: LoadedSettings, group: groups.Group, slot: int, engine: Engi
         silence_timeout=entry.liveness_timeout,
         stop_grace=entry.stop_timeout,
     )
+
+
+def _value_of(flag: str, argv: tuple[str, ...]) -> str | None:
+    words = [part for word in argv for part in (word.split("=", 1) if word.startswith(f"{flag}=") else [word])]
+    return next((value for name, value in pairwise(words) if flag and name == flag), None)

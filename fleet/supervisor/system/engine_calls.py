@@ -5,7 +5,7 @@ import http.client
 import json
 
 from fleet.supervisor.core.slots import CallEngine
-from fleet.supervisor.core.specs import Probe
+from fleet.supervisor.core.specs import Command
 
 _MAX_ERROR_BYTES = 400
 
@@ -15,14 +15,14 @@ async def call_engine(call: CallEngine) -> str:
     spec = call.process.spec
     assert spec.command
     body = {key: value for key, value in (("lora_name", call.adapter), ("lora_path", call.source)) if value}
-    return await asyncio.to_thread(_post, spec.command.probe, call.route, json.dumps(body), spec.start_timeout)
+    return await asyncio.to_thread(_post, spec.command, call.route, json.dumps(body), spec.start_timeout)
 
 
-def _post(probe: Probe, route: str, body: str, timeout: float) -> str:
+def _post(command: Command, route: str, body: str, timeout: float) -> str:
     headers = {"content-type": "application/json"}
-    if probe.api_key:
-        headers["authorization"] = f"Bearer {probe.api_key}"
-    connection = http.client.HTTPConnection(probe.host, probe.port, timeout=timeout)
+    if command.admin_key:
+        headers["authorization"] = f"Bearer {command.admin_key}"
+    connection = http.client.HTTPConnection(command.probe.host, command.probe.port, timeout=timeout)
     try:
         connection.request("POST", route, body, headers)
         response = connection.getresponse()
