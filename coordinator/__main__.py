@@ -45,6 +45,7 @@ class CoordinatorProcess:
             server.stop_accepting()
             coordinator.shutdown()
             await server.finish(_LAST_REPLIES_SECONDS)
+            await coordinator.keys.close()
 
     async def _start(self, table: ProcessTable, cleanup: contextlib.AsyncExitStack) -> tuple[Coordinator, ASGIApp]:
         session = await cleanup.enter_async_context(open_session())
@@ -53,7 +54,7 @@ class CoordinatorProcess:
 
             return await start(self._child, table, session, cleanup)
         coordinator = Coordinator(self._child, table, session, WorkerNaming())
-        coordinator.start()
+        await coordinator.start()
         return coordinator, create_app(coordinator)
 
     async def _serve(self, coordinator: Coordinator) -> None:

@@ -10,10 +10,13 @@ import logging
 import math
 import mmap
 import os
+import secrets
 from bisect import bisect_left
 from collections.abc import Collection
+from operator import add
 
 from ipc.metrics import CATALOG, Metric
+from ipc.snowflake import PROCESS_IDS
 from ipc.wire import FrameReader, frame
 
 SHARDS = 512
@@ -43,6 +46,7 @@ class _Shard:
         self.values = memory[_HEADER_BYTES:_DIRECTORY_START].cast("d")
         self.directory = memory[_DIRECTORY_START:]
         self.series: dict[Series, tuple[int, int]] = {}
+        self.by_name: dict[str, list[tuple[tuple[str, ...], int]]] = {}
         self._read = 0
 
     def read_directory(self) -> None:
@@ -52,6 +56,7 @@ class _Shard:
                 bytes(self.directory[self._read : used])
             ):
                 self.series[name, labels] = index, width
+                self.by_name.setdefault(name, []).append((labels, index))
             self._read = used
 
 
@@ -68,6 +73,12 @@ class Counters:
         for (name, _), (index, _) in self._shard.series.items():
             if name in CATALOG and CATALOG[name].kind == "gauge":
                 self.values[index] = float("nan")  # Unset the previous writer's gauges.
+
+    def run_id(self) -> str:
+        """A random name that lasts as long as this memory does. Only the coordinator's shard has one."""
+        header = self._shard.header
+        header[2] = header[2] or secrets.randbits(63) + 1
+        return f"{header[2]:016x}"
 
     def index(self, metric: Metric, *labels: str) -> int:
         known = self._shard.series.get((metric.name, labels))
@@ -109,6 +120,16 @@ class CounterReader:
     def __init__(self, descriptor: int) -> None:
         memory = memoryview(mmap.mmap(descriptor, SHARDS * _SHARD_BYTES, prot=mmap.PROT_READ))
         self._shards = [_Shard(memory[start : start + _SHARD_BYTES]) for start in range(0, len(memory), _SHARD_BYTES)]
+
+    def read_frontends(self, metric: Metric) -> dict[tuple[str, ...], list[float]]:
+        """One counter that only frontends write, by its labels."""
+        totals: dict[tuple[str, ...], list[float]] = {}
+        for shard in self._shards[1:PROCESS_IDS]:
+            shard.read_directory()
+            for labels, index in shard.by_name.get(metric.name, ()):
+                values = shard.values[index : index + metric.width]
+                totals[labels] = list(map(add, totals[labels], values) if labels in totals else values)
+        return totals
 
     def read(self, live_shards: Collection[int]) -> dict[Series, list[float]]:
         """Each series' values, laid out as `Metric.width` says. Gauges count only from live shards."""

@@ -4,6 +4,8 @@ from typing import Any, Final, Literal
 
 from msgspec import Struct, field
 
+from ipc.keys import AddedKeys, Allowance
+
 # The API and the wire use TensorRT-LLM's words for prefill and decode. The code uses these two names.
 Role = Literal["any", "context", "generation"]
 PREFILL: Final = "context"
@@ -126,3 +128,5 @@ class Topology(Struct, frozen=True, kw_only=True, tag=0, array_like=True):
     models: dict[str, ModelStatus] = field(default_factory=dict)
     # Set while an engine that is loading, or has failed, has not yet said which models it serves.
     unlisted: ModelStatus | None = None
+    added_keys: AddedKeys = AddedKeys()
+    spent_keys: dict[str, Allowance] = field(default_factory=dict)  # by name, with the budget that is used up

@@ -57,7 +57,7 @@ async def start(
         await _run_feeds(sources.feeds, cleanup)
         coordinator = Coordinator(child, table, session, WorkerNaming())
         discovery = Discovery(coordinator, sources)
-        coordinator.start()
+        await coordinator.start()
         return coordinator, create_app(coordinator, _discovery_routes(discovery))
 
     # Imported late: discovery alone needs none of these, nor cryptography.
@@ -80,7 +80,7 @@ async def start(
     node = Node(coordinator, discovery, election, naming, client_tls)
     routes = [*_discovery_routes(discovery), *NodeRoutes(node).routes()]
     node.app = create_app(coordinator, routes, lambda: cluster_status(node))
-    coordinator.start()
+    await coordinator.start()
     if not settings.coordinator_url:
         try:
             server = await PeerServer(node, settings).listen(server_tls)

@@ -14,6 +14,7 @@ from coordinator.core.authority import Authority, LocalAuthority
 from coordinator.core.gate import AdmissionGate
 from coordinator.core.link import FrontendId, FrontendLink, open_link
 from coordinator.core.publisher import TopologyPublisher
+from coordinator.keys.service import KeyService
 from coordinator.routing.router import Router
 from coordinator.workers import handover
 from coordinator.workers.models import model_statuses, unlisted_status
@@ -25,7 +26,6 @@ from ipc import metrics
 from ipc.child import Child, FleetState, ProcessState, ProcessTable
 from ipc.replicas import SAMPLE_SECONDS, Demand, GroupStatus
 from ipc.settings.coordinator import CoordinatorSettings
-from ipc.settings.routing import KeyLimits
 from ipc.workers import Topology, WorkerSpec
 
 TICK_SECONDS = SAMPLE_SECONDS
@@ -71,6 +71,7 @@ class Coordinator:
 
         self.publisher = TopologyPublisher(child.run_dir)
         self.router = Router(child.counters)
+        self.keys = KeyService(child, self.router, self._keys_changed, self.changed)
         self.cache_events = CacheEvents(self.router, child.run_dir, self.changed, session)
         self.registry = Registry(self.changed, self.router, self.topology)
         self.prober = Prober(session, self.registry)
@@ -106,18 +107,25 @@ class Coordinator:
     def groups(self) -> tuple[GroupStatus, ...]:
         return self.process_table.groups + self.remote_groups
 
-    def start(self) -> None:
+    async def start(self) -> None:
+        await self.keys.start()
         self.publish()
         self._timer = self._loop.call_later(TICK_SECONDS, self._tick)
 
     def configure(self, settings: CoordinatorSettings) -> None:
         now = time.monotonic()
-        self.router.configure(settings.policy, settings.routing, settings.limits, settings.key_limits, now)
         self.settings = settings
+        self.keys.configure(settings)
+        self._keys_changed()
         self.prober.tokenized_models = frozenset(settings.tokenized_models)
         self._upstreams.configure(settings.upstreams, now)
         for callback in self.on_configure:
             callback()
+
+    def _keys_changed(self) -> None:
+        settings = self.settings
+        self.router.configure(settings.policy, settings.routing, settings.limits, self.keys.limits, time.monotonic())
+        self.changed()
 
     def set_process_table(self, table: ProcessTable) -> None:
         self.process_table = self._naming.qualify(table)
@@ -191,8 +199,10 @@ class Coordinator:
             aliases=handover.live_aliases(self.settings.aliases, self.topology.aliases, models),
             models=models,
             unlisted=unlisted_status(records, self.groups),
+            spent_keys=self.keys.spent,
         )
-        self.publisher.publish(Topology() if self.fenced else self.authority.frontend_topology(topology))
+        for_frontends = Topology() if self.fenced else self.authority.frontend_topology(topology)
+        self.publisher.publish(replace(for_frontends, added_keys=self.keys.store.keys))
         for callback in self.on_publish:
             callback()
         # The router hears last. It may admit queued requests to a new worker, which frontends must know by then.
@@ -207,7 +217,7 @@ class Coordinator:
         return self.fenced or next(filter(None, (check() for check in self.readiness_checks)), "")
 
     def warnings(self) -> list[str]:
-        return [*self._worker_warnings(), *self.router.warnings(), *self.cache_events.warnings()]
+        return [*self._worker_warnings(), *self.router.warnings(), *self.cache_events.warnings(), *self.keys.warnings()]
 
     def _not_ready_reason(self) -> str:
         if self.stopping or self.process_table.stopping:
@@ -286,7 +296,7 @@ class Coordinator:
         limits = self.settings.limits
         return (
             bool(limits.max_in_flight or limits.max_in_flight_per_worker)
-            or any(key != KeyLimits() for key in self.settings.key_limits.values())
+            or bool(self.keys.limits)
             or any(worker.spec.max_in_flight for worker in self.topology.workers)
         )
 
@@ -297,6 +307,7 @@ class Coordinator:
         self.router.tick(now)
         self.registry.tick(now)
         self._upstreams.tick(now)
+        self.keys.tick(now)
         self.report_demand()
         if self.gate.expire(now):
             self.changed()

@@ -19,10 +19,11 @@ from ipc.admission import ticket
 from ipc.admission.controller import AdmissionController
 from ipc.admission.ticket import Answer
 from ipc.counters import Counters
+from ipc.keys import KeyLimits
 from ipc.link import Finish, HeldReservation, Outcome, Refusal, Refused, Select, Selected
 from ipc.replicas import GroupStatus, PoolLoad
 from ipc.routing_key import RoutingKey
-from ipc.settings.routing import KeyLimits, Limits, RoutingSettings
+from ipc.settings.routing import Limits, RoutingSettings
 from ipc.workers import PREFILL, ModelStatus, Role, Worker
 
 _ASSUMED_BLOCK_TOKENS = 32  # for a caller that gives hashes and no size
@@ -37,8 +38,8 @@ class Router:
     def __init__(self, counters: Counters | None = None) -> None:
         self._metrics = RoutingMetrics(counters) if counters else None
         self._pools = Pools()
-        self._admission = AdmissionController[Reservation, WorkerLoad](self._place, self._on_refused)
-        self._waiters = self._admission.queue.waiters
+        self.admission = AdmissionController[Reservation, WorkerLoad](self._place, self._on_refused)
+        self._waiters = self.admission.queue.waiters
         self._sessions: set[Session] = set()
         self._conversations = ConversationModels()
         self.on_model_awaited: Callable[[], None] = lambda: None  # It must not call the router.
@@ -50,8 +51,8 @@ class Router:
     ) -> None:
         """Applies new settings. Load, the index and what each API key has used all carry over."""
         self._pools.configure(policy, routing, limits.max_in_flight_per_worker)
-        self._admission.configure(limits, key_limits, self._sessions)
-        self._admission.dispatch(now)
+        self.admission.configure(limits, key_limits, self._sessions)
+        self.admission.dispatch(now)
 
     def set_workers(
         self,
@@ -63,7 +64,7 @@ class Router:
         """`models` may have no worker yet, and `groups` say whose load to measure."""
         self._pools.set_workers(workers, models or {})
         self._pools.measure(groups)
-        self._admission.pools_changed(now)
+        self.admission.pools_changed(now)
 
     def open(self, deliver: Callable[[Answer], None], lease: float | None = None) -> Session:
         """`deliver` gets the answers to selections that waited. It must not call the router."""
@@ -93,13 +94,13 @@ class Router:
             pool = pools.pinned.get(select.pinned, pools.empty_pool)
         reservation = session.held[name] = Reservation(select, key, blocks, pool, now, pools.prefix_filter.add(blocks))
         self._recent.append(reservation)
-        answer = self._admission.admit(session, reservation, now)
+        answer = self.admission.admit(session, reservation, now)
         if answer is None:
             reservation.max_match_blocks = len(blocks)  # A worker may get the same prompt while this one waits.
             if pool.is_coming:
                 self.on_model_awaited()
         if replaced:
-            self._admission.dispatch(now)
+            self.admission.dispatch(now)
         return answer
 
     def first_token(self, session: Session, req_id: int, role: Role, now: float) -> str | None:
@@ -118,7 +119,7 @@ class Router:
             return None
         worker_id = self._release(reservation, finish, now)
         if self._waiters:
-            self._admission.dispatch(now)
+            self.admission.dispatch(now)
         return worker_id
 
     def renew(self, session: Session, req_id: int, role: Role, now: float) -> bool:
@@ -139,7 +140,7 @@ class Router:
         for name, item in declared.items():
             if name not in session.held:
                 self._adopt(session, item, now)
-        self._admission.dispatch(now)
+        self.admission.dispatch(now)
 
     def drop(self, session: Session, now: float) -> None:
         self.declare(session, (), now)
@@ -147,7 +148,7 @@ class Router:
 
     def tick(self, now: float) -> None:
         """Ends the waits and leases that have run out."""
-        self._admission.expire(now)
+        self.admission.expire(now)
         for session in self._sessions:
             if session.lease:
                 for name in [name for name, reservation in session.held.items() if reservation.expires_at <= now]:
@@ -155,10 +156,10 @@ class Router:
 
     @property
     def queue_length(self) -> int:
-        return len(self._waiters) + len(self._admission.awaiting_load.waiters)
+        return len(self._waiters) + len(self.admission.awaiting_load.waiters)
 
     def awaited_models(self) -> tuple[str, ...]:
-        return tuple(sorted({ticket.select.model for ticket in self._admission.awaiting_load.waiters}))
+        return tuple(sorted({ticket.select.model for ticket in self.admission.awaiting_load.waiters}))
 
     def sample_loads(self, now: float) -> tuple[PoolLoad, ...]:
         """The load of each measured model that has a worker."""
@@ -210,7 +211,7 @@ class Router:
         if now >= pool.next_sample_at:
             feedback.start_sample(reservation, worker, reservation.candidates or workers[:SMALL_POOL], now)
         self._turn = worker.last_turn = self._turn + 1
-        self._admission.occupy(reservation, worker)
+        self.admission.occupy(reservation, worker)
         worker.reserve(reservation, now)
         if pool.meter:
             pool.meter.placed(reservation, worker)
@@ -227,8 +228,8 @@ class Router:
         pool = self._pools.by_name.get((item.model, item.role), self._pools.empty_pool)
         reservation = session.held[item.req_id, item.role] = Reservation(select, key, [], pool, now)
         worker = self._pools.load_of(item.worker)
-        self._admission.hold_quota(reservation)
-        self._admission.occupy(reservation, worker)
+        self.admission.hold_quota(reservation)
+        self.admission.occupy(reservation, worker)
         worker.reserve(reservation, now)
         if pool.meter:
             pool.meter.placed(reservation, worker)
@@ -243,7 +244,7 @@ class Router:
         reservation.finished_at = now
         worker = reservation.worker
         if worker is None:
-            self._admission.release(reservation, finish, now)
+            self.admission.release(reservation, finish, now)
             reservation.drop_hashes()
             return None
         succeeded = finish.outcome is _OK
@@ -252,7 +253,7 @@ class Router:
                 worker.first_token(reservation, now)
             else:
                 worker.end_prefill(reservation, succeeded, now)
-        self._admission.release(reservation, finish, now)
+        self.admission.release(reservation, finish, now)
         worker.load_changed(-1, now)
         if meter := reservation.pool.meter:
             meter.released(reservation, finish, now)

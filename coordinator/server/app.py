@@ -12,6 +12,7 @@ from coordinator.core.coordinator import Coordinator
 from coordinator.monitoring.routes import ClusterStatus, MonitoringRoutes
 from coordinator.net.server import json_reply
 from coordinator.server.admin import AdminRoutes
+from coordinator.server.keys import KeyRoutes
 from coordinator.server.reservations import ReservationRoutes
 
 
@@ -22,6 +23,7 @@ def create_app(
         *ReservationRoutes(coordinator).routes(),
         *MonitoringRoutes(coordinator, cluster_status).routes(),
         *AdminRoutes(coordinator).routes(),
+        *KeyRoutes(coordinator).routes(),
         *cluster_routes,
     ]
     app = Starlette(routes=routes, exception_handlers={HTTPException: _refusal})

@@ -8,7 +8,7 @@ import click
 
 _COMMANDS = (
     *("up", "status", "down", "check", "reload", "scale", "systemd", "plan"),
-    *("models", "workers", "nodes", "explain", "top", "simulate", "bench"),
+    *("models", "keys", "usage", "workers", "nodes", "explain", "top", "simulate", "bench"),
 )
 
 

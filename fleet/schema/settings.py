@@ -5,12 +5,13 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from fleet.schema.workers import EngineCommand, Upstream
+from ipc.keys import KeyName, KeyRules
 from ipc.logs import LogSettings
 from ipc.settings.cluster import ClusterSettings
 from ipc.settings.frontend import HttpSettings, RelaySettings, Timeouts
 from ipc.settings.generator import BatchingSettings, KvTransferSettings, Precision
 from ipc.settings.kinds import PATH, SECRET, SIZE
-from ipc.settings.routing import KeyLimits, Limits, RoutingSettings
+from ipc.settings.routing import Limits, RoutingSettings
 from ipc.settings.store import StoreSettings
 from ipc.settings.tracing import TracingSettings
 from ipc.workers import Dialect
@@ -23,13 +24,13 @@ Generators = Annotated[int, Meta(ge=0, le=128)]
 Text = Annotated[str, Meta(min_length=1)]
 
 
-class KeyEntry(KeyLimits, frozen=True, kw_only=True):
+class KeyEntry(KeyRules, frozen=True, kw_only=True):
     """An entry of `api_keys`."""
 
     key: Annotated[str, Meta(description="The secret that a client sends.", extra=SECRET)]
     name: Annotated[
-        Annotated[str, Meta(pattern=r"^[^\x00-\x1f\x7f]{1,64}$")] | None,
-        Meta(description="Stands for it in logs, limits and stored responses. By default, made from a hash of it."),
+        KeyName | None,
+        Meta(description="Stands for it in logs, usage and stored responses. By default, made from a hash of it."),
     ] = None
 
 
@@ -110,6 +111,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     api_keys_file: Annotated[
         str | None, Meta(description="A file of more keys: one per line, or a YAML list like `api_keys`.", extra=PATH)
     ] = None
+    cache_salt_per_key: Annotated[
+        bool, Meta(description="Keep each key's prompts apart in the engines' caches, so that timing shows no other's.")
+    ] = False
     admin_token: Annotated[
         str | None, Meta(description="Allows admin calls on the coordinator's TCP port.", extra=SECRET)
     ] = None

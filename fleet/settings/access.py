@@ -46,7 +46,7 @@ def _keys(settings: Settings, tree: ConfigNode, variables: set[str]) -> tuple[Ke
         if keys.setdefault(secret, entry) != entry:
             raise node.error("this API key is listed twice, with different names or limits")
         # Two secrets may share a name, which is how a key is rotated without losing its stored responses.
-        if replace(by_name.setdefault(str(entry.name), entry), key=secret) != entry:
+        if replace(by_name.setdefault(str(entry.name), entry), key=secret, expires=entry.expires) != entry:
             raise node.error(f"the keys named {entry.name} must have the same limits")
     return tuple(keys.values())
 

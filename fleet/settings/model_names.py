@@ -1,4 +1,4 @@
-"""Checks aliases and fallbacks against the settings' models, and puts them in the form that children take."""
+"""Checks aliases, fallbacks and keys against the settings' models, and puts them in the form that children take."""
 
 from collections.abc import Iterable, Iterator
 
@@ -31,6 +31,9 @@ def check_model_names(
         yield from unknown([target] if isinstance(target, str) else target, f"the alias {alias}", node)
         if alias in known and alias not in _models_of(target):
             yield f"{node.where}: the alias {alias} hides the model of that name, which can no longer be asked for"
+    for index, key in enumerate(settings.api_keys):
+        models = [model for model in key.models or () if model not in settings.aliases]
+        yield from unknown(models, f"the key {key.name}", tree.find("api_keys", index, "models"))
     for model, fallbacks in settings.fallbacks.items():
         node = tree.find("fallbacks", model)
         yield from unknown((model, *fallbacks), "`fallbacks`", node)

@@ -1,5 +1,6 @@
 """The few fields of a request that Fleet reads. The rest of the body stays bytes."""
 
+from collections.abc import Iterable, Mapping
 from operator import attrgetter
 from typing import Any
 
@@ -105,6 +106,14 @@ def with_model(headers: bytes, body: bytes, model: str) -> bytes:
         if _form_spans(headers, body) is None:
             raise
     return multipart.with_field(body, value_in(headers, b"content-type"), b"model", model.encode())
+
+
+def with_fields(body: bytes, changes: Mapping[str, object], remove: Iterable[str] = ()) -> bytes:
+    """A JSON body with those fields set and removed. Raises `ApiError`."""
+    try:
+        return json_body.edit(body, changes, remove)
+    except (ValueError, RecursionError) as error:
+        raise unreadable_body(error, body) from None
 
 
 def is_constraint(value: object) -> bool:

@@ -60,7 +60,8 @@ class Wiring:
             load_timeout=settings.limits.load_timeout,
         )
         self.proxy = proxy = Proxy(deps)
-        self._client.on_topology += (transport.on_topology, proxy.on_topology)
+        self.on_topology = self._client.on_topology
+        self.on_topology += (transport.on_topology, proxy.on_topology)
         self.clock.every(SWEEP_TICKS, proxy.tick)
         self.clock.every(1, self._client.tick)
         self.clock.every(1, lambda _: proxy.telemetry.meters.flush())
@@ -77,7 +78,7 @@ class Wiring:
         """Returns once there is a topology: the coordinator's or, if the coordinator is away, the last it wrote."""
         run_dir = self._child.run_dir
         learnt = asyncio.Event()
-        self._client.on_topology.append(learnt.set)
+        self.on_topology.append(learnt.set)
         self._cleanup.callback(CoordinatorLink(self._client, run_dir.socket_path(COORDINATOR_SOCKET)).close)
         self.clock.start()
         try:

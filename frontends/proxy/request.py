@@ -16,6 +16,7 @@ from typing import Literal, NamedTuple, Protocol
 from msgspec import Struct, field
 
 from frontends.api.endpoint import Endpoint
+from frontends.proxy.key_rules import RequestRules
 from ipc.engines import HTTP_API, Capabilities
 from ipc.link import Outcome, Split
 from ipc.routing_key import RoutingKey
@@ -114,6 +115,7 @@ class ProxyRequest(Struct, frozen=True):
     tenant: str = ""
     client_key: bytes = b""  # the client's credential lines, for workers configured to get them
     conversation: str | None = None  # from a session header
+    rules: RequestRules | None = None
     pinned: str | None = None  # the only worker that may serve it; never retried elsewhere
 
     # What `parse_request` reads from the body.

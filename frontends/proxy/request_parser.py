@@ -5,7 +5,7 @@ import re
 from msgspec.structs import replace
 from xxhash import xxh3_64_hexdigest
 
-from frontends.api.errors import unreadable_body
+from frontends.api.endpoint import PromptEndpoint
 from frontends.api.request_fields import (
     FormFields,
     RequestFields,
@@ -16,15 +16,17 @@ from frontends.api.request_fields import (
     read_fields,
     reasoning_options_of,
     small_value,
+    with_fields,
 )
-from frontends.http import json_body
-from frontends.http.headers import value_in
+from frontends.http.headers import value_in, without_prefixed
+from frontends.proxy.key_rules import RequestRules, salt_of
 from frontends.proxy.request import ProxyRequest
 from frontends.proxy.topology import ModelView, TopologyView
 from frontends.proxy.weighted import pick
 
 # One search finds both the headers that steer a KV transfer and the one that sets a priority.
 _ENGINE_HEADER = re.compile(rb"x-(?:override-|trtllm-|sgl-supernode-|vllm-priority)")
+_PRIORITY_HEADER = b"x-vllm-priority"
 _INTEGER = re.compile(rb"[-+]?\d{1,20}")
 _MAX_ID_CHARS = 256
 
@@ -34,7 +36,10 @@ def parse_request(request: ProxyRequest, topology: TopologyView, model: ModelVie
     endpoint = request.endpoint
     fields = read_fields(request.headers, request.body)
     named = fields.model
+    rules = request.rules
     if model is None:
+        if rules:
+            request, fields = _within_rules(request, rules, fields, topology)
         model = topology.models.get(named or "")
         if named in topology.weights:
             name, split = pick(named, topology.weights[named], fields, _conversation(request, fields), request.id)
@@ -43,12 +48,13 @@ def parse_request(request: ProxyRequest, topology: TopologyView, model: ModelVie
         elif model is None or named in topology.aliases:
             model = topology.resolve(named)
     if model.fallbacks:
-        request = replace(request, fallbacks=model.fallbacks)
+        fallbacks = (name for name in model.fallbacks if not rules or rules.may_reach(name, named, topology))
+        request = replace(request, fallbacks=tuple(fallbacks))
     if fields.lora_path:
         chosen = small_value(fields.lora_path)
         adapter = _adapter_in(chosen, model, topology)
         if adapter and isinstance(chosen, str):
-            return parse_request(_naming_adapter(request, adapter), topology)
+            return parse_request(_naming_adapter(request, adapter), topology, adapter)
         model = adapter or model
     key = endpoint.routing_key(fields, request.body, model.name, model.seed)
     if request.conversation or fields.conversation_params or fields.prompt_cache_key:
@@ -66,9 +72,32 @@ def parse_request(request: ProxyRequest, topology: TopologyView, model: ModelVie
         stream=stream,
         lacks_usage=stream and endpoint.usage_on_request and not (options and small_value(options.include_usage)),
         key=key,
-        priority=_priority(request, fields) if fields.priority or has_engine_header else 0,
+        priority=_priority(request, fields) if fields.priority or has_engine_header or rules else 0,
         may_have_kv_fields=(is_json and any(kv_fields_of(fields))) or has_engine_header,
     )
+
+
+def _within_rules(
+    request: ProxyRequest, rules: RequestRules, fields: RequestFields, topology: TopologyView
+) -> tuple[ProxyRequest, RequestFields]:
+    """Refuses a model that the key may not use, and gives engines the key's priority and salt. Raises `ApiError`."""
+    rules.check(fields.model, topology)
+    rules.check_adapters(fields, topology)
+    if type(fields) is FormFields:
+        return request, fields
+    changes: dict[str, object] = {}
+    headers = request.headers
+    # Only a priority that the client has set is changed: an engine with no priority scheduling may refuse any.
+    has_priority = fields.priority or value_in(headers, _PRIORITY_HEADER)
+    if rules.priority is not None and has_priority:
+        changes["priority"] = _priority(request, fields)
+        headers = without_prefixed(headers, (_PRIORITY_HEADER,))
+    if rules.salts_cache and isinstance(request.endpoint, PromptEndpoint):
+        changes["cache_salt"] = salt_of(request.tenant, small_value(fields.cache_salt))
+    if not changes:
+        return request, fields
+    body = with_fields(request.body, changes)
+    return replace(request, headers=headers, body=body), read_fields(headers, body)
 
 
 def _with_output_kind(request: ProxyRequest, fields: RequestFields) -> ProxyRequest:
@@ -93,17 +122,15 @@ def _adapter_in(lora_path: object, model: ModelView, topology: TopologyView) -> 
 
 def _naming_adapter(request: ProxyRequest, adapter: ModelView) -> ProxyRequest:
     """Moves the adapter from `lora_path` to `model`, so that both spellings are routed and keyed alike."""
-    try:
-        return replace(request, body=json_body.edit(request.body, {"model": adapter.name}, remove=["lora_path"]))
-    except (ValueError, RecursionError) as error:
-        raise unreadable_body(error, request.body) from None
+    return replace(request, body=with_fields(request.body, {"model": adapter.name}, remove=["lora_path"]))
 
 
 def _priority(request: ProxyRequest, fields: RequestFields) -> int:
-    """As in vLLM, the header overrides the field."""
-    header = value_in(request.headers, b"x-vllm-priority").strip()
+    """As in vLLM, the header overrides the field. The key's own limit overrides both."""
+    header = value_in(request.headers, _PRIORITY_HEADER).strip()
     priority = int(header) if _INTEGER.fullmatch(header) else small_value(fields.priority)
-    return max(-(2**31), min(priority, 2**31 - 1)) if type(priority) is int else 0
+    most_urgent = request.rules.priority if request.rules and request.rules.priority is not None else -(2**31)
+    return max(most_urgent, min(priority, 2**31 - 1) if type(priority) is int else 0)
 
 
 def _conversation(request: ProxyRequest, fields: RequestFields) -> str | None:

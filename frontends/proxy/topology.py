@@ -134,6 +134,20 @@ class TopologyView:
         aliases = (alias for alias, name in self.aliases.items() if name in self.models and alias not in self.models)
         return [*self.models, *aliases]
 
+    def own_name(self, name: str) -> str:
+        """The name under which the model is listed, for any of its spellings."""
+        return self._spellings.get(name, name)
+
+    def models_behind(self, name: str | None) -> list[str]:
+        """The models that may answer a request for this name, fallbacks aside."""
+        if name in self.weights:
+            return list(self.weights[name])
+        return [model.name] if name and (model := self.find(name)) else []
+
+    def default_models(self) -> list[ModelView]:
+        """A request that names no model gets one of these, if there is only one."""
+        return [model for model in self.models.values() if not model.base] or list(self.models.values())
+
     def find(self, name: str) -> ModelView | None:
         """The model that has this name, alias or other spelling."""
         return self.models.get(self._spellings.get(self.aliases.get(name, name), ""))
@@ -147,7 +161,7 @@ class TopologyView:
             raise _not_listed(name, unlisted)
         if not self.models:
             raise ApiError(503, "No worker is ready yet.", code="no_worker", retry_after=1)
-        defaults = [model for model in self.models.values() if not model.base] or list(self.models.values())
+        defaults = self.default_models()
         if not name and len(defaults) == 1:
             return defaults[0]
         known = ", ".join(self.names())

@@ -103,7 +103,10 @@ class WebSocketExchange(Exchange):
         """The model is named in the query, because the handshake has no body."""
         request = self.request
         parameters = parse_qsl(request.query[1:].decode(errors="replace"), keep_blank_values=True)
-        model = self._deps.topology.resolve(dict(parameters).get("model"))
+        named = dict(parameters).get("model")
+        if request.rules:
+            request.rules.check(named, self._deps.topology)
+        model = self._deps.topology.resolve(named)
         query = urlencode([(name, model.name if name == "model" else value) for name, value in parameters])
         # No compression is offered to the worker, so that its usage can be read.
         headers = without_prefixed(request.headers, (b"sec-websocket-extensions:",))

@@ -113,10 +113,9 @@ class _Responses:
         return await history.require(request.path_params["id"], with_input=with_input)
 
     def _model(self, name: str | None) -> str:
-        """Keeps a name that only the exchange can settle. Raises `ApiError`."""
-        topology = self._proxy.topology
+        """The model that a response names until a worker has answered. Raises `ApiError`."""
         with contextlib.suppress(ModelNotListedYet):
-            return name if name in topology.weights else topology.resolve(name).name
+            return self._proxy.topology.resolve(name).name
         return name or ""
 
     async def _prepare(self, request: Request) -> Run:
@@ -125,6 +124,8 @@ class _Responses:
         asked, options = await asyncio.to_thread(read_request, proxy_request.body)
         if asked.background and len(self._runs) >= _MAX_RUNS:
             raise ApiError(429, "Too many background responses are running.", code="overloaded", retry_after=1)
+        if proxy_request.rules:
+            proxy_request.rules.check(asked.model, self._proxy.topology)
         model = self._model(asked.model)
         response_id = f"resp_{secrets.token_hex(16)}"
         limit = self._max_body_bytes
@@ -133,7 +134,7 @@ class _Responses:
         items = await history.resolve_references(given, limit)
         parent, earlier = await history.up_to(asked.previous_response_id) if asked.previous_response_id else (None, [])
         chat, toolbox = await asyncio.to_thread(chat_request, asked, options, [*earlier, *items])
-        body = encode(chat | {"model": model})
+        body = encode(chat | {"model": asked.model or model})
         if len(body) > limit:
             raise too_large(limit)
         # The content type is replaced, because clients such as curl label their JSON as a form.

@@ -16,7 +16,7 @@ from frontends.api.messages.models import anthropic_card
 from frontends.http import json_body
 from frontends.http.headers import lines_of
 from frontends.proxy.topology import TopologyView
-from frontends.routes.handlers import reply_response
+from frontends.routes.handlers import proxy_request_of, reply_response
 
 _DEFAULT_CARD = b'{"object":"model","created":0,"owned_by":"fleet"}'
 
@@ -27,7 +27,8 @@ def create_app(topology: TopologyView, more_routes: Sequence[BaseRoute], lifespa
         return JSONResponse({"ready": ready}, 200 if ready else 503)
 
     async def models(request: Request) -> Response:
-        names = topology.names()
+        rules = proxy_request_of(request).rules
+        names = [name for name in topology.names() if not rules or rules.may_ask_for(name, topology)]
         listing: dict[str, object] = {"object": "list", "data": [msgspec.Raw(card(request, name)) for name in names]}
         if _is_anthropic(request):
             listing |= {"first_id": next(iter(names), None), "last_id": next(reversed(names), None), "has_more": False}
@@ -35,6 +36,8 @@ def create_app(topology: TopologyView, more_routes: Sequence[BaseRoute], lifespa
 
     async def model(request: Request) -> Response:
         name = request.path_params["name"]
+        if rules := proxy_request_of(request).rules:
+            rules.check(name, topology)
         served = topology.resolve(name)
         return Response(card(request, name or served.name), media_type="application/json")
 

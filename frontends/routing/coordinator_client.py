@@ -19,6 +19,7 @@ from frontends.proxy.topology import TopologyView, meets
 from frontends.routing.local import LocalSelector
 from ipc import metrics
 from ipc.counters import Counters
+from ipc.keys import KeyLimits
 from ipc.link import (
     Declare,
     Finish,
@@ -34,7 +35,7 @@ from ipc.link import (
     ToCoordinator,
     ToFrontend,
 )
-from ipc.settings.routing import KeyLimits, Limits
+from ipc.settings.routing import Limits
 from ipc.workers import Role, Topology
 
 SILENCE_SECONDS = 1.0

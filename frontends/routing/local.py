@@ -1,20 +1,23 @@
 """Selects workers while the coordinator is away: least load, within this frontend's share of each limit. No I/O."""
 
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from math import inf
 from typing import get_args
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ipc.admission.controller import AdmissionController
 from ipc.admission.eligibility import PoolMember, WorkerPool, workers_by_model, workers_for_role
 from ipc.admission.quota import Charge
 from ipc.admission.ticket import Answer, Session
 from ipc.engines import capabilities_of
+from ipc.keys import KeyLimits
 from ipc.link import Finish, HeldReservation, Outcome, Select, Selected
 from ipc.routing_key import RoutingKey
-from ipc.settings.routing import KeyLimits, Limits
+from ipc.settings.routing import Limits
 from ipc.workers import Role, Topology, Worker
 
 # For this long after a failure, a worker is chosen only if no other has room.
@@ -66,7 +69,10 @@ class LocalSelector:
         self._turn = 0
 
     def set_topology(self, topology: Topology, now: float) -> None:
-        self._share_limits(topology.frontends)
+        added = {key.name: key.rules.limits for key in topology.added_keys.keys}
+        self._share_limits({**added, **self._key_limits}, topology.frontends)
+        spent = {name: [allowance] for name, allowance in topology.spent_keys.items()}
+        self._admission.set_allowances(spent, now - time.time())
         self._workers = {name: load for name, load in self._workers.items() if load.in_flight}
         for worker in topology.workers:
             load = self._load(worker.spec.id)
@@ -125,7 +131,7 @@ class LocalSelector:
         self._admission.expire(now)
         self._flush()
 
-    def _share_limits(self, frontends: int) -> None:
+    def _share_limits(self, whole: Mapping[str, KeyLimits], frontends: int) -> None:
         limits = Limits(
             max_in_flight=_share(self._limits.max_in_flight, frontends),
             queue_size=_share(self._limits.queue_size, frontends) or 0,
@@ -133,12 +139,13 @@ class LocalSelector:
             load_timeout=self._limits.load_timeout,
         )
         key_limits = {
-            name: KeyLimits(
+            name: replace(
+                key,
                 max_in_flight=_share(key.max_in_flight, frontends),
                 requests_per_minute=_share(key.requests_per_minute, frontends),
                 tokens_per_minute=_share(key.tokens_per_minute, frontends),
             )
-            for name, key in self._key_limits.items()
+            for name, key in whole.items()
         }
         self._admission.configure(limits, key_limits, [self._session])
 

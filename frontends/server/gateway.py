@@ -35,7 +35,7 @@ class Gateway:
         self._next_id = next_id
         self._scheme = "https" if settings.http.tls_cert else "http"
         self._endpoints = relayed_endpoints(settings.relay.extra_routes)
-        self._keys = Keys(settings.api_keys) if settings.api_keys else None
+        self.keys = Keys(settings)
         # Workers that register themselves send no credentials. The settings allow that on loopback only.
         registration = set(settings.link.forwarded_paths).intersection(REGISTRATION_PATHS)
         self._open_paths = {path.encode() for path in ("/health", *registration)}
@@ -44,7 +44,7 @@ class Gateway:
     def check_head(self, request: IncomingRequest) -> ApiError | None:
         """Judges a request by its head, before any of its body is kept."""
         headers = request.special_headers
-        if self._keys and request.path not in self._open_paths and (error := self._keys.check(request)):
+        if self.keys.are_required and request.path not in self._open_paths and (error := self.keys.check(request)):
             return None if self._is_preflight(request) else error
         size = int(headers.get(b"content-length", 0))
         if size > self.state.max_body_bytes or size > self.state.body_room:
@@ -78,6 +78,7 @@ class Gateway:
             incoming.tenant,
             _credentials(headers) if self._proxy.topology.forwards_keys else b"",
             None if _CONVERSATION_IDS.isdisjoint(headers) else _conversation(headers),
+            incoming.rules,
         )
         error = incoming.rejection
         if endpoint is not _NOT_RELAYED and incoming.method == endpoint.method:

@@ -6,6 +6,7 @@ import httptools
 
 from frontends.api.errors import ApiError
 from frontends.http.headers import CONVERSATION_IDS, STRIPPED_REQUEST_HEADERS, without_named
+from frontends.proxy.key_rules import RequestRules
 
 MAX_HEAD_BYTES = 2**16
 _SPECIAL_HEADERS = STRIPPED_REQUEST_HEADERS | {*CONVERSATION_IDS, b"content-encoding"}
@@ -23,6 +24,7 @@ class IncomingRequest:
         "parts",
         "size",
         "tenant",
+        "rules",
         "rejection",
     )
 
@@ -37,6 +39,7 @@ class IncomingRequest:
         self.parts: list[bytes] = []
         self.size = 0  # what it holds of the body budget
         self.tenant = ""
+        self.rules: RequestRules | None = None
         self.rejection: ApiError | None = None
 
     def take_body(self) -> bytes:

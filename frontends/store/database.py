@@ -1,56 +1,37 @@
-"""What the store needs of a database. All of it blocks, so it is used on the store's thread only."""
+"""The store's database as a frontend uses it: a fault is an error for the client."""
 
 from collections.abc import Callable
-from typing import Any, Protocol, TypeVar
+from typing import TypeVar
 
 from frontends.api.errors import ApiError
-
-# How long an operation waits for another frontend's lock, or for a connection.
-WAIT_SECONDS = 5
-FULL = "store_full"
+from ipc.database import interface
+from ipc.database.interface import FULL, DatabaseError, Sql
+from ipc.database.thread import DatabaseThread
 
 T = TypeVar("T")
 
 
 class StoreError(ApiError):
-    """The store cannot be used. The client learns the kind of fault; `detail` is for the operator's log."""
+    """The store cannot be used. The client learns the kind of fault, and the operator's log has the rest."""
 
-    def __init__(self, status: int, code: str, cause: str, detail: object = "") -> None:
-        super().__init__(status, f"The store of responses and jobs {cause}.", code=code)
-        self.detail = " ".join(str(detail).split())
-
-
-def full(detail: object) -> StoreError:
-    return StoreError(507, FULL, "cannot be written: its disk is full or failing", detail)
+    def __init__(self, error: DatabaseError) -> None:
+        status = 507 if error.code == FULL else 503
+        super().__init__(status, f"The store of responses and jobs {error.cause}.", code=error.code)
 
 
 def damaged(detail: object) -> StoreError:
-    return StoreError(503, "store_damaged", "is damaged", detail)
+    return StoreError(interface.damaged(detail))
 
 
-def unavailable(cause: str, detail: object = "") -> StoreError:
-    return StoreError(503, "store_unavailable", cause, detail)
+class StoreDatabase:
+    def __init__(self, thread: DatabaseThread) -> None:
+        self._thread = thread
 
+    async def transact(self, work: Callable[[Sql], T], *, write: bool) -> T:
+        try:
+            return await self._thread.transact(work, write=write)
+        except DatabaseError as error:
+            raise StoreError(error) from error
 
-class Sql(Protocol):
-    def __call__(self, statement: str, *values: object) -> list[Any]:
-        """Runs one statement, with `?` for each value. Returns its rows, or an empty one for each that it changed.
-
-        Statements avoid RETURNING, which SQLite lacks before 3.35.
-        """
-
-
-class Database(Protocol):
-    name: str  # for the log: no password
-    column_types: dict[str, str]  # fills the placeholders in `schema.MIGRATIONS`
-    lock_schema: str  # a statement that keeps other frontends from migrating until the transaction ends
-    has_table: str  # a query that gives a row if the named table exists
-
-    def connect(self) -> None: ...
-
-    def is_connected(self) -> bool: ...
-
-    def transact(self, work: Callable[[Sql], T], write: bool) -> T:
-        """Runs `work` in one transaction, durably. It may run more than once. Raises only `StoreError`."""
-
-    def close(self) -> None: ...
+    async def close(self) -> None:
+        await self._thread.close()

@@ -4,7 +4,7 @@ A response stores only its own turn and points to the one before, so a conversat
 A deleted record is therefore hidden at once, and its row goes when no later turn is built on it.
 """
 
-from frontends.store.database import Sql
+from ipc.database.interface import Sql
 
 _BATCH = 200  # records per transaction, so that other writers get their turn
 _CHILDLESS = "NOT EXISTS (SELECT 1 FROM fleet_records child WHERE child.parent = fleet_records.serial)"

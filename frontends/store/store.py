@@ -19,8 +19,9 @@ import msgspec
 
 from frontends.api.errors import ApiError
 from frontends.store import retention
-from frontends.store.database import Database, Sql, StoreError, damaged
-from frontends.store.thread import DatabaseThread
+from frontends.store.database import StoreDatabase, StoreError, damaged
+from ipc.database.interface import Sql
+from ipc.database.opening import database_thread
 from ipc.settings.store import StoreSettings
 
 Kind = Literal["response", "video", "image"]
@@ -71,23 +72,13 @@ def is_valid_id(text: str) -> bool:
 
 def open_store(settings: StoreSettings, state_dir: str, clock: Callable[[], float] = time.time) -> "Store":
     """Touches nothing until the store is first used."""
-
-    def make_database() -> Database:
-        if settings.url is None:
-            from frontends.store.sqlite import Sqlite
-
-            return Sqlite(state_dir)
-        from frontends.store.postgres import Postgres
-
-        return Postgres(settings.url)
-
-    return Store(DatabaseThread(make_database), settings, clock)
+    return Store(StoreDatabase(database_thread(settings, state_dir)), settings, clock)
 
 
 class Store:
     """Every call can raise `StoreError`."""
 
-    def __init__(self, database: DatabaseThread, settings: StoreSettings, clock: Callable[[], float]) -> None:
+    def __init__(self, database: StoreDatabase, settings: StoreSettings, clock: Callable[[], float]) -> None:
         self._database = database
         self._settings = settings
         self._clock = clock

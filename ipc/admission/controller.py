@@ -6,16 +6,17 @@ queued request could have used that worker, and the new request may skip the que
 A request whose model is not loaded waits apart, with limits of its own, and joins the queue once the model is there.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from math import ceil, inf
 from typing import Generic
 
 from ipc.admission.eligibility import M
 from ipc.admission.queue import FairQueue
-from ipc.admission.quota import Quota
+from ipc.admission.quota import Quota, SavedWindows
 from ipc.admission.ticket import Answer, Session, T
+from ipc.keys import Allowance, KeyLimits
 from ipc.link import Finish, Refusal, Refused, Selected
-from ipc.settings.routing import KeyLimits, Limits
+from ipc.settings.routing import Limits
 from ipc.workers import PREFILL
 
 # The requests that may wait for models to load, if `queue_size` is smaller.
@@ -54,6 +55,17 @@ class AdmissionController(Generic[T, M]):
         for session in sessions:
             for ticket in session.held.values():
                 self.hold_quota(ticket)
+
+    def set_allowances(self, allowances: Mapping[str, Sequence[Allowance]], clock_offset: float) -> None:
+        for name, quota in self._quotas.items():
+            quota.set_allowances(allowances.get(name, ()), clock_offset)
+
+    def saved_windows(self) -> dict[str, SavedWindows]:
+        return {name: quota.save_windows() for name, quota in self._quotas.items()}
+
+    def restore_windows(self, saved: Mapping[str, SavedWindows]) -> None:
+        for name in saved.keys() & self._quotas.keys():
+            self._quotas[name].restore_windows(saved[name])
 
     def admit(self, session: Session[T], ticket: T, now: float) -> Answer | None:
         """Decides on a ticket that is in `session.held`. None: it waits, and its answer goes to `session.deliver`."""

@@ -2,8 +2,10 @@
 
 from msgspec import Struct
 
+from ipc.keys import KeyLimits, KeyRules
 from ipc.settings.cluster import ClusterSettings, NodeSettings
-from ipc.settings.routing import KeyLimits, Limits, RoutingSettings
+from ipc.settings.routing import Limits, RoutingSettings
+from ipc.settings.store import StoreSettings
 from ipc.workers import Dialect, WorkerSpec
 
 
@@ -24,3 +26,6 @@ class CoordinatorSettings(Struct, frozen=True, kw_only=True):
     cluster: ClusterSettings = ClusterSettings()
     node: NodeSettings | None = None
     plugin_dirs: tuple[str, ...] = ()  # where the policies' modules are, if they are not installed
+    key_rules: dict[str, KeyRules] = {}  # of all the settings' keys, by name
+    store: StoreSettings = StoreSettings()
+    state_dir: str = ""

@@ -4,10 +4,11 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from ipc.keys import KeyLimits, KeyRules
 from ipc.settings.cluster import LinkSettings
 from ipc.settings.generation import LocalModel
 from ipc.settings.kinds import PATH
-from ipc.settings.routing import KeyLimits, Limits
+from ipc.settings.routing import Limits
 from ipc.settings.store import StoreSettings
 from ipc.settings.tracing import TracingSettings
 
@@ -74,11 +75,12 @@ class RelaySettings(Struct, frozen=True, kw_only=True):
     ] = True
 
 
-class ApiKey(Struct, frozen=True, kw_only=True):
-    """A key that clients may send."""
+class ConfiguredKey(Struct, frozen=True, kw_only=True):
+    """A key from the settings."""
 
     name: str  # Names the key in limits, logs and stored state; never the secret.
     secret: str
+    rules: KeyRules = KeyRules()
 
 
 class FrontendSettings(Struct, frozen=True, kw_only=True):
@@ -94,7 +96,8 @@ class FrontendSettings(Struct, frozen=True, kw_only=True):
     # The generators' models, and models of HTTP engines that have a configured tokenizer.
     local_models: tuple[LocalModel, ...] = ()
     max_local_prefill: int = 0
-    api_keys: tuple[ApiKey, ...] = ()
+    api_keys: tuple[ConfiguredKey, ...] = ()
+    cache_salt_per_key: bool = False
     limits: Limits = Limits()
     key_limits: dict[str, KeyLimits] = {}  # by key name
     store: StoreSettings = StoreSettings()

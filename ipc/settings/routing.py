@@ -26,11 +26,3 @@ class Limits(Struct, frozen=True, kw_only=True):
     load_timeout: Annotated[
         float, Meta(gt=0, description="Seconds that a request may wait for its model to load, before its 503.")
     ] = 900
-
-
-class KeyLimits(Struct, frozen=True, kw_only=True):
-    """The limits of one API key."""
-
-    max_in_flight: Annotated[Count | None, Meta(description="This key's requests in flight.")] = None
-    requests_per_minute: Annotated[Count | None, Meta(description="Its requests in any minute.")] = None
-    tokens_per_minute: Annotated[Count | None, Meta(description="Its prompt and output tokens in any minute.")] = None

@@ -4,7 +4,6 @@ import json
 import shlex
 from pathlib import Path
 
-import msgspec
 import psutil
 from msgspec.structs import replace
 
@@ -18,11 +17,11 @@ from fleet.supervisor.planner.installed import policy_dirs
 from ipc.addresses import host_port
 from ipc.generation.messages import GENERATE
 from ipc.generation.tasks import task_of
+from ipc.keys import KeyLimits, KeyRules
 from ipc.settings.cluster import NodeSettings
 from ipc.settings.coordinator import CoordinatorSettings
-from ipc.settings.frontend import ApiKey, FrontendSettings
+from ipc.settings.frontend import ConfiguredKey, FrontendSettings
 from ipc.settings.generation import LocalModel, ProxySettings
-from ipc.settings.routing import KeyLimits
 
 
 def describe_processes(
@@ -76,8 +75,16 @@ def public_url(settings: Settings) -> str:
 
 
 def _key_limits(settings: Settings) -> dict[str, KeyLimits]:
-    limits = {str(key.name): msgspec.convert(key, KeyLimits, from_attributes=True) for key in settings.api_keys}
-    return {name: limit for name, limit in limits.items() if limit != KeyLimits()}
+    return {str(key.name): key.limits for key in settings.api_keys if key.limits != KeyLimits()}
+
+
+def _key_rules(settings: Settings) -> dict[str, KeyRules]:
+    """By name, without the secrets."""
+    return {str(key.name): _rules_of(key) for key in settings.api_keys}
+
+
+def _rules_of(key: KeyRules) -> KeyRules:
+    return KeyRules(**{name: getattr(key, name) for name in KeyRules.__struct_fields__})
 
 
 def _coordinator_settings(
@@ -97,6 +104,9 @@ def _coordinator_settings(
         admin_token=settings.admin_token,
         public_url=public_url(settings),
         plugin_dirs=policy_dirs(loaded),
+        key_rules=_key_rules(settings),
+        store=settings.store,
+        state_dir=str(settings.state_dir),
         cluster=settings.cluster,
         node=node and replace(node, generated_models=tuple(model.name for model in models if model.generated)),
     )
@@ -113,7 +123,10 @@ def _frontend_settings(settings: Settings, models: tuple[LocalModel, ...]) -> Fr
         fallbacks=fallback_chains(settings),
         local_models=models,
         max_local_prefill=settings.max_local_prefill,
-        api_keys=tuple(ApiKey(name=str(key.name), secret=key.key) for key in settings.api_keys),
+        api_keys=tuple(
+            ConfiguredKey(name=str(key.name), secret=key.key, rules=_rules_of(key)) for key in settings.api_keys
+        ),
+        cache_salt_per_key=settings.cache_salt_per_key,
         limits=settings.limits,
         key_limits=_key_limits(settings),
         store=settings.store,

@@ -2,13 +2,19 @@
 
 import pytest
 
-from frontends.store import thread
 from frontends.store.database import StoreError
 from frontends.store.store import open_store
+from ipc.database import thread
 from ipc.settings.store import StoreSettings
+from tests.integration.coordinator.keys import test_usage
+from tests.integration.coordinator.keys.test_usage import config, engines  # noqa: F401
 from tests.integration.frontends.state import test_jobs, test_responses, test_store
 from tests.integration.frontends.state.test_store import anyio_backend, response, stores  # noqa: F401
+from tests.support.cluster import free_cluster_port
+from tests.support.fleet import Fleet, wait_until
 from tests.support.postgres_server import PASSWORD, PostgresServer
+from tests.support.supervised_fleet import succeeds
+from tests.support.team import ask, statuses, used
 
 # ruff: noqa: F811
 pytestmark = [pytest.mark.real, pytest.mark.anyio]
@@ -35,6 +41,27 @@ class TestResponses(test_responses.TestResponses):
 
 class TestRestarts(test_responses.TestRestarts):
     pass
+
+
+class TestLedger(test_usage.TestLedger):
+    pass
+
+
+def test_the_nodes_of_a_cluster_share_keys_and_budgets(tmp_path, engines, config):
+    port = free_cluster_port()
+    host = Fleet(tmp_path / "host", config={**config, "cluster": {"port": port}})
+    guest = Fleet(tmp_path / "guest", config={**config, "cluster": {"coordinator_url": f"127.0.0.1:{port}"}})
+    with host, guest:
+        key = succeeds(guest.ctl("keys", "add", "green", "--tokens-per-day", 10**6)).strip()
+        wait_until(lambda: statuses(host, key) == {200}, "the other node to take the key", 5)
+        succeeds(host.ctl("keys", "revoke", "green"))
+        wait_until(lambda: statuses(guest, key) == {401}, "the other node to drop the key", 5)
+
+        key = succeeds(host.ctl("keys", "add", "small", "--tokens-per-day", 15)).strip()
+        wait_until(lambda: ask(guest, key).status_code == 200, "the other node to take the key", 5)
+        assert ask(host, key).status_code == 200
+        wait_until(lambda: used(host).get("small") == (2, 2, 18), "both nodes' usage")
+        wait_until(lambda: statuses(host, key) == statuses(guest, key) == {429}, "the budget to be spent", 5)
 
 
 class TestJobs(test_jobs.TestJobs):

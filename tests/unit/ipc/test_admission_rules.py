@@ -8,9 +8,10 @@ from coordinator.routing.router import Router
 from frontends.routing.local import LocalSelector
 from ipc.admission.eligibility import serving_role, workers_for_role
 from ipc.engines import CONTINUES_CHAT, HTTP_API, TOKEN_API
+from ipc.keys import KeyLimits
 from ipc.link import Finish, Refusal, Refused, Select, Selected
 from ipc.routing_key import RoutingKey
-from ipc.settings.routing import KeyLimits, Limits, RoutingSettings
+from ipc.settings.routing import Limits, RoutingSettings
 from ipc.workers import Topology
 from tests.support.router import MODEL, worker
 

@@ -14,9 +14,9 @@ from pathlib import Path
 import pytest
 
 from frontends.api.errors import ApiError
-from frontends.store import schema, thread
 from frontends.store.database import StoreError
 from frontends.store.store import LEASE_SECONDS, Record, open_store
+from ipc.database import schema, thread
 from ipc.settings.store import StoreSettings
 from tests.support.fleet import FLEETCTL
 

@@ -1,8 +1,8 @@
 """Limits, the queue and API keys' quotas."""
 
+from ipc.keys import KeyLimits
 from ipc.link import Finish, Outcome, Refusal, Selected
 from ipc.routing_key import RoutingKey
-from ipc.settings.routing import KeyLimits
 from tests.support.router import Rig, prompt, text, worker
 
 

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ipc.keys import KeyLimits
 from ipc.link import Finish, HeldReservation, Outcome, Refusal, Selected
 from ipc.routing_key import RoutingKey
-from ipc.settings.routing import KeyLimits
 from tests.support.router import MODEL, Rig, prompt, text, worker
 
 

@@ -5,9 +5,10 @@ import itertools
 import pytest
 
 from frontends.routing.local import LocalSelector
+from ipc.keys import KeyLimits
 from ipc.link import Finish, HeldReservation, Outcome, Refusal, Select, Selected
 from ipc.routing_key import RoutingKey
-from ipc.settings.routing import KeyLimits, Limits
+from ipc.settings.routing import Limits
 from ipc.workers import Topology
 from tests.support.router import MODEL, worker
 

@@ -1,4 +1,4 @@
-"""The store in a SQLite file, which the frontends of one machine share."""
+"""The store in a SQLite file, which the processes of one machine share."""
 
 import contextlib
 import errno
@@ -9,9 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from frontends.store.database import WAIT_SECONDS, Sql, StoreError, damaged, full, unavailable
+from ipc.database.interface import WAIT_SECONDS, DatabaseError, Sql, damaged, full, unavailable
 
-FILE_NAME = "store.sqlite"
 _PRAGMAS = (
     "journal_mode = WAL",
     "synchronous = FULL",
@@ -29,8 +28,8 @@ class Sqlite:
     lock_schema = "SELECT 1"  # A write transaction already excludes all others.
     has_table = "SELECT 1 FROM sqlite_master WHERE name = ?"
 
-    def __init__(self, directory: str) -> None:
-        self._path = Path(directory, FILE_NAME).absolute()
+    def __init__(self, path: Path) -> None:
+        self._path = path.absolute()
         self.name = str(self._path)
         self.column_types = {"serial": "INTEGER PRIMARY KEY AUTOINCREMENT", "bytes": "BLOB"}
         self._connection: sqlite3.Connection | None = None
@@ -91,7 +90,7 @@ class Sqlite:
         return cursor.fetchall() if cursor.description else [()] * cursor.rowcount
 
 
-def _explain(error: sqlite3.Error) -> StoreError:
+def _explain(error: sqlite3.Error) -> DatabaseError:
     # The driver's own errors, such as text that is not UTF-8, have no code.
     code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT)
     if code == sqlite3.SQLITE_FULL or code in _WRITE_FAULTS:

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from frontends.store.database import FULL, WAIT_SECONDS, Database, Sql, StoreError, unavailable
-from frontends.store.schema import migrate
+from ipc.database.interface import FULL, WAIT_SECONDS, Database, DatabaseError, Sql, unavailable
+from ipc.database.schema import migrate
 
 DEADLINE_SECONDS = 2 * WAIT_SECONDS
 MAX_WAITING = 4096
@@ -35,16 +35,16 @@ class DatabaseThread:
     async def transact(self, work: Callable[[Sql], T], *, write: bool) -> T:
         try:
             return await self._call(lambda: self._transact(work, write), DEADLINE_SECONDS)
-        except StoreError as error:
+        except DatabaseError as error:
             now = time.monotonic()
-            if now >= self._log_again_at.get(error.message, 0):
-                self._log_again_at[error.message] = now + _REPEAT_LOG_SECONDS
-                log.error("%s %s", error.message, error.detail)
+            if now >= self._log_again_at.get(error.cause, 0):
+                self._log_again_at[error.cause] = now + _REPEAT_LOG_SECONDS
+                log.error("%s %s", error, error.detail)
             raise
 
     async def close(self) -> None:
         if self._thread is not None:
-            with contextlib.suppress(StoreError):
+            with contextlib.suppress(DatabaseError):
                 await self._call(self._disconnect, _CLOSE_SECONDS)
             self._waiting.put(None)
             self._thread = None
@@ -81,7 +81,7 @@ class DatabaseThread:
                 migrate(database)
                 ready = True
             return database.transact(work, write)
-        except StoreError as error:
+        except DatabaseError as error:
             error.detail = f"({database.name}: {error.detail or error.code})"
             # Keep the connection on a full disk: an open one can still read, and a new one may not open.
             if not (ready and error.code == FULL):

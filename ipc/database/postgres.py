@@ -7,7 +7,7 @@ import psycopg
 from psycopg import errors
 from psycopg.conninfo import conninfo_to_dict
 
-from frontends.store.database import WAIT_SECONDS, Sql, StoreError, damaged, full, unavailable
+from ipc.database.interface import WAIT_SECONDS, DatabaseError, Sql, damaged, full, unavailable
 
 # Defaults that detect a server that vanished without closing the connection. The URL's parameters override them.
 _DEFAULTS = {
@@ -92,7 +92,7 @@ class Postgres:
         return cursor.fetchall() if cursor.description else [()] * cursor.rowcount
 
 
-def _explain(error: psycopg.Error) -> StoreError:
+def _explain(error: psycopg.Error) -> DatabaseError:
     # Report the primary message only, because the details can quote a row.
     detail = error.diag.message_primary or error
     if isinstance(error, errors.DiskFull):

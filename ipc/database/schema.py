@@ -5,7 +5,7 @@ During a reload, frontends of the previous release still use the migrated tables
 
 from collections.abc import Sequence
 
-from frontends.store.database import Database, Sql, StoreError
+from ipc.database.interface import Database, DatabaseError, Sql
 
 MIGRATIONS: Sequence[Sequence[str]] = (
     (
@@ -35,7 +35,39 @@ MIGRATIONS: Sequence[Sequence[str]] = (
             expires_at DOUBLE PRECISION NOT NULL
         )""",
     ),
+    (
+        """CREATE TABLE fleet_usage (
+            day TEXT NOT NULL,
+            tenant TEXT NOT NULL,
+            model TEXT NOT NULL,
+            requests BIGINT NOT NULL,
+            prompt_tokens BIGINT NOT NULL,
+            completion_tokens BIGINT NOT NULL,
+            cached_tokens BIGINT NOT NULL,
+            PRIMARY KEY (day, tenant, model)
+        )""",
+        """CREATE TABLE fleet_usage_checkpoints (
+            run TEXT NOT NULL,
+            tenant TEXT NOT NULL,
+            model TEXT NOT NULL,
+            requests BIGINT NOT NULL,
+            prompt_tokens BIGINT NOT NULL,
+            completion_tokens BIGINT NOT NULL,
+            cached_tokens BIGINT NOT NULL,
+            PRIMARY KEY (run, tenant, model)
+        )""",
+        """CREATE TABLE fleet_keys (
+            name TEXT PRIMARY KEY,
+            digest {bytes} NOT NULL,
+            rules {bytes} NOT NULL,
+            created_at DOUBLE PRECISION NOT NULL,
+            revoked INTEGER NOT NULL
+        )""",
+    ),
 )
+# A release refuses a store whose `fleet_schema` names a format that it does not know. These formats only add tables,
+# so they are recorded in `fleet_additions` instead, and nodes that have not been upgraded go on using the store.
+_ADDITIONS = {2}
 
 
 def migrate(database: Database) -> None:
@@ -45,16 +77,20 @@ def migrate(database: Database) -> None:
         found: int = sql("SELECT COALESCE(MAX(version), 0) FROM fleet_schema")[0][0]
         if found > len(MIGRATIONS):
             cause = f"has format {found}, from a newer release of Fleet; this one reads up to {len(MIGRATIONS)}"
-            raise StoreError(503, "store_too_new", cause)
+            raise DatabaseError("store_too_new", cause)
+        if sql(database.has_table, "fleet_additions"):
+            found = max(found, sql("SELECT COALESCE(MAX(version), 0) FROM fleet_additions")[0][0])
         return found
 
     def upgrade(sql: Sql) -> None:
         sql(database.lock_schema)
-        sql("CREATE TABLE IF NOT EXISTS fleet_schema (version INTEGER PRIMARY KEY)")
+        for table in "fleet_schema", "fleet_additions":
+            sql(f"CREATE TABLE IF NOT EXISTS {table} (version INTEGER PRIMARY KEY)")
         for index in range(version(sql), len(MIGRATIONS)):
             for statement in MIGRATIONS[index]:
                 sql(statement.format_map(database.column_types))
-            sql("INSERT INTO fleet_schema (version) VALUES (?)", index + 1)
+            table = "fleet_additions" if index + 1 in _ADDITIONS else "fleet_schema"
+            sql(f"INSERT INTO {table} (version) VALUES (?)", index + 1)
 
     # Read the version before any write, so that a current store opens on a full disk.
     if database.transact(version, write=False) < len(MIGRATIONS):
