@@ -3,8 +3,9 @@
 from collections.abc import Collection, Iterable
 
 from coordinator.workers.registry import WorkerRecord
+from ipc.engines import profile_of
 from ipc.replicas import GroupStatus
-from ipc.workers import MODEL_STATES, PREFILL, ModelStatus
+from ipc.workers import DECODE, MODEL_STATES, PREFILL, ModelStatus
 
 _READY = ModelStatus(state="ready")
 _RANKS = {state: rank for rank, state in enumerate(MODEL_STATES)}
@@ -13,6 +14,7 @@ _RANKS = {state: rank for rank, state in enumerate(MODEL_STATES)}
 def model_statuses(records: Collection[WorkerRecord], groups: Collection[GroupStatus]) -> dict[str, ModelStatus]:
     candidates: dict[str, list[ModelStatus]] = {}
     members = _by_group(records)
+    coming_prefills = _coming_prefills(records, groups, members)
     for group in groups:
         if group.role != PREFILL:
             own = members.get(group.name, [])
@@ -24,7 +26,8 @@ def model_statuses(records: Collection[WorkerRecord], groups: Collection[GroupSt
     for record in records:
         for model in record.worker.models:
             if _serves(record):
-                candidates.setdefault(model, []).append(_READY)
+                needs_prefill = record.worker.spec.role == DECODE and not profile_of(record.worker).local_prefill
+                candidates.setdefault(model, []).append(coming_prefills.get(model, _READY) if needs_prefill else _READY)
             elif model not in candidates:
                 candidates[model] = [ModelStatus(state="unavailable", detail=record.detail)]
     return {model: _best(statuses) for model, statuses in candidates.items()}
@@ -40,6 +43,19 @@ def unlisted_status(records: Collection[WorkerRecord], groups: Collection[GroupS
     ]
     known = [status for status in statuses if status.state in ("loading", "failed")]
     return _best(known) if known else None
+
+
+def _coming_prefills(
+    records: Collection[WorkerRecord], groups: Collection[GroupStatus], members: dict[str, list[WorkerRecord]]
+) -> dict[str, ModelStatus]:
+    """The models that have no healthy prefill worker, but will get one."""
+    healthy = (record.worker for record in records if record.worker.state == "healthy")
+    prefilled = {model for worker in healthy if worker.spec.role != DECODE for model in worker.models}
+    coming: dict[str, ModelStatus] = {}
+    for group in groups:
+        if group.role == PREFILL and (status := _status_from_group(group, members.get(group.name, []))).is_coming:
+            coming |= dict.fromkeys(set(group.models) - prefilled, status)
+    return coming
 
 
 def _serves(record: WorkerRecord) -> bool:

@@ -78,7 +78,10 @@ class ModelCommands:
         if any(name in replicas.group.adapters for replicas in sets):
             for replicas in sets:
                 replicas.adapters.release(name)
-            return lambda: not any(name in each.serving_adapters for each in processes)
+            return lambda: True  # The next step withdraws it, and the answer follows that step.
+        if unnamed := [replicas.group.name for replicas in sets if not replicas.group.models]:
+            advice = f"give it `models`, or stop it with `fleetctl scale {unnamed[0]}=0`"
+            raise CommandError(f"no request could load {unnamed[0]} again; {advice}")
         for replicas in sets:
             replicas.is_unloaded = True
         for slot in own:
@@ -104,7 +107,7 @@ class ModelCommands:
 
     def _check_room(self, chosen: dict[ReplicaSet, int | None]) -> None:
         budget = self._scaler.memory_budget
-        unchanged = [each for each in self._scaler.sets.values() if each not in chosen for _ in range(each.least)]
+        unchanged = [each for each in self._scaler.sets.values() if each not in chosen for _ in range(each.reserved)]
         counts = {each: each.group.min_replicas if count is None else count for each, count in chosen.items()}
         wanted = unchanged + [each for each, count in counts.items() for _ in range(count)]
         # A place that is taken is no option for the same group's next replica, which matters only for its devices.

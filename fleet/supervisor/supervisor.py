@@ -280,7 +280,10 @@ class Supervisor:
         self._plan = plan
         self._has_problems = any(group.problem for group in plan.groups)
         self._scaler.set_plan(
-            plan, [listener.fileno() for listener in self._resources.listeners], rollback_on_failure=rollback_on_failure
+            plan,
+            [listener.fileno() for listener in self._resources.listeners],
+            self._clock(),
+            rollback_on_failure=rollback_on_failure,
         )
         self._wake.set()
 

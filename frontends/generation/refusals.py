@@ -5,7 +5,6 @@ from frontends.api.endpoint import Endpoint
 from frontends.api.errors import ApiError
 from frontends.api.registry import EMBEDDINGS, IMAGE_EDITS, IMAGE_GENERATIONS, RERANKS, VIDEOS
 from frontends.proxy.request import ProxyRequest
-from ipc.engines import ChatStyle
 from ipc.generation.messages import GENERATE
 from ipc.generation.tasks import EMBED, IMAGE, RERANK, VIDEO
 
@@ -41,13 +40,3 @@ def refusal(request: ProxyRequest, model_task: str | None = None) -> ApiError:
         return ApiError(503, f"This node has no tokenizer for {request.model!r}; start it with that `--model`.")
     message = f"{request.model!r} does not serve {request.route}. It {_PURPOSES[model_task]}."
     return ApiError(404, message, param="model")
-
-
-class NoTokenizer:
-    """The `Tokenizer` of a frontend that has no model's files."""
-
-    async def for_generators(self, request: ProxyRequest) -> ProxyRequest:
-        raise refusal(request)
-
-    async def token_key(self, request: ProxyRequest, block_tokens: int, styles: list[ChatStyle]) -> None:
-        return None

@@ -64,6 +64,7 @@ class Exchange:
         "_deps",
         "_open",
         "_stats",
+        "_began_at",
         "_since",
         "_paused",
         "_is_placed",
@@ -85,6 +86,7 @@ class Exchange:
         self.deadline = now + deps.timeouts.first_token
         self._deps = deps
         self._open = open_exchanges
+        self._began_at = now  # with the present model
         self._since = now  # when the attempt was sent, the wait began, or the client last held the reply back
         self._paused = False
         self._is_placed = False  # A worker of the present model has been selected.
@@ -323,7 +325,7 @@ class Exchange:
     def _send(self, request: ProxyRequest, worker: Worker, now: float) -> None:
         self._since = now
         timeouts = self._deps.timeouts
-        deadline = now + timeouts.first_token if request.stream else self._stats.arrived_at + timeouts.request
+        deadline = now + timeouts.first_token if request.stream else self._began_at + timeouts.request
         self._enter(AWAITING_OUTPUT, deadline)
         self._attempt = self._start_attempt(request, worker)
         if self._paused:
@@ -464,6 +466,7 @@ class Exchange:
         """Goes on with the same request for another model."""
         self.request = request
         self.writer.start_over()
+        self._began_at = self._deps.now()
         self._is_placed = False
         self._prepared_for = 0
         self._failover = None
@@ -517,7 +520,7 @@ class Exchange:
             self.on_failure(Failure(Fault.TIMEOUT, f"it was silent for {self._silence_limit():g} s"))
         elif not self.request.stream:
             self._release(self._attempt.on_request_timeout())
-            self.fail(ApiError(504, f"No reply came in {timeouts.request:g} s.", code="timeout").reply())
+            self._follow(ApiError(504, f"No reply came in {timeouts.request:g} s.", code="timeout").reply())
         else:
             self._since = now
             self.deadline = now + timeouts.first_token

@@ -55,8 +55,8 @@ class ModelView:
             self.capabilities |= capabilities_of(worker)
         self.supervised = any(worker.spec.supervised for worker in self.serving)  # A missing worker is expected back.
         self.tokenizes = bool(token_block or self.capabilities & TOKEN_API)
-        self.is_ready = any_healthy(self.serving, ())
-        self.is_coming = status.is_coming and not self.is_ready
+        self.is_coming = status.is_coming
+        self.is_ready = any_healthy(self.serving, ()) and not self.is_coming
 
 
 class TopologyView:

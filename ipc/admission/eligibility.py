@@ -67,7 +67,7 @@ class WorkerPool(Generic[M]):
         self.open: list[M] = []  # the members that are below their limit
         # The capabilities that at least one member lacks. A request that needs none of these skips the filter.
         self.missing_capabilities: Capabilities = 0
-        self.is_coming = False  # Its model has no member yet, and requests wait for the model to be loaded.
+        self.is_coming = False  # It has no member yet, and requests wait for the model to be loaded.
 
     def set_members(self, members: list[M]) -> None:
         """Call this again after a change to a member's limit or capabilities."""
@@ -82,8 +82,10 @@ class WorkerPool(Generic[M]):
             self.missing_capabilities |= ~member.capabilities
 
     def await_model(self, status: ModelStatus) -> None:
-        """Call this after `set_members`. A prefill worker is never waited for: its attempt can do without one."""
-        self.is_coming = status.is_coming and not self.members and self.role != PREFILL
+        """Call this after `set_members`. Only the selection of the worker that answers waits."""
+        if status.is_coming and self.role != PREFILL:
+            self.set_members([])  # Decode workers may be ready before the prefill worker that they need.
+            self.is_coming = True
 
     def can_serve(self, select: Select) -> bool:
         """Whether a member could take the request, now or once that member has room."""

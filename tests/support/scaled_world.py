@@ -7,6 +7,7 @@ from fleet.settings.sources import Sources
 from fleet.supervisor.core.reconcile import Reconciler
 from fleet.supervisor.core.scaler import Scaler
 from fleet.supervisor.core.slots import CallEngine, Kill, Phase, Send, Spawn, Terminate
+from fleet.supervisor.model_commands import ModelCommands
 from fleet.supervisor.planner.messages import BoundAddresses, PlanRequest
 from fleet.supervisor.planner.plan import build_plan
 from ipc.child import Drain
@@ -43,6 +44,9 @@ class ScaledWorld:
         self.longest_wait = Counter()
         self._waits = Counter()
         self._exiting = []
+        self.commands = ModelCommands(self.scaler, self.core)
+        self.unfinished = []  # the plans of reloads that are under way
+        self._completed = None
         self._plan = None
         self.reload(*entries, **settings)
         self.run(1)
@@ -54,7 +58,13 @@ class ScaledWorld:
             sources=Sources(config="f.yaml", text=text), bound=_BOUND, planner_state=state, has_scaler=True
         )
         self._plan = build_plan(request, print)
-        self.scaler.set_plan(self._plan, [0])
+        self.scaler.set_plan(self._plan, [0], self.now)
+        self.unfinished.append(self._plan)
+
+    def _roll_back(self):
+        self.unfinished.pop()
+        self._plan = self.unfinished[-1] if self.unfinished else self._completed
+        self.scaler.set_plan(self._plan, [0], self.now, rollback_on_failure=bool(self.unfinished))
 
     def state(self, name):
         return self.scaler.sets[name].status.state
@@ -82,8 +92,14 @@ class ScaledWorld:
             self.now += STEP
             self._advance_processes()
             self.scaler.on_demand(self._demand())
+            if self.core.failure:
+                self._roll_back()
             for action in (*self.scaler.step(self.now), *self.core.step(self.now)):
                 self._perform(action)
+            self.commands.answer_finished()
+            if self.unfinished and not self.core.pending_slots:
+                self._completed = self.unfinished[-1]
+                self.unfinished = []
 
     def _advance_processes(self):
         for process in self.core.processes():
@@ -132,9 +148,9 @@ class ScaledWorld:
                 self.core.on_sleep_answer(process, self.call_error(action), self.now)
 
     def _check_limits(self, process):
-        if process.spec.role != "engine":
+        if process.phase is not Phase.STARTING or not process.spec.group:
             return
         awake = [other.spec for other in self.core.processes("engine") if other.phase is not Phase.ASLEEP]
-        assert sum(spec.memory for spec in awake) <= (self._plan.memory_budget or inf)
+        assert not process.spec.memory or sum(spec.memory for spec in awake) <= (self._plan.memory_budget or inf)
         resources = [resource for spec in awake for resource in spec.resources]
         assert len(resources) == len(set(resources))

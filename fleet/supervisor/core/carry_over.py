@@ -9,7 +9,7 @@ from fleet.supervisor.core.specs import ProcessSpec
 
 
 def place_under_new_plan(sets: Collection[ReplicaSet], slots: Mapping[str, Slot], budget: int | None) -> None:
-    """Sets each group's `placed`: first every minimum, and then as many of the other running replicas as still fit."""
+    """Sets each group's `placed`: first every minimum, then scaled counts, and then other running replicas that fit."""
     before = {replicas: replicas.placed for replicas in sets}
     taken: dict[str, Needs] = {}
 
@@ -25,13 +25,17 @@ def place_under_new_plan(sets: Collection[ReplicaSet], slots: Mapping[str, Slot]
     for replicas in sets:
         replicas.placed = []
         replicas.replaced = None
+        fill(replicas, min(replicas.least, replicas.group.min_replicas), replicas.group.replicas)
+    for replicas in sets:
         fill(replicas, replicas.least, replicas.group.replicas)
+        if len(replicas.placed) < replicas.least:
+            replicas.scaled_to = None  # The settings' own minimums leave no room for that count.
     for replicas in sorted(sets, key=lambda each: each.used_at, reverse=True):
         kept = (spec for spec in replicas.group.replicas if spec.name in before[replicas] or _runs_already(spec, slots))
         fill(replicas, min(len(before[replicas]), replicas.most), kept)
     for replicas in sets:
         others = frozenset[str]().union(
-            *(other.group.devices for other in sets if other is not replicas and other.most)
+            *(other.group.devices for other in sets if other is not replicas and other.follows_load)
         )
         _start_successor_first(replicas, slots, taken, others, budget)
 

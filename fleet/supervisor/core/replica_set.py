@@ -40,6 +40,7 @@ class ReplicaSet:
         self.replaced: str | None = None  # the replica that serves on while its successor starts beside it
         self.used_at = -inf
         self.last_ready_at = -inf
+        self.serving_since = inf  # when it was first ready after its load. A crash does not start a new turn.
         self.start_seconds: float | None = None  # of its latest start or waking
         self.backoff = Backoff()
         self.adapters = Adapters()
@@ -49,8 +50,11 @@ class ReplicaSet:
 
     @property
     def least(self) -> int:
-        if self.is_unloaded or self.group.problem:
-            return 0
+        return 0 if self.is_unloaded or self.group.problem else self.reserved
+
+    @property
+    def reserved(self) -> int:
+        """The replicas that it must have room for. `models unload` lasts only until the next request."""
         return self.group.min_replicas if self.scaled_to is None else self.scaled_to
 
     @property
@@ -97,8 +101,8 @@ class ReplicaSet:
     def is_long_idle(self, now: float) -> bool:
         return now - self.used_at >= self._scaled(_LONG_PAUSE_PER_START, _LONG_PAUSE_SECONDS)
 
-    def has_had_its_turn(self, ready: Sequence[Process], now: float) -> bool:
-        return any(now - process.ready_at >= self._scaled(_STARTS_PER_TURN, _TURN_SECONDS) for process in ready)
+    def has_had_its_turn(self, now: float) -> bool:
+        return now - self.serving_since >= self._scaled(_STARTS_PER_TURN, _TURN_SECONDS)
 
     def ready_processes(self, slots: Mapping[str, Slot]) -> list[Process]:
         names = [*self.placed, *filter(None, [self.replaced])]

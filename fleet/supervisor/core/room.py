@@ -30,7 +30,7 @@ def eviction_order(
             elif not is_last:
                 rank = _EXTRA
             else:
-                rank = _HAD_ITS_TURN if other.has_had_its_turn(other.ready_processes(slots), now) else _PROTECTED
+                rank = _HAD_ITS_TURN if other.has_had_its_turn(now) else _PROTECTED
             ranked.append((rank, other.used_at, name))
     ranked.sort(key=lambda entry: entry[:2])
     return (

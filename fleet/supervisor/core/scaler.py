@@ -7,6 +7,7 @@ served in the order in which they asked, so that none starves.
 
 import logging
 from collections.abc import Iterable, Sequence
+from math import inf
 
 from msgspec.structs import replace
 
@@ -41,7 +42,7 @@ class Scaler:
         self._watched: dict[ReplicaSet, None] = {}
         self._sleeping: list[str] = []  # the longest first
 
-    def set_plan(self, plan: Plan, listeners: Sequence[int], *, rollback_on_failure: bool = True) -> None:
+    def set_plan(self, plan: Plan, listeners: Sequence[int], now: float, *, rollback_on_failure: bool = True) -> None:
         is_start = self._plan is None
         self._plan = plan
         self.memory_budget = plan.memory_budget
@@ -58,17 +59,27 @@ class Scaler:
                 replicas.backoff = Backoff()
                 replicas.adapters.forget_failures()
             replicas.group = group
-        place_under_new_plan(self.sets.values(), self._core.slots, plan.memory_budget)
+        slots = self._core.slots
+        was_placed = [name for each in self.sets.values() if each.follows_load for name in each.placed]
+        place_under_new_plan(self.sets.values(), slots, plan.memory_budget)
+        kept = {name for each in self.sets.values() for name in (*each.placed, each.replaced)}
+        for name in was_placed:
+            if name not in kept:  # It is evicted like any other, so its requests get all the time that they need.
+                self._core.remove_replica(name, now, may_sleep=False)
         placed = [each.group.spec_of(name) for each in self.sets.values() for name in each.placed]
-        # One model's failure never stops the start of the others. A successor that fails gets a second try.
-        tolerated = {spec.name for spec in placed if is_start or self._may_lack_room(self.sets[spec.group])}
+        # A model's failure stops no start, nor a change if it was failing before. A successor gets a second try.
+        tolerated = {
+            spec.name
+            for spec in placed
+            if is_start or self.sets[spec.group].status.state == "failed" or self._may_lack_room(self.sets[spec.group])
+        }
         processes = (*(spec for spec in plan.processes if not spec.group), *placed)
         self._core.set_plan(
             replace(plan, processes=processes), listeners, rollback_on_failure=rollback_on_failure, tolerated=tolerated
         )
         digests = {spec.name: spec.digest for group in plan.groups for spec in group.replicas}
-        for name, slot in self._core.slots.items():
-            slot.may_sleep &= digests.get(name) == slot.spec.digest
+        for name, slot in slots.items():
+            slot.may_sleep &= digests.get(name) == slot.spec.digest and not slot.is_removed
         self._watched = dict.fromkeys(self.sets.values())
         self.on_demand(self._demand)
 
@@ -139,6 +150,7 @@ class Scaler:
                 if process.ready_at > replicas.last_ready_at:
                     replicas.last_ready_at = process.ready_at
                     replicas.start_seconds = process.ready_at - process.starting_since
+                    replicas.serving_since = min(replicas.serving_since, now)
                     replicas.used_at = now
                     replicas.backoff = Backoff()
             elif slot.boot_failure and replicas.replaced:
@@ -208,6 +220,8 @@ class Scaler:
             self._remove(name, f"{spec.name} needs the room", now)
         log.info("%s %s", "waking" if spec.name in self._sleeping else "starting", spec.name)
         self._core.add_replica(spec)
+        if not replicas.placed:
+            replicas.serving_since = inf
         replicas.placed.append(spec.name)
         replicas.used_at = now
         return True

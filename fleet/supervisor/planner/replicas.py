@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from fleet.launcher.devices import VARIABLES
 from fleet.settings import groups
-from fleet.settings.engines import EngineInstance, instances
+from fleet.settings.engines import EngineInstance, instances, placeholders
 from fleet.settings.load import LoadedSettings
 from fleet.settings.upstreams import worker_template
 from fleet.supervisor.core.specs import Command, Group, Probe, ProcessSpec
@@ -64,12 +64,19 @@ def describe_groups(
                 role=group.role,
                 routed=group.routed,
                 has_generators=group.embedded is not None,
-                can_overlap=group.routed and not group.is_top_level,
+                can_overlap=_can_overlap(group),
                 adapters=group.adapters,
                 problem=problems.get(group.name, ""),
             )
         )
     return tuple(described)
+
+
+def _can_overlap(group: groups.Group) -> bool:
+    """A successor has another name and number, which must not change what it runs on."""
+    commands = (replica.command for replica in group.replicas[:1] if replica.command)
+    uses_identity = any({"replica", "name"} & placeholders(command) for command in commands)
+    return group.routed and not (group.is_top_level or uses_identity)
 
 
 def _slot_numbers(all_groups: tuple[groups.Group, ...]) -> dict[str, int]:

@@ -4,11 +4,13 @@ import pytest
 
 from coordinator.workers.breaker import FAILURES_TO_TRIP, MAX_EJECTION_SECONDS, CircuitBreaker
 from coordinator.workers.health import Miss
+from coordinator.workers.models import model_statuses
 from coordinator.workers.readiness import assess
-from coordinator.workers.registry import Registry
+from coordinator.workers.registry import Registry, WorkerRecord
 from coordinator.workers.upstream_host import EngineDescription
 from ipc.link import Outcome
-from ipc.workers import EngineFacts, KvEventSource
+from ipc.replicas import GroupStatus
+from ipc.workers import EngineFacts, KvEventSource, Worker, WorkerSpec
 from tests.support.coordinator_process import MODEL, generator, upstream
 
 
@@ -180,3 +182,11 @@ def test_readiness_follows_whether_decode_can_prefill(engine, down, ready, summa
 def test_a_decode_generator_alone_is_ready_and_a_prefill_one_is_not():
     assert assess(registry_of(generator("d", role="generation")).records.values(), {}).ready
     assert not assess(registry_of(generator("p", role="context")).records.values(), {}).ready
+
+
+@pytest.mark.parametrize(("engine", "state"), [("sglang", "unloaded"), ("vllm", "ready")])
+def test_a_model_whose_decode_workers_need_a_prefill_worker_waits_for_one_that_is_loaded_on_demand(engine, state):
+    decode = WorkerSpec(id="d", role="generation", models=("m",), dialect=engine)
+    records = [WorkerRecord(Worker(spec=decode, state="healthy", models=("m",)))]
+    prefill = GroupStatus(name="p", models=("m",), role="context", state="unloaded", max_replicas=1)
+    assert model_statuses(records, [prefill])["m"].state == state

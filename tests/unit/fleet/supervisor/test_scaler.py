@@ -1,12 +1,16 @@
 """Which replicas run. `ScaledWorld` also checks the memory budget and the devices at every start."""
 
+import contextlib
 import random
+from functools import partial
 
 import pytest
 
-from fleet.supervisor.model_commands import CommandError, ModelCommands
+from fleet.schema.tree import SettingsError
+from fleet.supervisor.model_commands import CommandError
 from fleet.supervisor.planner import plan as planner
 from ipc.replicas import GroupStatus
+from tests.support.fake_processes import CRASHED
 from tests.support.scaled_world import ScaledWorld, entry
 
 
@@ -185,7 +189,7 @@ def test_a_scaled_count_must_fit_and_holds_until_the_settings_change_it():
         return entry("a", memory="1G", min_replicas=count), entry("b", memory="1G")
 
     world = ScaledWorld(*entries(1), memory_budget="3G")
-    commands = ModelCommands(world.scaler, world.core)
+    commands = world.commands
     with pytest.raises(CommandError, match="do not fit within memory_budget, 3GiB"):
         commands.scale({"a": 4})
     world.use("b")
@@ -199,3 +203,99 @@ def test_a_scaled_count_must_fit_and_holds_until_the_settings_change_it():
     world.reload(*entries(2), memory_budget="3G")
     world.run(10)
     assert world.ready() == ["a-0", "a-1", "b-0"]
+
+
+def test_a_scaled_count_gives_way_to_the_minimums_of_new_settings():
+    entries = entry("a", memory="1G", min_replicas=1), entry("b", memory="1G", min_replicas=1)
+    world = ScaledWorld(*entries, memory_budget="3G")
+    world.commands.scale({"a": 2})
+    world.run(5)
+    world.reload(*entries, memory_budget="2G")
+    world.run(5)
+    assert world.ready() == ["a-0", "b-0"]
+
+
+def test_a_model_that_keeps_crashing_has_no_longer_a_turn():
+    world = ScaledWorld(entry("a", devices=[0]), entry("b", devices=[0]), start_seconds=10)
+    world.use("a")
+    world.busy |= {"a", "b"}
+    for _ in range(3):
+        world.run(15)
+        for process in world.core.slots["a-0"].processes if "a-0" in world.ready() else ():
+            world.core.on_exit(process, CRASHED, world.now)
+    assert world.starts["b"] == 1
+
+
+def test_a_reload_that_evicts_a_model_cuts_none_of_its_requests():
+    world = ScaledWorld(entry("a", memory="1G"), memory_budget="2G", drain_timeout=1)
+    world.use("a")
+    world.holds_requests.add("a-0")
+    world.reload(entry("a", memory="1G"), entry("c", memory="1G"), memory_budget="2G", drain_timeout=1)
+    world.use("c")
+    entries = entry("a", memory="1G"), entry("c", memory="1G"), entry("b", memory="1G", min_replicas=1)
+    world.reload(*entries, memory_budget="2G", drain_timeout=1)
+    world.run(30)
+    world.holds_requests.clear()
+    world.run_until(lambda: world.ready() == ["b-0", "c-0"], 10)
+
+
+@pytest.mark.parametrize(("env", "name"), [({}, "a-1"), ({"CUDA_VISIBLE_DEVICES": "{replica}"}, "a-0")])
+def test_a_successor_moves_only_if_its_number_does_not_matter(env, name):
+    world = ScaledWorld(entry("a", min_replicas=1, env=env))
+    world.run(5)
+    world.reload(entry("a", min_replicas=1, env={"NEW": "1", **env}))
+    world.run(10)
+    assert world.ready() == [name]
+
+
+def test_a_model_that_no_request_could_load_again_is_not_unloaded():
+    world = ScaledWorld({"name": "a", "command": ["sh", "{port}"]})
+    with pytest.raises(CommandError, match="fleetctl scale a=0"):
+        world.commands.unload("a")
+
+
+def random_entry(rng, name):
+    least, most = rng.choice([(0, 1), (0, 1), (0, 2), (1, 1), (1, 2), (2, 2)])
+    keys = {"min_replicas": least, "max_replicas": most, "idle_timeout": rng.choice([3, 300])}
+    keys |= {"memory": f"{rng.randint(1, 3)}G", "env": {"VERSION": rng.choice(["1", "1", "2", "bad"])}}
+    if rng.random() < 0.3:
+        keys["devices"] = [f"{name}{device}" if least == most else device for device in rng.sample(range(3), most)]
+    if rng.random() < 0.5:
+        keys |= {"engine": "vllm", "sleep": True, "adapters": {f"{name}x": "org/x"}}
+    return entry(name, **keys)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_after_any_reloads_commands_and_kills_every_change_and_command_has_its_answer(seed):
+    rng = random.Random(seed)
+    entries = {name: entry(name) for name in "abc"}
+    world = ScaledWorld(*entries.values())
+    world.fails = lambda process: bool(process.spec.command) and process.spec.command.env.get("VERSION") == "bad"
+    commands = world.commands
+    unanswered = []
+    for _ in range(25):
+        name = rng.choice("abc")
+        model = rng.choice([name] * 5 + [f"{name}x"])
+        roll = rng.random()
+        if roll < 0.35:
+            world.busy ^= {model}
+            world.overloaded = {rng.choice("abc")}
+        elif roll < 0.6:
+            changed = entries | {name: random_entry(rng, name)}
+            with contextlib.suppress(SettingsError):
+                world.reload(*changed.values(), memory_budget=f"{rng.choice([4, 6, 8])}G")
+                entries = changed
+        elif roll < 0.85:
+            choices = (
+                (commands.load, model, world.now),
+                (commands.unload, model),
+                (commands.scale, {name: rng.randrange(3)}),
+            )
+            unanswered.append(True)
+            commands.run(partial(*rng.choice(choices)), lambda error: unanswered.pop())
+        elif engines := world.core.processes("engine"):
+            world.core.on_exit(rng.choice(engines), CRASHED, world.now)
+        world.run(rng.choice([0.25, 1, 3, 8]))
+    world.run(70)
+    assert not (world.unfinished or unanswered)
+    assert all(len(replicas.placed) >= replicas.least for replicas in world.scaler.sets.values())

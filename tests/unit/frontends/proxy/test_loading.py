@@ -1,7 +1,9 @@
 """Requests for a model that is not loaded, with the coordinator and without."""
 
 import pytest
+from msgspec.structs import replace
 
+from ipc.settings.frontend import Timeouts
 from ipc.settings.routing import Limits
 from ipc.workers import ModelStatus
 from tests.support.proxy_rig import Rig, engine
@@ -69,3 +71,13 @@ async def test_a_fallback_takes_the_requests_of_a_loading_model_unless_that_is_l
     assert next((sent.json()["model"] for sent in rig.running), None) == model
     rig.set_workers(engine("a"), models={"new": ModelStatus(state="failed", on_demand=on_demand)})
     assert (await rig.sent()).json()["model"] == "m"
+
+
+async def test_a_fallback_gets_a_whole_time_limit_of_its_own():
+    rig = Rig(engine("a"), replace(engine("b"), models=("slow",)), timeouts=Timeouts(request=10))
+    rig.deps.topology.set_names({}, {}, {"slow": ("m",)})
+    client = await rig.post({"model": "slow", "messages": []})
+    await rig.advance(19)
+    assert ((await rig.sent()).worker, client.status) == ("a", None)
+    await rig.advance(3)
+    assert client.status == 504
