@@ -24,6 +24,7 @@ from ipc.logs import LogSettings, configure_logging
 from ipc.plugins import add_plugin_dirs
 from ipc.replicas import Demand, GroupStatus
 from ipc.rundir import RunDir
+from ipc.version import running_version
 from ipc.wire import WIRE_VERSION, FrameReader, frame
 from ipc.workers import WorkerSpec
 
@@ -88,6 +89,15 @@ class ProcessInfo(Struct, kw_only=True):
     started_at: float | None = None
     detail: str = ""  # progress while it starts; else why the slot's last process ended
     last_output: tuple[str, ...] = ()
+    version: str | None = None  # Fleet's, or an HTTP engine's own; None while it is unknown
+
+
+class SupervisorInfo(Struct, frozen=True, kw_only=True):
+    """The supervisor's own process."""
+
+    pid: int
+    started_at: float
+    version: str | None
 
 
 class Restart(Struct, kw_only=True):
@@ -109,10 +119,13 @@ class ProcessTable(Struct, tag="Roster", kw_only=True):
     recent_restarts: tuple[Restart, ...] = ()
     stopping: bool = False
     groups: tuple[GroupStatus, ...] = ()
+    supervisor: SupervisorInfo | None = None  # None from a supervisor of an earlier release
 
 
 class Heartbeat(Struct, tag=True):
     """The child's main loop is running."""
+
+    version: str | None = None  # of the code that the child runs
 
 
 class Progress(Struct, tag=True):
@@ -157,6 +170,7 @@ class FleetState(Struct, tag=True, kw_only=True):
     # The draining workers that no longer hold a request, and so can be stopped.
     drained: tuple[str, ...] = ()
     verdicts: tuple[EngineVerdict, ...] = ()
+    engine_versions: dict[int, str] = {}  # by spawn serial
 
 
 class NeedsTokenizers(Struct, tag=True):
@@ -190,6 +204,7 @@ class Child(Generic[S]):
         self.run_dir = RunDir(boot.run_dir)
         self.counters = Counters(boot.counters_fd, boot.shard)
         self._beat_due = 0.0
+        self._heartbeat = Heartbeat(running_version())
         configure_logging(boot.log)
         with open("/proc/self/comm", "w") as name:
             name.write(boot.name)
@@ -229,7 +244,7 @@ class Child(Generic[S]):
             self._beat_due = now + HEARTBEAT_SECONDS
             # Do not block on a supervisor that has stopped reading. A frame this small is sent whole or not at all.
             with contextlib.suppress(BlockingIOError):
-                self.send(Heartbeat(), socket.MSG_DONTWAIT)
+                self.send(self._heartbeat, socket.MSG_DONTWAIT)
         return self._beat_due - now
 
     def attach(self, on_message: Callable[[ToChild], None], drain_timeout: float) -> None:

@@ -14,6 +14,7 @@ from msgspec import Meta, Struct
 
 Style = Literal["text", "json", "journal"]
 
+SUPERVISOR = "supervisor"  # its name among the processes
 # Starts a line of a child's output that holds a `LogEntry`. Any other line is stray output, such as a crash's.
 RECORD_MARK = b"\x1e"
 _MAX_MESSAGE = 8000

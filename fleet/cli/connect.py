@@ -12,7 +12,7 @@ from typing import Any
 import click
 
 from fleet.settings import directories
-from fleet.supervisor.control.messages import ControlReply, ControlRequest, ControlResult, Status, Stop
+from ipc.control import EARLIER_RELEASE, SILENCE_SECONDS, ControlReply, ControlRequest, ControlResult, Status, Stop
 from ipc.rundir import COORDINATOR_SOCKET, SUPERVISOR_SOCKET, RunDir
 from ipc.wire import FrameReader, frame
 
@@ -102,7 +102,7 @@ def coordinator_call(run_dir: RunDir, method: str, path: str, body: Any = None, 
     return reply
 
 
-def supervisor_call(run_dir: RunDir, call: ControlRequest, timeout: float = 15) -> ControlResult:
+def supervisor_call(run_dir: RunDir, call: ControlRequest, timeout: float = SILENCE_SECONDS) -> ControlResult:
     """Waits for the outcome, and shows the progress of a long change on the way. `timeout` limits silence."""
     reader = FrameReader[ControlReply](ControlReply)
     shown = ""
@@ -126,7 +126,7 @@ def supervisor_call(run_dir: RunDir, call: ControlRequest, timeout: float = 15) 
     raise click.ClickException("the supervisor exited before it answered")
 
 
-def require_scaler(run_dir: RunDir) -> None:
+def require_feature(run_dir: RunDir, feature: str) -> None:
     """A supervisor of an earlier release would only hang up on a call that it does not know."""
-    if not supervisor_call(run_dir, Status()).status["supervisor"].get("scales_models"):
-        raise click.ClickException("the running supervisor is of an earlier release; restart the fleet to use this")
+    if not supervisor_call(run_dir, Status()).status["supervisor"].get(feature):
+        raise click.ClickException(EARLIER_RELEASE)

@@ -7,8 +7,8 @@ from typing import Any
 import click
 
 _COMMANDS = (
-    *("up", "status", "down", "check", "reload", "scale", "systemd", "plan"),
-    *("models", "keys", "usage", "workers", "nodes", "explain", "top", "simulate", "bench"),
+    *("up", "status", "down", "check", "reload", "restart", "scale", "systemd", "plan"),
+    *("models", "keys", "usage", "workers", "nodes", "logs", "explain", "top", "simulate", "bench"),
 )
 
 

@@ -8,12 +8,14 @@ from typing import Any
 
 import click
 from rich.console import RenderableType
+from rich.table import Table
 
 from fleet.cli.connect import coordinator_call, fleet_target, supervisor_call
 from fleet.cli.models import model_table
 from fleet.cli.tables import new_table, plain, show, state_text
 from fleet.cli.worker_table import worker_table
-from fleet.supervisor.control.messages import Status
+from ipc.control import Status
+from ipc.logs import SUPERVISOR
 from ipc.rundir import RunDir
 
 _TIMEOUT_SECONDS = 3
@@ -54,17 +56,7 @@ def _parts(report: dict[str, Any]) -> Iterable[RenderableType]:
         yield plain(report["cluster"]["summary"])
     if report.get("model_states"):
         yield from ("", model_table(report["model_states"]))
-    table = new_table("PROCESS", ">PID", "STATE", ">UP", ">RESTARTS", "DETAIL", wrap=True)
-    for process in report["processes"]:
-        table.add_row(
-            plain(process["name"]),
-            plain(process["pid"]),
-            state_text(process["state"]),
-            _age(process.get("started_at")),
-            plain(process["restarts"]),
-            plain(process.get("detail") or ""),
-        )
-    yield from ("", table)
+    yield from ("", _process_table(report))
     if report["workers"]:
         yield from ("", worker_table(report["workers"]))
     for process in report["processes"]:
@@ -73,6 +65,24 @@ def _parts(report: dict[str, Any]) -> Iterable[RenderableType]:
             yield from map(plain, lines)
     for warning in report.get("warnings", ()):
         yield from ("", plain(f"Warning: {warning}", "yellow"))
+
+
+def _process_table(report: dict[str, Any]) -> Table:
+    processes = report["processes"]
+    if supervisor := report.get("supervisor"):
+        processes = [{"name": SUPERVISOR, "state": "ready", "restarts": None, **supervisor}, *processes]
+    table = new_table("PROCESS", ">PID", "STATE", ">UP", ">RESTARTS", "VERSION", "DETAIL", wrap=True)
+    for process in processes:
+        table.add_row(
+            plain(process["name"]),
+            plain(process["pid"]),
+            state_text(process["state"]),
+            _age(process.get("started_at")),
+            plain(process["restarts"]),
+            plain(process.get("version") or ("unknown" if process["pid"] else None)),
+            plain(process.get("detail") or ""),
+        )
+    return table
 
 
 def _age(since: float | None) -> str:

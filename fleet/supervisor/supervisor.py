@@ -4,8 +4,6 @@ import asyncio
 import logging
 import os
 import signal
-import time
-from collections import deque
 from functools import partial
 from math import inf
 from typing import Any
@@ -13,7 +11,7 @@ from typing import Any
 import msgspec
 
 from fleet.settings.sources import Sources
-from fleet.supervisor.control import messages
+from fleet.supervisor.control.progress import describe_activity
 from fleet.supervisor.control.server import ControlServer, Respond
 from fleet.supervisor.core.backoff import Backoff
 from fleet.supervisor.core.process_table import build_process_table
@@ -25,13 +23,16 @@ from fleet.supervisor.errors import StartError
 from fleet.supervisor.model_commands import ModelCommands
 from fleet.supervisor.planner.client import run_planner
 from fleet.supervisor.planner.messages import BoundAddresses, PlanRequest
+from fleet.supervisor.process_commands import ProcessCommands
 from fleet.supervisor.rollout_queue import RolloutQueue
 from fleet.supervisor.system.awake_clock import TICK_SECONDS, AwakeClock
 from fleet.supervisor.system.children import Children
+from fleet.supervisor.system.lifecycle import LifecycleLog
 from fleet.supervisor.system.notify import Notifier
 from fleet.supervisor.system.output import FleetLog
 from fleet.supervisor.system.resources import RuntimeResources
 from fleet.supervisor.system.spawner import Spawner, read_proc_stat
+from ipc import control
 from ipc.addresses import host_port
 from ipc.child import (
     HEARTBEAT_SECONDS,
@@ -43,15 +44,16 @@ from ipc.child import (
     ProcessTable,
     Progress,
     Ready,
-    Restart,
     SetLogging,
+    SupervisorInfo,
     ToSupervisor,
 )
 from ipc.logs import LogEntry, style_of
 from ipc.replicas import Demand
+from ipc.version import process_start_time, running_version
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-_RECENT_RESTARTS = 50
+_FEATURES = ("scales_models", "restarts_processes", "keeps_logs")  # for callers of a later release
 # Once every child is up, the time that outside workers get to pass a probe before systemd is told that we have started.
 _FIRST_PROBE_SECONDS = 5
 
@@ -69,6 +71,11 @@ class Supervisor:
         self._core = Reconciler()
         self._scaler = Scaler(self._core)
         self._commands = ModelCommands(self._scaler, self._core)
+        self._lifecycle = LifecycleLog(output)
+        self._processes = ProcessCommands(
+            self._scaler, self._core, partial(self._lifecycle.say, text="is restarting, as an operator asked")
+        )
+        self._info = SupervisorInfo(pid=os.getpid(), started_at=process_start_time(), version=running_version())
         self._has_problems = False
         self._replanning = Backoff()
         self._notifier = Notifier()
@@ -86,7 +93,6 @@ class Supervisor:
         self._rollouts = RolloutQueue(sources, bound, self._run_planner, self._apply)
         self._plan: Plan | None = None
         self._fleet = FleetState(ready=False)
-        self._restarts: deque[Restart] = deque(maxlen=_RECENT_RESTARTS)
         self._table_sent: tuple[Process, ProcessTable] | None = None
         self._planner_progress = ""
         self._announced = False
@@ -99,7 +105,7 @@ class Supervisor:
         """Returns after a clean stop. Raises what kept the fleet from starting, once it has all been stopped."""
         self._loop.add_signal_handler(signal.SIGTERM, self._stop, "SIGTERM")
         self._loop.add_signal_handler(signal.SIGINT, self._interrupt)
-        self._loop.add_signal_handler(signal.SIGHUP, self._on_call, messages.Reload(), lambda outcome: None)
+        self._loop.add_signal_handler(signal.SIGHUP, self._on_call, control.Reload(), lambda outcome: None)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
         self._rollout_task = asyncio.create_task(self._rollouts.run())
         self._rollout_task.add_done_callback(lambda task: None if task.cancelled() else self._fail(task.exception()))
@@ -129,18 +135,20 @@ class Supervisor:
         name = process.spec.name
         self._core.on_heartbeat(process, now)
         match message:
-            case Heartbeat():
+            case Heartbeat() if message.version in (None, process.version):
                 return
+            case Heartbeat():
+                process.version = message.version
             case Progress():
                 self._core.on_progress(process, message.text, now)
                 self._output.write(LogEntry("info", message.text), name)
             case Ready():
                 self._core.on_ready(process, now)
-                log.info("%s is ready", name, extra=_fields(process))
+                self._lifecycle.say(process, "is ready")
             case CannotBoot():
                 self._core.on_cannot_boot(process, message.cause)
             case Leaving() if self._core.on_leaving(process, now):
-                self._record_restart(process, self._core.slots[name].last_cause, "; replacing it")
+                self._lifecycle.failed(process, self._core.slots[name].last_cause, "; replacing it")
             case NeedsTokenizers() if not self._core.stopping:
                 self._rollouts.add_models(message.models)
             case Demand():
@@ -153,19 +161,13 @@ class Supervisor:
                 self._fleet = message
                 self._core.on_drained(message.drained)
                 self._core.on_verdicts(message.verdicts)
+                for engine in self._core.processes("engine"):
+                    engine.version = message.engine_versions.get(engine.spawn_serial, engine.version)
         self._wake.set()
 
     def on_exit(self, process: Process, end: Exit) -> None:
-        name = process.spec.name
-        cause = process.exit_reason or end.cause
         delay = self._core.on_exit(process, end, self._clock())
-        if delay is None and (process.exit_reason or (end.error_status and not process.spec.command)):
-            log.warning("%s %s while it was stopping", name, cause, extra=_fields(process))
-        elif delay is None:
-            log.info("%s has stopped", name, extra=_fields(process))
-        else:
-            suffix = "" if self._core.failure else f"; restarting it in {delay:g} s" if delay else "; restarting it"
-            self._record_restart(process, cause, suffix)
+        self._lifecycle.exited(process, end, delay, will_restart=not self._core.failure)
         self._wake.set()
 
     def on_engine_answer(self, call: CallEngine, error: str) -> None:
@@ -180,10 +182,6 @@ class Supervisor:
                 log.info("%s is %s", name, "asleep" if call.process.phase is Phase.ASLEEP else "awake")
         self._wake.set()
 
-    def _record_restart(self, process: Process, cause: str, suffix: str) -> None:
-        self._restarts.append(Restart(at=time.time(), name=process.spec.name, cause=cause))
-        log.error("%s %s%s", process.spec.name, cause, suffix, extra=_fields(process))
-
     def _step(self) -> None:
         core = self._core
         if core.failure and not self._rollouts.failed(core.failure):
@@ -191,7 +189,11 @@ class Supervisor:
         calls = self._scaler.step(self._clock())
         if not (self._announced or core.stopping) and (failure := self._scaler.fatal_failure()):
             self._fail(StartError(failure))
-        for action in (*calls, *core.step(self._clock())):
+        actions = [*calls, *core.step(self._clock())]
+        # A model whose only replica now drains must be `loading` in the same table, or it refuses requests.
+        if any(process.phase is Phase.DRAINING for process in core.processes()):
+            actions += self._scaler.step(self._clock())
+        for action in actions:
             assert self._plan
             self._children.perform(action, self._plan)
         self._send_process_table()
@@ -233,17 +235,12 @@ class Supervisor:
         )
 
     def _activity(self) -> str:
-        """What a start, change or stop is waiting for."""
-        if self._core.stopping:
-            return "stopping: waiting for running requests" if self._core.processes("frontend") else "stopping"
-        slots = self._core.pending_slots
-        notes = [f"{p.spec.name}: {p.progress}" for slot in slots for p in slot.processes if p.progress]
-        names = sorted({"frontends" if slot.spec.role == "frontend" else slot.spec.name for slot in slots})
-        return self._planner_progress or (notes[0] if notes else f"waiting for {', '.join(names)}" if names else "")
+        return describe_activity(self._core, self._planner_progress)
 
     def _send_process_table(self) -> None:
         for coordinator in self._core.processes("coordinator"):
-            update = coordinator, build_process_table(self._core, self._restarts, self._scaler.statuses)
+            table = build_process_table(self._core, self._lifecycle.restarts, self._scaler.statuses, self._info)
+            update = coordinator, table
             if update != self._table_sent and self._plan:
                 self._table_sent = update
                 self._children.perform(Send(*update), self._plan)
@@ -287,36 +284,41 @@ class Supervisor:
         )
         self._wake.set()
 
-    def _on_call(self, call: messages.ControlRequest, respond: Respond) -> None:
+    def _on_call(self, call: control.ControlRequest, respond: Respond) -> None:
         def reply(error: str | None) -> None:
-            respond(messages.ControlResult(error))
+            is_unknown = error and isinstance(call, control.NamedRequest) and not self._processes.find(call.name)
+            respond(control.ControlResult(error, is_unknown_name=bool(is_unknown)))
 
         commands = self._commands
         match call:
-            case messages.Status():
-                respond(messages.ControlResult(status=self._status()))
-            case messages.Stop():
+            case control.Status():
+                respond(control.ControlResult(status=self._status()))
+            case control.FindLogs():
+                respond(self._processes.find_logs(call.name, self._output.files))
+            case control.Stop():
                 self._stop("fleetctl down")
             case _ if self._core.stopping:
                 reply("the fleet is stopping")
-            case messages.Reload():
+            case control.Reload():
                 log.info("reloading")
                 self._rollouts.reload(reply, only_changes=call.only_changes)
-            case messages.Scale():
+            case control.Scale():
                 log.info("scaling", extra={"fields": call.counts})
                 self._rollouts.scale(call.counts, reply)
-            case messages.ScaleModels():
+            case control.ScaleModels():
                 commands.run(partial(commands.scale, call.counts), reply)
-            case messages.LoadModel():
+            case control.LoadModel():
                 commands.run(partial(commands.load, call.name, self._clock()), reply)
-            case messages.UnloadModel():
+            case control.UnloadModel():
                 commands.run(partial(commands.unload, call.name), reply)
+            case control.RestartProcess():
+                commands.run(partial(self._processes.restart, call.name, wait=call.wait), reply)
         self._wake.set()
         self._notify()
 
     def _status(self) -> dict[str, Any]:
         """As much of the coordinator's `/status` as is known here."""
-        table = build_process_table(self._core, self._restarts)
+        table = build_process_table(self._core, self._lifecycle.restarts)
         coordinated = any(
             p.phase is Phase.READY and not p.hang_detector.stopped for p in self._core.processes("coordinator")
         )
@@ -327,7 +329,11 @@ class Supervisor:
             "processes": msgspec.to_builtins(table.processes),
             "workers": [],
             "recent_restarts": msgspec.to_builtins(table.recent_restarts),
-            "supervisor": {"pid": os.getpid(), "coordinator_ready": coordinated, "scales_models": True},
+            "supervisor": {
+                **msgspec.structs.asdict(self._info),
+                **dict.fromkeys(_FEATURES, True),
+                "coordinator_ready": coordinated,
+            },
         }
 
     def _interrupt(self) -> None:
@@ -350,7 +356,3 @@ class Supervisor:
             self._rollouts.abandon()
             self._resources.close_listeners()
         self._wake.set()
-
-
-def _fields(process: Process) -> dict[str, Any]:
-    return {"fields": {"pid": process.pid}}

@@ -5,8 +5,8 @@ import contextlib
 import socket
 from collections.abc import Callable
 
-from fleet.supervisor.control.messages import ControlProgress, ControlRequest, ControlResult
 from fleet.supervisor.system.channel import Channel
+from ipc.control import ControlProgress, ControlRequest, ControlResult
 
 _MAX_CALLERS = 256
 

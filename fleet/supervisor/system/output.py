@@ -9,7 +9,8 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from ipc.logs import LogEntry, Style, parse_record, printable, render
+from fleet.supervisor.system.log_files import LogFiles
+from ipc.logs import SUPERVISOR, LogEntry, Style, parse_record, printable, render
 
 _MAX_QUEUED_BYTES = 4 * 2**20
 _MAX_LINE_BYTES = 2**17
@@ -58,20 +59,26 @@ class BackgroundWriter:
 
 
 class FleetLog:
-    """Formats every process's log entries, and writes them to standard error."""
+    """Formats every process's log entries, and writes them to standard error and to that process's own log."""
 
-    def __init__(self, style: Style) -> None:
+    def __init__(self, style: Style, files: LogFiles) -> None:
         self.style = style
+        self.files = files
         self._errors = BackgroundWriter(2)
         self._console = BackgroundWriter(1)
         self._dropped = 0
 
-    def write(self, record: LogEntry, process: str = "supervisor") -> None:
+    def write(self, record: LogEntry, process: str = SUPERVISOR) -> None:
+        self.keep(record, process, process)
         text = render(record, process, self.style, time.time())
         if self._dropped:
             notice = LogEntry("warning", f"{self._dropped} lines were dropped while nothing read the log")
-            text = render(notice, "supervisor", self.style, time.time()) + text
+            text = render(notice, SUPERVISOR, self.style, time.time()) + text
         self._dropped = 0 if self._errors.write(text) else self._dropped + 1
+
+    def keep(self, record: LogEntry, writer: str, process: str) -> None:
+        """Adds an entry only to the log of `process`."""
+        self.files.append(process, render(record, writer, "text", time.time()))
 
     def announce(self, text: str) -> None:
         """Prints to standard output, unless the log is JSON or goes to the journal."""
@@ -82,6 +89,7 @@ class FleetLog:
     def flush(self) -> None:
         self._errors.flush(2)
         self._console.flush(0.5)
+        self.files.flush(1)
 
 
 class OutputPipe:

@@ -29,11 +29,15 @@ async def watch(process: Process, on_ready: Callable[[], None], on_alive: Callab
 
 
 def access_line_pattern(probe: Probe) -> re.Pattern[str]:
-    """Matches the line that an engine logs for each of our probes, or the coordinator's."""
+    """Matches the line that an engine logs for each of our probes, or for the coordinator's probes and polls."""
     paths = {probe.ready_path, probe.live_path}
     for profile in PROFILES.values():
         paths.update(profile.probe_paths, profile.deep_check_paths, profile.idle_check_paths or ())
-    return re.compile(rf'\bGET +"?({"|".join(map(re.escape, paths))})([ "]|$)')
+    any_path = "|".join(map(re.escape, paths))
+    request_line = rf'\bGET +"?({any_path})([ "]|$)'
+    path_field = rf'\bGET\b.*\bpath"?[=:] ?"?({any_path})([ ",]|$)'
+    cache_poll = r"\bPOST /kv_cache_events "
+    return re.compile(f"{request_line}|{path_field}|{cache_poll}")
 
 
 async def _is_ready(process: Process) -> bool:

@@ -95,7 +95,7 @@ class RuntimeResources:
             raise StartError(f"cannot use {path} as the run directory: {error.strerror}") from None
         self._cleanup.callback(os.close, descriptor)
         deadline = time.monotonic() + _BUSY_WAIT
-        while not _try_lock(descriptor):
+        while not try_lock(descriptor):
             if time.monotonic() > deadline:
                 pid = os.read(descriptor, 16).decode(errors="replace").strip()
                 advice = "give this one another --port" if default else "give this one another --run-dir"
@@ -154,7 +154,7 @@ def _lock_node_file(state_dir: str, cleanup: contextlib.ExitStack) -> str:
     for index in itertools.count():
         path = Path(state_dir, f"node.{index}.json" if index else "node.json")
         lock = cleanup.enter_context(path.with_suffix(".lock").open("ab"))
-        if _try_lock(lock.fileno()):
+        if try_lock(lock.fileno()):
             break
     return str(path)
 
@@ -174,7 +174,7 @@ def _make_private(path: Path, *, follow_link: bool) -> None:
     path.chmod(0o700)
 
 
-def _try_lock(descriptor: int) -> bool:
+def try_lock(descriptor: int) -> bool:
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

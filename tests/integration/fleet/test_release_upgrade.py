@@ -71,6 +71,10 @@ def test_a_reload_upgrades_a_fleet_of_engines_and_generators(release, tmp_path, 
 
         wait_for_workers(fleet, workers)
         assert fleet.pids("engine") == engine_pids
+        assert {row["version"] for row in fleet.status()["processes"]} == {None}
+        for command in "restart", "logs":
+            assert "restart the fleet" in fleet.ctl(command, "words-0").stderr
+        assert "restart the fleet" in fleet.admin.get("/processes/words-0/log").json()["error"]
         sent = relayed.done + generated.done + 1
         wait_until(lambda: fleet.metric("fleet_requests_total") == sent, "both releases' requests to be counted")
         fleet.wait_idle()

@@ -12,6 +12,7 @@ import pytest
 from ipc import counters
 from ipc.child import HEARTBEAT_SECONDS, Boot, Child, Heartbeat
 from ipc.settings.generation import ProxySettings
+from ipc.version import running_version
 from ipc.wire import frame
 
 
@@ -50,4 +51,4 @@ def test_a_child_that_is_woken_early_waits_only_for_the_rest_of_the_interval(cha
     with mock.patch.object(time, "monotonic", side_effect=[100, 100.75, 101]):
         waits = [child.beat() for _ in range(3)]
     assert waits == [HEARTBEAT_SECONDS, 0.25, HEARTBEAT_SECONDS]
-    assert supervisor.recv(1024) == 2 * frame(Heartbeat())
+    assert supervisor.recv(1024) == 2 * frame(Heartbeat(running_version()))

@@ -2,8 +2,12 @@ import asyncio
 import json
 import os
 
+import pytest
+
 from fleet.supervisor.system.output import OutputPipe
+from fleet.supervisor.system.probes import access_line_pattern
 from ipc.logs import RECORD_MARK, LogEntry, render
+from tests.support.fake_processes import engine
 
 HOSTILE = "a\n<0>forged\r\x1b[2J\u2028\udc80"
 
@@ -53,3 +57,19 @@ def test_only_our_own_children_send_records():
     line = RECORD_MARK + b'["error", "boom", {"a": 1}, ""]\n'
     assert through_a_pipe(line, ours=True)[0] == [LogEntry("error", "boom", {"a": 1})]
     assert through_a_pipe(line, ours=False)[0][0].level == "info"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        'INFO:     127.0.0.1:5 - "GET {} HTTP/1.1" 200 OK',
+        "0.01.712.225 I srv  log_server_r: done request: GET {} 127.0.0.1 200",
+        '[GIN] 2026/01/01 - 00:00:00 | 200 | 30µs | 127.0.0.1 | GET      "{}"',
+        'request | status=200 method="GET" path="{}" params=',
+        '{{"method": "GET", "path": "{}", "status": 200}}',
+    ],
+)
+def test_only_the_access_lines_of_probes_are_ignored(line):
+    ignored = access_line_pattern(engine(0).command.probe)
+    assert all(ignored.search(line.format(path)) for path in ("/", "/health", "/slots", "/v1/models", "/api/version"))
+    assert not any(ignored.search(line.format(path)) for path in ("/healthy", "/v1/models/a", "/v1/responses/1"))

@@ -1,11 +1,16 @@
-"""What `fleetctl` and a supervisor say on `supervisor.sock`: one request, any progress, then one result.
+"""What is said on `supervisor.sock`: one request from `fleetctl` or the coordinator, any progress, then one result.
 
-After an upgrade a new `fleetctl` talks to an old supervisor, so these messages only ever gain optional fields.
+After an upgrade a new caller talks to an old supervisor, so these messages only ever gain optional fields. That
+supervisor hangs up on a request that it does not know, so a caller first checks that it has the feature.
 """
 
 from typing import Any
 
 from msgspec import Struct, field
+
+EARLIER_RELEASE = "the running supervisor is of an earlier release; restart the fleet to use this"
+# A supervisor that sends neither progress nor a result for this long is stuck.
+SILENCE_SECONDS = 15
 
 
 class Status(Struct, tag=True):
@@ -43,6 +48,19 @@ class UnloadModel(Struct, tag=True):
     name: str
 
 
+class RestartProcess(Struct, tag=True):
+    """Asks for a process, or all those of a model, an entry or a role, to be drained and started again."""
+
+    name: str
+    wait: bool = True  # False: the result comes once the restart has begun
+
+
+class FindLogs(Struct, tag=True):
+    """Asks where the logs of a process, a model, an entry or a role are."""
+
+    name: str
+
+
 class Stop(Struct, tag=True):
     """Asks the fleet to stop. There is no result: the connection ends when the fleet has stopped."""
 
@@ -53,6 +71,14 @@ class ControlProgress(Struct, tag="Note"):
     text: str
 
 
+class FoundLogs(Struct):
+    """The answer to `FindLogs`, for `ipc.log_files.LogReader`."""
+
+    directory: str
+    names: list[str]
+    problem: str = ""  # why lines may be missing
+
+
 class ControlResult(Struct, tag="Outcome"):
     """The last reply to a request."""
 
@@ -60,7 +86,10 @@ class ControlResult(Struct, tag="Outcome"):
     status: dict[str, Any] = {}
     # The error is no mistake in the settings, so a later try may succeed.
     retryable: bool = field(default=False, name="passing")
+    is_unknown_name: bool = False
+    logs: FoundLogs | None = None
 
 
-ControlRequest = Status | Reload | Scale | ScaleModels | LoadModel | UnloadModel | Stop
+NamedRequest = LoadModel | UnloadModel | RestartProcess | FindLogs
+ControlRequest = Status | Reload | Scale | ScaleModels | Stop | NamedRequest
 ControlReply = ControlProgress | ControlResult
