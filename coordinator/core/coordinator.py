@@ -244,10 +244,20 @@ class Coordinator:
             summary=reason or self.readiness.summary,
             drained=tuple(map(self._naming.local_name, drained)),
             verdicts=self.authority.verdicts(self.process_table.workers),
+            engine_versions=self._engine_versions(),
         )
         if state != self.state:
             self.state = state
             self.child.send(state)
+
+    def _engine_versions(self) -> dict[int, str]:
+        """Those of this node's healthy engines. Until an engine is healthy, its facts are its predecessor's."""
+        own = {(spec.url, spec.spawn_serial) for spec in self.process_table.workers if spec.kind == "http"}
+        return {
+            worker.spec.spawn_serial: worker.facts.version
+            for worker in self.topology.workers
+            if worker.facts.version and worker.state == "healthy" and (worker.spec.url, worker.spec.spawn_serial) in own
+        }
 
     def report_demand(self) -> None:
         """Takes a sample of the load, and passes it on. A supervisor that reports no groups could not read it."""

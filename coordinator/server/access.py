@@ -11,6 +11,7 @@ from ipc.addresses import is_loopback
 from ipc.link import LINK_PATH
 
 _OPEN_PATHS = ("/health", "/metrics")
+_LOGS_PREFIX = "/processes/"  # A log may hold secrets.
 _READ_METHODS = ("GET", "HEAD")
 
 
@@ -25,7 +26,9 @@ def check_access(scope: Scope, token: str | None, loopback_only: bool) -> Denial
     """`loopback_only`: the port is bound to a loopback address."""
     headers = Headers(scope=scope)
     reading = scope["method"] in _READ_METHODS and scope["path"] != LINK_PATH
-    if reading and (scope["path"] in _OPEN_PATHS or (loopback_only and _names_loopback(headers.get("host", "")))):
+    is_local = loopback_only and _names_loopback(headers.get("host", ""))
+    is_guarded = bool(token) and scope["path"].startswith(_LOGS_PREFIX)
+    if reading and (scope["path"] in _OPEN_PATHS or (is_local and not is_guarded)):
         return None
     if not token:
         return Denial(403, "this needs the coordinator's Unix socket, or an admin token, and none is configured")

@@ -13,6 +13,7 @@ from coordinator.monitoring.routes import ClusterStatus, MonitoringRoutes
 from coordinator.net.server import json_reply
 from coordinator.server.admin import AdminRoutes
 from coordinator.server.keys import KeyRoutes
+from coordinator.server.processes import ProcessRoutes
 from coordinator.server.reservations import ReservationRoutes
 
 
@@ -24,6 +25,7 @@ def create_app(
         *MonitoringRoutes(coordinator, cluster_status).routes(),
         *AdminRoutes(coordinator).routes(),
         *KeyRoutes(coordinator).routes(),
+        *ProcessRoutes(coordinator).routes(),
         *cluster_routes,
     ]
     app = Starlette(routes=routes, exception_handlers={HTTPException: _refusal})

@@ -7,7 +7,7 @@ import click
 import psutil
 
 from fleet.cli.connect import fleet_target, supervisor_call
-from fleet.supervisor.control.messages import Status, Stop
+from ipc.control import Status, Stop
 from ipc.rundir import RunDir
 
 _EXIT_SECONDS = 10

@@ -7,10 +7,10 @@ from typing import Any
 import click
 from rich.table import Table
 
-from fleet.cli.connect import coordinator_call, fleet_target, require_scaler, supervisor_call
+from fleet.cli.connect import coordinator_call, fleet_target, require_feature, supervisor_call
 from fleet.cli.tables import new_table, plain, show, state_text
 from fleet.schema.sizes import size_text
-from fleet.supervisor.control.messages import LoadModel, Reload, UnloadModel
+from ipc.control import LoadModel, Reload, UnloadModel
 from ipc.logs import printable
 from ipc.rundir import RunDir
 
@@ -37,7 +37,7 @@ def models(run_dir: RunDir, action: str, name: str | None, as_json: bool) -> Non
         else:
             show([model_table(states) if states else "No model is known yet."])
         return
-    require_scaler(run_dir)
+    require_feature(run_dir, "scales_models")
     if name is None:
         supervisor_call(run_dir, Reload(only_changes=True))
         click.echo("The settings are applied.")

@@ -3,7 +3,7 @@
 import click
 
 from fleet.cli.connect import fleet_target, supervisor_call
-from fleet.supervisor.control.messages import Reload
+from ipc.control import Reload
 from ipc.rundir import RunDir
 
 

@@ -4,8 +4,8 @@ import re
 
 import click
 
-from fleet.cli.connect import fleet_target, require_scaler, supervisor_call
-from fleet.supervisor.control.messages import Scale, ScaleModels
+from fleet.cli.connect import fleet_target, require_feature, supervisor_call
+from ipc.control import Scale, ScaleModels
 from ipc.rundir import RunDir
 
 
@@ -29,7 +29,7 @@ def scale(run_dir: RunDir, models: tuple[str, ...], **given: int | None) -> None
             "say what to scale, as in: fleetctl scale my-model=2, or fleetctl scale --http-workers 4"
         )
     if replicas:
-        require_scaler(run_dir)
+        require_feature(run_dir, "scales_models")
         supervisor_call(run_dir, ScaleModels(replicas))
     if counts:
         supervisor_call(run_dir, Scale(counts))

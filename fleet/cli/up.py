@@ -12,6 +12,7 @@ from fleet.settings.load import load
 from fleet.settings.sources import Sources
 from fleet.supervisor.errors import StartError
 from fleet.supervisor.supervisor import Supervisor
+from fleet.supervisor.system.log_files import LogFiles
 from fleet.supervisor.system.output import FleetLog
 from fleet.supervisor.system.resources import RuntimeResources
 from ipc.logs import configure_logging, style_of
@@ -31,19 +32,20 @@ def up(sources: Sources) -> None:
     with settings_errors_as_exit():
         settings = load(sources).settings
     _raise_open_file_limit()
-    output = FleetLog(style_of(settings.log))
-    configure_logging(settings.log, output.write)
-
-    async def supervise(resources: RuntimeResources) -> None:
-        await Supervisor(sources, resources, output).run()
-
     try:
         with settings_errors_as_exit(), contextlib.closing(RuntimeResources(settings)) as resources:
-            asyncio.run(supervise(resources))
+            output = FleetLog(style_of(settings.log), LogFiles(resources.state_dir))
+            configure_logging(settings.log, output.write)
+            try:
+                asyncio.run(_supervise(sources, resources, output))
+            finally:
+                output.flush()
     except StartError as error:
         raise click.ClickException(str(error)) from None
-    finally:
-        output.flush()
+
+
+async def _supervise(sources: Sources, resources: RuntimeResources, output: FleetLog) -> None:
+    await Supervisor(sources, resources, output).run()
 
 
 def _fill_standard_streams() -> None:

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from fleet.supervisor.core.reconcile import Reconciler
 from fleet.supervisor.core.slots import Phase, Process, Slot
-from ipc.child import ProcessInfo, ProcessState, ProcessTable, Restart
+from ipc.child import ProcessInfo, ProcessState, ProcessTable, Restart, SupervisorInfo
 from ipc.replicas import GroupStatus
 from ipc.workers import WorkerSpec
 
@@ -22,7 +22,10 @@ _ORDER = ("frontend", "coordinator", "proxy", "generator", "engine")
 
 
 def build_process_table(
-    core: Reconciler, restarts: Iterable[Restart], groups: tuple[GroupStatus, ...] = ()
+    core: Reconciler,
+    restarts: Iterable[Restart],
+    groups: tuple[GroupStatus, ...] = (),
+    supervisor: SupervisorInfo | None = None,
 ) -> ProcessTable:
     slots = sorted(core.slots.values(), key=lambda slot: (_ORDER.index(slot.spec.role), slot.spec.slot))
     workers = []
@@ -39,6 +42,7 @@ def build_process_table(
         recent_restarts=tuple(restarts),
         stopping=core.stopping,
         groups=groups,
+        supervisor=supervisor,
     )
 
 
@@ -68,4 +72,5 @@ def _describe(slot: Slot) -> Iterator[ProcessInfo]:
             started_at=process.started_at if process else None,
             detail=(process.progress if process else "") or slot.last_cause,
             last_output=slot.last_output,
+            version=process.version if process else None,
         )

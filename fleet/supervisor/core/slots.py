@@ -67,6 +67,8 @@ class Process:
     exit_reason: str = ""  # why it is about to exit, if we know more than its exit status will say
     fatal: bool = False  # another try would end the same way
     adapters: dict[str, LoadedAdapter] = field(default_factory=dict)
+    version: str | None = None
+    is_outdated: bool = False  # It is to be replaced although its spec is unchanged.
 
     @property
     def serving_adapters(self) -> list[str]:
@@ -110,7 +112,8 @@ class Slot:
         return next((process for process in self.processes if process.phase is Phase.READY), None)
 
     def is_current(self, process: Process) -> bool:
-        return self.wanted and process.active and process.spec.identity == self.spec.identity
+        has_spec = process.spec.identity == self.spec.identity
+        return self.wanted and process.active and has_spec and not process.is_outdated
 
     @property
     def up_to_date(self) -> bool:

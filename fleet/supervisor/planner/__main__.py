@@ -5,11 +5,11 @@ import sys
 import threading
 
 from fleet.schema.tree import SettingsError
-from fleet.supervisor.control.messages import ControlProgress, ControlResult
 from fleet.supervisor.core.specs import Plan
 from fleet.supervisor.errors import StartError
 from fleet.supervisor.planner.messages import PlanRequest
 from fleet.supervisor.planner.plan import build_plan
+from ipc.control import ControlProgress, ControlResult
 from ipc.wire import WIRE_VERSION, FrameReader, frame
 
 

@@ -6,7 +6,6 @@ import socket
 from collections.abc import Callable
 
 from fleet.schema.tree import SettingsError
-from fleet.supervisor.control.messages import ControlProgress, ControlResult
 from fleet.supervisor.core.specs import Plan
 from fleet.supervisor.errors import StartError
 from fleet.supervisor.planner.messages import PlanRequest
@@ -14,6 +13,7 @@ from fleet.supervisor.system.channel import Channel
 from fleet.supervisor.system.children import module_command
 from fleet.supervisor.system.output import OutputPipe
 from fleet.supervisor.system.spawner import Spawner, describe_exit
+from ipc.control import ControlProgress, ControlResult
 from ipc.wire import WIRE_VERSION
 
 _SILENCE_SECONDS = 300

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import msgspec
 
-import fleet
 from fleet.schema.settings import Settings
 from fleet.supervisor.core.specs import ProcessSpec
 from ipc.child import ProcessRole
+from ipc.version import source_digest, source_files
 
 _encode = msgspec.msgpack.Encoder(order="deterministic").encode
 
@@ -20,13 +20,8 @@ def digest_of(value: object) -> str:
 
 def code_fingerprint() -> str:
     """Changes with our own files, and with the version of any installed package."""
-    root = Path(fleet.__file__).parent.parent
-    digest = hashlib.sha256()
-    for package in ("coordinator", "fleet", "frontends", "ipc"):
-        for path in sorted((root / package).rglob("*.py")):
-            digest.update(path.read_bytes())
     installed = [path.name for folder in sys.path for path in Path(folder).glob("*.dist-info")]
-    return digest_of((digest.digest(), sorted(installed)))
+    return digest_of((source_digest(source_files()), sorted(installed)))
 
 
 def child_spec(settings: Settings, role: ProcessRole, slot: int, name: str, own: object, fixed: object) -> ProcessSpec:
