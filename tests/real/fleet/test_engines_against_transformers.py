@@ -16,6 +16,10 @@ from tests.support.tiny_model import write_tiny_model
 pytestmark = [pytest.mark.real, pytest.mark.timeout(600)]
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROSE = (
+    "The keeper climbed the tower at dusk, as he had for thirty years, and trimmed the lamp. Far out, a ship was "
+    "beating against the wind. He wrote her name in the log, made some tea, and sat down to wait for the morning."
+)
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 WINDOWED = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}
 FAMILY = {
@@ -161,6 +165,20 @@ def test_in_int8_a_prompt_predicts_the_same_however_a_cache_hit_cuts_it():
         engine.open(cut)
         engine.prefill(cut, tokens[:cut])
         assert_same(engine.prefill(cut, tokens[cut:]), alone(engine, tokens))
+
+
+def test_in_int8_the_real_model_predicts_nearly_what_transformers_does():
+    import torch
+    import transformers
+
+    folder = fetch_model(REAL_MODEL, weights=True)
+    engine = import_engine("onnx")(EngineConfig(directory=folder, precision="int8"))
+    tokens = transformers.AutoTokenizer.from_pretrained(folder).encode(PROSE)
+    engine.open(1)
+    actual = torch.from_numpy(np.concatenate([engine.decode([1], [token]) for token in tokens])).log_softmax(1)
+    expected = reference(folder)(torch.tensor([tokens])).logits[0].log_softmax(1)
+    # The mean KL divergence, in nats. Without the rotation that spreads outliers, it is several times this bound.
+    assert (expected.exp() * (expected - actual)).sum(1).mean() < 0.01
 
 
 def test_the_real_model_alone_batched_and_handed_off(tmp_path):

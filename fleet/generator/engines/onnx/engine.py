@@ -1,5 +1,6 @@
 """Runs the graph. Attention takes several new tokens only in a batch of one, so prefill goes a sequence at a time."""
 
+import ctypes
 import mmap
 from collections.abc import Sequence
 from typing import Any
@@ -31,6 +32,7 @@ class OnnxEngine:
         graph = cached_graph(config.directory, model, precision, config.progress)
         config.progress("loading the model")
         self._session = onnxruntime.InferenceSession(graph, session_options(threads), ["CPUExecutionProvider"])
+        ctypes.CDLL(None).malloc_trim(0)  # Repacking the weights has freed a copy of them, which glibc would keep.
 
         buffers = 2 * model.num_hidden_layers
         token_bytes = buffers * model.kv_heads * model.head_size * 4
@@ -88,7 +90,7 @@ class OnnxEngine:
             "tokens": tokens,
             "last_positions": last_positions,
             "longest": last_positions.max(keepdims=True) + 1,
-            "column": np.array(column, np.int64),
+            "column": np.array([column], np.int64),
         }
         for name, values in inputs.items():
             binding.bind_input(name, *_in_place(values))
@@ -100,7 +102,7 @@ class OnnxEngine:
             binding = self._bindings[first_row, rows] = self._session.io_binding()
             binding.bind_input("cos", *_in_place(self._cos))
             binding.bind_input("sin", *_in_place(self._sin))
-            binding.bind_output("logits", *_in_place(self._logits[:rows]))
+            binding.bind_output("logits", *_in_place(self._logits[:rows, None]))
             for number, buffer in enumerate(self._kv.buffers[:, first_row : first_row + rows]):
                 binding.bind_input(f"past.{number}", *_in_place(buffer))
                 binding.bind_output(f"present.{number}", *_in_place(buffer))
@@ -119,4 +121,6 @@ def session_options(threads: int) -> Any:
     options.log_severity_level = 3
     # Idle threads sleep. The cores are shared with the frontends, so a spinning thread would delay the working ones.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    # On an x86 with no VNNI, the product of unsigned and signed bytes overflows. This makes the weights unsigned there.
+    options.add_session_config_entry("session.x64quantprecision", "1")
     return options

@@ -14,14 +14,13 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from fleet.generator.engines.onnx.architecture import Architecture
 from fleet.generator.engines.onnx.checkpoint import Checkpoint
+from fleet.generator.engines.onnx.quantization import LEVELS, quantize, rotation_factors
 from ipc.settings.generator import Precision
 
 _WEIGHTS_FILE = "weights.bin"
 _CONTRIB = "com.microsoft"
 _ALIGNMENT = 2**16  # lets onnxruntime map a tensor rather than copy it
-_QUANTIZATION_BLOCK = 32
-
-Weights = NDArray[np.float32]
+_ZERO_POINT = 128  # Activations are unsigned, which is what x86's integer products take.
 
 
 def write_graph(
@@ -37,27 +36,17 @@ def write_graph(
         value("tokens", TensorProto.INT64, ["batch", "new"]),
         value("last_positions", TensorProto.INT32, ["batch"]),
         value("longest", TensorProto.INT32, [1]),
-        value("column", TensorProto.INT64, []),
+        value("column", TensorProto.INT64, [1]),
         *(value(name, TensorProto.FLOAT, ["capacity", model.head_size // 2]) for name in ("cos", "sin")),
         *(value(f"past.{number}", TensorProto.FLOAT, kv_shape) for number in buffers),
     ]
     outputs = [
-        value("logits", TensorProto.FLOAT, ["batch", model.vocab_size]),
+        value("logits", TensorProto.FLOAT, ["batch", 1, model.vocab_size]),
         *(value(f"present.{number}", TensorProto.FLOAT, kv_shape) for number in buffers),
     ]
     graph = helper.make_graph(builder.nodes, model.model_type, inputs, outputs, builder.tensors)
     opsets = [helper.make_opsetid("", 21), helper.make_opsetid(_CONTRIB, 1)]
     path.write_bytes(helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString())
-
-
-def _quantize(weight: Weights) -> tuple[NDArray[np.uint8], Weights]:
-    """Symmetric 8-bit blocks along each row, around the zero point of 128 that MatMulNBits assumes."""
-    blocks = np.pad(weight, ((0, 0), (0, -weight.shape[1] % _QUANTIZATION_BLOCK)))
-    blocks = blocks.reshape(len(weight), -1, _QUANTIZATION_BLOCK)
-    scales = np.maximum(np.abs(blocks).max(axis=2) / np.float32(127), np.finfo(np.float32).tiny)
-    blocks /= scales[..., None]
-    blocks += 128
-    return np.rint(blocks, out=blocks).astype(np.uint8), scales
 
 
 class _Builder:
@@ -68,6 +57,8 @@ class _Builder:
         self._checkpoint = checkpoint
         self._precision = precision
         self._weights = weights
+        self._quantized: dict[str, tuple[str, str]] = {}
+        self._constants: dict[tuple[object, ...], str] = {}
 
     def build(self, on_layer: Callable[[int], None]) -> None:
         model = self._model
@@ -79,9 +70,12 @@ class _Builder:
             on_layer(number)
             layer = f"model.layers.{number}"
             attended = self._attention(self._norm(state, f"{layer}.input_layernorm"), f"{layer}.self_attn", number)
-            state = self._node("Add", state, attended)
             if number == model.num_hidden_layers - 1:  # From here on, only one position matters.
                 state = self._node("Gather", state, "column", axis=1)
+                attended = self._node("Gather", attended, "column", axis=1)
+            queries = model.num_attention_heads * model.head_size
+            projected = self._linear(attended, queries, {f"{layer}.self_attn.o_proj": model.hidden_size})
+            state = self._node("Add", state, projected)
             mixed = self._mlp(self._norm(state, f"{layer}.post_attention_layernorm"), f"{layer}.mlp")
             state = self._node("Add", state, mixed)
         head = embedding if model.tie_word_embeddings else "lm_head"
@@ -112,7 +106,7 @@ class _Builder:
             do_rotary=1,
         )
         self.nodes[-1].output.extend([f"present.{2 * layer}", f"present.{2 * layer + 1}"])
-        return self._linear(attended, queries, {f"{name}.o_proj": model.hidden_size})
+        return attended
 
     def _mlp(self, state: str, name: str) -> str:
         hidden = self._model.hidden_size
@@ -128,23 +122,32 @@ class _Builder:
         if self._precision == "fp32":
             result = self._node("MatMul", state, self._store(weight.T))
         else:
-            blocks, scales = _quantize(weight)
-            result = self._node(
-                "MatMulNBits",
-                state,
-                self._store(blocks),
-                self._store(scales),
-                domain=_CONTRIB,
-                K=columns,
-                N=len(weight),
-                bits=8,
-                block_size=_QUANTIZATION_BLOCK,
-                accuracy_level=4,
-            )
+            values, scales = quantize(weight)
+            activations, peaks = self._quantize(state, columns)
+            zero_point = self._constant(np.array(_ZERO_POINT, np.uint8))
+            operands = (activations, self._store(values.T), peaks, self._store(scales / LEVELS), zero_point)
+            result = self._node("MatMulIntegerToFloat", *operands, domain=_CONTRIB)
         if not any(f"{name}.bias" in self._checkpoint for name in layers):
             return result
         bias = np.concatenate([read(f"{name}.bias", rows) for name, rows in layers.items()])
         return self._node("Add", result, self._store(bias))
+
+    def _quantize(self, state: str, size: int) -> tuple[str, str]:
+        """Each token's rotated activations in 8 bits, and their peak. A token's result does not depend on its batch."""
+        if state not in self._quantized:
+            left, right = rotation_factors(size)
+            folded = self._node("Reshape", state, self._shape(0, 0, len(left), len(right)))
+            halfway = self._node("Transpose", self._node("MatMul", folded, self._constant(right)), perm=[0, 1, 3, 2])
+            rotated = self._node(
+                "Reshape", self._node("MatMul", halfway, self._constant(left)), self._shape(0, 0, size)
+            )
+            peaks = self._node("ReduceMax", self._node("Abs", rotated), self._shape(-1))
+            step = self._constant(np.array(1 / LEVELS, np.float32))
+            zero_point = self._constant(np.array(_ZERO_POINT, np.uint8))
+            # A row of zeros divides to NaN and quantizes to some integer, which its peak of 0 scales back to 0.
+            values = self._node("QuantizeLinear", self._node("Div", rotated, peaks), step, zero_point)
+            self._quantized[state] = values, peaks
+        return self._quantized[state]
 
     def _norm(self, state: str, name: str, size: int = 0) -> str:
         gain = self._store(self._checkpoint.read(f"{name}.weight", size or self._model.hidden_size))
@@ -152,17 +155,23 @@ class _Builder:
 
     def _head_norm(self, state: str, name: str) -> str:
         size = self._model.head_size
-        heads = self._norm(self._node("Reshape", state, self._constant([0, 0, -1, size])), name, size)
-        return self._node("Reshape", heads, self._constant([0, 0, -1]))
+        heads = self._norm(self._node("Reshape", state, self._shape(0, 0, -1, size)), name, size)
+        return self._node("Reshape", heads, self._shape(0, 0, -1))
 
     def _node(self, operator: str, *inputs: str, **attributes: Any) -> str:
         output = f"{operator}.{len(self.nodes)}"
         self.nodes.append(helper.make_node(operator, inputs, [output], **attributes))
         return output
 
-    def _constant(self, value: list[int]) -> str:
-        self.tensors.append(numpy_helper.from_array(np.array(value, np.int64), f"constant.{len(self.tensors)}"))
-        return self.tensors[-1].name
+    def _shape(self, *sizes: int) -> str:
+        return self._constant(np.array(sizes, np.int64))
+
+    def _constant(self, values: NDArray[Any]) -> str:
+        key = (values.dtype, values.shape, values.tobytes())
+        if key not in self._constants:
+            self._constants[key] = f"constant.{len(self.tensors)}"
+            self.tensors.append(numpy_helper.from_array(values, self._constants[key]))
+        return self._constants[key]
 
     def _store(self, values: NDArray[Any]) -> str:
         offset = self._weights.seek(-self._weights.tell() % _ALIGNMENT, 1)

@@ -17,7 +17,7 @@ from fleet.generator.fetch import cache_directory, weight_files
 from ipc.settings.generator import Precision
 
 # Raise this version with any change to what `graph` writes.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _GRAPH_FILE = "model.onnx"
 _REPORT_SECONDS = 1.0
 

@@ -12,7 +12,9 @@ from tokenizers import Tokenizer
 
 from fleet.generator.engine import EngineConfig, ModelError
 from fleet.generator.engines.onnx import graph
+from fleet.generator.engines.onnx.checkpoint import Checkpoint
 from fleet.generator.engines.onnx.engine import OnnxEngine
+from fleet.generator.engines.onnx.quantization import rotation_factors
 from fleet.generator.engines.sim import SimEngine, continuation
 from tests.support.engine_conformance import ComputesAlike, Conformance, alone, prompt_of
 from tests.support.tiny_model import EOS_TOKEN_ID, write_tiny_model
@@ -73,10 +75,36 @@ class TestOnnxWithHeadNormsAndAWindow(ComputesAlike):
 
 @pytest.mark.parametrize(("stored", "precision"), [("BF16", "fp32"), ("F16", "fp32"), ("F32", "int8")])
 def test_rounded_and_sharded_weights_predict_nearly_the_same(tmp_path, stored, precision):
-    config = {"weights": True, "intermediate_size": 72}  # no multiple of the quantization block
+    config = {"weights": True, "intermediate_size": 72}
     exact = alone(onnx(write_tiny_model(tmp_path / "exact", "qwen2", **config)), prompt_of(20))
     folder = write_tiny_model(tmp_path / "rounded", "qwen2", dtype=stored, shards=3, **config)
     assert 0 < np.abs(alone(onnx(folder, precision), prompt_of(20)) - exact).mean() < 0.1 * exact.std()
+
+
+def test_in_int8_a_sequence_predicts_exactly_the_same_in_any_batch(model):
+    engine = onnx(model, "int8")
+    for sequence in range(4):
+        engine.open(sequence)
+        engine.prefill(sequence, prompt_of(20, sequence % 3))
+    assert np.array_equal(engine.decode([3], [7])[0], engine.decode([0, 1, 2], [7, 8, 9])[0])
+
+
+@pytest.mark.parametrize("size", [1, 13, 64, 576])
+def test_the_int8_rotation_keeps_products_and_spreads_an_outlier(size):
+    rotation = np.kron(*rotation_factors(size))
+    np.testing.assert_allclose(rotation @ rotation.T, np.eye(size), atol=1e-5)
+    assert np.abs(rotation).max() <= 2 / np.sqrt(size)
+
+
+def test_in_int8_activations_that_are_all_zero_stay_zero(tmp_path, monkeypatch):
+    def read(self, name, *shape):
+        return original(self, name, *shape) * ("up_proj" not in name)
+
+    original = Checkpoint.read
+    monkeypatch.setattr(Checkpoint, "read", read)
+    folder = write_tiny_model(tmp_path, weights=True)
+    exact = alone(onnx(folder), prompt_of(20))
+    assert np.abs(alone(onnx(folder, "int8"), prompt_of(20)) - exact).mean() < 0.1 * exact.std()
 
 
 def test_a_closed_sequence_gives_its_memory_back(tmp_path):
