@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from pathlib import Path
 from statistics import median
 from typing import get_args
 
@@ -14,7 +15,7 @@ from fleet.generator.loading import load_engine
 from fleet.schema.settings import DEFAULT_MODEL
 from ipc.settings.generator import GeneratorSettings, TransportName
 from tests.benchmarks.gateway import GatewayError
-from tests.benchmarks.generator import interference, throughput, token_cost, transports
+from tests.benchmarks.generator import interference, llamacpp, throughput, token_cost, transports
 from tests.benchmarks.generator.fleets import running_fleet
 from tests.benchmarks.report import report
 
@@ -25,7 +26,7 @@ _IDLE_SECONDS = 5
 @click.option("--model", default=DEFAULT_MODEL)
 @click.pass_context
 def main(context: click.Context, model: str) -> None:
-    """With no command, runs them all."""
+    """With no command, runs all that need no peer."""
     context.obj = model
     if context.invoked_subcommand is None:
         for command in (start, streams, tokens, disaggregation, transfer):
@@ -62,6 +63,22 @@ def streams(model: str, rounds: int) -> None:
         fleet_over_bare=median(result.fleet_8 / result.bare_8 for result in results),
         eight_over_one=median(result.fleet_8 / result.fleet_1 for result in results),
     )
+
+
+@main.command("llamacpp")
+@click.argument("gguf", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.option("--rounds", type=click.IntRange(1), default=3)
+@click.pass_obj
+def against_llamacpp(model: str, gguf: Path, rounds: int) -> None:
+    """Decode and prefill rates against llama-server, which must be on PATH. GGUF holds the same model in Q8_0."""
+    for load, rates in uvloop.run(llamacpp.tokens_per_second(model, gguf, rounds)).items():
+        report(
+            "llamacpp",
+            load=load,
+            fleet=median(ours for ours, _ in rates),
+            llamacpp=median(theirs for _, theirs in rates),
+            ratio=median(ours / theirs for ours, theirs in rates),
+        )
 
 
 @main.command()
