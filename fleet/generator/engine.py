@@ -46,7 +46,7 @@ class EngineConfig:
     progress: Callable[[str], None] = lambda text: None
     # The KV transport can move device memory, so the engine may keep its pages there: see `EngineInfo.page_device`.
     tensor_pages: bool = False
-    index: int = 0  # counts the model's generators on this machine, so that each can take a device of its own
+    index: int = 0  # numbers this machine's generators, so that each can take a device of its own
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -70,4 +70,4 @@ class GeneratorSettings(Struct, frozen=True, kw_only=True):
     kv_transfer: KvTransferSettings = KvTransferSettings()
     # Where the engine's module is, if it is not installed. UNSET is not encoded, and so changes no process's digest.
     plugin_dirs: tuple[str, ...] | UnsetType = UNSET
-    index: int | UnsetType = UNSET  # among the model's generators on this machine; it picks the device
+    index: int | UnsetType = UNSET  # among this machine's generators; it picks the device

@@ -1,4 +1,4 @@
-"""Numbers a model's generators, so that each can take a device of its own."""
+"""Numbers this machine's generators, so that each can take a device of its own."""
 
 from collections.abc import Sequence
 from itertools import count
