@@ -67,11 +67,12 @@ def streams(model: str, rounds: int) -> None:
 
 @main.command("llamacpp")
 @click.argument("gguf", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.option("--llama-server", "program", default="llama-server")
 @click.option("--rounds", type=click.IntRange(1), default=3)
 @click.pass_obj
-def against_llamacpp(model: str, gguf: Path, rounds: int) -> None:
-    """Decode and prefill rates against llama-server, which must be on PATH. GGUF holds the same model in Q8_0."""
-    for load, rates in uvloop.run(llamacpp.tokens_per_second(model, gguf, rounds)).items():
+def against_llamacpp(model: str, gguf: Path, program: str, rounds: int) -> None:
+    """Decode and prefill rates against llama.cpp's server. GGUF holds the same model in Q8_0."""
+    for load, rates in uvloop.run(llamacpp.tokens_per_second(model, program, gguf, rounds)).items():
         report(
             "llamacpp",
             load=load,

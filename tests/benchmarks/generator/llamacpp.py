@@ -19,10 +19,10 @@ LOADS = {
 _WARM_UP = [Row(0, input_length=40, output_length=4)] * 2
 
 
-async def tokens_per_second(model: str, gguf: Path, rounds: int) -> dict[str, list[tuple[float, float]]]:
+async def tokens_per_second(model: str, program: str, gguf: Path, rounds: int) -> dict[str, list[tuple[float, float]]]:
     """Fleet's rate and llama.cpp's, for each load and round. They take turns, and no prompt is used twice."""
     template = (
-        f"llama-server --model {shlex.quote(str(gguf))} --alias {MODEL} --host 127.0.0.1 --port {{port}} "
+        f"{shlex.join([program, '--model', str(gguf)])} --alias {MODEL} --host 127.0.0.1 --port {{port}} "
         f"--threads {usable_cores()} --parallel {_STREAMS} --ctx-size {_STREAMS * _CONTEXT}"
     )
     rates: dict[str, list[tuple[float, float]]] = {name: [] for name in LOADS}
