@@ -50,6 +50,15 @@ def test_simulate_follows_its_options_and_reads_a_trace_however_saved(trace):
     assert figures() == usual
 
 
+def test_simulate_runs_the_autoscaler_beside_a_count_fixed_at_its_peak(trace):
+    trace.write_bytes(msgspec.json.Encoder().encode_lines(synthetic_trace(2000, 4, input_tokens=4000)))
+    scaling = ("--min-workers", 1, "--workers", 16, "--start-seconds", 10, "--idle-timeout", 30, "--sweep", 0.1)
+    scaled, fixed = json.loads(fleetctl("simulate", trace, "--json", *scaling).stdout)["policies"].values()
+    assert 2 < scaled["peak_workers"] == fixed["workers_started"] < 16
+    assert scaled["replica_seconds"] < 0.8 * fixed["replica_seconds"]
+    assert scaled["workers_started"] <= 2 * scaled["peak_workers"]
+
+
 @pytest.mark.parametrize(
     ("content", "options", "cause"),
     [
@@ -58,6 +67,7 @@ def test_simulate_follows_its_options_and_reads_a_trace_however_saved(trace):
         ("", ("--policy", "leastload"), "did you mean least_load"),
         ("", ("--prefill-rate", "nan"), "not a finite number"),
         ("", ("--worker-speeds", "1,,2"), "--worker-speeds"),
+        ("", ("--min-workers", "9"), "above --workers, 8"),
         ("", ("--plot", "plot.png"), "must end in .svg"),
     ],
 )
