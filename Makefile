@@ -3,6 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 CONDA := .tools/conda
 CPU_ENGINES := tests/support/cpu_engines
+Q8_GGUF := .tools/smollm2-135m-q8_0.gguf
 ARGS ?=
 # Tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -41,6 +42,7 @@ bench: .venv/.test-real $(CONDA)/.installed .tools/peers/.installed
 	$(BIN)/python -m tests.benchmarks.relay --peers .tools/peers/bin
 	$(BIN)/python -m tests.benchmarks.routing
 	$(BIN)/python -m tests.benchmarks.generator
+	$(BIN)/python -m tests.benchmarks.generator llamacpp $(Q8_GGUF) --llama-server $(CONDA)/bin/llama-server
 	$(BIN)/python -m tests.benchmarks.constrained
 	$(BIN)/python -m tests.benchmarks.models
 	$(BIN)/python -m tests.benchmarks.embeddings --llama-server $(CONDA)/bin/llama-server
@@ -65,6 +67,12 @@ $(BIN)/python:
 $(CONDA)/.installed:
 	micromamba create --yes --quiet --prefix $(abspath $(CONDA)) --channel conda-forge 'llama.cpp=*=cpu*' kubernetes-server
 	touch $@
+
+bench: $(Q8_GGUF)
+$(Q8_GGUF): | .venv/.test-real $(CONDA)/.installed
+	$(BIN)/python -c 'from tests.support.llamacpp import gguf_path; gguf_path()'
+	$(CONDA)/bin/llama-quantize .tools/smollm2-135m-f16.gguf $@.partial Q8_0
+	mv $@.partial $@
 
 # In a prefix of its own, because it crashes if it finds llama.cpp's ggml libraries.
 .tools/ollama/.installed:
