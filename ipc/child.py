@@ -162,6 +162,13 @@ class EngineVerdict(Struct, frozen=True):
     cause: str = ""
 
 
+class EngineReport(Struct, frozen=True):
+    """What a supervised engine has told the coordinator about itself."""
+
+    version: str
+    models: tuple[str, ...]
+
+
 class FleetState(Struct, tag=True, kw_only=True):
     """From the coordinator, whenever it changes."""
 
@@ -170,7 +177,7 @@ class FleetState(Struct, tag=True, kw_only=True):
     # The draining workers that no longer hold a request, and so can be stopped.
     drained: tuple[str, ...] = ()
     verdicts: tuple[EngineVerdict, ...] = ()
-    engine_versions: dict[int, str] = {}  # by spawn serial
+    engines: dict[int, EngineReport] = {}  # by spawn serial
 
 
 class NeedsTokenizers(Struct, tag=True):

@@ -3,6 +3,8 @@
 import contextlib
 import heapq
 import os
+import sys
+from collections import deque
 from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO
@@ -21,9 +23,10 @@ class LogReader:
     def __init__(self, directory: str, names: Iterable[str]) -> None:
         self._logs = [_ProcessLog(log_paths(Path(directory), name)) for name in names]
 
-    def read(self) -> list[str]:
-        """The lines since the last call; at first, all that are kept. Raises `OSError`."""
-        return list(heapq.merge(*(log.read() for log in self._logs), key=lambda line: line[:_STAMP_WIDTH]))
+    def read(self, last: int = sys.maxsize) -> list[str]:
+        """The `last` of the lines since the previous call; at first, of all that are kept. Raises `OSError`."""
+        lines = heapq.merge(*(log.read(last) for log in self._logs), key=lambda line: line[:_STAMP_WIDTH])
+        return [line.decode(errors="replace") for line in deque(lines, maxlen=last)]
 
     def close(self) -> None:
         for log in self._logs:
@@ -36,7 +39,7 @@ class _ProcessLog:
         # The newest file that has been read. It stays open, so that it can be finished after a rotation.
         self._file: BinaryIO | None = None
 
-    def read(self) -> list[str]:
+    def read(self, last: int) -> list[bytes]:
         with contextlib.ExitStack() as opened:
             files = [opened.enter_context(self._file)] if self._file else []
             # Open the newest first. A rotation between the two then gives one file twice, rather than skips a file.
@@ -48,7 +51,7 @@ class _ProcessLog:
                         break
                     newer.insert(0, file)
             files += newer
-            lines = [line for file in files for line in _whole_lines(file)]
+            lines = [line for file in files for line in _whole_lines(file, last)]
             self._file = os.fdopen(os.dup(files[-1].fileno()), "rb", buffering=0) if files else None
         return lines
 
@@ -57,8 +60,8 @@ class _ProcessLog:
             self._file.close()
 
 
-def _whole_lines(file: BinaryIO) -> list[str]:
+def _whole_lines(file: BinaryIO, last: int) -> list[bytes]:
     """Leaves a line that is still being written for the next call."""
-    *lines, partial = file.read().split(b"\n")
+    whole, newline, partial = file.read().rpartition(b"\n")
     file.seek(-len(partial), os.SEEK_CUR)
-    return [line.decode(errors="replace") for line in lines]
+    return whole.rsplit(b"\n", last)[-last:] if newline and last else []

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -26,7 +27,7 @@ class ProcessRoutes:
 
     def __init__(self, coordinator: Coordinator) -> None:
         self._coordinator = coordinator
-        self._reading = asyncio.Lock()
+        self._thread = ThreadPoolExecutor(1, "logs")  # Its own, so that a stuck disk holds up only logs.
 
     def routes(self) -> list[Route]:
         # A model's name may hold slashes.
@@ -58,10 +59,9 @@ class ProcessRoutes:
             raise HTTPException(400, f"`lines` must be a number from 1 to {_MAX_LINES}")
         logs = (await self._call(control.FindLogs(request.path_params["name"]))).logs
         assert logs
+        reading = asyncio.wrap_future(self._thread.submit(_last_lines, logs, int(count)))
         try:
-            # One read at a time, which bounds the memory that readers take.
-            async with asyncio.timeout(_DISK_SECONDS), self._reading:
-                lines = await asyncio.to_thread(_last_lines, logs, int(count))
+            lines = await asyncio.wait_for(reading, _DISK_SECONDS)
         except OSError as error:
             cause = error.strerror or f"the disk did not answer within {_DISK_SECONDS} s"
             raise HTTPException(503, f"the log cannot be read: {cause}") from None
@@ -93,4 +93,4 @@ async def _ask(path: str, call: control.ControlRequest) -> control.ControlResult
 
 def _last_lines(logs: control.FoundLogs, count: int) -> list[str]:
     with contextlib.closing(LogReader(logs.directory, logs.names)) as reader:
-        return reader.read()[-count:]
+        return reader.read(count)

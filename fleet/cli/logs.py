@@ -1,6 +1,7 @@
 """`fleetctl logs`."""
 
 import contextlib
+import sys
 import time
 
 import click
@@ -16,9 +17,17 @@ _POLL_SECONDS = 0.1
 @click.command()
 @click.argument("name")
 @click.option("-f", "--follow", is_flag=True, help="Go on printing new lines, until interrupted.")
-@click.option("-n", "--lines", "count", type=click.IntRange(0), metavar="N", help="Begin with only the last N lines.")
+@click.option(
+    "-n",
+    "--lines",
+    "count",
+    type=click.IntRange(0),
+    default=sys.maxsize,
+    metavar="N",
+    help="Begin with only the last N lines.",
+)
 @fleet_target
-def logs(run_dir: RunDir, name: str, follow: bool, count: int | None) -> None:
+def logs(run_dir: RunDir, name: str, follow: bool, count: int) -> None:
     """Print a process's log, with that of its earlier runs.
 
     NAME is `supervisor`, or a process in `fleetctl status`, or one that has stopped. A model, an entry of `engines` or
@@ -30,20 +39,16 @@ def logs(run_dir: RunDir, name: str, follow: bool, count: int | None) -> None:
     if found.problem:
         click.echo(f"Warning: {found.problem}", err=True)
     with contextlib.closing(LogReader(found.directory, found.names)) as reader, contextlib.suppress(KeyboardInterrupt):
-        lines = _read(reader)
-        _print(lines if count is None else lines[max(0, len(lines) - count) :])
+        _print_new_lines(reader, min(count, sys.maxsize))
         while follow:
             time.sleep(_POLL_SECONDS)
-            _print(_read(reader))
+            _print_new_lines(reader)
 
 
-def _read(reader: LogReader) -> list[str]:
+def _print_new_lines(reader: LogReader, last: int = sys.maxsize) -> None:
     try:
-        return reader.read()
+        lines = reader.read(last)
     except OSError as error:
         raise click.ClickException(f"the log cannot be read: {error}") from None
-
-
-def _print(lines: list[str]) -> None:
     if lines:
         click.echo("\n".join(lines))

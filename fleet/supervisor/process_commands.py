@@ -1,7 +1,7 @@
 """`fleetctl restart NAME`, and the lookup for `fleetctl logs NAME`. No I/O."""
 
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 
 from fleet.schema.tree import nearest
 from fleet.supervisor.core.reconcile import Reconciler
@@ -9,6 +9,7 @@ from fleet.supervisor.core.scaler import Scaler
 from fleet.supervisor.core.slots import Phase, Process, Slot
 from fleet.supervisor.model_commands import CommandError, Outcome
 from fleet.supervisor.system.log_files import LogFiles
+from ipc.child import EngineReport
 from ipc.control import ControlResult, FoundLogs
 from ipc.logs import SUPERVISOR
 
@@ -20,6 +21,13 @@ class ProcessCommands:
         self._scaler = scaler
         self._core = core
         self._on_restart = on_restart
+        self._listed_models: dict[str, tuple[str, ...]] = {}  # by entry, for one whose settings name no model
+
+    def on_engine_reports(self, reports: Mapping[int, EngineReport]) -> None:
+        for process in self._core.processes("engine"):
+            if report := reports.get(process.spawn_serial):
+                process.version = report.version or None
+                self._listed_models[process.spec.group] = report.models
 
     def find(self, name: str) -> list[str]:
         """The process names that `name` stands for, whether they are running or not."""
@@ -59,7 +67,7 @@ class ProcessCommands:
         entries = {group.name: [spec.name for spec in group.replicas] for group in groups}
         models: dict[str, list[str]] = {}
         for group in groups:
-            for model in (*group.models, *group.adapters):
+            for model in (*(group.models or self._listed_models.get(group.name, ())), *group.adapters):
                 models.setdefault(model, []).extend(entries[group.name])
         processes = {name: [name] for name in (SUPERVISOR, *specs)}
         return roles | entries | models | processes

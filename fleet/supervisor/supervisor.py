@@ -8,11 +8,9 @@ from functools import partial
 from math import inf
 from typing import Any
 
-import msgspec
-
 from fleet.settings.sources import Sources
-from fleet.supervisor.control.progress import describe_activity
 from fleet.supervisor.control.server import ControlServer, Respond
+from fleet.supervisor.control.status import describe_activity, status_report
 from fleet.supervisor.core.backoff import Backoff
 from fleet.supervisor.core.process_table import build_process_table
 from fleet.supervisor.core.reconcile import Reconciler
@@ -53,7 +51,6 @@ from ipc.replicas import Demand
 from ipc.version import process_start_time, running_version
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-_FEATURES = ("scales_models", "restarts_processes", "keeps_logs")  # for callers of a later release
 # Once every child is up, the time that outside workers get to pass a probe before systemd is told that we have started.
 _FIRST_PROBE_SECONDS = 5
 
@@ -161,8 +158,7 @@ class Supervisor:
                 self._fleet = message
                 self._core.on_drained(message.drained)
                 self._core.on_verdicts(message.verdicts)
-                for engine in self._core.processes("engine"):
-                    engine.version = message.engine_versions.get(engine.spawn_serial, engine.version)
+                self._processes.on_engine_reports(message.engines)
         self._wake.set()
 
     def on_exit(self, process: Process, end: Exit) -> None:
@@ -317,24 +313,9 @@ class Supervisor:
         self._notify()
 
     def _status(self) -> dict[str, Any]:
-        """As much of the coordinator's `/status` as is known here."""
-        table = build_process_table(self._core, self._lifecycle.restarts)
-        coordinated = any(
-            p.phase is Phase.READY and not p.hang_detector.stopped for p in self._core.processes("coordinator")
-        )
-        return {
-            "ready": self._ready,
-            "summary": self._activity(),
-            "url": self._plan.url if self._plan else "",
-            "processes": msgspec.to_builtins(table.processes),
-            "workers": [],
-            "recent_restarts": msgspec.to_builtins(table.recent_restarts),
-            "supervisor": {
-                **msgspec.structs.asdict(self._info),
-                **dict.fromkeys(_FEATURES, True),
-                "coordinator_ready": coordinated,
-            },
-        }
+        report = status_report(self._core, self._lifecycle.restarts, self._info)
+        url = self._plan.url if self._plan else ""
+        return {"ready": self._ready, "summary": self._activity(), "url": url, **report}
 
     def _interrupt(self) -> None:
         # Ignore a second SIGINT within a second: a wrapper such as make passes on the one from the terminal.

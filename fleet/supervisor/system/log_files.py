@@ -43,6 +43,7 @@ class LogFiles:
         self.directory: Path | None = None
         self.problem = ""  # why the last write failed
         self._state_dir = Path(state_dir)
+        self._lock: int | None = None  # a descriptor of the directory
         self._sizes: dict[str, int] = {}  # by name, the least recently written first
         self._lost: Counter[str] = Counter()
         self._backlogs: defaultdict[str, _Backlog] = defaultdict(_Backlog)
@@ -64,6 +65,11 @@ class LogFiles:
     def flush(self, timeout: float) -> None:
         with self._changed:
             self._changed.wait_for(lambda: not (self._backlogs or self._is_writing), timeout)
+
+    def release(self) -> None:
+        """Lets the next fleet have the directory."""
+        if self._lock is not None:
+            os.close(self._lock)
 
     def _run(self) -> None:
         while True:
@@ -89,9 +95,9 @@ class LogFiles:
         notice = LogEntry("warning", f"{lost} lines of this log were dropped, as the disk was full or too slow")
         head = render(notice, SUPERVISOR, "text", time.time()).encode() if lost else b""
         try:
-            self.directory = self.directory or self._claim_directory()
-            self._write(self.directory, name, head + b"".join(backlog.entries))
-            self._remove_oldest(self.directory)
+            directory = self.directory or self._claim_directory()
+            self._write(directory, name, head + b"".join(backlog.entries))
+            self._remove_oldest(directory)
         except OSError as error:
             self._lost[name] = lost + len(backlog.entries)
             return f"the processes' logs cannot be written in {self._state_dir}: {error.strerror or error}"
@@ -103,10 +109,12 @@ class LogFiles:
         for index in itertools.count():
             directory = self._state_dir / (f"logs.{index}" if index else "logs")
             directory.mkdir(0o700, exist_ok=True)
-            descriptor = os.open(directory, os.O_RDONLY)  # It stays open, and so holds the lock.
+            descriptor = os.open(directory, os.O_RDONLY)
             if try_lock(descriptor):
+                self._lock = descriptor
                 break
             os.close(descriptor)
+        self.directory = directory
         for path in sorted(directory.glob("*.log"), key=os.path.getmtime):
             self._record_size(directory, path.stem)
         return directory

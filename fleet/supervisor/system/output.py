@@ -86,10 +86,11 @@ class FleetLog:
             self._errors.flush(0.1)
             self._console.write(text)
 
-    def flush(self) -> None:
+    def close(self) -> None:
         self._errors.flush(2)
         self._console.flush(0.5)
         self.files.flush(1)
+        self.files.release()
 
 
 class OutputPipe:

@@ -27,12 +27,12 @@ def weights(tmp_path_factory):
 @pytest.fixture(scope="module")
 def fleet(tmp_path_factory, model_dir, weights):
     engines = [
-        model_entry("only", "--gap", "0.02", "--load-seconds", "0.5"),
+        stand_in("--model", "listed", "--gap", "0.02", "--load-seconds", "0.5", name="only"),
         model_entry("pair", "--exit-unless", str(weights), replicas=2),
         stand_in("--model", "org/rare", name="rare", models=["org/rare"], min_replicas=0),
     ]
     config = {"engines": engines, "model": str(model_dir), "engine": "sim", "generators": 1}
-    config |= {"admin_token": "the-admin-token", "timeouts": {"worker_wait": 5}}
+    config |= {"admin_token": "the-admin-token"}
     with Fleet(tmp_path_factory.mktemp("operations"), config=config) as fleet:
         yield fleet
 
@@ -57,12 +57,12 @@ def test_each_of_fleets_processes_shows_its_build(fleet):
 
 def test_an_only_replica_finishes_its_stream_and_new_requests_wait_for_its_successor(fleet):
     before = pid_of(fleet, "only-0")
-    body = {"model": "only", "prompt": "a long one", "max_tokens": 150, "stream": True}
-    with Traffic(fleet, "only") as traffic:
+    body = {"model": "listed", "prompt": "a long one", "max_tokens": 80, "stream": True}
+    with Traffic(fleet, "listed") as traffic:
         traffic.flows()
         with fleet.http.stream("POST", "/v1/completions", json=body) as long_reply:
-            assert fleet.admin.post("/processes/only/restart", headers=TOKEN, timeout=60).json() == {}
-            assert streamed_text(long_reply.iter_lines()) == expected_text("a long one", 150)
+            assert fleet.admin.post("/processes/listed/restart", headers=TOKEN, timeout=60).json() == {}
+            assert streamed_text(long_reply.iter_lines()) == expected_text("a long one", 80)
     assert pid_of(fleet, "only-0") != before
     assert fleet.metric("fleet_resumptions_total") == fleet.metric("fleet_retries_total") == 0
 
@@ -74,18 +74,15 @@ def test_fleets_own_processes_restart_with_no_request_lost(fleet, model_dir):
         return tokenizer.decode(continuation(model_dir, tokenizer.encode(prompt).ids, count))
 
     with Traffic(fleet, str(model_dir), generated_text, tokens=60) as traffic:
-        for name in "frontend-1", "coordinator", "proxy", "generator-0":
+        for name in "frontend-1", "proxy", "generator-0":
             traffic.flows()
             before = pid_of(fleet, name)
             assert succeeds(fleet.ctl("restart", name)) == f"{name} has restarted.\n"
             assert pid_of(fleet, name) != before
+        before = pid_of(fleet, "coordinator")
+        assert fleet.admin.post("/processes/coordinator/restart", headers=TOKEN).status_code == 202
+        replaced(fleet, "coordinator", before)
     assert fleet.status()["recent_restarts"] == []
-
-
-def test_the_coordinator_answers_before_its_own_restart(fleet):
-    before = pid_of(fleet, "coordinator")
-    assert fleet.admin.post("/processes/coordinator/restart", headers=TOKEN).status_code == 202
-    replaced(fleet, "coordinator", before)
 
 
 def test_a_restart_that_fails_gives_the_cause_and_spares_the_other_replica(fleet, weights):

@@ -61,6 +61,16 @@ def test_a_half_written_line_waits_for_its_end(files):
         assert reader.read() == ["world"]
 
 
+@pytest.mark.parametrize("last", [0, 1, 2, 3, 9])
+def test_the_last_lines_span_a_rotation(files, last):
+    lines = [letter * 400 for letter in "abc"]
+    write(files, "a", *lines[:2])
+    write(files, "a", lines[2])
+    with reader_of(files, "a") as reader:
+        assert reader.read(last) == lines[max(0, 3 - last) :]
+        assert reader.read() == []
+
+
 def test_several_logs_are_merged_by_time(files):
     lines = [f"2026-01-01T00:00:0{second}.000Z text" for second in range(4)]
     write(files, "a", lines[0], lines[3])
