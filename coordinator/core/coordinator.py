@@ -23,7 +23,7 @@ from coordinator.workers.prober import Prober
 from coordinator.workers.readiness import Readiness, assess
 from coordinator.workers.registry import SUPERVISOR, Registry
 from ipc import metrics
-from ipc.child import Child, FleetState, ProcessState, ProcessTable
+from ipc.child import Child, EngineReport, FleetState, ProcessState, ProcessTable
 from ipc.replicas import SAMPLE_SECONDS, Demand, GroupStatus
 from ipc.settings.coordinator import CoordinatorSettings
 from ipc.workers import Topology, WorkerSpec
@@ -244,19 +244,19 @@ class Coordinator:
             summary=reason or self.readiness.summary,
             drained=tuple(map(self._naming.local_name, drained)),
             verdicts=self.authority.verdicts(self.process_table.workers),
-            engine_versions=self._engine_versions(),
+            engines=self._engine_reports(),
         )
         if state != self.state:
             self.state = state
             self.child.send(state)
 
-    def _engine_versions(self) -> dict[int, str]:
+    def _engine_reports(self) -> dict[int, EngineReport]:
         """Those of this node's healthy engines. Until an engine is healthy, its facts are its predecessor's."""
         own = {(spec.url, spec.spawn_serial) for spec in self.process_table.workers if spec.kind == "http"}
         return {
-            worker.spec.spawn_serial: worker.facts.version
+            worker.spec.spawn_serial: EngineReport(worker.facts.version, worker.models)
             for worker in self.topology.workers
-            if worker.facts.version and worker.state == "healthy" and (worker.spec.url, worker.spec.spawn_serial) in own
+            if worker.state == "healthy" and (worker.spec.url, worker.spec.spawn_serial) in own
         }
 
     def report_demand(self) -> None:

@@ -36,10 +36,8 @@ def up(sources: Sources) -> None:
         with settings_errors_as_exit(), contextlib.closing(RuntimeResources(settings)) as resources:
             output = FleetLog(style_of(settings.log), LogFiles(resources.state_dir))
             configure_logging(settings.log, output.write)
-            try:
+            with contextlib.closing(output):
                 asyncio.run(_supervise(sources, resources, output))
-            finally:
-                output.flush()
     except StartError as error:
         raise click.ClickException(str(error)) from None
 
