@@ -20,7 +20,10 @@ log = logging.getLogger(__name__)
 
 
 class KeyStore:
-    """`keys` never waits for the store. It starts from the copy, so a store that is away changes nothing."""
+    """`keys` never waits for the store. It starts from the copy, so a store that is away changes nothing.
+
+    A new store, in place of a lost or an earlier one, is filled from the copy.
+    """
 
     def __init__(self, database: DatabaseThread, state_dir: str, on_change: Callable[[], None]) -> None:
         self.database = database
@@ -42,13 +45,23 @@ class KeyStore:
 
     async def change(self, work: Callable[[Sql], T]) -> T:
         """Raises `DatabaseError`."""
-        result, keys = await self.database.transact(lambda sql: (work(sql), key_table.read(sql)), write=True)
+        known = self.keys.keys
+
+        def in_transaction(sql: Sql) -> tuple[T, AddedKeys | None]:
+            key_table.fill_if_new(sql, known)
+            return work(sql), key_table.read(sql)
+
+        result, keys = await self.database.transact(in_transaction, write=True)
         self._take(keys)
         return result
 
     async def _read(self) -> None:
         try:
-            self._take(await self.database.transact(key_table.read, write=False))
+            keys = await self.database.transact(key_table.read, write=False)
+            if keys is None and self.keys.keys:
+                await self.change(lambda sql: None)
+            else:
+                self._take(keys)
         except DatabaseError as error:
             self.problem = error.cause
 

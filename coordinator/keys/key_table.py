@@ -30,6 +30,12 @@ def add(sql: Sql, key: ApiKey) -> bool:
     return bool(sql(statement, key.name, key.digest, msgspec.json.encode(key.rules), key.created_at))
 
 
+def fill_if_new(sql: Sql, keys: tuple[ApiKey, ...]) -> None:
+    if read(sql) is None:
+        for key in keys:
+            add(sql, key)
+
+
 def revoke(sql: Sql, name: str) -> bool:
     return bool(sql("UPDATE fleet_keys SET revoked = 1 WHERE name = ? AND revoked = 0", name))
 

@@ -42,11 +42,12 @@ class Spent(NamedTuple):
 Totals = Mapping[tuple[str, str], Counts]  # by key and model
 
 
-def write(sql: Sql, run: str, day: date, totals: Totals) -> None:
+def write(sql: Sql, run: str, day: date, totals: Totals, written: Totals) -> None:
+    """`written` stands in for checkpoints that another store has, so that a new one gets only what is new."""
     # Rows are taken in one order, so that two nodes cannot deadlock.
     for (key, model), counts in sorted(totals.items()):
         query = f"SELECT {_COUNTS} FROM fleet_usage_checkpoints WHERE run = ? AND tenant = ? AND model = ?"
-        before = next(iter(sql(query, run, key, model)), Counts())
+        before = next(iter(sql(query, run, key, model)), written.get((key, model), Counts()))
         if any(gains := [now - then for now, then in zip(counts, before, strict=True)]):
             sql(_ADD, day.isoformat(), key, model, *gains)
             sql(_CHECKPOINT, run, key, model, *counts)

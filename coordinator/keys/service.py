@@ -105,14 +105,15 @@ class KeyService:
             if self._is_shared or self.store.problem:
                 self.store.refresh()
             self._sample(now)
-        if self.limits or self.usage.problem:
-            self._save()
+        self._save()
 
     def warnings(self) -> Iterator[str]:
         if self.usage.problem:
             yield f"usage is not being stored (the store {self.usage.problem}); it is kept in memory meanwhile"
         if self.store.problem and self.store.keys.are_required:
             yield f"added keys cannot be read (the store {self.store.problem}); the last known ones apply"
+        elif self.store.problem and self._is_shared:
+            yield f"added keys cannot be read (the store {self.store.problem}); this node knows of none"
         if self._settings.node and not self._is_shared and any(self._has_budgets()):
             yield "budgets count only the deciding node's requests; give the cluster one store, with `store.url`"
 

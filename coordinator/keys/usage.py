@@ -48,9 +48,7 @@ class UsageRecorder:
         return allowances
 
     def move_to(self, database: DatabaseThread) -> None:
-        """Another store gets this whole run's usage."""
         self.database = database
-        self.accounts.written = {}
         self._knows_spending = False
 
     async def flush(self) -> None:
@@ -82,7 +80,8 @@ class UsageRecorder:
             while True:
                 day, totals = accounts.next_write()
                 today = accounts.day
-                work = partial(_write_and_read, accounts.run, day, totals, today if reads_spending else None)
+                spent_on = today if reads_spending else None
+                work = partial(_write_and_read, accounts.run, day, totals, dict(accounts.written), spent_on)
                 accounts.wrote(day, totals, await self.database.transact(work, write=bool(totals)), today)
                 self.problem = ""
                 self._knows_spending = reads_spending
@@ -94,6 +93,8 @@ class UsageRecorder:
             self.writing = None
 
 
-def _write_and_read(run: str, day: date, totals: ledger.Totals, today: date | None, sql: Sql) -> dict[str, Spent]:
-    ledger.write(sql, run, day, totals)
+def _write_and_read(
+    run: str, day: date, totals: ledger.Totals, written: ledger.Totals, today: date | None, sql: Sql
+) -> dict[str, Spent]:
+    ledger.write(sql, run, day, totals, written)
     return ledger.spending(sql, today) if today else {}

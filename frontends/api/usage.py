@@ -1,5 +1,6 @@
 """Token counts, in the spellings of the APIs that Fleet relays."""
 
+import re
 from typing import Any
 
 import msgspec
@@ -10,6 +11,9 @@ from frontends.http import json_body
 # Prompt, cached and completion tokens; -1 for a count that was not reported.
 Counts = tuple[int, int, int]
 UNREPORTED: Counts = (-1, -1, -1)
+
+_USAGE_FIELD = re.compile(rb'"usage"\s*:\s*\{(?:[^{}]++|\{[^{}]*+\})*+\}')
+_MAX_USAGE_BYTES = 2048
 
 
 class UsageDetails(Struct, gc=False):
@@ -65,3 +69,17 @@ def counts_in_reply(body: bytes) -> Counts | None:
         return None if "truncated" in str(error) else UNREPORTED
     usage = reply.usage or reply.meta_info
     return usage.counts() if usage else UNREPORTED
+
+
+class UsageScanner:
+    """Finds the usage in a JSON reply that passes in pieces, and is never held whole."""
+
+    def __init__(self) -> None:
+        self.counts = UNREPORTED
+        self._tail = b""
+
+    def feed(self, data: bytes) -> None:
+        data = self._tail + data
+        for field in _USAGE_FIELD.findall(data):
+            self.counts = counts_in_reply(b"{%b}" % field) or UNREPORTED
+        self._tail = data[-_MAX_USAGE_BYTES:]

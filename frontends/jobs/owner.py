@@ -34,7 +34,9 @@ def ask_owner(
     if not worker.models:
         raise ApiError(503, f"The worker that holds this {job.kind} is not ready.", code="no_worker", retry_after=1)
     path = endpoint.route.format(id=quote(job.worker_job, safe="")).encode()
-    pinned = replace(to_endpoint(proxy_request, endpoint), path=path, pinned=job.worker, model=worker.models[0])
+    named = job.read_body().get("model")
+    model = named if named in worker.models else worker.models[0]
+    pinned = replace(to_endpoint(proxy_request, endpoint), path=path, pinned=job.worker, model=model)
     return inprocess.relay(proxy, pinned)
 
 

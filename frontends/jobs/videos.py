@@ -19,6 +19,7 @@ from starlette.responses import Response
 from frontends.api.endpoint import Endpoint
 from frontends.api.errors import ApiError
 from frontends.api.registry import VIDEOS
+from frontends.api.request_fields import read_fields
 from frontends.http import json_body
 from frontends.jobs.generated_videos import GeneratedVideos
 from frontends.jobs.owner import ask_owner, download, find_job
@@ -58,6 +59,8 @@ class Videos:
         source = await find_job(self._store, "video", request)
         if not source.worker:
             raise ApiError(400, "Generators cannot remix a video.", code="unsupported_route")
+        if proxy_request.rules and (model := read_fields(proxy_request.headers, proxy_request.body).model):
+            proxy_request.rules.check(model, self._proxy.topology)
         return await self._submit(proxy_request, ask_owner(self._proxy, proxy_request, source, REMIX))
 
     async def poll(self, request: Request) -> Response:

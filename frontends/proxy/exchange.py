@@ -380,7 +380,7 @@ class Exchange:
         body = writer.whole_body()
         endpoint = CHAT if writer.filter else self.request.endpoint
         if body is None:
-            self._close(status, outcome_of_status(status))
+            self._close(status, outcome_of_status(status), writer.usage.counts if writer.usage else UNREPORTED)
             writer.sink.end()
         elif status >= 400 or writer.started:
             self._after_error_reply(WholeReply(status, writer.headers, body))

@@ -5,6 +5,7 @@ from hashlib import sha256
 
 from frontends.api.errors import ApiError
 from frontends.api.request_fields import RequestFields, small_value
+from frontends.http.json_body import fields_or_none
 from frontends.proxy.topology import TopologyView
 
 
@@ -41,6 +42,14 @@ class RequestRules:
         elif not self.may_ask_for(name, topology):
             message = f"This API key may not use the model {name[:200]!r}. Its models are: {', '.join(self.models)}."
             raise ApiError(403, message, code="model_not_allowed", param="model")
+        elif topology.models and not (topology.models_behind(name) or topology.current.unlisted):
+            raise ApiError(404, f"The model {name[:200]!r} does not exist.", code="model_not_found", param="model")
+
+    def check_spelling(self, body: bytes) -> None:
+        """An engine written in Go would take `Model` for `model`. Raises `ApiError`."""
+        for name in (fields_or_none(body) or ()) if self.models else ():
+            if name != "model" and name.lower() == "model":
+                raise ApiError(400, f"Write `model` in lower case, not {name!r}.", param="model")
 
     def check_adapters(self, fields: RequestFields, topology: TopologyView) -> None:
         """`lora_path` is another way to name a model. Raises `ApiError`."""

@@ -85,6 +85,7 @@ def _within_rules(
     rules.check_adapters(fields, topology)
     if type(fields) is FormFields:
         return request, fields
+    rules.check_spelling(request.body)
     changes: dict[str, object] = {}
     headers = request.headers
     # Only a priority that the client has set is changed: an engine with no priority scheduling may refuse any.
@@ -92,7 +93,8 @@ def _within_rules(
     if rules.priority is not None and has_priority:
         changes["priority"] = _priority(request, fields)
         headers = without_prefixed(headers, (_PRIORITY_HEADER,))
-    if rules.salts_cache and isinstance(request.endpoint, PromptEndpoint):
+    endpoint = request.endpoint
+    if rules.salts_cache and (isinstance(endpoint, PromptEndpoint) or endpoint.translation or fields.cache_salt):
         changes["cache_salt"] = salt_of(request.tenant, small_value(fields.cache_salt))
     if not changes:
         return request, fields

@@ -6,6 +6,7 @@ from frontends.api.completions import CHAT
 from frontends.api.endpoint import Endpoint
 from frontends.api.transcript import TextTranscript
 from frontends.api.translation import ReplyFilter
+from frontends.api.usage import UsageScanner
 from frontends.http.messages import SSE_HEADERS, UNBUFFERED_HEADER, Sink, WholeReply
 from frontends.proxy.event_stream import EventStream
 from frontends.proxy.request import ProxyRequest
@@ -32,6 +33,7 @@ class ResponseWriter:
         "last_write_at",
         "filter",
         "gaps",
+        "usage",
         "_endpoint",
         "_now",
         "_parts",
@@ -46,6 +48,7 @@ class ResponseWriter:
         self.is_event_stream = False  # That head announced events.
         self.last_write_at = 0.0
         self.filter: ReplyFilter | None = None  # set once attempts are chats, and the client speaks another API
+        self.usage: UsageScanner | None = None  # of a JSON reply that is relayed rather than gathered
         self.status = 0  # of the current attempt; 0 until its head
         self.relaying_events = False
         self.last_output_at = 0.0  # of the current attempt; 0 before its first output
@@ -148,11 +151,15 @@ class ResponseWriter:
             if self._size <= _WHOLE_REPLY_BYTES:
                 self._size += len(data)
                 parts.append(data)
-            # A larger reply that has already come in full stays whole too, so that its usage is counted.
+            # A larger reply that has already come in full stays whole too.
             if self._size <= _WHOLE_REPLY_BYTES or self._size == self.length or self.started or self.filter:
                 return
             data = b"".join(parts)
             self._parts = None
+        if not self.started and b"json" in self.headers:
+            self.usage = UsageScanner()
+        if self.usage:
+            self.usage.feed(data)
         self.last_output_at = self._now()
         self.write(data)
 

@@ -129,6 +129,7 @@ class WebSocketExchange(Exchange):
         counts = counts_in_event(bytes(frame.data))
         if counts != UNREPORTED:
             self._counts = _sum(self._counts, counts)
+            self._stats.running(self.request, self._counts)
 
     def _watch_attempt(self, now: float) -> None:
         assert self.worker

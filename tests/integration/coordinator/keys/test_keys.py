@@ -1,7 +1,6 @@
 """What a key may do, and keys that are added and revoked at run time."""
 
 import json
-import shutil
 import time
 from datetime import UTC, datetime, timedelta
 
@@ -11,7 +10,7 @@ from tests.support.cluster import kill_coordinator
 from tests.support.engine import Engine
 from tests.support.fleet import Fleet, wait_until
 from tests.support.supervised_fleet import succeeds
-from tests.support.team import ask, statuses
+from tests.support.team import ask, statuses, used
 
 
 @pytest.fixture(scope="module")
@@ -27,6 +26,8 @@ def fleet(tmp_path_factory, engines):
         {"name": "all", "key": "all"},
         {"name": "small", "key": "small", "models": ["small"], "priority": 5},
         {"name": "chat", "key": "chat", "models": ["chat"]},
+        {"name": "typo", "key": "typo", "models": ["smal"]},
+        {"name": "bulk", "key": "bulk"},
         {"name": "old", "key": "old", "expires": yesterday},
     ]
     config = {
@@ -67,6 +68,7 @@ def test_a_refusal_names_no_other_model(fleet):
     for model in "large", "no-such-model", None:
         message = ask(fleet, "small", model=model).json()["error"]["message"]
         assert message.endswith("small.") and "big" not in message
+    assert ask(fleet, "typo", model="smal").json()["error"]["message"] == "The model 'smal' does not exist."
 
 
 def test_neither_a_fallback_nor_an_adapters_path_is_a_way_around(fleet, engines):
@@ -74,6 +76,17 @@ def test_neither_a_fallback_nor_an_adapters_path_is_a_way_around(fleet, engines)
         engines[0].scripts.append(lambda visit: visit.send_json({"error": {"message": "no"}}, 500))
         assert ask(fleet, key, model="small").status_code == status
     assert ask(fleet, "small", model="small", lora_path="large").status_code == 403
+    assert ask(fleet, "small", model="small", Model="large").status_code == 400
+
+
+def test_a_reply_that_is_relayed_in_pieces_is_counted(fleet, engines):
+    usage = {"usage": {"prompt_tokens": 500, "prompt_tokens_details": {"cached_tokens": 1}}}
+    vectors = {"data": "0" * 12 * 2**20}
+    for stream, reply in (False, usage | vectors), (False, vectors | usage), (True, usage):
+        engines[0].scripts.append(lambda visit, reply=reply: visit.send_json(reply))
+        body = {"model": "small", "input": "a", "stream": stream}
+        assert fleet.http.post("/v1/embeddings", json=body, headers={"x-api-key": "bulk"}).json() == reply
+    wait_until(lambda: used(fleet).get("bulk") == (3, 1500, 0), "the ledger")
 
 
 def test_an_expired_key_is_told_when_it_expired(fleet):
@@ -101,6 +114,10 @@ def test_no_client_can_give_itself_another_keys_cache_salt(fleet, engines):
     theirs = salt("all")
     assert salt("all") == theirs
     assert len({theirs, salt("small"), salt("small", cache_salt=theirs), salt("all", cache_salt="own")}) == 4
+    chat = {"messages": [{"role": "user", "content": "a"}]}
+    for path, body in ("/v1/messages/count_tokens", chat), ("/v1/embeddings", {"input": "a", "cache_salt": theirs}):
+        fleet.http.post(path, json={"model": "small", **body}, headers={"x-api-key": "small"})
+        assert engines[0].seen[-1].json["cache_salt"] != theirs
 
 
 def test_added_keys_work_at_once_are_stored_as_hashes_and_outlive_the_store(tmp_path, engines):
@@ -124,12 +141,12 @@ def test_added_keys_work_at_once_are_stored_as_hashes_and_outlive_the_store(tmp_
         assert not [path for path in files if red.encode() in path.read_bytes()]
 
     store = tmp_path / "state/store.sqlite"
-    saved = shutil.copy(store, tmp_path / "saved")
     store.write_bytes(b"not a database" * 1000)
     with Fleet(tmp_path, config=config) as fleet:
         assert (statuses(fleet, red), statuses(fleet, "")) == ({200}, {401})
-        shutil.copy(saved, store)
-        wait_until(lambda: not fleet.status()["warnings"], "the store to be read again")
+        store.unlink()
+        wait_until(lambda: not fleet.status()["warnings"], "a new store")
+        assert statuses(fleet, red) == {200}
         succeeds(fleet.ctl("keys", "revoke", "red"))
         assert statuses(fleet, red) == statuses(fleet, "") == {401}
         succeeds(fleet.ctl("keys", "clear", "--yes"))

@@ -39,7 +39,7 @@ def test_each_token_is_counted_once_on_its_own_day_whatever_becomes_of_the_write
 
     def write(is_answered=True):
         written_day, changed = accounts.next_write()
-        ledger.write(sql, accounts.run, written_day, changed)
+        ledger.write(sql, accounts.run, written_day, changed, accounts.written)
         if is_answered:
             accounts.wrote(written_day, changed, ledger.spending(sql, day), day)
 
@@ -61,6 +61,12 @@ def test_each_token_is_counted_once_on_its_own_day_whatever_becomes_of_the_write
         write()
     rows = ledger.read(sql, date.min, date.max)
     assert {(row["key"], date.fromisoformat(row["day"])): row["prompt_tokens"] for row in rows} == truth
+
+
+def test_a_new_store_gets_only_what_the_last_one_lacks(sql):
+    day = date(2027, 1, 28)
+    ledger.write(sql, "run", day, {("a", "m"): Counts(4, 4000)}, written={("a", "m"): Counts(3, 3000)})
+    assert ledger.spending(sql, day) == {"a": (1000, 1000)}
 
 
 def test_budgets_reset_at_midnight_and_at_the_months_end():
