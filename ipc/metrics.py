@@ -19,6 +19,7 @@ class Metric:
     labels: tuple[str, ...]
     buckets: tuple[float, ...] = ()
     parts: tuple[str, ...] = ()  # Several counters with the same labels share one series, which saves room.
+    is_exposed: bool = True  # False: only the live views read it.
 
     @property
     def width(self) -> int:
@@ -45,6 +46,7 @@ FIRST_TOKEN_SECONDS = _define(
 INTER_TOKEN_SECONDS = _define("fleet_inter_token_seconds", "histogram", "Gaps between a stream's events.", "model")
 REQUEST_SECONDS = _define("fleet_request_duration_seconds", "histogram", "From arrival to the last byte.", "model")
 QUEUE_SECONDS = _define("fleet_queue_seconds", "histogram", "From arrival until a worker was chosen.", "model")
+FAILURES = _define("fleet_failures_total", "counter", "Requests that ended in an error.", "model", "cause", "status")
 RETRIES = _define("fleet_retries_total", "counter", "Attempts repeated before the first byte.", "model", "cause")
 RESUMPTIONS = _define("fleet_resumptions_total", "counter", "Streams continued after a failure.", "model")
 CUT_STREAMS = _define("fleet_cut_streams_total", "counter", "Replies that failed after their first byte.", "model")
@@ -52,6 +54,21 @@ FALLBACKS = _define("fleet_fallbacks_total", "counter", "Requests handed to a fa
 LOCAL_SELECTIONS = _define("fleet_local_selections_total", "counter", "Workers chosen without the coordinator.")
 PREFILLS = _define(
     "fleet_prefills_total", "counter", "Disaggregated requests by prefill: remote, local or fallback.", "model", "mode"
+)
+
+# Prometheus's buckets are too coarse for a percentile. The middle of one of these is within 6% of all that it holds.
+LATENCY_FIRST_BOUND = 1e-5
+LATENCY_GROWTH = 2 ** (1 / 6)
+LATENCY = CATALOG["latency"] = Metric(
+    "latency",
+    "histogram",
+    "Seconds of the quantities first_token, inter_token and duration.",
+    ("quantity", "model"),
+    buckets=tuple(LATENCY_FIRST_BOUND * LATENCY_GROWTH**step for step in range(176)),  # up to 100 minutes
+    is_exposed=False,
+)
+CACHE_MISSES = CATALOG["cache_misses"] = Metric(
+    "cache_misses", "counter", "Replies that reported no cached token.", ("model",), is_exposed=False
 )
 
 # Of requests that have ended, and then of streams that are running, or were when their frontend died.

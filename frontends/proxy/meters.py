@@ -9,13 +9,20 @@ from ipc.counters import Counters
 
 _BUCKETS = metrics.REQUEST_SECONDS.buckets  # All the histograms have the same.
 _SUM = metrics.REQUEST_SECONDS.width - 1
+_FINE_BOUNDS = (*metrics.LATENCY.buckets, inf)
+# Fine histograms are wide, so further models share the series of the model "". Their shard would fill up otherwise.
+_MODELS_WITH_FINE_SERIES = 32
 
 
 class Meters:
     """One model's series, found once, so that counting is an addition in shared memory."""
 
-    def __init__(self, counters: Counters, model: str) -> None:
-        self.gaps: list[float] = []  # seconds between events, which `flush` counts in bulk
+    def __init__(self, counters: Counters, model: str, has_fine_series: bool = True) -> None:
+        # These seconds are only listed, and `flush` counts them in bulk.
+        self.gaps: list[float] = []
+        self.first_tokens: list[float] = []
+        self._durations: list[float] = []
+        self._fine_label = model if has_fine_series else ""
         self._values = counters.values
         self._counters = counters
         self._model = model
@@ -28,6 +35,7 @@ class Meters:
             self._prompt = counters.index(metrics.PROMPT_TOKENS, model)
             self._cached = counters.index(metrics.CACHED_TOKENS, model)
             self._completion = counters.index(metrics.COMPLETION_TOKENS, model)
+            self._cache_misses = counters.index(metrics.CACHE_MISSES, model)
 
     def observe(self, histogram: int, seconds: float) -> None:
         values = self._values
@@ -36,14 +44,31 @@ class Meters:
 
     def flush(self) -> None:
         if self.gaps:
-            gaps = sorted(self.gaps)
-            self.gaps.clear()
+            gaps = self.gaps
+            gaps.sort()
             below = 0
             for place, bound in enumerate((*_BUCKETS, inf), self._inter_token):
                 within = bisect_right(gaps, bound)
                 self._values[place] += within - below
                 below = within
             self._values[self._inter_token + _SUM] += sum(gaps)
+            self._count_finely("inter_token", gaps)
+        if self.first_tokens:
+            self._count_finely("first_token", self.first_tokens)
+        if self._durations:
+            self._count_finely("duration", self._durations)
+
+    def _count_finely(self, quantity: str, seconds: list[float]) -> None:
+        """Empties the list. It visits only the buckets that get a count."""
+        seconds.sort()
+        index = self._counters.index(metrics.LATENCY, quantity, self._fine_label)
+        counted = 0
+        while index and counted < len(seconds):  # A full shard gives the index 0, where there is too little room.
+            bucket = bisect_left(_FINE_BOUNDS, seconds[counted])
+            within = bisect_right(seconds, _FINE_BOUNDS[bucket], counted)
+            self._values[index + bucket] += within - counted
+            counted = within
+        seconds.clear()
 
     def count(self, route: str, status: int, seconds: float, counts: Counts) -> None:
         index = self._requests.get((route, status))
@@ -54,11 +79,15 @@ class Meters:
         values[index] += 1
         if self._model:
             self.observe(self._duration, seconds)
+            if status == 200:
+                self._durations.append(seconds)
             prompt, cached, completion = counts
             if prompt > 0:
                 values[self._prompt] += prompt
             if cached > 0:
                 values[self._cached] += cached
+            elif cached == 0:
+                values[self._cache_misses] += 1
             if completion > 0:
                 values[self._completion] += completion
 
@@ -70,7 +99,7 @@ class MetersByModel(dict[str, Meters]):
         self._counters = counters
 
     def __missing__(self, model: str) -> Meters:
-        meters = self[model] = Meters(self._counters, model)
+        meters = self[model] = Meters(self._counters, model, len(self) <= _MODELS_WITH_FINE_SERIES)
         return meters
 
     def flush(self) -> None:

@@ -1,4 +1,4 @@
-"""Counts each request once: in the shared counters, the access log and the trace."""
+"""Counts each request once: in the shared counters, the request log, the access log and the trace."""
 
 import logging
 from collections.abc import Callable
@@ -8,15 +8,19 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from frontends.api.usage import Counts
-from frontends.http.headers import value_in
+from frontends.http.messages import WholeReply
 from frontends.proxy.meters import Meters, MetersByModel
+from frontends.proxy.records import client_id_of, read_error, record_of
 from frontends.proxy.request import ProxyRequest
 from frontends.proxy.usage_meter import Provisional, UsageMeter
 from ipc import metrics
+from ipc.causes import CLIENT_LEFT
 from ipc.counters import Counters
+from ipc.request_log import RequestLogWriter, RequestRecord
 from ipc.workers import Worker
 
-CLIENT_LEFT = 499
+# A quicker success gets no record, unless its client gave an id. The router's own record explains it well enough.
+_RECORDED_SECONDS = 1.0
 
 access_log = logging.getLogger("fleet.access")
 
@@ -51,24 +55,55 @@ class Tracer(Protocol):
 class Telemetry:
     """Where a frontend's requests are counted."""
 
-    def __init__(self, counters: Counters, tracer: Tracer | None = None, log_access: bool = False) -> None:
+    def __init__(
+        self, counters: Counters, request_log: RequestLogWriter, tracer: Tracer | None = None, log_access: bool = False
+    ) -> None:
         self.counters = counters
+        self.request_log = request_log
         self.meters = MetersByModel(counters)
         self.usage = UsageMeter(counters)
         self.tracer = tracer
         self.log_access = log_access
 
+    def count_refusal(self, request: ProxyRequest, error: WholeReply) -> None:
+        """For an error of a request that has no exchange."""
+        if request.method == b"GET" and not request.path.startswith(b"/v1/"):
+            return  # A browser's search for an icon is no client's failure.
+        record = record_of(request, None)
+        record.route = request.path[:200].decode(errors="replace")
+        record.status = error.status
+        record.cause, record.message = read_error(error)
+        record.seconds = 0.0
+        self.add_record(record)
+
+    def add_record(self, record: RequestRecord) -> None:
+        if record.cause:
+            self.counters.add(metrics.FAILURES, record.model, record.cause, str(record.status))
+        self.request_log.add(record)
+
 
 class RequestStats:
-    __slots__ = ("arrived_at", "_telemetry", "_meters", "_queued", "_first_token", "_end_span", "_provisional")
+    __slots__ = (
+        "arrived_at",
+        "_telemetry",
+        "_meters",
+        "_queued",
+        "_first_token",
+        "_end_span",
+        "_provisional",
+        "_slot",
+        "_described",
+    )
 
-    def __init__(self, telemetry: Telemetry, now: float) -> None:
+    def __init__(self, telemetry: Telemetry, request_id: int, now: float) -> None:
         self.arrived_at = now
         self._telemetry = telemetry
         self._queued: float | None = None
         self._first_token: float | None = None
         self._end_span: EndSpan | None = None
         self._provisional: Provisional | None = None
+        self._slot = telemetry.request_log.open(request_id)
+        self._described: object = None  # how far the request had got when it was last described
 
     def begin_span(self, request: ProxyRequest) -> ProxyRequest:
         assert self._telemetry.tracer
@@ -86,6 +121,14 @@ class RequestStats:
         if self._first_token is None:
             self._first_token = now - self.arrived_at
             self._meters.observe(self._meters.first_token, self._first_token)
+            self._meters.first_tokens.append(self._first_token)
+
+    def describe(self, request: ProxyRequest, worker: Worker | None) -> None:
+        """Tells the request log of a request that is still open, in case someone asks or this process dies."""
+        progress = (request.model, worker and worker.spec.id, self._first_token)
+        if progress != self._described:
+            self._described = progress
+            self._telemetry.request_log.describe(self._slot, self._record(request, worker))
 
     def running(self, request: ProxyRequest, counts: Counts) -> None:
         """Counts what a stream has used so far."""
@@ -100,8 +143,11 @@ class RequestStats:
         counts: Counts,
         worker: Worker | None,
         failures: int,
+        error: WholeReply | None,
     ) -> None:
+        """`error` is the one that ended the request, or else that of its last failed attempt."""
         telemetry = self._telemetry
+        telemetry.request_log.close(self._slot)
         seconds = now - self.arrived_at
         telemetry.meters[request.model].count(request.route, status, seconds, counts)
         if self._provisional:
@@ -110,6 +156,16 @@ class RequestStats:
             telemetry.usage.count(request, counts)
         if cut:
             telemetry.counters.add(metrics.CUT_STREAMS, request.model)
+        # The gateway puts the line with the request's id last. Where it has been moved, the request gets a record.
+        has_own_id = not request.headers.endswith(b"%d\r\n" % request.id)
+        if status >= 400 or failures or has_own_id or seconds >= _RECORDED_SECONDS:
+            record = self._record(request, worker)
+            record.status = status
+            record.failed_attempts = failures
+            record.seconds = seconds
+            record.counts = counts
+            self._add_error(record, error, cut)
+            telemetry.add_record(record)
         if not (self._end_span or telemetry.log_access):
             return
         summary = RequestSummary(
@@ -133,11 +189,24 @@ class RequestStats:
         if telemetry.log_access:
             _log_access(request, summary)
 
+    def _record(self, request: ProxyRequest, worker: Worker | None) -> RequestRecord:
+        record = record_of(request, worker)
+        record.is_stream = request.stream
+        record.placed_after = self._queued
+        record.first_token_after = self._first_token
+        return record
+
+    def _add_error(self, record: RequestRecord, error: WholeReply | None, cut: bool) -> None:
+        cause = "engine_error"  # An error that is too large to hold has been passed on unread.
+        if error:
+            cause, record.message = read_error(error)
+        if record.status >= 400 and record.status != CLIENT_LEFT:
+            record.cause = "stream_cut" if cut and self._first_token is not None else cause
+
 
 def _log_access(request: ProxyRequest, summary: RequestSummary) -> None:
     fields = {name: round(value, 4) if isinstance(value, float) else value for name, value in asdict(summary).items()}
     fields["request_id"] = str(summary.request_id)  # The number does not fit the double that JSON readers use.
-    if (client_request_id := value_in(request.headers, b"x-request-id")) != b"%d" % request.id:
-        fields["client_request_id"] = client_request_id[:200].decode(errors="replace")
+    fields["client_request_id"] = client_id_of(request)
     shown = {name: value for name, value in fields.items() if value not in (None, "", -1)}
     access_log.info("request", extra={"fields": shown})
