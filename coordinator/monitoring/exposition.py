@@ -10,7 +10,8 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from coordinator.monitoring.processes import ResourceUsage
-from coordinator.monitoring.status import Snapshot, Totals
+from coordinator.monitoring.snapshot import Snapshot
+from coordinator.monitoring.traffic import Totals
 from ipc import metrics
 from ipc.workers import WorkerState
 
@@ -29,7 +30,7 @@ def render(
     for zone, total in joules.items():
         energy.add_metric([zone], total)
     families = [*_shared(totals, snapshot.models), *_workers(snapshot), *_processes(snapshot, usages, cpu_seconds)]
-    return generate_latest(_Families([*families, energy]))
+    return generate_latest(_Families([*families, _versions(snapshot), energy]))
 
 
 class _Families(Collector):
@@ -61,6 +62,8 @@ def _shared(totals: Totals, models: Sequence[str]) -> Iterator[Metric]:
     for (name, labels), values in totals.items():
         series[name][labels] = values
     for name, metric in metrics.CATALOG.items():
+        if not metric.is_exposed:
+            continue
         if metric.kind == "histogram":
             histogram = HistogramMetricFamily(name, metric.help, labels=metric.labels)
             bounds = [*map(floatToGoString, metric.buckets), "+Inf"]
@@ -135,3 +138,16 @@ def _processes(
         cpu.add_metric(labels, cpu_seconds.get(labels[2], 0))
         memory.add_metric(labels, sum(usage.memory_bytes for index in indexes if (usage := usages[index])))
     yield from (ready, backoff, restarts, cpu, memory)
+
+
+def _versions(snapshot: Snapshot) -> Metric:
+    table = snapshot.process_table
+    running: set[tuple[str, ...]] = {(p.role, p.name, p.version) for p in table.processes if p.pid and p.version}
+    if table.supervisor and table.supervisor.version:
+        running.add(("supervisor", "supervisor", table.supervisor.version))
+    info = GaugeMetricFamily(
+        "fleet_process_info", "1 for the version that a process runs.", labels=["role", "name", "version"]
+    )
+    for labels in sorted(running):
+        info.add_metric(labels, 1)
+    return info

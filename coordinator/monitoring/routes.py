@@ -1,7 +1,6 @@
-"""The read-only routes: health, status, metrics and recent requests."""
+"""The routes that show the fleet: health, status, metrics, and the page with what it reads."""
 
 import asyncio
-import re
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -15,19 +14,25 @@ from starlette.routing import Route
 
 from coordinator.core.coordinator import Coordinator
 from coordinator.monitoring import exposition
+from coordinator.monitoring.chat import CHAT_PATH, relay_chat
 from coordinator.monitoring.energy import read_energy
+from coordinator.monitoring.history import Point
 from coordinator.monitoring.page import page
 from coordinator.monitoring.persistent_counter import PersistentCounter, Reading
 from coordinator.monitoring.processes import measure_all
-from coordinator.monitoring.status import Snapshot, Totals, status_document
+from coordinator.monitoring.recorder import Recorder
+from coordinator.monitoring.request_routes import RequestRoutes
+from coordinator.monitoring.snapshot import Snapshot
+from coordinator.monitoring.status import status_document
+from coordinator.monitoring.traffic import Totals
 from coordinator.net.server import json_reply
 from ipc.counters import CounterReader
+from ipc.request_log import RequestLogReader
 from ipc.rundir import CPU_FILE, ENERGY_FILE
 
 ClusterStatus = Callable[[], dict[str, Any] | None]
 
 _ENERGY_SECONDS = 30
-_MAX_TIMELINES = 1024
 # How long the event loop waits for the interpreter while the thread below has it. The default is 5 ms.
 _SWITCH_SECONDS = 0.0001
 
@@ -42,19 +47,27 @@ class MonitoringRoutes:
         self._cpu = PersistentCounter(coordinator.child.run_dir.path / CPU_FILE)
         self._energy = PersistentCounter(coordinator.child.run_dir.path / ENERGY_FILE)
         self._thread = ThreadPoolExecutor(1, "monitoring")
+        self._requests = RequestLogReader(coordinator.child.boot.counters_fd)
+        self._recorder = Recorder(coordinator, self._counters, self._requests, self._thread)
         sys.setswitchinterval(_SWITCH_SECONDS)
         if read_energy():
             self._follow_energy()
 
     def routes(self) -> list[Route]:
         return [
-            Route("/", page),
+            Route("/", self._page),
             Route("/health", self._health),
             Route("/status", self._status),
             Route("/metrics", self._metrics),
-            Route("/perf_metrics", self._perf_metrics),
-            Route("/explain/{id}", self._explain),
+            Route("/history", self._history),
+            Route("/events", self._events),
+            Route(CHAT_PATH, self._chat, methods=["POST"]),
+            Route("/token/check", self._check_token, methods=["POST"]),
+            *RequestRoutes(self._coordinator.router, self._requests, self._thread).routes(),
         ]
+
+    async def _page(self, request: Request) -> Response:
+        return page()
 
     async def _health(self, request: Request) -> Response:
         # No cause is given, since anyone may ask and causes name the engines.
@@ -67,19 +80,23 @@ class MonitoringRoutes:
     async def _metrics(self, request: Request) -> Response:
         return Response(await self._off_loop(self._render_metrics), media_type=exposition.CONTENT_TYPE)
 
-    async def _perf_metrics(self, request: Request) -> Response:
-        limit = request.query_params.get("limit", "256")
-        if not re.fullmatch(r"[0-9]{1,4}", limit) or not 1 <= int(limit) <= _MAX_TIMELINES:
-            raise HTTPException(400, f"`limit` must be a number from 1 to {_MAX_TIMELINES}")
-        return json_reply(self._coordinator.router.timelines(int(limit)))
+    async def _history(self, request: Request) -> Response:
+        try:
+            since = float(request.query_params.get("since", "0"))
+        except ValueError:
+            raise HTTPException(400, "`since` must be a Unix time") from None
+        points = [point for point in self._recorder.points if point.time > since]
+        return json_reply({"columns": Point.__struct_fields__, "points": points})
 
-    async def _explain(self, request: Request) -> Response:
-        text = request.path_params["id"]
-        if not re.fullmatch(r"[0-9]{1,20}", text):
-            raise HTTPException(400, "a request's id is the number in its x-fleet-request-id header")
-        if (explanation := self._coordinator.router.explain(int(text))) is None:
-            raise HTTPException(404, f"request {text} is not among those that this coordinator placed recently")
-        return json_reply(explanation)
+    async def _events(self, request: Request) -> Response:
+        return json_reply({"events": self._recorder.events[::-1]})
+
+    async def _chat(self, request: Request) -> Response:
+        return await relay_chat(request, self._coordinator.settings.public_url)
+
+    async def _check_token(self, request: Request) -> Response:
+        """Changes nothing. The access rules let a POST get here only with the admin token."""
+        return json_reply({})
 
     async def _off_loop(self, render: Callable[[Snapshot], bytes]) -> bytes:
         snapshot = Snapshot.of(self._coordinator, self._cluster_status())
@@ -90,7 +107,7 @@ class MonitoringRoutes:
 
     def _render_status(self, snapshot: Snapshot) -> bytes:
         usages = measure_all(snapshot.process_table.processes)
-        return msgspec.json.encode(status_document(snapshot, self._totals(snapshot), usages))
+        return msgspec.json.encode(status_document(snapshot, self._totals(snapshot), usages, self._recorder.recent()))
 
     def _render_metrics(self, snapshot: Snapshot) -> bytes:
         usages = measure_all(snapshot.process_table.processes)

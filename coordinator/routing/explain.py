@@ -137,14 +137,18 @@ def _timeline(reservations: list[Reservation], unix_offset: float) -> dict[str, 
     prefilled_at = (prefill or main).first_token_at
     started_at = reservations[0].arrived_at
     finish = main.finish
-    waits = (_between(each.arrived_at, each.selected_at if each.worker else each.finished_at) for each in reservations)
+    waits = [_wait(each) for each in reservations]
+    # Until the last attempt began, the request was with workers that failed, or waited for one to return.
+    earlier = [each for each in reservations if each.arrived_at < main.arrived_at]
+    retries = max(0.0, main.arrived_at - started_at - sum(map(_wait, earlier)))
     return {
         "request_id": str(main.select.req_id),
         "model": main.select.model,
         "started_at": round(started_at + unix_offset, 6),
         "outcome": _request_outcome(main, reservations),
         "workers": {leg.select.role: leg.worker.id for leg in (prefill, main) if leg and leg.worker},
-        "queue": round(sum(wait or 0.0 for wait in waits), 6),
+        "retries": round(retries, 6) if earlier else None,
+        "queue": round(sum(waits), 6),
         "prefill": _between((prefill or main).selected_at, prefilled_at),
         "transfer": _between(prefilled_at, main.first_token_at) if prefill else None,
         "decode": _between(main.first_token_at, main.finished_at),
@@ -153,6 +157,11 @@ def _timeline(reservations: list[Reservation], unix_offset: float) -> dict[str, 
         "cached_tokens": _known(finish.cached_tokens) if finish else None,
         "completion_tokens": _known(finish.completion_tokens) if finish else None,
     }
+
+
+def _wait(reservation: Reservation) -> float:
+    end = reservation.selected_at if reservation.worker else reservation.finished_at
+    return _between(reservation.arrived_at, end) or 0.0
 
 
 def _between(start: float | None, end: float | None) -> float | None:

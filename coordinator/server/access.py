@@ -7,12 +7,15 @@ from dataclasses import dataclass
 from starlette.datastructures import Headers
 from starlette.types import Scope
 
+from coordinator.monitoring.chat import CHAT_PATH
 from ipc.addresses import is_loopback
 from ipc.link import LINK_PATH
 
 _OPEN_PATHS = ("/health", "/metrics")
 _LOGS_PREFIX = "/processes/"  # A log may hold secrets.
 _READ_METHODS = ("GET", "HEAD")
+_PAGE_HEADER = "x-fleet-page"
+_BASIC_CHALLENGE = 'Basic realm="Fleet: any name, and the admin token as password", charset="UTF-8"'
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,11 @@ class Denial:
 def check_access(scope: Scope, token: str | None, loopback_only: bool) -> Denial | None:
     """`loopback_only`: the port is bound to a loopback address."""
     headers = Headers(scope=scope)
+    # A browser sends another site's request with this header only if a preflight allows it, and none does.
+    from_page = _PAGE_HEADER in headers
     reading = scope["method"] in _READ_METHODS and scope["path"] != LINK_PATH
+    if scope["path"] == CHAT_PATH:
+        reading = from_page  # Whoever may see the page may chat. The public port then checks the API key.
     is_local = loopback_only and _names_loopback(headers.get("host", ""))
     is_guarded = bool(token) and scope["path"].startswith(_LOGS_PREFIX)
     if reading and (scope["path"] in _OPEN_PATHS or (is_local and not is_guarded)):
@@ -41,10 +48,9 @@ def check_access(scope: Scope, token: str | None, loopback_only: bool) -> Denial
         offered = _password(credentials)
     if hmac.compare_digest(offered, token.encode()):
         return None
-    challenge = 'Basic realm="Fleet: any name, and the admin token as password", charset="UTF-8"'
-    return Denial(
-        401, "this needs the admin token, as `Authorization: Bearer TOKEN`", challenge if reading else "Bearer"
-    )
+    # The page has its own form, which the browser's prompt for a password would cover.
+    challenge = _BASIC_CHALLENGE if reading and not from_page and scope["path"] != "/" else "Bearer"
+    return Denial(401, "this needs the admin token, as `Authorization: Bearer TOKEN`", challenge)
 
 
 def _names_loopback(host: str) -> bool:

@@ -1,17 +1,20 @@
 """`fleetctl explain`."""
 
 import json
+import time
 from collections.abc import Iterator
 from typing import Any
+from urllib.parse import quote
 
 import click
 from rich.console import RenderableType
 
 from fleet.cli.connect import coordinator_call, fleet_target
 from fleet.cli.tables import new_table, plain, show
+from ipc.causes import CLIENT_LEFT
 from ipc.rundir import RunDir
 
-_PHASES = ("queue", "prefill", "transfer", "decode", "total")
+_PHASES = {"frontend": "in the frontend", "retries": "failed attempts", "worker": "on the worker"}
 
 
 @click.command()
@@ -19,23 +22,48 @@ _PHASES = ("queue", "prefill", "transfer", "decode", "total")
 @click.option("--json", "as_json", is_flag=True, help="Print what the coordinator's /explain/ID serves.")
 @fleet_target
 def explain(run_dir: RunDir, request_id: str, as_json: bool) -> None:
-    """Show why a recent request went to its worker.
+    """Show how a recent request ended, where its time went, and why it went to its worker.
 
-    REQUEST_ID is the number in its reply's x-fleet-request-id header.
+    REQUEST_ID is the x-request-id that its client sent, or the x-fleet-request-id of its reply.
     """
-    request_id = request_id.strip()
-    if not (request_id.isascii() and request_id.isdigit()):
-        raise click.BadParameter("it must be the number in a reply's x-fleet-request-id", param_hint="REQUEST_ID")
-    explanation = coordinator_call(run_dir, "GET", f"/explain/{request_id}")
+    explanation = coordinator_call(run_dir, "GET", f"/explain/{quote(request_id.strip(), safe='', errors='replace')}")
     if as_json:
         click.echo(json.dumps(explanation, indent=2))
         return
-    timeline = explanation["timeline"]
-    title = plain(f"Request {explanation['request_id']} for {timeline['model']}: {timeline['outcome']}", "bold")
-    phases = (f"{phase} {timeline[phase] * 1000:,.1f} ms" for phase in _PHASES if timeline[phase] is not None)
-    show([title, plain(", ".join(phases))])
+    if "phases" not in explanation:
+        raise click.ClickException("the running coordinator is of an earlier release; reload the fleet, or add --json")
+    show(_summary(explanation))
     for selection in explanation["selections"]:
         show(["", *_selection(selection)])
+
+
+def _summary(request: dict[str, Any]) -> Iterator[RenderableType]:
+    model = f" for {request['model']}" if request["model"] else ""
+    yield plain(f"Request {request['request_id']}{model}: {_verdict(request)}", "bold")
+    if request["message"]:
+        yield plain(f"{'Message' if request['cause'] else 'Last failed attempt'}: {request['message']}")
+    facts = {
+        "Arrived": time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(request["started_at"])),
+        "route": request["route"],
+        "key": request["key"],
+        "worker": request["worker"],
+        "client's id": request["client_request_id"],
+    }
+    yield plain("; ".join(f"{name} {value}" for name, value in facts.items() if value))
+    if request["same_client_id"]:
+        yield plain(f"Earlier requests with that id: {', '.join(request['same_client_id'])}")
+    phases = {_PHASES.get(phase["name"], phase["name"]): phase["seconds"] for phase in request["phases"]}
+    phases["total"] = sum(phases.values())
+    yield plain("Time: " + ", ".join(f"{name} {seconds * 1000:,.1f} ms" for name, seconds in phases.items()))
+
+
+def _verdict(request: dict[str, Any]) -> str:
+    status = request["status"]
+    if status is None:
+        return str(request["timeline"]["outcome"])
+    if status == CLIENT_LEFT:
+        return f"{status}, the client hung up"
+    return f"{status}, {request['cause']} ({request['cause_text']})" if request["cause"] else f"{status}, ok"
 
 
 def _selection(selection: dict[str, Any]) -> Iterator[RenderableType]:

@@ -9,7 +9,6 @@ import time
 import tty
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate, pairwise
 from typing import Any
 
 import click
@@ -27,9 +26,11 @@ from ipc.rundir import RunDir
 Status = dict[str, Any]
 
 _HISTORY = 41
-_WINDOW = 5  # Figures are over this many refreshes.
+_WINDOW = 5  # CPU use is over this many refreshes.
 _SPARKS = "▁▂▃▄▅▆▇█"
-_RESTARTS_SHOWN = 3
+_LINES_SHOWN = 3  # of each of problems, warnings and restarts
+_LEVEL_STYLES = {"critical": "red", "warning": "yellow"}
+_FIXED_LINES = 14
 
 
 @click.command()
@@ -38,11 +39,11 @@ _RESTARTS_SHOWN = 3
 def top(run_dir: RunDir, interval: float) -> None:
     """Watch traffic, workers and processes. Press q to leave. Without a terminal, it prints one view."""
     console = Console()
-    history = deque([coordinator_call(run_dir, "GET", "/status")], maxlen=_HISTORY)
+    history = deque([_read_status(run_dir)], maxlen=_HISTORY)
     if not console.is_terminal:
         time.sleep(interval)
         console.width = 160
-        console.print(view([*history, coordinator_call(run_dir, "GET", "/status")]))
+        console.print(view([*history, _read_status(run_dir)]))
         return
     trouble = ""
     with (
@@ -55,10 +56,17 @@ def top(run_dir: RunDir, interval: float) -> None:
             if quits_within(interval):
                 return
             try:
-                history.append(coordinator_call(run_dir, "GET", "/status", timeout=2))
+                history.append(_read_status(run_dir, timeout=2))
                 trouble = ""
             except click.ClickException as error:  # A restart or a reload is just what one watches for.
                 trouble = error.message
+
+
+def _read_status(run_dir: RunDir, timeout: float = 10) -> Status:
+    status: Status = coordinator_call(run_dir, "GET", "/status", timeout=timeout)
+    if "traffic" not in status:
+        raise click.ClickException("the running coordinator is of an earlier release; reload the fleet to use this")
+    return status
 
 
 @contextlib.contextmanager
@@ -78,18 +86,30 @@ def _keyboard() -> Iterator[Callable[[float], bool]]:
 def view(history: Sequence[Status], trouble: str = "", height: int = 10_000) -> RenderableType:
     status = history[-1]
     earlier = history[max(0, len(history) - 1 - _WINDOW)]
-    state = Text("ready", "bold green") if status["ready"] else Text("not ready", "bold red")
-    notes = [plain(trouble, "bold red")] if trouble else []
-    notes += [plain(f"warning: {warning}", "yellow") for warning in status["warnings"][:3]]
+    problems = status["problems"]
+    if trouble:
+        since = time.strftime("%H:%M:%S", time.localtime(status["time"]))
+        problems = [{"level": "critical", "label": f"no contact since {since}", "text": trouble}]
+    state = Text("ready", "bold green")
+    if problems:
+        state = plain(problems[0]["label"], f"bold {_LEVEL_STYLES[problems[0]['level']]}")
+    notes = [plain(problem["text"], _LEVEL_STYLES[problem["level"]]) for problem in problems[:_LINES_SHOWN]]
+    notes += [plain(f"warning: {warning}", "yellow") for warning in status["warnings"][:_LINES_SHOWN]]
     restarts = [
         plain(
             f"{time.strftime('%H:%M:%S', time.localtime(restart['at']))}  {restart['name']}: {restart['cause']}", "red"
         )
-        for restart in sorted(status["recent_restarts"], key=lambda restart: -restart["at"])[:_RESTARTS_SHOWN]
+        for restart in sorted(status["recent_restarts"], key=lambda restart: -restart["at"])[:_LINES_SHOWN]
     ]
     heading = Text("  ").join([Text("Fleet", "bold"), state, plain(status["summary"]), plain(status["url"], "dim")])
     # When the lists do not fit, what is wrong or busiest is shown first.
-    room = max(4, height - 13 - len(notes) - len(restarts))
+    room = max(6, height - _FIXED_LINES - len(notes) - len(restarts) - bool(restarts))
+    models, hidden_models = _cut(
+        status["model_states"],
+        room // 3,
+        lambda m: (m["state"] not in ("unavailable", "failed"), m["state"] != "ready"),
+    )
+    room -= len(models) + len(hidden_models)
     workers = status["workers"]
     processes = status["processes"]
     worker_room = max(room // 2, room - len(processes))
@@ -97,7 +117,16 @@ def view(history: Sequence[Status], trouble: str = "", height: int = 10_000) -> 
     processes, hidden_processes = _cut(
         processes, room - len(workers) - len(hidden_workers), lambda p: (p["state"] == "ready", -p["restarts"])
     )
-    lines: list[RenderableType] = [heading, *notes, "", _traffic(history, earlier), ""]
+    lines: list[RenderableType] = [
+        heading,
+        *notes,
+        "",
+        _model_table(models, status),
+        *hidden_models,
+        "",
+        _traffic(history),
+        "",
+    ]
     lines += [
         worker_table(workers, live=True),
         *hidden_workers,
@@ -119,30 +148,10 @@ def _cut(rows: list[Status], room: int, urgency: Callable[[Status], Any]) -> tup
     return sorted(rows, key=urgency)[: room - 1], [Text(f"and {len(rows) - room + 1} more", "dim")]
 
 
-def _increase(before: Status, after: Status, name: str) -> float:
-    return float(max(0, after["totals"][name] - before["totals"][name]))
-
-
-def _rate(before: Status, after: Status, name: str) -> float:
-    seconds = after["time"] - before["time"]
-    return _increase(before, after, name) / seconds if seconds > 0 else 0
-
-
-def quantile(before: Status, after: Status, name: str, share: float) -> float | None:
-    """Of what a histogram gained between two readings, interpolated within its bucket as Prometheus does."""
-    old = before["totals"][name]
-    new = after["totals"][name]
-    cumulative = [0, *accumulate(max(0, b - a) for a, b in zip(old["counts"], new["counts"], strict=False))]
-    bounds = [0, *new["bounds"], new["bounds"][-1]]
-    rank = share * cumulative[-1]
-    for (low, high), (below, within) in zip(pairwise(bounds), pairwise(cumulative), strict=False):
-        if below < rank <= within:
-            return float(low + (high - low) * (rank - below) / (within - below))
-    return None
-
-
 def _duration(seconds: float | None) -> str:
-    return "-" if seconds is None else f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:.1f} s"
+    if seconds is None:
+        return "-"
+    return f"{seconds * 1000:.3g} ms" if seconds < 0.999 else f"{seconds:,.2f} s"
 
 
 def _sparkline(values: Sequence[float]) -> Text:
@@ -150,27 +159,46 @@ def _sparkline(values: Sequence[float]) -> Text:
     return Text("".join(_SPARKS[round(value / peak * (len(_SPARKS) - 1))] for value in values), "cyan")
 
 
-def _traffic(history: Sequence[Status], earlier: Status) -> Table:
+def _rate(per_second: float | None) -> str:
+    return "-" if per_second is None else f"{per_second:,.1f}/s"
+
+
+def _traffic(history: Sequence[Status]) -> Table:
+    """The coordinator works the figures out, so they are the page's."""
     status = history[-1]
-    steps = list(pairwise(history))
+    readings = [reading["traffic"]["all"] for reading in history]
+    now = readings[-1]
     table = Table.grid(padding=(0, 2))
-    for width in 12, 28, None:
+    for width in 12, 32, None:
         table.add_column(no_wrap=True, width=width, overflow="crop")
     table.columns[0].style = "bold dim"
-    prompt_tokens = _increase(earlier, status, "prompt_tokens")
-    cached = f"{_increase(earlier, status, 'cached_tokens') / prompt_tokens:.0%}" if prompt_tokens else "-"
-    loads = [sum(worker["in_flight"] for worker in reading["workers"]) for reading in history]
+    cached = "-" if now["cached_share"] is None else f"{now['cached_share']:.0%}"
     for label, name, remark in (
-        ("requests", "requests", f"{_rate(earlier, status, 'errors'):.1f}/s failed"),
-        ("tokens", "completion_tokens", f"cache hits {cached}"),
+        ("requests", "requests_per_second", f"{status['totals']['failures']:,} failed in all"),
+        ("tokens", "tokens_per_second", f"cache hits {cached}"),
     ):
-        figure = f"{_rate(earlier, status, name):,.1f}/s, {remark}"
-        table.add_row(label, figure, _sparkline([_rate(*step, name) for step in steps]))
-    table.add_row("in flight", f"{loads[-1]}, {status['queued']} queued", _sparkline(loads[1:]))
-    for name in "first_token", "inter_token":
-        p50, p99 = (_duration(quantile(earlier, status, name, share)) for share in (0.5, 0.99))
-        medians = [quantile(*step, name, 0.5) or 0 for step in steps]
-        table.add_row(name.replace("_", " "), f"p50 {p50}, p99 {p99}", _sparkline(medians))
+        table.add_row(label, f"{_rate(now[name])}, {remark}", _sparkline([each[name] or 0 for each in readings]))
+    loads = [reading["traffic"]["in_flight"] for reading in history]
+    table.add_row("open", f"{loads[-1]}, {status['queued']} queued", _sparkline(loads))
+    for name in "first_token", "inter_token", "duration":
+        figure = f"p50 {_duration(now[name]['p50'])}, p99 {_duration(now[name]['p99'])}"
+        table.add_row(name.replace("_", " "), figure, _sparkline([each[name]["p50"] or 0 for each in readings]))
+    return table
+
+
+def _model_table(models: Sequence[Status], status: Status) -> Table:
+    table = new_table("MODEL", "STATE", ">HEALTHY", ">REQUESTS", ">TOKENS", ">FAILED", "")
+    for model in models:
+        traffic = status["traffic"]["models"].get(model["name"], {})
+        table.add_row(
+            plain(model["name"]),
+            state_text(model["state"]),
+            f"{model['healthy_workers']}/{model['workers']}",
+            _rate(traffic.get("requests_per_second", 0)),
+            _rate(traffic.get("tokens_per_second", 0)),
+            plain(traffic.get("failures", 0), "red" if traffic.get("failures") else ""),
+            plain(model["detail"], "dim"),
+        )
     return table
 
 

@@ -32,6 +32,13 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $value | humanizePercentage }} of the replies of {{ $labels.model }} break off and cannot be resumed."
+      - alert: FleetModelDown
+        expr: fleet_model_state{state=~"unavailable|failed"} == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.model }} is {{ $labels.state }}."
+          description: "`fleetctl models` gives the cause."
       - alert: FleetWorkerUnhealthy
         expr: fleet_worker_state{state="unhealthy"} == 1
         for: 2m

@@ -16,11 +16,11 @@ from coordinator.monitoring.energy import read_energy
 from coordinator.monitoring.exposition import render
 from coordinator.monitoring.persistent_counter import PersistentCounter, Reading
 from coordinator.monitoring.processes import measure
-from coordinator.monitoring.status import Snapshot
+from coordinator.monitoring.snapshot import Snapshot
 from fleet.cli.main import main
-from fleet.cli.top import quantile, view
+from fleet.cli.top import view
 from ipc import metrics
-from ipc.child import FleetState, ProcessTable, Restart
+from ipc.child import FleetState, ProcessTable, Restart, SupervisorInfo
 from ipc.counters import Counters
 from tests.support.coordinator_process import MODEL, Supervised, frontend, generator, roster
 from tests.support.fleet import wait_until
@@ -36,9 +36,10 @@ def coordinator(tmp_path_factory):
     processes = frontend("draining", restarts=2), frontend(shard=1, restarts=2), frontend("backoff", 2, pid=None)
     restarts = (Restart(at=1, name="frontend-2", cause="killed by SIGKILL"),)
     workers = generator("g"), generator("odd", models=(ODD_MODEL,))
-    with Supervised(
-        tmp_path_factory.mktemp("run"), roster(*workers, processes=processes, recent_restarts=restarts)
-    ) as it:
+    processes[0].version, processes[1].version = "0.1", "0.2"
+    supervisor = SupervisorInfo(pid=7, started_at=5, version="0.1")
+    table = roster(*workers, processes=processes, recent_restarts=restarts, supervisor=supervisor)
+    with Supervised(tmp_path_factory.mktemp("run"), table) as it:
         yield it
 
 
@@ -61,6 +62,14 @@ def test_the_first_scrape_has_the_counters_at_zero(coordinator):
     assert first["fleet_process_restarts_total", "frontend-0", "frontend", "0"] == 2
     assert first["fleet_process_resident_memory_bytes", "frontend-0", "frontend", "0"] > 2**20
     assert first["fleet_process_backoff", "frontend-2", "frontend", "2"] == 1
+
+
+def test_status_and_metrics_show_the_version_of_each_process(coordinator):
+    status = coordinator.status()
+    assert status["supervisor"] == {"pid": 7, "started_at": 5, "version": "0.1"}
+    assert [process["version"] for process in status["processes"]] == ["0.1", "0.2", None]
+    versions = {(series[1], series[3]) for series in samples(coordinator) if series[0] == "fleet_process_info"}
+    assert versions == {("frontend-0", "0.1"), ("frontend-0", "0.2"), ("supervisor", "0.1")}
 
 
 def test_lanes_add_up_and_no_counter_falls_when_processes_are_replaced(coordinator):
@@ -178,12 +187,3 @@ def test_top_fits_a_small_terminal_and_shows_what_is_wrong_first(coordinator):
     with console.capture() as captured:
         console.print(view([status], "no answer", height=24))
     assert len(captured.get().splitlines()) <= 24 and "w400" in captured.get()
-
-
-@pytest.mark.parametrize(
-    ("gained", "share", "expected"),
-    [([0, 0, 0], 0.5, None), ([0, 4, 0], 0.5, 2), ([2, 2, 0], 0.25, 0.5), ([1, 0, 9], 0.99, 3)],
-)
-def test_quantiles_are_of_what_a_histogram_gained(gained, share, expected):
-    before, after = ({"totals": {"h": {"bounds": [1, 3], "counts": [7 + n * k for n in gained]}}} for k in (0, 1))
-    assert quantile(before, after, "h", share) == expected

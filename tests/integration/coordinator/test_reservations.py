@@ -50,7 +50,7 @@ def test_a_reservation_from_select_to_finish(coordinator):
     statuses = [
         coordinator.tcp.get(path).status_code for path in ("/explain/1", "/explain/x", "/perf_metrics?limit=-1")
     ]
-    assert statuses == [404, 400, 400]
+    assert statuses == [404, 404, 400]
 
 
 def test_hashes_of_64_bits_lead_back_to_the_same_worker(coordinator):
