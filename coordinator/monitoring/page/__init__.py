@@ -3,12 +3,12 @@
 import base64
 import functools
 import hashlib
+from collections.abc import Mapping
 from importlib.resources import files
 
-from starlette.requests import Request
 from starlette.responses import HTMLResponse
 
-_SCRIPTS = ("dom.js", "charts.js", "requests.js", "fleet.js")
+_SCRIPTS = ("dom.js", "api.js", "charts.js", "requests.js", "admin.js", "tables.js", "chat.js", "fleet.js")
 
 
 def _source(text: str) -> str:
@@ -31,6 +31,7 @@ def _assemble() -> tuple[str, dict[str, str]]:
     return document.replace("></script>", f">{script}</script>"), headers
 
 
-async def page(request: Request) -> HTMLResponse:
+def page(status: int = 200, more_headers: Mapping[str, str] | None = None) -> HTMLResponse:
+    """It holds nothing of the fleet, so it can be the body of a refusal, and then asks for the token."""
     document, headers = _assemble()
-    return HTMLResponse(document, headers=headers)
+    return HTMLResponse(document, status, {**headers, **(more_headers or {})})

@@ -1,78 +1,111 @@
-// Charts of the difference between readings of /status. They begin when the page is opened.
+// Charts of the points that the coordinator keeps. Each card's figures come from /status.
 
-const MIN_SPAN_SECONDS = 30;
-const MAX_SPAN_SECONDS = 300;
-const WINDOW = 5; // Each point covers this many readings.
+const KEPT_SECONDS = 3600;
+const GAP_SECONDS = 12; // Points come every 5 s, so a longer gap means that the coordinator was away.
+const MIN_SPAN_SECONDS = 60;
+let points = [];
+let spanSeconds = 300;
 
-const increase = (a, b, name) => Math.max(0, b.totals[name] - a.totals[name]);
-const rate = (name) => (a, b) => increase(a, b, name) / (b.time - a.time);
-const hitRate = (a, b) => increase(a, b, "cached_tokens") / increase(a, b, "prompt_tokens");
+const latency = (name) => [
+  ["p50", "violet", `${name}_p50`, ({ traffic }) => traffic.all[name].p50],
+  ["p99", "warn", `${name}_p99`, ({ traffic }) => traffic.all[name].p99],
+];
 
-// Interpolates within a bucket, as Prometheus does.
-const quantile = (name, share) => (a, b) => {
-  const { bounds, counts } = b.totals[name];
-  const gained = counts.map((n, i) => Math.max(0, n - a.totals[name].counts[i]));
-  let rank = share * gained.reduce((sum, n) => sum + n, 0);
-  for (const [i, n] of gained.entries()) {
-    const low = bounds[i - 1] ?? 0;
-    if (n && rank <= n) return low + (((bounds[i] ?? low) - low) * rank) / n;
-    rank -= n;
-  }
-  return NaN;
-};
-
-const latency = (name) => [["p50", "violet", quantile(name, 0.5)], ["p99", "warn", quantile(name, 0.99)]];
-
-// Each line is [label, tone, (earlier, later) => value]. The first gives the card its figure.
+// Each line is [label, tone, column of the points, status => figure]. The first line gives the card its main figure.
 const CHARTS = [
-  { title: "Requests a second", format: count, lines: [["ended", "blue", rate("requests")], ["failed", "bad", rate("errors")]] },
-  { title: "Tokens a second", format: count, lines: [["generated", "teal", rate("completion_tokens")]] },
-  { title: "Load", format: count, lines: [["in flight", "blue", (_, b) => b.inFlight], ["queued", "warn", (_, b) => b.queued]] },
-  { title: "Time to first token", format: duration, lines: latency("first_token") },
-  { title: "Time between tokens", format: duration, lines: latency("inter_token") },
-  { title: "Cache hits", format: percent, ceiling: 1, lines: [["of prompt tokens", "teal", hitRate]] },
+  {
+    key: "requests", title: "Requests a second", format: count,
+    lines: [
+      ["ended", "blue", "requests", ({ traffic }) => traffic.all.requests_per_second],
+      ["failed", "bad", "failures", ({ traffic }) => traffic.all.failures_per_second],
+    ],
+  },
+  {
+    key: "tokens", title: "Tokens a second", format: count,
+    lines: [["generated", "teal", "tokens", ({ traffic }) => traffic.all.tokens_per_second]],
+  },
+  {
+    key: "load", title: "Open requests", format: count,
+    lines: [["open", "blue", "in_flight", ({ traffic }) => traffic.in_flight], ["queued", "warn", "queued", ({ queued }) => queued]],
+  },
+  {
+    key: "cache", title: "Cache hits", format: percent, ceiling: 1, unknown: "no engine reported any figure",
+    lines: [["of prompt tokens", "teal", "cached_share", ({ traffic }) => traffic.all.cached_share]],
+  },
+  { key: "first_token", title: "Time to first token", format: duration, unknown: "no stream began", lines: latency("first_token") },
+  { key: "inter_token", title: "Time between tokens", format: duration, unknown: "no stream ran", lines: latency("inter_token") },
+  { key: "duration", title: "Time to the last byte", format: duration, unknown: "no request succeeded", lines: latency("duration") },
 ];
 
 function svg(tag, attributes, ...children) {
-  const node = document.createElementNS("http://www.w3.org/2000/svg", tag);
-  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
+  const node = withAttributes(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes);
   node.append(...children);
   return node;
 }
 
 function roundUp(value) {
   const unit = 10 ** Math.floor(Math.log10(value || 1));
-  return [1, 1.5, 2, 3, 4, 5, 6, 8, 10].find((step) => step * unit >= value) * unit;
+  return ([1, 1.5, 2, 3, 4, 5, 6, 8].find((step) => step * unit >= value) ?? 10) * unit;
 }
 
-// A reading with no value breaks the line.
-function shapes(xs, values, ceiling, tone, filled) {
-  const runs = [[]];
-  values.forEach((value, i) => (Number.isFinite(value) ? runs.at(-1).push([xs[i], 1 - value / ceiling]) : runs.push([])));
-  return runs.filter((run) => run.length).flatMap((run) => {
-    const d = `M${run[0]}L${run.join("L")}`;
-    const area = svg("path", { class: `area ${tone}`, d: `${d}V1H${run[0][0]}Z` });
-    return [...(filled ? [area] : []), svg("path", { class: `line ${tone}`, d })];
+// An unknown value breaks the line, and so does a time with no points.
+function runsOf(shown, column) {
+  const runs = [];
+  shown.forEach((point, i) => {
+    if (point[column] === null) return;
+    const before = shown[i - 1];
+    if (!before || before[column] === null || point.time - before.time > GAP_SECONDS) runs.push([]);
+    runs.at(-1).push(point);
   });
+  return runs;
 }
 
-function drawCharts(readings) {
-  const now = readings.at(-1).time;
-  const span = Math.max(MIN_SPAN_SECONDS, now - (readings[1] ?? readings[0]).time);
-  const xs = readings.map((reading) => 1 - (now - reading.time) / span).slice(1);
-  const cards = CHARTS.map(({ title, format, lines, ceiling }) => {
-    const series = lines.map(([, , value]) => readings.slice(1).map((b, i) => value(readings[Math.max(0, i + 1 - WINDOW)], b)));
-    const top = ceiling ?? roundUp(Math.max(0, ...series.flat().filter(Number.isFinite)));
-    const drawn = (i) => i === 0 || series[i].some(Boolean);
-    const paths = lines.map(([, tone], i) => (drawn(i) ? shapes(xs, series[i], top, tone, i === 0) : [])).reverse().flat();
-    const legend = lines.slice(1).flatMap(([label, tone], i) => [el("i", tone), `${label} ${format(series[i + 1].at(-1))}`]);
-    return el(
+function plot({ title, format, lines, ceiling }, shown, now, span) {
+  const highest = Math.max(0, ...lines.flatMap(([, , column]) => shown.map((point) => point[column] ?? 0)));
+  const top = ceiling ?? roundUp(highest);
+  const x = (point) => (1 - (now - point.time) / span).toFixed(4);
+  const paths = lines.flatMap(([, tone, column], i) => {
+    if (i > 0 && !shown.some((point) => point[column])) return [];
+    const runs = runsOf(shown, column).map((run) => run.map((point) => [x(point), (1 - point[column] / top).toFixed(4)]));
+    const outline = (run) => `M${run[0]}L${run.join("L")}`;
+    const line = svg("path", { class: `line ${tone}`, d: runs.map(outline).join("") });
+    const area = runs.map((run) => `${outline(run)}V1H${run[0][0]}Z`).join("");
+    return i === 0 ? [line, svg("path", { class: `area ${tone}`, d: area })] : [line];
+  });
+  const label = `${title} over the last ${Math.round(span / 60)} minutes, at most ${format(highest)}`;
+  const picture = svg("svg", { viewBox: "0 0 1 1", preserveAspectRatio: "none", role: "img", "aria-label": label }, ...paths.reverse());
+  const times = [1, 0.5, 0].map((share) => el("span", "", new Date((now - share * span) * 1000).toLocaleTimeString("en-GB")));
+  return [el("div", "plot", picture, el("span", "", highest || ceiling ? format(top) : "")), el("div", "axis", ...times)];
+}
+
+function drawCharts(status) {
+  const age = status.time - (points[0]?.time ?? status.time);
+  const span = Math.min(spanSeconds, Math.max(MIN_SPAN_SECONDS, age));
+  const shown = points.filter((point) => status.time - point.time <= span);
+  const cards = CHARTS.map((chart) => {
+    const [[label, , , figureOf], ...others] = chart.lines;
+    const figure = figureOf(status);
+    const legend = others.flatMap(([name, tone, , valueOf]) => [el("i", tone), `${name} ${chart.format(valueOf(status))}`]);
+    const note = figure === null && chart.unknown ? `${chart.unknown} in the last minute` : label;
+    const card = el(
       "section", "",
-      el("h2", "", title, el("span", "legend", ...legend)),
-      el("div", "figure", format(series[0].at(-1)), el("small", "", lines[0][0])),
-      el("div", "plot", svg("svg", { viewBox: "0 0 1 1", preserveAspectRatio: "none", "aria-hidden": true }, ...paths), el("span", "", format(top))),
+      el("h2", "", chart.title, el("span", "legend", ...legend)),
+      el("div", "figure", el("span", "", chart.format(figure)), el("small", "", note)),
+      ...plot(chart, shown, status.time, span),
     );
+    return withAttributes(card, { "data-key": chart.key });
   });
-  byId("charts").replaceChildren(...cards);
-  return span;
+  update(byId("charts"), ...cards);
 }
+
+async function readPoints(now) {
+  points = points.filter((point) => point.time > now - KEPT_SECONDS && point.time <= now + GAP_SECONDS);
+  const history = await call(`history?since=${points.at(-1)?.time ?? 0}`);
+  points.push(...history.points.map((values) => Object.fromEntries(history.columns.map((name, i) => [name, values[i]]))));
+}
+
+actions.span = (seconds, source) => {
+  spanSeconds = Number(seconds);
+  for (const each of byId("spans").children) each.setAttribute("aria-pressed", each === source);
+  if (latestStatus) drawCharts(latestStatus);
+};

@@ -1,77 +1,83 @@
-// Reads /status once a second and draws the page from it.
+// Reads the coordinator once a second, and draws the page from that.
 
-const REQUESTS_SHOWN = 8;
-const MIN_LOAD_SCALE = 8;
-const readings = [];
+const USAGE_SECONDS = 3;
+const PROBLEMS_SHOWN = 5;
+const LEVEL_TONES = { critical: "bad", warning: "warn" };
+let latestStatus = null;
+let lastContact = null;
+let usageReadAt = 0;
+let hasAskedForToken = false;
 
-function drawWorkers(workers) {
-  const peak = Math.max(MIN_LOAD_SCALE, ...workers.map((worker) => worker.in_flight));
-  const columns = [
-    ["Worker", (w) => w.id],
-    ["Role", (w) => w.role],
-    ["State", (w) => state(w.state)],
-    ["In flight", (w) => count(w.in_flight), "number"],
-    ["", (w) => bar(["blue", w.in_flight / peak]), "wide"],
-    ["Engine", (w) => w.engine ?? w.kind, "muted"],
-    ["Models", (w) => w.models.join(", "), "muted"],
-  ];
-  fill(byId("workers"), columns, workers, "No worker is registered.", (_, worker) => worker.detail);
-}
-
-function drawProcesses(processes) {
-  const [earlier, now] = [readings[Math.max(0, readings.length - 1 - WINDOW)], readings.at(-1)];
-  const cpu = (p) => ((p.cpu_seconds ?? NaN) - (earlier.cpuSeconds.get(p.pid) ?? NaN)) / (now.time - earlier.time);
-  const columns = [
-    ["Process", (p) => p.name],
-    ["State", (p) => state(p.state)],
-    ["Pid", (p) => p.pid ?? "–", "number"],
-    ["CPU", (p) => percent(Math.max(0, cpu(p))), "number"],
-    ["Memory", (p) => bytes(p.memory_bytes), "number"],
-    ["Loop lag", (p) => duration(p.loop_lag_seconds), "number"],
-    ["Restarts", (p) => count(p.restarts), "number"],
-  ];
-  const detail = (_, p) => p.state !== "ready" && [p.detail, ...p.last_output.slice(-3)].join("\n").trim();
-  fill(byId("processes"), columns, processes, "", detail);
-}
-
-function drawRestarts(restarts) {
-  const columns = [["Time", (r) => clock(r.at), "muted"], ["Process", (r) => r.name], ["Cause", (r) => r.cause, "prose"]];
-  fill(byId("restarts"), columns, [...restarts].sort((a, b) => b.at - a.at), "Nothing has failed.");
-}
-
-function drawHeader(label, tone, summary) {
-  Object.assign(byId("state"), { className: `pill ${tone}`, textContent: label });
-  byId("summary").textContent = summary;
+function drawHeader(label, tone, summary, problems) {
+  byId("header").className = tone;
+  update(byId("state"), label);
+  update(byId("summary"), summary);
+  const lines = problems.slice(0, PROBLEMS_SHOWN).map(({ level, text }) => el("li", LEVEL_TONES[level], text));
+  const more = problems.length - lines.length;
+  update(byId("problems"), ...lines, ...(more ? [el("li", "", `And ${more} more.`)] : []));
   document.title = `Fleet: ${label}`;
 }
 
-function record({ time, totals, queued, workers, processes }) {
-  if (readings.length && time <= readings.at(-1).time) readings.length = 0; // The clock was set back.
-  const inFlight = workers.reduce((sum, worker) => sum + worker.in_flight, 0);
-  readings.push({ time, totals, queued, inFlight, cpuSeconds: new Map(processes.map((p) => [p.pid, p.cpu_seconds])) });
-  while (readings[0].time < time - MAX_SPAN_SECONDS) readings.shift();
+function drawStatus(status) {
+  const [worst] = status.problems;
+  drawHeader(worst?.label ?? "ready", LEVEL_TONES[worst?.level] ?? "good", status.ready ? status.summary : "", status.problems);
+  const about = [status.url, status.policy, status.cluster && `traffic of node-${status.cluster.node} only`];
+  update(byId("about"), about.filter(Boolean).join(" · "));
+  update(byId("warnings"), ...status.warnings.map((warning) => el("li", "", warning)));
+  for (const draw of [drawModels, drawCauses, drawWorkers, drawProcesses, drawChatModels]) draw(status);
+}
+
+function drawNoContact(error) {
+  const since = lastContact ? `The last contact was at ${clock(lastContact)}, and the figures below are from then.` : "";
+  if (error.status === 401) {
+    const reason = storedToken() ? "The admin token has changed." : "";
+    setToken(null);
+    drawHeader("signed out", "warn", "", [{ level: "warning", text: `At this address the page needs the admin token. ${since}` }]);
+    if (!hasAskedForToken && !byId("token-dialog").open) signIn(reason);
+    hasAskedForToken = true;
+  } else if (error.status === 403) {
+    drawHeader("no access", "bad", "", [{ level: "critical", text: tokenProblem(error) }]);
+  } else {
+    const text = `${error.message} ${since} Frontends go on serving without a coordinator.`;
+    drawHeader("no contact", "bad", "", [{ level: "critical", text }]);
+  }
 }
 
 async function refresh() {
-  const [status, timelines] = await Promise.all([get("status"), get(`perf_metrics?limit=${REQUESTS_SHOWN}`)]);
-  record(status);
-  const span = drawCharts(readings);
-  drawHeader(status.ready ? "ready" : "not ready", status.ready ? "good" : "bad", status.summary);
-  byId("about").textContent = [status.url, status.policy, `last ${Math.round(span)} s`].filter(Boolean).join(" · ");
-  byId("warnings").replaceChildren(...status.warnings.map((warning) => el("li", "", warning)));
-  drawWorkers(status.workers);
-  drawProcesses(status.processes);
-  drawRestarts(status.recent_restarts);
-  drawRequests(timelines);
-  if (chosenIsOpen) await drawExplanation();
+  const status = await call("status");
+  latestStatus = status;
+  lastContact = Date.now() / 1000;
+  hasAskedForToken = false;
+  document.body.classList.remove("stale");
+  drawStatus(status);
+  if (Math.abs(status.time - usageReadAt) >= USAGE_SECONDS) {
+    usageReadAt = status.time;
+    drawUsage(status.time); // Not awaited, so that a slow store holds nothing else up.
+  }
+  const parts = {
+    charts: readPoints(status.time).then(() => drawCharts(status)),
+    events: drawEvents(),
+    failures: drawFailures(),
+    requests: drawRequests(status.time),
+    explanation: refreshExplanation(),
+    log: drawLog(),
+  };
+  // A part that cannot be read is greyed out, and leaves the others alone.
+  await Promise.all(Object.entries(parts).map(async ([id, drawing]) => {
+    const isStale = await drawing.then(() => false, (error) => {
+      if (!(error instanceof CallError)) reportError(error);
+      return true;
+    });
+    byId(id).classList.toggle("stale", isStale);
+  }));
 }
 
 for (;;) {
   try {
     await refresh();
-    document.body.classList.remove("stale");
   } catch (error) {
-    drawHeader("no answer", "warn", `The coordinator cannot be read: ${error.message}`);
+    if (!(error instanceof CallError)) reportError(error);
+    drawNoContact(error);
     document.body.classList.add("stale");
   }
   await new Promise((resolve) => setTimeout(resolve, 1000));
