@@ -108,6 +108,13 @@ class Restart(Struct, kw_only=True):
     cause: str
 
 
+class ReloadResult(Struct, kw_only=True):
+    """A reload that has ended."""
+
+    at: float
+    error: str  # empty if it succeeded
+
+
 class ProcessTable(Struct, tag="Roster", kw_only=True):
     """What the supervisor runs. The coordinator gets one after `Boot` and whenever it changes."""
 
@@ -120,6 +127,7 @@ class ProcessTable(Struct, tag="Roster", kw_only=True):
     stopping: bool = False
     groups: tuple[GroupStatus, ...] = ()
     supervisor: SupervisorInfo | None = None  # None from a supervisor of an earlier release
+    recent_reloads: tuple[ReloadResult, ...] = ()
 
 
 class Heartbeat(Struct, tag=True):

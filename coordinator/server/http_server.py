@@ -13,6 +13,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.server import ServerState
 
 from coordinator.core.coordinator import Coordinator
+from coordinator.monitoring.page import page
 from coordinator.net.server import json_reply
 from coordinator.server.access import Denial, check_access
 from ipc.addresses import is_loopback
@@ -55,6 +56,8 @@ class _Listener:
         if denial := self.denial(scope):
             challenge = {"www-authenticate": denial.challenge} if denial.challenge else None
             app = json_reply({"error": denial.message}, denial.status, challenge)
+            if scope["path"] == "/":
+                app = page(denial.status, challenge)
         elif scope["path"] == LINK_PATH:
             app = json_reply({"error": f"this coordinator speaks {LINK_PROTOCOL}"}, 426, {"upgrade": LINK_PROTOCOL})
         await app(scope, receive, send)

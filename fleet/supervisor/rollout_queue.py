@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import time
+from collections import deque
 from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass, field
 
@@ -10,9 +12,11 @@ from fleet.settings.sources import Sources
 from fleet.supervisor.core.specs import Plan
 from fleet.supervisor.errors import StartError
 from fleet.supervisor.planner.messages import BoundAddresses, PlanRequest
+from ipc.child import ReloadResult
 
 Reply = Callable[[str | None], None]  # with the error, if any
 _MAX_QUEUED = 64
+_RECENT_RELOADS = 20
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +52,7 @@ class RolloutQueue:
         """
         self._supersede_after = supersede_after
         self.last_error = ""
+        self.recent_reloads: deque[ReloadResult] = deque(maxlen=_RECENT_RELOADS)
         self._has_had_change = False
         self._sources = sources
         self._bound = bound
@@ -68,10 +73,11 @@ class RolloutQueue:
 
     def reload(self, reply: Reply, *, only_changes: bool = False) -> None:
         """Queues a reload. The file is read now, so that a later, broken version cannot hide this one."""
+        replies = [self._record_reload, reply]
         try:
-            self._enqueue(_Change(self._sources.read_again(), {} if only_changes else None, [reply]))
+            self._enqueue(_Change(self._sources.read_again(), {} if only_changes else None, replies))
         except SettingsError as error:
-            self._refuse([reply], str(error))
+            self._refuse(replies, str(error))
 
     def scale(self, counts: dict[str, int], reply: Reply) -> None:
         self._enqueue(_Change(None, counts, [reply]))
@@ -124,6 +130,9 @@ class RolloutQueue:
                 reply("the fleet is stopping")
         self._queue = []
         self._unfinished = []
+
+    def _record_reload(self, error: str | None) -> None:
+        self.recent_reloads.append(ReloadResult(at=time.time(), error=(error or "").partition("\n")[0]))
 
     def _current(self) -> _Rollout | None:
         return self._unfinished[-1] if self._unfinished else self._completed

@@ -235,7 +235,9 @@ class Supervisor:
 
     def _send_process_table(self) -> None:
         for coordinator in self._core.processes("coordinator"):
-            table = build_process_table(self._core, self._lifecycle.restarts, self._scaler.statuses, self._info)
+            table = build_process_table(
+                self._core, self._lifecycle.restarts, self._scaler.statuses, self._info, self._rollouts.recent_reloads
+            )
             update = coordinator, table
             if update != self._table_sent and self._plan:
                 self._table_sent = update

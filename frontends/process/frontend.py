@@ -58,7 +58,7 @@ class Frontend(uvicorn.Server):
             from frontends.routes import forwarding
 
             routes += forwarding.routes(child.run_dir, settings.link.forwarded_paths)
-        app = create_app(wiring.proxy.topology, routes, self._lifespan)
+        app = create_app(wiring.proxy.topology, wiring.proxy.telemetry, routes, self._lifespan)
         self._gateway = Gateway(settings, self._state, wiring.proxy, app, wiring.ids.next_id)
         wiring.on_topology.append(lambda: self._gateway.keys.set_added(wiring.proxy.topology.current.added_keys))
         wiring.clock.every(SWEEP_TICKS, self._tick)

@@ -19,6 +19,7 @@ from frontends.routing.link import CoordinatorLink
 from frontends.upstream.transport import WorkerTransport
 from ipc.child import Child
 from ipc.generation.messages import PROXY_SOCKET
+from ipc.request_log import RequestLogWriter
 from ipc.rundir import COORDINATOR_SOCKET, TOPOLOGY_FILE
 from ipc.settings.frontend import FrontendSettings
 from ipc.snowflake import IdGenerator
@@ -43,6 +44,7 @@ class Wiring:
         self._cleanup.callback(self._tokenizer.close)
         transport = WorkerTransport(settings.timeouts.connect)
         self._client = CoordinatorClient(topology, settings.limits, settings.key_limits, child.counters, time.monotonic)
+        request_log = RequestLogWriter(child.boot.counters_fd, child.boot.shard)
         deps = ProxyDeps(
             now=time.monotonic,
             topology=topology,
@@ -52,7 +54,7 @@ class Wiring:
             start_prefill_decode=partial(
                 PrefillDecodeAttempt, next_id=self.ids.next_id, max_local_prefill=settings.max_local_prefill
             ),
-            telemetry=Telemetry(child.counters, self._tracer(), child.boot.log.access),
+            telemetry=Telemetry(child.counters, request_log, self._tracer(), child.boot.log.access),
             retry_budget=RetryBudget(),
             timeouts=settings.timeouts,
             relay=settings.relay,

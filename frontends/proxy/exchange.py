@@ -38,11 +38,12 @@ from frontends.proxy.states import (
     WAITING_FOR_WORKER,
     State,
 )
-from frontends.proxy.stats import CLIENT_LEFT, RequestStats
+from frontends.proxy.stats import RequestStats
 from frontends.proxy.topology import ModelNotListedYet, ModelView, meets
 from frontends.proxy.usage_meter import counts_so_far
 from frontends.proxy.waits import flush_head, needs_keep_alive, silence_limit
 from ipc import metrics
+from ipc.causes import CLIENT_LEFT
 from ipc.engines import TOKEN_API
 from ipc.link import Outcome, Refusal
 from ipc.workers import DECODE, Worker
@@ -78,7 +79,7 @@ class Exchange:
     def __init__(self, deps: ProxyDeps, request: ProxyRequest, sink: Sink, open_exchanges: set["Exchange"]) -> None:
         """The exchange is in `open_exchanges` until it closes."""
         now = deps.now()
-        self._stats = stats = RequestStats(deps.telemetry, now)
+        self._stats = stats = RequestStats(deps.telemetry, request.id, now)
         self.request = stats.begin_span(request) if deps.telemetry.tracer else request
         self.writer = ResponseWriter(sink, request.endpoint, deps.now)
         self.worker: Worker | None = None  # of the latest attempt
@@ -133,7 +134,7 @@ class Exchange:
     def fail(self, reply: WholeReply) -> None:
         """Ends with this error, with no retry and no blame."""
         if self.state is not CLOSED:
-            self._close(reply.status, Outcome.CANCELLED, cut=self.writer.started)
+            self._close(reply.status, Outcome.CANCELLED, cut=self.writer.started, error=reply)
             self.writer.fail(reply)
 
     # As a `SelectionListener`.
@@ -213,6 +214,7 @@ class Exchange:
     # What the proxy tells every exchange.
 
     def tick(self, now: float) -> None:
+        self._stats.describe(self.request, self.worker)
         if self._attempt:
             self._attempt.tick(now)
         if self._attempt:
@@ -424,7 +426,7 @@ class Exchange:
         elif isinstance(step, WholeReply) and (step is not reply or self.request.endpoint.translation):
             self.fail(step)
         else:
-            self._close(error.status, Outcome.CANCELLED, cut=True)
+            self._close(error.status, Outcome.CANCELLED, cut=True, error=reply)
             self.writer.write(event.events)
             self.writer.sink.end()
 
@@ -553,7 +555,14 @@ class Exchange:
             self._reservation = None
             self._deps.selector.finish(reservation, outcome, counts)
 
-    def _close(self, status: int, outcome: Outcome, counts: Counts = UNREPORTED, cut: bool = False) -> None:
+    def _close(
+        self,
+        status: int,
+        outcome: Outcome,
+        counts: Counts = UNREPORTED,
+        cut: bool = False,
+        error: WholeReply | None = None,
+    ) -> None:
         if self.state is CLOSED:
             return
         self.state = CLOSED
@@ -567,5 +576,8 @@ class Exchange:
             if counts[2] < 0 or not stream.done:
                 counts = counts_so_far(self.request, stream, exact=True)
         self._release(outcome, counts)
-        failures = self._failover.failures if self._failover else 0
-        self._stats.close(self.request, self._deps.now(), status, cut, counts, self.worker, failures)
+        failures = 0
+        if failover := self._failover:
+            failures = failover.failures
+            error = error or failover.last_error
+        self._stats.close(self.request, self._deps.now(), status, cut, counts, self.worker, failures, error)

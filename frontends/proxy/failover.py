@@ -36,7 +36,7 @@ class Failover:
         self.failures = 0
         self._deps = deps
         self._writer = writer
-        self._last_error: WholeReply | None = None
+        self.last_error: WholeReply | None = None
         self._must_replay = False  # A worker has refused to continue from the output so far.
 
     def after_failure(self, request: ProxyRequest, worker: Worker, failure: Failure, seconds: float) -> NextStep:
@@ -51,13 +51,13 @@ class Failover:
         except CannotResume as reason:
             return failure_reply(fault, f"{problem}. The reply cannot be resumed: {reason}.", worker_id)
         # An earlier worker's real error tells the client more than a refused connection does.
-        if fault is not Fault.UNREACHABLE or not self._last_error:
-            self._last_error = failure_reply(fault, f"{problem}.", worker_id)
+        if fault is not Fault.UNREACHABLE or not self.last_error:
+            self.last_error = failure_reply(fault, f"{problem}.", worker_id)
         decision = self.retries.after_failure(self._describe(request, worker, seconds), fault, self._deps.now())
         if decision is Decision.GIVE_UP:
             return failure_reply(fault, f"{problem}. The request has failed too often and is given up.", worker_id)
         if decision is Decision.STOP or request.pinned:
-            return self._last_error
+            return self.last_error
         self._count_retry(request, fault.value)
         return decision
 
@@ -76,7 +76,7 @@ class Failover:
         attempt = self._describe(request, worker, 0.0)
         if self.retries.after_error(attempt, reply.status, self._deps.now(), budgeted=budgeted) is Decision.STOP:
             return reply
-        self._last_error = reply
+        self.last_error = reply
         self._count_retry(request, "error_reply")
         return Decision.RETRY
 
@@ -88,7 +88,7 @@ class Failover:
         may_wait = reason == Refusal.NO_WORKER and self._expects_a_worker(request)
         if may_wait and self.retries.after_no_worker() is Decision.WAIT:
             return Decision.WAIT
-        return self._last_error or error.reply()
+        return self.last_error or error.reply()
 
     def after_first_token(self, request: ProxyRequest) -> None:
         self.retries.after_first_token()

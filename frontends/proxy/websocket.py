@@ -153,7 +153,7 @@ class WebSocketExchange(Exchange):
             super()._on_deadline(now)
 
     def _cut(self, reply: WholeReply, outcome: Outcome) -> None:
-        self._close(reply.status, outcome, self._counts, cut=True)
+        self._close(reply.status, outcome, self._counts, cut=True, error=reply)
         if not self._frames.close_rcvd:
             self._sink.write(_close_frame(reply))
         self._sink.end()

@@ -1,6 +1,7 @@
 """The routes off the hot path."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import msgspec
 from starlette.applications import Starlette
@@ -15,13 +16,16 @@ from frontends.api.messages.endpoint import MESSAGES
 from frontends.api.messages.models import anthropic_card
 from frontends.http import json_body
 from frontends.http.headers import lines_of
+from frontends.proxy.stats import Telemetry
 from frontends.proxy.topology import TopologyView
 from frontends.routes.handlers import proxy_request_of, reply_response
 
 _DEFAULT_CARD = b'{"object":"model","created":0,"owned_by":"fleet"}'
 
 
-def create_app(topology: TopologyView, more_routes: Sequence[BaseRoute], lifespan: Lifespan[Starlette]) -> Starlette:
+def create_app(
+    topology: TopologyView, telemetry: Telemetry, more_routes: Sequence[BaseRoute], lifespan: Lifespan[Starlette]
+) -> Starlette:
     async def health(_: Request) -> Response:
         ready = topology.current.ready
         return JSONResponse({"ready": ready}, 200 if ready else 503)
@@ -48,7 +52,7 @@ def create_app(topology: TopologyView, more_routes: Sequence[BaseRoute], lifespa
         return anthropic_card(openai_card) if _is_anthropic(request) else openai_card
 
     routes = [Route("/health", health), Route("/v1/models", models), Route("/v1/models/{name:path}", model)]
-    handlers = {ApiError: _render_error, HTTPException: _render_error}
+    handlers = dict.fromkeys((ApiError, HTTPException), partial(_render_error, telemetry))
     app = Starlette(routes=[*routes, *more_routes], exception_handlers=handlers, lifespan=lifespan)
     app.router.redirect_slashes = False
     return app
@@ -59,7 +63,7 @@ def _is_anthropic(request: Request) -> bool:
     return "anthropic-version" in request.headers
 
 
-async def _render_error(request: Request, error: Exception) -> Response:
+async def _render_error(telemetry: Telemetry, request: Request, error: Exception) -> Response:
     headers = b""
     if isinstance(error, HTTPException):
         headers = lines_of((name.lower().encode(), value.encode()) for name, value in (error.headers or {}).items())
@@ -68,4 +72,5 @@ async def _render_error(request: Request, error: Exception) -> Response:
         error = ApiError(error.status_code, f"{error.detail}: {place}.{hint}")
     assert isinstance(error, ApiError)
     reply = error.reply(headers)
+    telemetry.count_refusal(proxy_request_of(request), reply)
     return reply_response(MESSAGES.error_reply(reply) if _is_anthropic(request) else reply)

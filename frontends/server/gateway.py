@@ -8,6 +8,7 @@ from frontends.api.endpoint import Endpoint
 from frontends.api.errors import ApiError
 from frontends.api.registry import relayed_endpoints
 from frontends.http.headers import CONVERSATION_IDS, CREDENTIALS, lines_of
+from frontends.http.messages import WholeReply
 from frontends.proxy.proxy import Proxy
 from frontends.proxy.request import ProxyRequest
 from frontends.server.access import Cors, Keys
@@ -92,12 +93,16 @@ class Gateway:
             else:
                 exchange.begin()
         elif error:
-            reply.reply(*endpoint.error_reply(error.reply()))
+            self._refuse(request, reply, error.reply())
         elif endpoint is _NOT_RELAYED:
             reply.producer = AsgiCycle(self._app, self._scheme, request, reply, self.cycles)
         else:
             error = ApiError(405, f"{endpoint.route} takes {endpoint.method.decode()}.")
-            reply.reply(*endpoint.error_reply(error.reply(b"allow: %b\r\n" % endpoint.method)))
+            self._refuse(request, reply, error.reply(b"allow: %b\r\n" % endpoint.method))
+
+    def _refuse(self, request: ProxyRequest, reply: Reply, error: WholeReply) -> None:
+        self._proxy.telemetry.count_refusal(request, error)
+        reply.reply(*request.endpoint.error_reply(error))
 
     def _check_handshake(self, request: IncomingRequest) -> ApiError | None:
         headers = request.special_headers

@@ -27,6 +27,7 @@ from frontends.routing.coordinator_client import CoordinatorClient
 from frontends.routing.local import LocalSelector
 from ipc.counters import CounterReader, Counters, create_memory
 from ipc.link import Declare, Finish, Ping, Pong, Select, Selected
+from ipc.request_log import RequestLogWriter
 from ipc.settings.frontend import RelaySettings, Timeouts
 from ipc.settings.routing import Limits
 from ipc.workers import EngineFacts, Topology, Worker, WorkerSpec
@@ -263,6 +264,7 @@ class Rig:
         memory = create_memory()
         counters = Counters(memory, 0)
         self._reader = CounterReader(memory)
+        request_log = RequestLogWriter(memory, 0)
         os.close(memory)
         topology = TopologyView(aliases or {})
         self.selector = CoordinatorClient(topology, limits, {}, counters, lambda: self.now)
@@ -274,7 +276,7 @@ class Rig:
             transport=self.workers,
             tokenizer=self.workers,
             start_prefill_decode=partial(PrefillDecodeAttempt, next_id=self.next_id, max_local_prefill=0),
-            telemetry=Telemetry(counters),
+            telemetry=Telemetry(counters, request_log),
             retry_budget=RetryBudget(),
             timeouts=timeouts or Timeouts(),
             relay=relay,

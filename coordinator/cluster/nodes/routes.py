@@ -15,10 +15,11 @@ from coordinator.cluster.etcd.client import EtcdError
 from coordinator.cluster.nodes.claims import Claim, ClaimError, Claims, node_name
 from coordinator.cluster.nodes.leader_connection import LeaderConnection
 from coordinator.cluster.nodes.node import Node
+from coordinator.monitoring.request_routes import ASK_LEADER
 from coordinator.net.server import json_reply, read_body
 
 # What only the leader knows or does. Health, metrics and processes are each node's own.
-_LEADER_PATHS = re.compile(r"/(workers|nodes|explain|perf_metrics|select|first_token|finish|renew)(/|$)")
+_LEADER_PATHS = re.compile(r"/(workers|nodes|perf_metrics|select|first_token|finish|renew)(/|$)")
 _STATUS_SECONDS = 1
 
 
@@ -35,6 +36,8 @@ class ForwardToLeader:
         path = scope["path"]
         if leader and _LEADER_PATHS.match(path):
             app = await _forward(leader, Request(scope, receive))
+        elif leader and path.startswith("/explain/"):  # This node has the request's record, and the leader its routing.
+            scope[ASK_LEADER] = leader.forward
         elif leader and path == "/status":
             with contextlib.suppress(OSError):
                 async with asyncio.timeout(_STATUS_SECONDS):

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from fleet.supervisor.core.reconcile import Reconciler
 from fleet.supervisor.core.slots import Phase, Process, Slot
-from ipc.child import ProcessInfo, ProcessState, ProcessTable, Restart, SupervisorInfo
+from ipc.child import ProcessInfo, ProcessState, ProcessTable, ReloadResult, Restart, SupervisorInfo
 from ipc.replicas import GroupStatus
 from ipc.workers import WorkerSpec
 
@@ -26,6 +26,7 @@ def build_process_table(
     restarts: Iterable[Restart],
     groups: tuple[GroupStatus, ...] = (),
     supervisor: SupervisorInfo | None = None,
+    reloads: Iterable[ReloadResult] = (),
 ) -> ProcessTable:
     slots = sorted(core.slots.values(), key=lambda slot: (_ORDER.index(slot.spec.role), slot.spec.slot))
     workers = []
@@ -43,6 +44,7 @@ def build_process_table(
         stopping=core.stopping,
         groups=groups,
         supervisor=supervisor,
+        recent_reloads=tuple(reloads),
     )
 
 

@@ -16,6 +16,7 @@ from frontends.routes.app import create_app
 from frontends.server.connection import ClientConnection
 from frontends.server.gateway import Gateway
 from frontends.server.state import ServerState
+from frontends.store.leases import LeasedRuns
 from frontends.store.store import open_store
 from ipc.generation.proxies import Proxies
 from ipc.settings.frontend import FrontendSettings
@@ -51,8 +52,9 @@ async def serving(rig, state_dir):
     settings = FrontendSettings()
     store = open_store(settings.store, str(state_dir))
     runs = Runs(store)
-    routes = response_routes(rig.proxy, store, runs, 2**24) + job_routes(rig.proxy, store, rig.next_id)
-    app = create_app(rig.proxy.topology, routes, None)
+    routes = response_routes(rig.proxy, store, runs, 2**24)
+    routes += job_routes(rig.proxy, store, LeasedRuns(store), rig.next_id)
+    app = create_app(rig.proxy.topology, rig.proxy.telemetry, routes, None)
     yield Gateway(settings, ServerState(settings.http, 0), rig.proxy, app, rig.next_id), runs
     await runs.close()
     await store.close()
