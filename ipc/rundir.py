@@ -14,6 +14,7 @@ WORKER_OVERRIDES_FILE = "workers.json"
 CPU_FILE = "cpu.json"
 ENERGY_FILE = "energy.json"
 HISTORY_FILE = "history.msgpack"
+QUOTAS_FILE = "quotas.msgpack"
 NODE_STATES_FILE = "nodes.msgpack"
 DISCOVERY_FILE = "discovered.msgpack"
 COORDINATOR_FILES = (
@@ -22,6 +23,7 @@ COORDINATOR_FILES = (
     CPU_FILE,
     ENERGY_FILE,
     HISTORY_FILE,
+    QUOTAS_FILE,
     NODE_STATES_FILE,
     DISCOVERY_FILE,
 )

@@ -18,11 +18,10 @@ from ipc.child import Child
 from ipc.counters import CounterReader
 from ipc.database.opening import database_thread, may_hold_data
 from ipc.keys import Allowance, KeyLimits
+from ipc.rundir import QUOTAS_FILE
 from ipc.settings.coordinator import CoordinatorSettings
 from ipc.state_file import StateFile
 
-# In the run directory. It names the run that it belongs to, so one that an earlier fleet left is ignored.
-_STATE_FILE = "quotas.msgpack"
 _SAMPLE_SECONDS = 0.35  # So every second tick of the coordinator takes a sample.
 _FIRST_READ_SECONDS = 0.5
 
@@ -47,10 +46,11 @@ class KeyService:
         self._admission = router.admission
         self._on_keys = on_keys
         self._on_change = on_change
-        self._file = StateFile(child.run_dir.path / _STATE_FILE, _Saved)
+        self._file = StateFile(child.run_dir.path / QUOTAS_FILE, _Saved)
         counters = CounterReader(child.boot.counters_fd)
         fresh = _Saved(Accounts(run=child.counters.run_id(), day=date.min), {})
         saved = self._file.read_or(fresh)
+        # A fleet of an earlier release does not remove the file, so it may be another run's.
         self._saved = saved if saved.accounts.run == fresh.accounts.run else fresh
         self._run_dir = str(child.run_dir.path)
         self._last_saved = b""

@@ -10,8 +10,7 @@ from fleet.generator.cache_events import CacheEventPublisher
 from fleet.generator.call_queue import CallQueue
 from fleet.generator.engine import Engine
 from fleet.generator.engine_thread import EngineThread
-from fleet.generator.grammar.compiler import GrammarCompiler, Outcome, Refusal
-from fleet.generator.grammar.matcher import GrammarMatcher
+from fleet.generator.grammar.compiler import GrammarCompiler, Job, Outcome, Refusal
 from fleet.generator.kv.identity import identify
 from fleet.generator.kv.manager import TransferManager
 from fleet.generator.runner import run_step
@@ -112,7 +111,8 @@ class GeneratorCore:
         transfer = stream.submit.transfer
         # The prefill side of a transfer samples nothing, and so needs no grammar.
         if sequence.grammar and not (transfer and transfer.leg == "prefill"):
-            self._grammars.compile(sequence.grammar, partial(self._on_compiled, sequence))
+            then = partial(self._on_compiled, sequence)
+            self._grammars.compile(Job(sequence.grammar, stream.submit.output, lambda: not sequence.removed, then))
         else:
             self._schedule(sequence)
 
@@ -122,7 +122,7 @@ class GeneratorCore:
         if isinstance(outcome, Refusal):
             self._refuse(sequence.stream, *outcome)
         else:
-            sequence.sampler.matcher = GrammarMatcher(outcome, sequence.stream.submit.output)
+            sequence.sampler.matcher = outcome
             self._schedule(sequence)
 
     def _schedule(self, sequence: Sequence) -> None:

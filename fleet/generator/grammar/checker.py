@@ -9,13 +9,12 @@ import signal
 import socket
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import psutil
 from msgspec import Struct
 
-from fleet.generator.grammar.matcher import CompiledGrammar, load_tokenizer, translate
+from fleet.generator.grammar.matcher import GrammarMatcher, load_tokenizer, translate
 from fleet.generator.sampling import GrammarError
 from ipc.generation.messages import Grammar
 from ipc.wire import FrameReader, frame
@@ -34,10 +33,9 @@ _LIMITS_BY_SIGNAL = {
 
 
 class Verdict(Struct, array_like=True):
-    """The grammar in llguidance's format and what it costs to compile, or else what is wrong with it."""
+    """The grammar in llguidance's format, or else what is wrong with it."""
 
     source: str = ""
-    cpu_seconds: float = 0.0
     error: str = ""
 
 
@@ -96,11 +94,10 @@ def _serve(directory: Path, vocab_size: int) -> None:
     while data := channel.recv(_READ_BYTES):
         for grammar in reader.feed(data):
             signal.setitimer(signal.ITIMER_PROF, MAX_CPU_SECONDS)
-            began = time.process_time()
             try:
                 source = translate(grammar)
-                CompiledGrammar(tokenizer, source)
-                verdict = Verdict(source, time.process_time() - began)
+                GrammarMatcher(tokenizer, source)
+                verdict = Verdict(source)
             except GrammarError as error:
                 verdict = Verdict(error=str(error))
             signal.setitimer(signal.ITIMER_PROF, 0)

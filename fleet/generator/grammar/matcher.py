@@ -1,6 +1,7 @@
 """The calls into llguidance."""
 
 import json
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -18,6 +19,9 @@ from ipc.generation.messages import Grammar, GrammarPart
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
 _LIMITS = LLParserLimits(verbose_errors=False)
 _MAX_ERROR_CHARS = 300
+# A whole batch waits for each mask, so a sequence gets this much CPU time a token, and can save some up.
+_SECONDS_PER_TOKEN = 0.025
+_MAX_SPARE_SECONDS = 1.0
 
 
 class _AddedToken(Struct):
@@ -64,43 +68,47 @@ def _translate_part(part: GrammarPart) -> dict[str, object]:
         raise GrammarError(f"it is neither GBNF nor Lark with a `start` rule: {_brief(str(error))}") from None
 
 
-class CompiledGrammar:
-    """Compiling takes as much time, memory and stack as the grammar demands, so `checker` tries a grammar first."""
-
-    def __init__(self, tokenizer: LLTokenizer, source: str) -> None:
-        """Raises `GrammarError`."""
-        self.end_token = tokenizer.eos_token
-        self.matcher = LLMatcher(tokenizer, source, log_level=0, limits=_LIMITS)
-        # The first mask shows whether any text matches, and builds lexer states that every copy then starts with.
-        self.matcher.compute_logit_bias()
-        _raise_on_error(self.matcher)
-
-
 class GrammarMatcher:
     """One sequence's place in a grammar. It depends only on the output so far, so any generator can rebuild it.
 
-    All work waits for `next_tokens`, which only the engine's thread calls.
+    Each compiles the grammar for itself, because llguidance's copies share one lexer, with its limits and its errors.
+    Compiling takes as much time, memory and stack as the grammar demands, so `checker` tries a grammar first.
     """
 
-    def __init__(self, grammar: CompiledGrammar, output: Sequence[int]) -> None:
-        self._grammar = grammar
-        self._matcher: LLMatcher | None = None
-        self._unconsumed = list(output)
+    def __init__(self, tokenizer: LLTokenizer, source: str, output: Sequence[int] = ()) -> None:
+        """Raises `GrammarError`."""
+        self._end_token = tokenizer.eos_token
+        self._matcher = LLMatcher(tokenizer, source, log_level=0, limits=_LIMITS)
+        self._unconsumed: list[int] = []
+        self._spare_seconds = _MAX_SPARE_SECONDS
+        # The first mask shows whether any text matches.
+        self._matcher.compute_logit_bias()
+        _raise_on_error(self._matcher)
+        # Replay a mask for each token, because llguidance limits the work between two masks.
+        for token in output:
+            self.advance(token)
+            self.next_tokens()
 
     def advance(self, token: int) -> None:
+        """The work waits for `next_tokens`, on the engine's thread."""
         self._unconsumed.append(token)
 
     def next_tokens(self) -> tuple[TokenMask, bool]:
-        if self._matcher is None:
-            self._matcher = self._grammar.matcher.deep_copy()
+        began = time.thread_time()
         matcher = self._matcher
         matcher.consume_tokens(self._unconsumed)
         self._unconsumed.clear()
         allowed = np.frombuffer(matcher.compute_logit_bias(), np.uint8) != 0
         _raise_on_error(matcher)
-        may_end = bool(allowed[self._grammar.end_token])
-        allowed[self._grammar.end_token] = False
+        self._charge(time.thread_time() - began)
+        may_end = bool(allowed[self._end_token])
+        allowed[self._end_token] = False
         return allowed, may_end
+
+    def _charge(self, seconds: float) -> None:
+        self._spare_seconds = min(self._spare_seconds + _SECONDS_PER_TOKEN - seconds, _MAX_SPARE_SECONDS)
+        if self._spare_seconds < 0:
+            raise GrammarError(f"following it takes over {_SECONDS_PER_TOKEN * 1000:g} ms a token")
 
 
 def _raise_on_error(matcher: LLMatcher) -> None:

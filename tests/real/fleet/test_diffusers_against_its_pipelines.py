@@ -14,6 +14,7 @@ from PIL import Image
 
 from fleet.generator.engine import EngineConfig, ModelError
 from fleet.generator.engines.diffusers.engine import DiffusersEngine
+from fleet.generator.engines.diffusers.media import read_image
 from fleet.generator.task_engine import Refusal
 from ipc.generation.tasks import RenderRequest
 from tests.support.fleet import Fleet, wait_until
@@ -163,6 +164,18 @@ def test_progress_follows_the_steps_and_a_cancel_between_them_leaves_the_engine_
     assert engine.render(request, shares.append) == undisturbed
     with pytest.raises(Refusal, match="The model refuses"):
         engine.render(RenderRequest(prompt=PROMPT, seed=1, format="png", size=(60, 60)), shares.append)
+
+
+def test_a_shape_that_the_model_cannot_make_is_refused_rather_than_failed(tmp_path):
+    engine = DiffusersEngine(EngineConfig(directory=write_video_pipeline(tmp_path)), "video")
+    with pytest.raises(Refusal, match="The model refuses"):
+        engine.render(RenderRequest(prompt=PROMPT, seed=1, format="mp4", size=(528, 16), frames=5), lambda share: None)
+
+
+def test_an_upload_in_16_bit_grey_keeps_its_levels():
+    levels = np.arange(256, dtype=np.uint16).reshape(16, 16)
+    image = read_image(file_of(Image.fromarray(levels * 257)), "image")
+    assert difference(image.convert("L"), levels).max() <= 1
 
 
 def test_a_pipeline_with_only_fp16_weights_loads_and_one_with_its_own_code_does_not(tmp_path):

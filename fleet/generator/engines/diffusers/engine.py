@@ -15,6 +15,7 @@ from fleet.generator.task_engine import Media, Refusal
 from ipc.generation.tasks import MAX_FRAMES, SIZE_STEP, VIDEO, RenderRequest
 
 _DEFAULT_FPS = 16
+_USUAL_SIDE = 768  # assumed of a pipeline whose call has no default size
 _MAX_VIDEO_PIXELS = 2**28  # over all frames: 12 seconds of 1280x720 at 24 frames a second
 # The names under which video pipelines keep the number of frames that make one latent frame.
 _TEMPORAL_FACTORS = ("vae_scale_factor_temporal", "vae_temporal_compression_ratio", "vae_temporal_scale_factor")
@@ -103,7 +104,7 @@ class DiffusersEngine:
         if frames is not None:
             arguments["num_frames"] = frames
         frames = frames or pipeline.default("num_frames") or 1
-        width, height = request.size or (pipeline.default("width") or 1, pipeline.default("height") or 1)
+        width, height = request.size or [pipeline.default(side) or _USUAL_SIDE for side in ("width", "height")]
         if frames > MAX_FRAMES or frames * width * height > _MAX_VIDEO_PIXELS:
             raise Refusal(f"A video may have {MAX_FRAMES} frames, and {_MAX_VIDEO_PIXELS} pixels in all of them.")
         return arguments
@@ -144,7 +145,11 @@ def _run(
     generator = torch.Generator("cpu").manual_seed(request.seed + index)
     try:
         return pipeline.call(**arguments, generator=generator, output_type="pil", callback_on_step_end=on_step_end)
-    except ValueError as error:
-        if has_started:
+    except torch.OutOfMemoryError:
+        raise Refusal("The request needs more memory than the device has; ask for a smaller result.") from None
+    except (ValueError, RuntimeError) as error:
+        # A size or a length that the model cannot make shows as a mismatch of shapes in the first step.
+        sets_shape = request.size or request.frames or request.seconds
+        if has_started or (isinstance(error, RuntimeError) and not sets_shape):
             raise
         raise Refusal(f"The model refuses the request: {str(error)[:300]}") from None

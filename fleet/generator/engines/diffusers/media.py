@@ -12,14 +12,13 @@ from ipc.generation.tasks import MAX_SIDE
 # Pillow has dozens of other decoders, and some of them start programs.
 _UPLOAD_FORMATS = ("PNG", "JPEG", "WEBP")
 _MIN_SIDE = 16
-_DECODING_ERRORS = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)
 
 
 def open_upload(file: bytes, name: str) -> Any:
     """Reads only the header. `name` is the parameter, for the `Refusal`."""
     try:
         image = Image.open(io.BytesIO(file), formats=_UPLOAD_FORMATS)
-    except _DECODING_ERRORS:
+    except Exception:  # Pillow's parsers raise errors of any kind on a damaged file.
         raise Refusal(f"`{name}` must be a PNG, JPEG or WebP file of up to {MAX_SIDE} pixels a side.") from None
     if min(image.size) < _MIN_SIDE or max(image.size) > MAX_SIDE:
         raise Refusal(f"`{name}` is {image.width}x{image.height}; a side must be from {_MIN_SIDE} to {MAX_SIDE}.")
@@ -62,6 +61,8 @@ def encode_video(frames: list[Any], fps: int) -> bytes:
 def _decode(file: bytes, name: str) -> Any:
     image = open_upload(file, name)
     try:
-        return ImageOps.exif_transpose(image)
-    except _DECODING_ERRORS:
+        image = ImageOps.exif_transpose(image)
+    except Exception:
         raise Refusal(f"`{name}` is damaged or cut short.") from None
+    # Pillow would clip 16-bit grey to 8 bits, rather than scale it.
+    return image.point(lambda level: level / 257).convert("L") if image.mode.startswith("I") else image

@@ -6,6 +6,7 @@ import signal
 import msgspec
 import psutil
 import pytest
+from tokenizers import Tokenizer
 
 from fleet.generator.engines.sim import continuation
 from ipc.generation.messages import GENERATE_CONSTRAINED, Constraints, End, Grammar, GrammarPart
@@ -36,9 +37,10 @@ def rig(tmp_path_factory, model):
         yield rig
 
 
-def submit(rig, part, name=NAME):
+def submit(rig, part, name=NAME, **fields):
     payload = msgspec.msgpack.encode(Constraints(grammar=Grammar("guided", "start: @part0", (part,))))
-    return rig.submit(name, [5], 50, {"stop_token_ids": [EOS_TOKEN_ID]}, task=GENERATE_CONSTRAINED, payload=payload)
+    stops = {"stop_token_ids": [EOS_TOKEN_ID]}
+    return rig.submit(name, [5], 50, stops, task=GENERATE_CONSTRAINED, payload=payload, **fields)
 
 
 def digits(rig, count, name=NAME):
@@ -72,7 +74,22 @@ def test_a_grammar_that_fails_later_ends_only_its_own_request_however_often(rig)
     assert has_digits(rig, digits(rig, 4), 4)
 
 
-def test_a_known_grammar_needs_no_compiling_and_a_cancel_does_not_wait_for_one(rig):
+def test_one_requests_failure_in_a_grammar_spares_the_next_with_the_same(rig, model):
+    def starting(text):
+        part = GrammarPart("regex", "yes|no " + "a?b?" * 2000 + "c")
+        return rig.finish(submit(rig, part, output=Tokenizer.from_file(f"{model}/tokenizer.json").encode(text).ids)).end
+
+    assert [starting(text) for text in ("y", "no a", "y")] == [End.STOP, End.REJECTED, End.STOP]
+
+
+def test_the_grammar_of_a_cancelled_request_is_not_checked(rig):
+    slow = [submit(rig, GrammarPart("grammar", f"{CHAIN}\n# {number}")) for number in range(40)]
+    for reply in slow:
+        rig.cancel(reply)
+    assert has_digits(rig, digits(rig, 9), 9)  # Forty checks would outlast the wait for this.
+
+
+def test_a_known_grammar_needs_no_check_and_a_cancel_does_not_wait_for_one(rig):
     assert has_digits(rig, digits(rig, 5), 5)
     stopped = checkers(rig)
     for checker in stopped:

@@ -97,7 +97,8 @@ def test_a_restart_that_fails_gives_the_cause_and_spares_the_other_replica(fleet
 
 def test_a_log_is_followed_through_a_crash_and_says_why_it_ended(fleet, tmp_path):
     output = tmp_path / "followed"
-    command = [fleet.program, "logs", "pair-1", "-f", "--run-dir", fleet.run_dir]
+    # A shell starts a background job with SIGINT ignored, and the job's children inherit that.
+    command = ["env", "--default-signal=INT", fleet.program, "logs", "pair-1", "-f", "--run-dir", fleet.run_dir]
     with output.open("w") as file, subprocess.Popen(command, stdout=file) as follower:
         try:
             wait_until(lambda: "pair-1 is ready" in output.read_text(), "the earlier lines")

@@ -1,14 +1,16 @@
 """A request's constraints, from its body through llguidance and the sampler to its reply, with random logits."""
 
+import itertools
 import json
 import re
+import time
 
 import msgspec
 import numpy as np
 import pytest
 from pydantic import BaseModel
 
-from fleet.generator.grammar.matcher import CompiledGrammar, GrammarMatcher, load_tokenizer, translate
+from fleet.generator.grammar.matcher import GrammarMatcher, load_tokenizer, translate
 from fleet.generator.sampling import GrammarError, Sampler
 from frontends.generation.generation import Generation
 from frontends.generation.request import parse_request
@@ -35,11 +37,15 @@ class Run:
         self.request = parse_request(raw, model, chat=True)
         self.constraints = msgspec.msgpack.decode(self.request.constraints, type=Constraints)
         self.tokenizer = load_tokenizer(directory, model.vocab_size)
-        self.grammar = CompiledGrammar(self.tokenizer, translate(self.constraints.grammar))
+        self.source = translate(self.constraints.grammar)
+        self.matcher()
+
+    def matcher(self, output=()):
+        return GrammarMatcher(self.tokenizer, self.source, output)
 
     def sampler(self, output=()):
         sampler = Sampler(self.request.samplings[0], [1], output, self.constraints.min_tokens)
-        sampler.matcher = GrammarMatcher(self.grammar, output)
+        sampler.matcher = self.matcher(output)
         return sampler
 
     def reply(self, seed, start="", resumes=False):
@@ -57,9 +63,10 @@ class Run:
         return choice.whole()
 
     def accepts(self, text):
-        matcher = self.grammar.matcher.deep_copy()
-        tokens = self.model.encode(text, add_special_tokens=False, limit=10**6)
-        return matcher.consume_tokens(tokens) and matcher.is_accepting()
+        try:
+            return self.matcher(self.model.encode(text, add_special_tokens=False, limit=10**6)).next_tokens()[1]
+        except GrammarError:
+            return False
 
 
 @pytest.fixture
@@ -226,10 +233,23 @@ def test_a_resumption_at_any_token_changes_nothing(run, family):
     assert without_ids(request.reply(3, start, resumes=True)) == without_ids(request.reply(3, start))
 
 
+def test_an_output_that_needs_more_work_than_one_token_may_take_can_be_resumed(run):
+    assert run(guided_regex="([a-zA-Z,.]+ ?){1,3000}").accepts("The quick brown fox jumps over the lazy dog, " * 9)
+
+
+def test_a_grammar_that_gets_ever_slower_is_ended(run, monkeypatch):
+    ticks = itertools.count()
+    monkeypatch.setattr(time, "thread_time", lambda: next(ticks) * 0.1)
+    request = run(guided_regex="[0-9]+")
+    request.matcher(request.model.encode("1" * 5, add_special_tokens=False, limit=99))
+    with pytest.raises(GrammarError, match="25 ms a token"):
+        request.matcher(request.model.encode("1" * 60, add_special_tokens=False, limit=99))
+
+
 def test_a_long_output_can_be_resumed(run):
     request = run(**json_schema({"type": "array", "items": {"type": "string", "maxLength": 20000}}))
     output = request.model.encode(json.dumps(["a" * 19000] + ["b"] * 4000)[:-1], add_special_tokens=False, limit=10**6)
-    allowed, may_end = GrammarMatcher(request.grammar, output).next_tokens()
+    allowed, may_end = request.matcher(output).next_tokens()
     assert allowed[request.model.encode("]", add_special_tokens=False, limit=9)] and not may_end
 
 
