@@ -84,6 +84,10 @@ class Counters:
         known = self._shard.series.get((metric.name, labels))
         return known[0] if known else self._append(metric, labels)
 
+    def labels_of(self, metric: Metric) -> list[tuple[str, ...]]:
+        """Of the shard's series, which include those of its earlier writers."""
+        return [labels for labels, _ in self._shard.by_name.get(metric.name, ())]
+
     def add(self, metric: Metric, *labels: str, amount: float = 1) -> None:
         self.values[self.index(metric, *labels)] += amount
 

@@ -50,7 +50,8 @@ class History(Struct):
         previous = self.sampled_at
         self.sampled_at = now
         self.in_flight = in_flight
-        if previous is None or now <= previous:  # It is the first sample, or the clock was set back.
+        # At the first sample, after the clock was set back and after a long outage, the gains are of no known time.
+        if previous is None or not 0 < now - previous <= RECENT_SECONDS:
             self.intervals = []
             self.points = [point for point in self.points if point.time < now]
             return False

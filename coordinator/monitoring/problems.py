@@ -25,6 +25,7 @@ class Recent(NamedTuple):
     traffic: Traffic
     failures: Mapping[tuple[int, str], int]  # of the last minute, by status and cause
     stalled: Mapping[str, int]  # by model, the streams that `is_stalled` is true of
+    hang_ups: int  # of the last minute
 
 
 class Problem(Struct, frozen=True):
@@ -40,7 +41,11 @@ def is_stalled(record: RequestRecord, now: float) -> bool:
 
 def find_problems(snapshot: Snapshot, recent: Recent) -> list[Problem]:
     """The worst problem comes first."""
-    found = [*_outages(snapshot), *_failures(recent.traffic.all.requests, recent.failures)]
+    requests = recent.traffic.all.requests
+    found = [*_outages(snapshot), *_failures(requests, recent.failures)]
+    if recent.hang_ups >= max(_CRITICAL_COUNT, _CRITICAL_SHARE * requests):
+        text = f"Clients gave up on {recent.hang_ups:,} of {requests:,} requests in the last minute"
+        found.append(Problem("warning", "clients giving up", text))
     for model, count in recent.stalled.items():
         streams = "1 stream has" if count == 1 else f"{count:,} streams have"
         text = f"{streams} waited over {_STALLED_SECONDS} s for a first token of {model}"

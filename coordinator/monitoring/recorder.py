@@ -68,7 +68,7 @@ class Recorder:
             now = time.time()
             window = self._history.window(RECENT_SECONDS)
             stalled = Counter(record.model for record in self._requests.open_records() if is_stalled(record, now))
-            self._recent = Recent(self._history.traffic(window), window.failures(), stalled)
+            self._recent = Recent(self._history.traffic(window), window.failures(), stalled, window.total("hang_ups"))
         return self._recent
 
     def _tick(self) -> None:

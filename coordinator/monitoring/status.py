@@ -85,7 +85,7 @@ def _totals(totals: Totals) -> dict[str, Any]:
 
     ended = [(int(labels[2]), values[0]) for (name, labels), values in totals.items() if name == metrics.REQUESTS.name]
     traffic: dict[str, Any] = {key: int(summed(metric)[0]) for key, metric in _COUNTS.items()}
-    traffic["errors"] = int(sum(count for status, count in ended if status >= 400 and status != CLIENT_LEFT))
+    traffic["errors"] = int(sum(count for status, count in ended if status >= 500))
     traffic["hang_ups"] = int(sum(count for status, count in ended if status == CLIENT_LEFT))
     for key, metric in _LATENCIES.items():
         traffic[key] = {"bounds": metric.buckets, "counts": [int(count) for count in summed(metric)[:-1]]}

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from msgspec import Struct
 
 from ipc import metrics
+from ipc.causes import CLIENT_LEFT
 from ipc.counters import Series
 
 Totals = Mapping[Series, Sequence[float]]
@@ -53,6 +54,8 @@ def counts_of(totals: Totals) -> Counts:
     for (metric, labels), values in totals.items():
         if metric == metrics.REQUESTS.name:
             add((labels[1], "requests", None), values[0])
+            if labels[2] == str(CLIENT_LEFT):
+                add((labels[1], "hang_ups", None), values[0])
         elif metric == metrics.FAILURES.name:
             add((labels[0], "failures", (int(labels[2]), labels[1])), values[0])
         elif metric == metrics.USAGE.name:

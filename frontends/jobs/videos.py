@@ -156,7 +156,8 @@ class Videos:
         await asyncio.gather(*map(refresh, jobs))
 
     def _internal_request(self, proxy_request: ProxyRequest, method: bytes) -> ProxyRequest:
-        return replace(proxy_request, id=self._next_id(), method=method, query=b"", body=b"", stream=False)
+        internal = replace(proxy_request, id=self._next_id(), is_internal=True)
+        return replace(internal, method=method, query=b"", body=b"", stream=False)
 
 
 def _read_job(body: bytes) -> dict[str, Any]:

@@ -137,6 +137,10 @@ class Exchange:
             self._close(reply.status, Outcome.CANCELLED, cut=self.writer.started, error=reply)
             self.writer.fail(reply)
 
+    @property
+    def has_failed(self) -> bool:
+        return self._stats.has_failed
+
     # As a `SelectionListener`.
 
     def on_selected(self, reservation: Reservation, worker: Worker) -> None:
@@ -190,6 +194,8 @@ class Exchange:
             writer.body(data)
             if writer.last_output_at and self.state is AWAITING_OUTPUT:
                 self._enter(STREAMING, writer.last_output_at + self._deps.timeouts.silence)
+                if self.request.stream:
+                    self._stats.first_token(writer.last_output_at)
 
     def on_end(self) -> None:
         try:
@@ -421,7 +427,7 @@ class Exchange:
         step = self._recovery().after_error(self.request, self.worker, reply, in_stream=True)
         if step is Decision.RETRY:
             self._follow(step)
-        elif self._fall_back(fallback.fallback_after_error(self.request, error.status, self._deps.topology)):
+        elif self._fall_back(fallback.fallback_after_error(self.request, error.status, self._deps.topology), reply):
             return
         elif isinstance(step, WholeReply) and (step is not reply or self.request.endpoint.translation):
             self.fail(step)
@@ -437,7 +443,7 @@ class Exchange:
     def _follow(self, step: NextStep) -> None:
         topology = self._deps.topology
         if isinstance(step, WholeReply):
-            if not self._fall_back(fallback.fallback_after_error(self.request, step.status, topology)):
+            if not self._fall_back(fallback.fallback_after_error(self.request, step.status, topology), step):
                 self.fail(step)
             return
         if step is Decision.WAIT and self._fall_back(fallback.ready_fallback(self.request, topology)):
@@ -456,11 +462,13 @@ class Exchange:
         else:
             self.begin()
 
-    def _fall_back(self, model: ModelView | None) -> bool:
+    def _fall_back(self, model: ModelView | None, error: WholeReply | None = None) -> bool:
         """False if there is no such model, or the client already has output of the present one."""
         if model is None or self.writer.has_sent_output:
             return False
         self._deps.telemetry.counters.add(metrics.FALLBACKS, self.request.model, model.name)
+        if failover := self._failover:
+            self._stats.fell_back(failover.failures, error or failover.last_error)
         self._start_over(fallback.for_fallback(self.request, model, self._deps.topology))
         return True
 

@@ -97,9 +97,12 @@ class MetersByModel(dict[str, Meters]):
 
     def __init__(self, counters: Counters) -> None:
         self._counters = counters
+        self._with_fine_series = {"", *(model for _, model in counters.labels_of(metrics.LATENCY))}
 
     def __missing__(self, model: str) -> Meters:
-        meters = self[model] = Meters(self._counters, model, len(self) <= _MODELS_WITH_FINE_SERIES)
+        if len(self._with_fine_series) <= _MODELS_WITH_FINE_SERIES:
+            self._with_fine_series.add(model)
+        meters = self[model] = Meters(self._counters, model, model in self._with_fine_series)
         return meters
 
     def flush(self) -> None:

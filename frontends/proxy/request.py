@@ -117,6 +117,7 @@ class ProxyRequest(Struct, frozen=True):
     conversation: str | None = None  # from a session header
     rules: RequestRules | None = None
     pinned: str | None = None  # the only worker that may serve it; never retried elsewhere
+    is_internal: bool = False  # Fleet sends it for its own sake, so its failure is no client's.
 
     # What `parse_request` reads from the body.
     model: str = ""

@@ -67,8 +67,8 @@ class Telemetry:
 
     def count_refusal(self, request: ProxyRequest, error: WholeReply) -> None:
         """For an error of a request that has no exchange."""
-        if request.method == b"GET" and not request.path.startswith(b"/v1/"):
-            return  # A browser's search for an icon is no client's failure.
+        if request.method in (b"GET", b"HEAD", b"OPTIONS") and not request.path.startswith(b"/v1/"):
+            return  # A load balancer's probe, or a browser's search for an icon, is no client's failure.
         record = record_of(request, None)
         record.route = request.path[:200].decode(errors="replace")
         record.status = error.status
@@ -85,6 +85,8 @@ class Telemetry:
 class RequestStats:
     __slots__ = (
         "arrived_at",
+        "has_failed",
+        "_before_fallback",
         "_telemetry",
         "_meters",
         "_queued",
@@ -97,6 +99,8 @@ class RequestStats:
 
     def __init__(self, telemetry: Telemetry, request_id: int, now: float) -> None:
         self.arrived_at = now
+        self.has_failed = False
+        self._before_fallback: tuple[int, WholeReply | None] | None = None  # failed attempts, and the last error
         self._telemetry = telemetry
         self._queued: float | None = None
         self._first_token: float | None = None
@@ -123,6 +127,10 @@ class RequestStats:
             self._meters.observe(self._meters.first_token, self._first_token)
             self._meters.first_tokens.append(self._first_token)
 
+    def fell_back(self, failures: int, error: WholeReply | None) -> None:
+        earlier, earlier_error = self._before_fallback or (0, None)
+        self._before_fallback = earlier + failures, error or earlier_error
+
     def describe(self, request: ProxyRequest, worker: Worker | None) -> None:
         """Tells the request log of a request that is still open, in case someone asks or this process dies."""
         progress = (request.model, worker and worker.spec.id, self._first_token)
@@ -148,6 +156,9 @@ class RequestStats:
         """`error` is the one that ended the request, or else that of its last failed attempt."""
         telemetry = self._telemetry
         telemetry.request_log.close(self._slot)
+        if self._before_fallback:
+            failures += self._before_fallback[0]
+            error = error or self._before_fallback[1]
         seconds = now - self.arrived_at
         telemetry.meters[request.model].count(request.route, status, seconds, counts)
         if self._provisional:
@@ -164,7 +175,8 @@ class RequestStats:
             record.failed_attempts = failures
             record.seconds = seconds
             record.counts = counts
-            self._add_error(record, error, cut)
+            if not request.is_internal:
+                self._add_error(record, error, cut)
             telemetry.add_record(record)
         if not (self._end_span or telemetry.log_access):
             return
@@ -201,7 +213,9 @@ class RequestStats:
         if error:
             cause, record.message = read_error(error)
         if record.status >= 400 and record.status != CLIENT_LEFT:
-            record.cause = "stream_cut" if cut and self._first_token is not None else cause
+            self.has_failed = True
+            is_workers_cut = cut and self._first_token is not None and cause not in ("draining", "fleet_error")
+            record.cause = "stream_cut" if is_workers_cut else cause
 
 
 def _log_access(request: ProxyRequest, summary: RequestSummary) -> None:

@@ -149,4 +149,6 @@ class _Responses:
                 "response", proxy_request.tenant, response_id, encode(response), parent=parent, input=encode(items)
             )
         builder = ResponseBuilder(response, toolbox, streaming=asked.stream)
-        return Run(self._store, record, builder, partial(self._proxy.open, as_chat), request.scope["take_client"])
+        open_exchange = partial(self._proxy.open, as_chat)
+        count_failure = partial(self._proxy.telemetry.count_refusal, replace(as_chat, path=ROUTE.encode(), body=b""))
+        return Run(self._store, record, builder, open_exchange, request.scope["take_client"], count_failure)

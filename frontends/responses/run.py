@@ -37,14 +37,20 @@ class Run:
         builder: ResponseBuilder,
         open_exchange: Callable[[Sink], Exchange],
         take_client: Callable[[Producer], Sink],
+        count_failure: Callable[[WholeReply], None],
     ) -> None:
-        """`record` is None for a response that is not to be stored."""
+        """`record` is None for a response that is not to be stored.
+
+        `count_failure` is for a failure that the exchange has not counted, such as the store's.
+        """
         self.record = record
         self.response = builder.response
         self.answer = Answer(builder, take_client(self), builder.streaming)
         self._store = store
         self._builder = builder
         self._open_exchange = open_exchange
+        self._count_failure = count_failure
+        self._is_failure_counted = False
         self._chat = ChatSink(builder, self.answer)
         self._exchange: Exchange | None = None
         self._background: bool = self.response["background"]
@@ -117,7 +123,10 @@ class Run:
             await self._chat.ended.wait()
         finally:
             self._exchange = None
+            if self._chat.error:
+                exchange.fail(self._chat.error.reply())
             exchange.cancel()
+            self._is_failure_counted = exchange.has_failed
 
     def _outcome(self) -> Json:
         if self._cancelled:
@@ -130,6 +139,9 @@ class Run:
             return self._failed(error, None)
 
     def _failed(self, cause: ApiError, refusal: WholeReply | None) -> Json:
+        if not self._is_failure_counted:
+            self._is_failure_counted = True
+            self._count_failure(cause.reply())
         if cause.code == CONTEXT_OVERFLOW:
             # OpenAI reports an overflow inside the stream, and Codex compacts its history only for that form.
             self.answer.open_stream()

@@ -60,7 +60,9 @@ class ResponsesClient(Client):
         chat, builder = translate(**{"stream": True, "store": False, **fields})
         body = json.dumps(chat).encode()
         request = ProxyRequest(rig.next_id(), CHAT, "/v1/responses", b"POST", CHAT.path, b"", b"", body)
-        self.run = self.exchange = Run(None, None, builder, partial(rig.proxy.open, request), lambda _: self)
+        count_failure = partial(rig.proxy.telemetry.count_refusal, request)
+        self.run = Run(None, None, builder, partial(rig.proxy.open, request), lambda _: self, count_failure)
+        self.exchange = self.run
         self.task = asyncio.create_task(self.run.execute())
 
     def kinds(self):

@@ -18,7 +18,7 @@ BODY = {"model": MODEL, "prompt": "a b"}
 
 @pytest.fixture(scope="module")
 def engines():
-    with Engine(MODEL, "pair", gap=0.01) as first, Engine("pair", gap=0.01) as second:
+    with Engine(MODEL, "pair", gap=0.01) as first, Engine("pair", "frail", gap=0.01) as second:
         yield first, second
 
 
@@ -29,6 +29,7 @@ def fleet(tmp_path_factory, engines):
         "admin_token": TOKEN,
         "api_keys": [{"name": "red", "key": KEY}],
         "relay": {"resume": False},
+        "fallbacks": {"frail": [MODEL]},
     }
     with Fleet(tmp_path_factory.mktemp("fleet"), config=config) as fleet:
         fleet.http.headers.update({"authorization": f"Bearer {KEY}", "connection": "close"})
@@ -110,6 +111,24 @@ def test_a_success_shows_where_its_time_went_and_what_its_first_worker_said(flee
     assert newest["request_id"] == second.headers["x-fleet-request-id"]
     assert newest["same_client_id"] == [found["request_id"]]
     assert causes(fleet) == before
+
+
+def test_a_response_that_fails_after_its_engine_has_answered_counts_once_and_probes_do_not(fleet, engines):
+    before = sum(causes(fleet).values())
+    assert fleet.http.head("/").status_code == fleet.http.options("/").status_code == 404
+    engines[0].scripts.append(lambda visit: visit.send_json({"choices": 7}))
+    reply = fleet.http.post("/v1/responses", json={"model": MODEL, "input": "a"}, headers={"x-request-id": "odd"})
+    assert reply.status_code == explained(fleet, "odd")["status"] == 502
+    assert sum(causes(fleet).values()) == before + 1
+
+
+def test_a_fallbacks_success_shows_what_the_first_model_said(fleet, engines):
+    engines[1].scripts.append(error(500, "out of memory"))
+    reply = fleet.http.post("/v1/completions", json=BODY | {"model": "frail"})
+    name = reply.headers["x-fleet-request-id"]
+    wait_until(lambda: explained(fleet, name).get("status"), "the request's end")
+    found = explained(fleet, name)
+    assert (found["status"], found["failed_attempts"], found["message"]) == (200, 1, "out of memory")
 
 
 def test_the_chat_route_needs_an_api_key_and_no_other_site_can_call_it(fleet, engines):

@@ -1,4 +1,5 @@
 import math
+import os
 import random
 
 import pytest
@@ -64,3 +65,15 @@ def test_the_cache_hits_of_an_engine_that_reports_none_are_unknown():
         by_model[model].count("/v1/completions", 200, 1, (100, cached, 1))
     window = Window([Interval(1, 1, counts_of(CounterReader(memory).read([0])))])
     assert [window.cached_share(model) for model in ("silent", "cold", "warm", None)] == [None, 0, 0.8, 0.4]
+
+
+def test_a_shards_successive_writers_share_its_room_for_fine_series():
+    memory = create_memory()
+    for writer in range(3):
+        counters = Counters(memory, 1)
+        meters = MetersByModel(counters)
+        for number in range(40):
+            meters[f"model-{writer}-{number}"].count("/v1/completions", 200, 0.1, (1, 1, 1))
+        meters.flush()
+    assert len(counters.labels_of(metrics.LATENCY)) == 32 + 1
+    os.close(memory)

@@ -55,6 +55,13 @@ def test_rates_are_unknown_at_first_and_after_the_clock_is_set_back():
     assert history.points == []
 
 
+def test_what_happened_during_a_long_outage_is_not_shown_as_recent():
+    history = History()
+    for now, tokens in (1000, 0), (1600, 500), (1601, 510):
+        history.sample(now, {TOKENS: tokens}, 0, 0)
+    assert history.window(60).total("tokens") == 10
+
+
 def observe(log, now, model="ready", worker="healthy", pid=1, restarts=0, replicas=1, **table):
     topology = Topology(
         workers=(Worker(spec=WorkerSpec(id="w"), state=worker),), models={"m": ModelStatus(state=model)}
@@ -97,14 +104,14 @@ def test_the_log_of_events_is_bounded():
     assert log.events[-1].at == 2 * MAX_EVENTS - 1
 
 
-def problems(requests=0, failures=None, model="ready", worker="healthy", queued=0, stalled=None):
+def problems(requests=0, failures=None, model="ready", worker="healthy", queued=0, stalled=None, hang_ups=0):
     workers = [{"id": "w", "state": worker}]
     models = [{"name": "org/model", "state": model, "detail": ""}]
     snapshot = Snapshot(FleetState(ready=True), ProcessTable(), workers, [], models, queued, [], "", "", None)
     history = History()
     traffic = history.traffic(history.window(60))
     traffic.all.requests = requests
-    return find_problems(snapshot, Recent(traffic, failures or {}, stalled or {}))
+    return find_problems(snapshot, Recent(traffic, failures or {}, stalled or {}, hang_ups))
 
 
 @pytest.mark.parametrize(
@@ -117,6 +124,7 @@ def problems(requests=0, failures=None, model="ready", worker="healthy", queued=
         ({"model": "unavailable", "worker": "unhealthy"}, "critical", "org/model is unavailable"),
         ({"worker": "unhealthy"}, "warning", "Unhealthy workers: w"),
         ({"model": "loading", "queued": 2}, "warning", "2 requests wait"),
+        ({"requests": 7, "hang_ups": 6}, "warning", "Clients gave up on 6 of 7"),
         ({"stalled": {"m": 2}}, "warning", "2 streams have waited over 30 s for a first token of m"),
     ],
 )
