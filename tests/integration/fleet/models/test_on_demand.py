@@ -82,8 +82,9 @@ def test_the_model_that_was_idle_longest_makes_room_and_no_request_is_cut(tmp_pa
     entries = [on_demand(name, "--gap", "0.02", memory="1GiB") for name in "abc"]
     config = {"engines": entries, "memory_budget": "2GiB", "drain_timeout": 0.1}
     with Fleet(tmp_path, config=config) as fleet, EngineCount(fleet) as engines:
-        for name in "abac":
-            complete(fleet, model=name)
+        # Use is sampled, so the second request for `a` goes on well past the last sample that has `b`.
+        for name, tokens in ("a", 4), ("b", 4), ("a", 100), ("c", 4):
+            complete(fleet, tokens=tokens, model=name)
             fleet.wait_idle()
         assert listed_states(fleet) == {"a": "ready", "b": "unloaded", "c": "ready"}
 

@@ -103,13 +103,14 @@ def test_a_log_is_followed_through_a_crash_and_says_why_it_ended(fleet, tmp_path
         try:
             wait_until(lambda: "pair-1 is ready" in output.read_text(), "the earlier lines")
             os.kill(pid_of(fleet, "pair-1"), signal.SIGKILL)
-            wait_until(lambda: output.read_text().count("pair-1 is ready") == 2, "the new lines")
+            wait_until(lambda: len(re.findall("listening on|is ready", output.read_text())) == 4, "the new lines")
         finally:
             follower.send_signal(signal.SIGINT)
     assert follower.returncode == 0
     lines = output.read_text().splitlines()
     events = [match[0] for line in lines if (match := re.search("listening on|is ready|killed by SIGKILL", line))]
-    assert events == ["listening on", "is ready", "killed by SIGKILL", "listening on", "is ready"]
+    start = {"listening on", "is ready"}  # The engine's line may be read after its first probe.
+    assert (set(events[:2]), events[2], set(events[3:])) == (start, "killed by SIGKILL", start)
     assert all("pair-1" in line for line in lines)
     assert succeeds(fleet.ctl("logs", "pair-1", "-n", 2)).splitlines() == lines[-2:]
     assert fleet.admin.get("/processes/pair-1/log?lines=3", headers=TOKEN).json() == {"lines": lines[-3:]}
