@@ -82,8 +82,9 @@ def test_the_new_engines_cache_events_reach_the_router(fleet):
 
 
 def test_an_engine_that_hangs_in_mid_stream_is_restarted(fleet):
-    family = fleet.family_of(PROCESS)
+    process = fleet.worker()["id"].partition("@")[0]  # The reload's successor has another number.
+    family = fleet.family_of(process)
     with contextlib.closing(fleet.open(COMPLETIONS)):
         scheduler_of(family[0].pid).suspend()
         wait_until(lambda: not any(map(is_running, family)), "the hung engine to be ended", REPLY_SECONDS)
-        wait_until(lambda: [row["restarts"] for row in rows(fleet, PROCESS)] == [1], "the restart")
+        wait_until(lambda: [row["restarts"] for row in rows(fleet, process)] == [1], "the restart")
