@@ -43,9 +43,10 @@ class PostgresServer:
 
     def start(self):
         command = [self._programs / "postgres", "-D", "data", "-h", "127.0.0.1", "-p", str(self.port), "-k", ""]
+        command.append("-F")  # No fsync, so that recovery does not wait for every earlier test's database.
         self._process = subprocess.Popen(command, **self._account)
         ready = [self._programs / "pg_isready", "-q", "-h", "127.0.0.1", "-p", str(self.port)]
-        wait_until(lambda: subprocess.run(ready, check=False).returncode == 0, "PostgreSQL to start")
+        wait_until(lambda: subprocess.run(ready, check=False).returncode == 0, "PostgreSQL to start", 90)
 
     def stop(self):
         """An immediate shutdown, after which the server recovers as from a crash."""
