@@ -99,7 +99,7 @@ class Worker(Struct, frozen=True, kw_only=True):
 
 
 class ModelStatus(Struct, frozen=True, kw_only=True):
-    """A model, whether or not it has a worker now. docs/models.md explains the states."""
+    """A model, whether or not it has a worker now. docs/reference/models.md explains the states."""
 
     state: str  # one of `MODEL_STATES`; text, so that a later release can add one
     detail: str = ""

@@ -87,7 +87,7 @@ def _unknown(key: str, item: ConfigNode, fields: dict[str, SettingField], name: 
         hint = f"did you mean {match if match in fields else nested[match]!r}?"
     else:
         few = len(fields) <= _LISTED_SETTINGS
-        hint = f"the settings here are {', '.join(fields)}" if few else "docs/settings.md lists the settings"
+        hint = f"the settings here are {', '.join(fields)}" if few else "docs/reference/settings.md lists the settings"
     # `api_key:secret`, with its space missing, is a key to YAML.
     shown = re.sub(r"([:= ]).+", r"\1...", key)[:60]
     # In an entry of `api_keys`, the text may be the secret, put in a name's place.

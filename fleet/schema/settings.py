@@ -1,4 +1,4 @@
-"""Every setting. The flags, the `FLEET_*` variables, the config file and docs/settings.md all follow from it."""
+"""Every setting. The flags, the `FLEET_*` variables, the config file and the settings page all follow from it."""
 
 from typing import Annotated, Any
 

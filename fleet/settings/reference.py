@@ -1,4 +1,4 @@
-"""Rewrites the tables of docs/settings.md from the code: `python -m fleet.settings.reference docs/settings.md`."""
+"""Rewrites the tables of the settings page: `python -m fleet.settings.reference docs/reference/settings.md`."""
 
 import sys
 from collections.abc import Iterable, Iterator
@@ -13,7 +13,7 @@ from fleet.schema.settings import KeyEntry, Settings
 from fleet.schema.workers import EngineCommand, Upstream, WorkerOptions
 from fleet.settings.sources import FLAGS
 
-MARKER = "<!-- Everything below is generated: python -m fleet.settings.reference docs/settings.md -->\n"
+MARKER = "<!-- Everything below is generated: python -m fleet.settings.reference docs/reference/settings.md -->\n"
 
 
 def regenerate(page: str) -> str:
@@ -29,15 +29,15 @@ def _reference() -> Iterator[str]:
         ("Entries of `upstreams`, `prefill` and `decode`", "A bare string is a `url`.", Upstream),
         (
             "Entries of `engines` with a command",
-            "See [supervised engines](deployment.md#supervised-engines).",
+            "See [supervised engines](supervisor.md#supervised-engines).",
             EngineCommand,
         ),
-        ("Entries of `engines` with a preset", "See [the launcher](launcher.md).", PresetEntry),
+        ("Entries of `engines` with a preset", "See [the launcher](presets.md).", PresetEntry),
     ):
         own = [field for field in fields_of(struct).values() if shared.get(field.name) != field]
         yield from _table(title, note, own)
     yield from _table("Options of any HTTP engine", "For upstreams, commands and presets.", shared.values())
-    note = "See [several models on one machine](several-models.md)."
+    note = "See [several models on one machine](../guides/several-models.md)."
     yield from _table("Entries of `engines` with `preset: embedded`", note, fields_of(EmbeddedEntry).values())
     for field in top:
         if field.section:

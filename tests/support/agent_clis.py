@@ -1,4 +1,4 @@
-"""The real Codex CLI and Claude Code, as `make agents` installs them, with the settings of docs/coding-agents.md.
+"""The real Codex CLI and Claude Code, from `make agents`, with the settings of docs/guides/coding-agents.md.
 
 Each gets a home of its own and none of the caller's environment. Run them only where loopback is the whole network.
 """
@@ -14,7 +14,7 @@ from tests.support.paths import ROOT
 
 _PROGRAMS = ROOT / ".tools/agents/node_modules/.bin"
 _RUN_SECONDS = 200
-_GUIDE = ROOT / "docs/coding-agents.md"
+_GUIDE = ROOT / "docs/guides/coding-agents.md"
 _CODEX_OFFLINE = "check_for_update_on_startup = false\nanalytics.enabled = false\nfeedback.enabled = false\n"
 _KEY = "unused"
 

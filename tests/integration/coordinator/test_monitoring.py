@@ -150,7 +150,7 @@ def test_every_metric_and_label_in_the_alerts_and_the_dashboard_exists(coordinat
 
 
 def test_the_docs_list_exactly_the_metrics_that_exist(coordinator):
-    page = (ROOT / "docs" / "monitoring.md").read_text()
+    page = (ROOT / "docs/reference/metrics.md").read_text()
     exposed = {family.name + "_total" * (family.type == "counter") for family in families(coordinator)}
     assert set(re.findall(r"`(fleet_\w+)`", page)) == exposed | cluster_samples("leader").keys()
 

@@ -100,7 +100,7 @@ def test_its_settings_and_flags_still_exist(release):
 
     released = documented(release.doc("settings.md"))
     assert len(released) > 100
-    assert released - documented((ROOT / "docs/settings.md").read_text()) == set()
+    assert released - documented((ROOT / "docs/reference/settings.md").read_text()) == set()
 
 
 def test_the_policy_in_its_docs_gets_all_that_they_promise(release, tmp_path):

@@ -330,7 +330,7 @@ def test_an_impossible_layout_is_refused_at_its_line(entries, cause):
 
 
 def test_the_docs_have_a_working_example_of_each_preset():
-    texts = examples("launcher.md")
+    texts = examples("reference/presets.md")
     assert all(instances(loaded(text).settings, {}) for text in texts)
     assert {entry["preset"] for text in texts for entry in yaml.safe_load(text)["engines"]} == set(PRESETS)
 

@@ -136,7 +136,7 @@ def test_vllm_on_a_gpu_sleeps_by_default_if_it_is_loaded_on_demand(keys, sleeps)
     assert (bool(command.sleep), "--enable-sleep-mode" in command.command) == (sleeps, sleeps)
 
 
-@pytest.mark.parametrize("page", ["models.md", "several-models.md", "rollouts.md"])
+@pytest.mark.parametrize("page", ["reference/models.md", "guides/several-models.md", "guides/rollouts.md"])
 def test_the_examples_in_the_docs_are_valid(page):
     texts = examples(page)
     assert texts
