@@ -12,7 +12,7 @@ generation_servers: {urls: ["gen:8002"]}
 
 
 def test_the_docs_examples_load():
-    mooncake, theirs = map(loaded, examples("reference/disaggregation.md"))
+    mooncake, theirs = map(loaded, examples("reference/disaggregation.md") + examples("guides/from-tensorrt-llm.md"))
     assert [worker.kv_connector for worker in mooncake.upstreams] == ["mooncake"] * 2
     settings = theirs.settings
     assert (settings.host, settings.port, settings.coordinator_port) == ("127.0.0.1", 8000, 7999)
