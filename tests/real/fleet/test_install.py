@@ -1,7 +1,11 @@
-"""Fleet serves when it is installed with no extra, far from the checkout, from a wheel or from a git URL."""
+"""Fleet serves when it is installed with no extra, far from the checkout, from a wheel or from a git URL.
+
+The quick start makes the environment, and its other steps run there too.
+"""
 
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -10,7 +14,8 @@ import zipfile
 import pytest
 
 from fleet.schema.settings import DEFAULT_MODEL
-from tests.support.fleet import Fleet
+from tests.support.fleet import Fleet, free_port, wait_until
+from tests.support.manual import page
 from tests.support.supervised_fleet import ROOT, succeeds
 
 pytestmark = [pytest.mark.real, pytest.mark.timeout(1200)]
@@ -21,6 +26,12 @@ PACKAGES = ("coordinator", "fleet", "frontends", "ipc")
 def run(*command, cwd):
     env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     return succeeds(subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=900))
+
+
+def quick_start(steps):
+    """The commands of those numbered steps, such as "1" or "3-9"."""
+    blocks = page("docs/quick-start.md").blocks("sh")
+    return "".join(text for heading, _, text in blocks if re.match(rf"[{steps}]\. ", heading))
 
 
 @pytest.fixture(scope="module")
@@ -46,10 +57,41 @@ def wheel(repository, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def environment(tmp_path_factory):
-    directory = tmp_path_factory.mktemp("environment")
-    run(sys.executable, "-m", "venv", directory, cwd=directory)
-    return directory
+def environment(repository):
+    """The virtual environment that the quick start's first step makes in a clone."""
+    python_first = f"PATH={shlex.quote(os.path.dirname(sys.executable))}:$PATH\n"
+    run("bash", "-ec", python_first + quick_start("1"), cwd=repository)
+    return repository / ".venv"
+
+
+def test_the_quick_start_works_as_written(repository, environment, tmp_path):
+    port = free_port()
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    env |= {"FLEET_PORT": str(port), "FLEET_COORDINATOR_PORT": str(free_port())}
+    env |= {"FLEET_RUN_DIR": str(tmp_path / "run"), "FLEET_STATE_DIR": str(tmp_path / "state")}
+    first_terminal = ". .venv/bin/activate\nexec " + quick_start("2")
+    second_terminal = quick_start("3-9").replace("127.0.0.1:8000", f"127.0.0.1:{port}")
+    log = tmp_path / "fleet.log"
+    with log.open("w") as file:
+        up = subprocess.Popen(["bash", "-ec", first_terminal], cwd=repository, env=env, stdout=file, stderr=file)
+    try:
+        serving = f"Fleet is serving on http://127.0.0.1:{port}"
+        wait_until(lambda: serving in log.read_text() or up.poll() is not None, "the fleet to serve", 600)
+        command = ["bash", "-e", "-o", "pipefail", "-c", second_terminal]
+        shown = succeeds(subprocess.run(command, cwd=repository, env=env, capture_output=True, text=True, timeout=300))
+        assert up.wait(30) == 0
+    finally:
+        up.kill()  # The guardian then ends its children.
+        up.wait()
+        print(log.read_text())
+
+    assert "Paris" in shown
+    for process in ("supervisor", "frontend-0", "frontend-1", "coordinator", "generator-0", "proxy"):
+        assert re.search(rf"^{process} +\d+ +ready", shown, re.MULTILINE)
+    assert re.search(r"generator-0 .*SIGKILL", log.read_text())
+    assert '"completion_tokens":300' in shown
+    assert "client's id story" in shown
+    assert "Traceback" not in log.read_text()
 
 
 def test_the_wheel_holds_every_file_of_the_packages_and_no_other(repository, wheel):

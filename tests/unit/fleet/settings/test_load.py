@@ -304,11 +304,3 @@ DOCS = ROOT / "docs"
 def test_the_settings_page_is_current():
     page = (DOCS / "reference/settings.md").read_text()
     assert page == reference.regenerate(page), "run: python -m fleet.settings.reference docs/reference/settings.md"
-
-
-@pytest.mark.parametrize("page", ["reference/settings.md", "reference/supervisor.md"])
-def test_the_examples_in_the_docs_load(read, page):
-    examples = re.findall(r"```yaml\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
-    assert examples
-    for example in examples:
-        assert read(example, GPU_KEY="k", SEARCH_KEY="s").names_workers

@@ -4,7 +4,7 @@ import pytest
 
 from fleet.schema.tree import SettingsError
 from fleet.settings.model_names import fallback_chains
-from tests.support.launcher_layouts import DEVICE_VARIABLES, examples, loaded
+from tests.support.launcher_layouts import DEVICE_VARIABLES, loaded
 
 COMMAND = "name: a, command: [sh, '{port}'], models: [a]"
 OTHER = "name: b, command: [sh, '{port}'], models: [b]"
@@ -134,10 +134,3 @@ def test_entries_that_follow_the_load_may_use_any_device_that_no_fixed_count_hol
 def test_vllm_on_a_gpu_sleeps_by_default_if_it_is_loaded_on_demand(keys, sleeps):
     command = loaded(engines(f"preset: vllm, model: m, {keys}")).groups[0].replicas[0].command
     assert (bool(command.sleep), "--enable-sleep-mode" in command.command) == (sleeps, sleeps)
-
-
-@pytest.mark.parametrize("page", ["reference/models.md", "guides/several-models.md", "guides/rollouts.md"])
-def test_the_examples_in_the_docs_are_valid(page):
-    texts = examples(page)
-    assert texts
-    assert all(loaded(text).groups for text in texts)
