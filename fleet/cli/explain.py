@@ -1,5 +1,6 @@
 """`fleetctl explain`."""
 
+import itertools
 import json
 import time
 from collections.abc import Iterator
@@ -33,8 +34,9 @@ def explain(run_dir: RunDir, request_id: str, as_json: bool) -> None:
     if "phases" not in explanation:
         raise click.ClickException("the running coordinator is of an earlier release; reload the fleet, or add --json")
     show(_summary(explanation))
-    for selection in explanation["selections"]:
-        show(["", *_selection(selection)])
+    # A request that waits for a restart asks for a worker at every tick. Equal answers are shown once.
+    for lines, _ in itertools.groupby(list(_selection(selection)) for selection in explanation["selections"]):
+        show(["", *lines])
 
 
 def _summary(request: dict[str, Any]) -> Iterator[RenderableType]:

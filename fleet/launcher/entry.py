@@ -41,8 +41,8 @@ class PresetEntry(LaunchOptions, frozen=True, kw_only=True):
     dp: Annotated[Count, Meta(description="DP ranks in each server.")] = 1
     attention_dp: Annotated[bool, Meta(description="SGLang: the ranks are attention groups, not replicas.")] = False
     nodes: Annotated[Count, Meta(description="Machines that each server spans.")] = 1
-    node_rank: Annotated[int, Meta(ge=0, description="This machine's place among them. Only 0 gets requests.")] = 0
-    leader: Annotated[Text | None, Meta(description="Where they meet: the `host` or `host:port` of node 0.")] = None
+    node_rank: Annotated[int, Meta(ge=0, description="This machine's rank, from 0. Only 0 gets requests.")] = 0
+    leader: Annotated[Text | None, Meta(description="Rendezvous: the `host` or `host:port` of node 0.")] = None
     master: Annotated[Text | None, Meta(description="LightLLM: the `host:port` of a master on another machine.")] = None
     accelerator: Annotated[
         Accelerator | None, Meta(description="The kind of device, or `cpu` for none. Detected by default.")
@@ -51,7 +51,7 @@ class PresetEntry(LaunchOptions, frozen=True, kw_only=True):
         tuple[str, ...],
         Meta(description="The devices to use, in order, such as `0-3`. By default, the next free ones."),
     ] = ()
-    host: Annotated[Text, Meta(description="The address that it listens on, and that its peers dial.")] = "127.0.0.1"
+    host: Annotated[Text, Meta(description="The address that it listens on, and that peers connect to.")] = "127.0.0.1"
     port: Annotated[Port | None, Meta(description="The first instance's HTTP port. The others count up.")] = None
     cache_events: Annotated[bool, Meta(description="Have the engine publish its cache events, for routing.")] = False
     command: Annotated[

@@ -36,7 +36,7 @@ class EmbeddedEntry(Struct, frozen=True, kw_only=True):
         BatchingSettings | None, Meta(description="Its own `batching` section, in place of the top-level one.")
     ] = None
     max_in_flight: Annotated[
-        Annotated[int, Meta(gt=0)] | None, Meta(description="Its own limit, over `limits.max_in_flight_per_worker`.")
+        Annotated[int, Meta(gt=0)] | None, Meta(description="Overrides `limits.max_in_flight_per_worker`.")
     ] = None
     devices: Annotated[tuple[str, ...], Meta(description="CUDA devices, one for each replica.")] = ()
     replicas: keys.Replicas = None

@@ -10,9 +10,7 @@ _Count = Annotated[int, Meta(ge=0, le=256)] | None
 
 Replicas = Annotated[_Count, Meta(description="A fixed number of replicas. By default, one.")]
 Instances = Annotated[_Count, Meta(description="Another name for `replicas`.")]
-MinReplicas = Annotated[
-    _Count, Meta(description="The fewest replicas, if their number follows the load. 0 loads the model on demand.")
-]
+MinReplicas = Annotated[_Count, Meta(description="The fewest replicas, with autoscaling. 0 loads the model on demand.")]
 MaxReplicas = Annotated[
     Annotated[int, Meta(ge=1, le=256)] | None,
     Meta(description="The most replicas. By default `min_replicas`, and at least one."),

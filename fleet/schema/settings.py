@@ -30,7 +30,7 @@ class KeyEntry(KeyRules, frozen=True, kw_only=True):
     key: Annotated[str, Meta(description="The secret that a client sends.", extra=SECRET)]
     name: Annotated[
         KeyName | None,
-        Meta(description="Stands for it in logs, usage and stored responses. By default, made from a hash of it."),
+        Meta(description="Identifies it in logs, usage and stored responses. By default, made from a hash of it."),
     ] = None
 
 
@@ -85,7 +85,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     memory_budget: Annotated[
         int | None, Meta(description="The sum of `memory` over the replicas that may run at once.", extra=SIZE)
     ] = None
-    dialect: Annotated[Dialect, Meta(description="How prefill and decode engines hand a request over.")] = "auto"
+    dialect: Annotated[Dialect, Meta(description="The engines' protocol for prefill and decode.")] = "auto"
     dp_aware: Annotated[bool, Meta(description="Route to each DP rank of an engine as a worker of its own.")] = False
     max_local_prefill: Annotated[
         int, Meta(ge=0, description="Decode does its own prefill when at most this many tokens are uncached. 0: never.")

@@ -27,12 +27,12 @@ class WorkerOptions(Struct, frozen=True, kw_only=True):
         str | None, Meta(description="PEM certificates to trust for an https:// engine.", extra=PATH)
     ] = None
     max_in_flight: Annotated[
-        Annotated[int, Meta(gt=0)] | None, Meta(description="Its own limit, over `limits.max_in_flight_per_worker`.")
+        Annotated[int, Meta(gt=0)] | None, Meta(description="Overrides `limits.max_in_flight_per_worker`.")
     ] = None
     engine: Annotated[EngineName | None, Meta(description="Which engine it is. Detected by default.")] = None
-    dialect: Annotated[Dialect | None, Meta(description="Its own value for the top-level `dialect`.")] = None
-    dp_aware: Annotated[bool | None, Meta(description="Its own value for the top-level `dp_aware`.")] = None
-    health_path: Annotated[UrlPath | None, Meta(description="The path that tells whether it is well.")] = None
+    dialect: Annotated[Dialect | None, Meta(description="Overrides the top-level `dialect`.")] = None
+    dp_aware: Annotated[bool | None, Meta(description="Overrides the top-level `dp_aware`.")] = None
+    health_path: Annotated[UrlPath | None, Meta(description="The path that health checks probe.")] = None
     continue_chat: Annotated[
         bool | None,
         Meta(description="Whether it can continue an assistant message, which lets a chat resume. Known by engine."),
@@ -40,7 +40,8 @@ class WorkerOptions(Struct, frozen=True, kw_only=True):
     kv_connector: Annotated[Literal["nixl", "mooncake"], Meta(description="vLLM's KV connector.")] = "nixl"
     bootstrap_port: Annotated[Port | None, Meta(description="A prefill engine's bootstrap port.")] = None
     schedule_style: Annotated[
-        Literal["context_first", "generation_first"], Meta(description="Which leg TensorRT-LLM gets first.")
+        Literal["context_first", "generation_first"],
+        Meta(description="Whether TensorRT-LLM's prefill or decode is asked first."),
     ] = "context_first"
     internal_auth_key: Annotated[
         str | None, Meta(description="TensorRT-LLM's key for disaggregated requests.", extra=SECRET)

@@ -38,7 +38,7 @@ class ClusterSettings(Struct, frozen=True, kw_only=True):
     secret_file: Annotated[str | None, Meta(description="A file that holds that secret.", extra=PATH)] = None
     advertise: Annotated[
         Text | None,
-        Meta(description="This machine's address for other nodes. By default, the one that leads to etcd."),
+        Meta(description="This machine's address for other nodes. By default, the one that it reaches etcd from."),
     ] = None
     port: Annotated[
         int,
@@ -79,7 +79,8 @@ class ClusterSettings(Struct, frozen=True, kw_only=True):
     ] = None
     trtllm_name: Annotated[str | None, Meta(description="Their `cluster_name`. By default, `cluster.name`.")] = None
     trtllm_schedule_style: Annotated[
-        Literal["context_first", "generation_first"], Meta(description="Which leg they get first.")
+        Literal["context_first", "generation_first"],
+        Meta(description="Whether their prefill or decode is asked first."),
     ] = "context_first"
     trtllm_auth_key: Annotated[str | None, Meta(description="Their key for disaggregated requests.", extra=SECRET)] = (
         None

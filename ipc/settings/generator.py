@@ -43,7 +43,7 @@ class KvTransferSettings(Struct, frozen=True, kw_only=True):
     ] = "shm"
     host: Annotated[str, Meta(description="The only address on which generators listen for KV.")] = "127.0.0.1"
     port: Annotated[
-        int, Meta(ge=0, le=65535, description="The TCP port of `prefill-0`; the others count on from it. 0: any.")
+        int, Meta(ge=0, le=65535, description="The TCP port of `prefill-0`; the others take the next ones. 0: any.")
     ] = 0
     secret: Annotated[
         str | None,

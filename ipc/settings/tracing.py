@@ -13,7 +13,7 @@ class TracingSettings(Struct, frozen=True, kw_only=True):
         str | None, Meta(description="An OTLP/HTTP collector, such as `http://localhost:4318`. Needs the `otel` extra.")
     ] = None
     sample_ratio: Annotated[
-        float, Meta(ge=0, le=1, description="The share traced of requests that bring no `traceparent` of their own.")
+        float, Meta(ge=0, le=1, description="The fraction of requests to trace, of those with no `traceparent`.")
     ] = 1.0
 
     def __post_init__(self) -> None:

@@ -91,6 +91,7 @@ def test_the_quick_start_works_as_written(repository, environment, tmp_path):
     assert re.search(r"generator-0 .*SIGKILL", log.read_text())
     assert '"completion_tokens":300' in shown
     assert "client's id story" in shown
+    assert not re.search(r"^(No worker.*)\n\n\1$", shown, re.MULTILINE)
     assert "Traceback" not in log.read_text()
 
 

@@ -1,5 +1,6 @@
-"""Every link in the manual leads somewhere, and the index leads to every page."""
+"""Every link in the manual leads somewhere, the index leads to every page, and the changelog is current."""
 
+import tomllib
 from urllib.parse import unquote, urlsplit
 
 import pytest
@@ -31,3 +32,8 @@ def test_the_index_links_to_every_page():
     index = page("docs/README.md")
     linked = {index.path, *(target for _, target, _ in local_links(index))}
     assert set(ROOT.glob("docs/**/*.md")) - linked == set()
+
+
+def test_the_changelog_begins_with_this_version():
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert (ROOT / "CHANGELOG.md").read_text().startswith(f"# Changelog\n\n## {version}\n")
