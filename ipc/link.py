@@ -16,6 +16,8 @@ from ipc.workers import Role, Topology
 
 LINK_PATH = "/link"
 LINK_PROTOCOL = f"fleet-link/{WIRE_VERSION}"
+# A frontend routes by itself once a `Ping` has gone unanswered for this long.
+SILENCE_SECONDS = 1.0
 
 
 def upgrade_request(token: str | None = None) -> bytes:
@@ -143,6 +145,8 @@ class Refused(_Message, tag=7):
 
 class Pong(_Message, tag=8):
     serial: int
+    # It answers no ping: the coordinator has stalled, and admits nothing until it has every frontend's `Declare`.
+    asks_to_declare: bool = False
 
 
 ToCoordinator = Select | FirstToken | Finish | Declare | Ping

@@ -84,6 +84,11 @@ def flowing_completion_tokens(values: Sequence[float]) -> float:
     return values[2] + values[6]
 
 
+def budgeted_tokens(values: Sequence[float]) -> int:
+    """Of a series of `USAGE`: the prompt and completion tokens, with those of running streams."""
+    return int(values[1] + values[2] + values[5] + values[6])
+
+
 # Written by generators.
 KV_TRANSFER_BYTES = _define("fleet_kv_transfer_bytes_total", "counter", "KV bytes received.", "transport")
 KV_TRANSFERS = _define("fleet_kv_transfers_total", "counter", "KV transfers that ended.", "transport", "outcome")

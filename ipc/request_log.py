@@ -74,13 +74,17 @@ def _shortened(record: RequestRecord) -> RequestRecord:
     return replace(record, **{longest: text[: len(text) * 3 // 4 - 1] + "…"})
 
 
+def map_memory(descriptor: int, start: int, size: int) -> memoryview:
+    """Maps a part of the supervisor's memory that lies past the counters. Each mapping holds a descriptor."""
+    # Each process grows the memory itself, since the supervisor may be of an earlier release.
+    end = _START + PROCESS_IDS * _REGION_BYTES
+    if os.fstat(descriptor).st_size < end:
+        os.ftruncate(descriptor, end)
+    return memoryview(mmap.mmap(descriptor, size, offset=start))
+
+
 class _Region:
-    def __init__(self, descriptor: int, process: int) -> None:
-        # Each process grows the memory itself, since the supervisor may be of an earlier release.
-        size = _START + PROCESS_IDS * _REGION_BYTES
-        if os.fstat(descriptor).st_size < size:
-            os.ftruncate(descriptor, size)
-        memory = memoryview(mmap.mmap(descriptor, _REGION_BYTES, offset=_START + process * _REGION_BYTES))
+    def __init__(self, memory: memoryview) -> None:
         owners_start = _HEADER_BYTES + 8 * OPEN_SLOTS
         cells_start = owners_start + 8 * OPEN_SLOTS
         self.header = memory[:_HEADER_BYTES].cast("Q")
@@ -122,7 +126,7 @@ class RequestLogWriter:
     """One process id's region, for the process that holds that id."""
 
     def __init__(self, descriptor: int, process: int) -> None:
-        self._region = _Region(descriptor, process)
+        self._region = _Region(map_memory(descriptor, _START + process * _REGION_BYTES, _REGION_BYTES))
         self._open_ids = self._region.open_ids
         self._free: list[int] = []
         self._next_slot = 1
@@ -166,7 +170,9 @@ class RequestLogReader:
     """Every region, for the coordinator. Records come in no order."""
 
     def __init__(self, descriptor: int) -> None:
-        self._regions = [_Region(descriptor, process) for process in range(PROCESS_IDS)]
+        memory = map_memory(descriptor, _START, PROCESS_IDS * _REGION_BYTES)
+        starts = range(0, len(memory), _REGION_BYTES)
+        self._regions = [_Region(memory[start : start + _REGION_BYTES]) for start in starts]
 
     def failures(self) -> Iterator[RequestRecord]:
         for region in self._regions:

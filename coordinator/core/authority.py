@@ -1,8 +1,10 @@
 """Who decides for this node's frontends: this coordinator or, in a cluster, another node's."""
 
+import logging
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from math import inf
 from typing import Any, Protocol
 
 from coordinator.core.gate import GRACE_SECONDS, AdmissionGate
@@ -12,14 +14,18 @@ from coordinator.workers.attribution import FailureAttribution
 from coordinator.workers.prober import Prober
 from coordinator.workers.registry import Registry
 from ipc.child import EngineVerdict, ProcessState
-from ipc.link import Declare, Finish, FirstToken, Outcome, Ping, Pong, Select, ToCoordinator
+from ipc.link import SILENCE_SECONDS, Declare, Finish, FirstToken, Outcome, Ping, Pong, Select, ToCoordinator
 from ipc.replicas import Demand
 from ipc.workers import Role, Topology, WorkerSpec
 
 _OK = Outcome.OK
 _FAILED = Outcome.FAILED
+# After this long with no tick, some frontend may have begun to route by itself.
+_STALL_SECONDS = 0.9 * SILENCE_SECONDS
 
 _RequestName = tuple[Session, int, Role]
+
+log = logging.getLogger(__name__)
 
 
 class Authority(LinkHandler, Protocol):
@@ -63,6 +69,8 @@ class LocalAuthority:
         self._succeeded: set[str] = set()
         self._attribution = FailureAttribution(_is_active, self._blame)
         self._load_unknown_until = 0.0
+        self._stalled_at = inf  # when it counts as stalled, unless there is a tick first
+        self.on_declared: Callable[[float], None] = lambda now: None
         gate.on_open = self._select_postponed
 
     def link_opened(self, link: FrontendLink) -> None:
@@ -77,6 +85,8 @@ class LocalAuthority:
         session = state.session
         undecided = self._attribution.undecided
         now = time.monotonic()
+        if now > self._stalled_at:
+            self._recover_from_stall(now)
         for call in calls:
             if type(call) is Select:
                 if self._gate.paused:
@@ -103,6 +113,7 @@ class LocalAuthority:
             elif type(call) is Declare:
                 state.postponed.clear()
                 router.declare(session, call.held, now)
+                self.on_declared(now)
                 self._gate.declared(link.frontend)
         link.flush()
 
@@ -133,10 +144,30 @@ class LocalAuthority:
     def queue_length(self) -> int:
         return self._router.queue_length
 
-    def report_outcomes(self, now: float) -> None:
+    def tick(self, now: float) -> None:
         """Tells the registry of the successes since the last call, and of the failures that turn out to count."""
+        if now > self._stalled_at:
+            self._recover_from_stall(now)
+        self._stalled_at = now + _STALL_SECONDS
         self._report_successes(now)
         self._attribution.tick(now)
+
+    def _recover_from_stall(self, now: float) -> None:
+        """If there are limits, admits nothing until every frontend has declared what it admitted meanwhile.
+
+        Selections that have not been answered are postponed, since their frontends may have placed them by now.
+        """
+        log.warning("this process stalled for %.1f s", now - self._stalled_at + _STALL_SECONDS)
+        self._stalled_at = now + _STALL_SECONDS
+        self._gate.expect({link.frontend for link in self._links if link.frontend}, now)
+        if not self._gate.paused:
+            return
+        for link, state in self._links.items():
+            for name, reservation in list(state.session.held.items()):
+                if reservation.worker is None:
+                    state.postponed[name] = reservation.select
+                    self._router.finish(state.session, Finish(*name, Outcome.CANCELLED), now)
+            link.send(Pong(0, asks_to_declare=True))
 
     def _report_successes(self, now: float) -> None:
         self._registry.succeeded(self._succeeded, now)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import final
 
 import aiohttp
+import psutil
 from msgspec.structs import replace
 
 from coordinator.cache_events.service import CacheEvents
@@ -77,6 +78,7 @@ class Coordinator:
         self.prober = Prober(session, self.registry)
         self.gate = AdmissionGate(self._has_limits)
         self.local_authority = LocalAuthority(self.router, self.registry, self.prober, self.gate)
+        self.local_authority.on_declared = self.keys.count_local_admissions
         # Sources take precedence in the order of their first declarations.
         self.registry.replace(SUPERVISOR, self.process_table.workers, self.process_table.worker_states)
         self.registry.replace(handover.SOURCE, child.settings.upstreams)
@@ -203,6 +205,7 @@ class Coordinator:
         )
         for_frontends = Topology() if self.fenced else self.authority.frontend_topology(topology)
         self.publisher.publish(replace(for_frontends, added_keys=self.keys.store.keys))
+        self.keys.set_frontends(self._ready_frontends(), for_frontends.frontends)
         for callback in self.on_publish:
             callback()
         # The router hears last. It may admit queued requests to a new worker, which frontends must know by then.
@@ -236,7 +239,7 @@ class Coordinator:
 
     def _report_state(self, now: float) -> None:
         reason = self.not_ready_reason()
-        if not reason and not self._ready_frontends():
+        if not reason and not self._has_live_frontend():
             reason = "no frontend is ready"
         drained = self.authority.drained(self.process_table.worker_states, now)
         state = FleetState(
@@ -298,6 +301,12 @@ class Coordinator:
     def _ready_frontends(self) -> int:
         return sum(process.role == "frontend" and process.state == "ready" for process in self.process_table.processes)
 
+    def _has_live_frontend(self) -> bool:
+        """Checks on frontends that have no link, since a supervisor that is frozen reports no death."""
+        linked = {link.frontend for link in self.publisher.links}
+        pids = (one.pid for one in self.process_table.processes if one.role == "frontend" and one.state == "ready")
+        return any(FrontendId(pid) in linked or _is_running(pid) for pid in pids if pid)
+
     def _serving_frontends(self) -> set[FrontendId]:
         frontends = (process for process in self.process_table.processes if process.role == "frontend")
         return {FrontendId(one.pid) for one in frontends if one.pid and one.state in ("ready", "draining")}
@@ -313,14 +322,25 @@ class Coordinator:
     def _tick(self) -> None:
         self._timer = self._loop.call_later(TICK_SECONDS, self._tick)
         now = time.monotonic()
-        self.local_authority.report_outcomes(now)
+        self.local_authority.tick(now)
         self.router.tick(now)
         self.registry.tick(now)
         self._upstreams.tick(now)
         self.keys.tick(now)
+        self.publisher.keep_saved()
+        self.overrides.keep_saved()
         self.report_demand()
-        if self.gate.expire(now):
+        if self.gate.expire(now) or (self.state.ready and not self._has_live_frontend()):
             self.changed()
         # Report drains only when nothing is unpublished: until then the router may still choose a draining worker.
         if "draining" in self.process_table.worker_states.values() and not self.stale:
             self._report_state(now)
+
+
+def _is_running(pid: int) -> bool:
+    try:
+        return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
+    except psutil.NoSuchProcess:
+        return False
+    except OSError:  # Our own lack of descriptors says nothing about that process.
+        return True

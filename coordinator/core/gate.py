@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 
 from coordinator.core.link import FrontendId
 
-# How long a coordinator that takes over waits for frontends to declare their load.
+# How long a coordinator that takes over, or has stalled, waits for frontends to declare their load.
 GRACE_SECONDS = 2.0
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from datetime import date
 
@@ -13,22 +14,28 @@ from coordinator.keys.accounts import Accounts
 from coordinator.keys.added import KeyStore
 from coordinator.keys.usage import UsageRecorder
 from coordinator.routing.router import Router
-from ipc.admission.quota import SavedWindows
 from ipc.child import Child
 from ipc.counters import CounterReader
 from ipc.database.opening import database_thread, may_hold_data
 from ipc.keys import Allowance, KeyLimits
 from ipc.rundir import QUOTAS_FILE
 from ipc.settings.coordinator import CoordinatorSettings
+from ipc.shared_limits import COORDINATOR, SharedLimits, Terms
 from ipc.state_file import StateFile
 
 _SAMPLE_SECONDS = 0.35  # So every second tick of the coordinator takes a sample.
 _FIRST_READ_SECONDS = 0.5
 
 
+class _SavedUse(Struct):
+    last_at: float
+    amount: int
+
+
 class _Saved(Struct):
     accounts: Accounts
-    windows: dict[str, SavedWindows]
+    # Of requests and of tokens, by key. Only earlier releases fill it: the windows are now in shared memory.
+    windows: dict[str, tuple[list[_SavedUse], list[_SavedUse]]]
 
 
 class KeyService:
@@ -44,6 +51,10 @@ class KeyService:
         self.spent: dict[str, Allowance] = {}  # the keys that have nothing left, for frontends that route alone
         self._settings = settings = child.settings
         self._admission = router.admission
+        self._shared = SharedLimits(child.boot.counters_fd, COORDINATOR)
+        self._admission.open_window = self._shared.open_window
+        self._terms = Terms()
+        self._local_admissions_until = 0.0
         self._on_keys = on_keys
         self._on_change = on_change
         self._file = StateFile(child.run_dir.path / QUOTAS_FILE, _Saved)
@@ -81,7 +92,7 @@ class KeyService:
 
     async def start(self) -> None:
         """Call it once the router has its limits. It waits only briefly for the store."""
-        self._admission.restore_windows(self._saved.windows)
+        self._adopt_saved_windows()
         if self.has_store:
             await asyncio.wait([self.store.refresh()], timeout=_FIRST_READ_SECONDS)
         self._sample(time.monotonic())
@@ -100,7 +111,26 @@ class KeyService:
             self.store.refresh()
             self.usage.move_to(database)
 
+    def set_frontends(self, of_node: int, of_cluster: int) -> None:
+        self._terms.node_frontends = max(1, of_node)
+        self._terms.cluster_frontends = max(1, of_node, of_cluster)
+        self._shared.write(self._terms, time.monotonic())
+
+    def count_local_admissions(self, now: float) -> None:
+        """Counts what this node's frontends have admitted by themselves against the windows and the budgets."""
+        until = self._shared.last_load_at()
+        if until == self._local_admissions_until:
+            return
+        self._local_admissions_until = until
+        for key, quota in self._admission.quotas.items():
+            if quota.limits.requests_per_minute:
+                quota.requests.set_elsewhere(self._shared.frontends_uses(key, "requests", now))
+            if quota.limits.tokens_per_minute:
+                quota.tokens.set_elsewhere(self._shared.frontends_uses(key, "tokens", now))
+        self._sample(now)
+
     def tick(self, now: float) -> None:
+        self.count_local_admissions(now)
         if now >= self._sample_at:
             if self._is_shared or self.store.problem:
                 self.store.refresh()
@@ -129,6 +159,7 @@ class KeyService:
         self._sample_at = now + _SAMPLE_SECONDS
         allowances = self.usage.sample(self.limits, self._is_shared)
         self._admission.set_allowances(allowances, now - time.time())
+        self._leave_budgets(allowances, now)
         spent = {
             name: msgspec.structs.replace(empty[0], tokens=0)
             for name, own in allowances.items()
@@ -138,10 +169,28 @@ class KeyService:
             self.spent = spent
             self._on_change()
 
+    def _leave_budgets(self, allowances: dict[str, tuple[Allowance, ...]], now: float) -> None:
+        """States each budget in terms of the usage counters, which frontends can follow without a coordinator."""
+        used: Counter[str] = Counter()
+        for (key, _), counts in self.usage.accounts.totals.items():
+            used[key] += counts.tokens
+        self._terms.budgets = {
+            key: tuple(msgspec.structs.replace(left, tokens=left.tokens + used[key]) for left in own)
+            for key, own in allowances.items()
+        }
+        self._shared.write(self._terms, now)
+
+    def _adopt_saved_windows(self) -> None:
+        for key, saved in self._saved.windows.items():
+            if quota := self._admission.quotas.get(key):
+                for window, uses in zip((quota.requests, quota.tokens), saved, strict=True):
+                    for use in uses:
+                        window.add(use.amount, use.last_at)
+
     def _save(self) -> None:
-        state = _Saved(self.usage.accounts, self._admission.saved_windows())
+        state = _Saved(self.usage.accounts, {})
         encoded = msgspec.msgpack.encode(state)
-        if encoded != self._last_saved:
+        if encoded != self._last_saved or not self._file.path.exists():
             self._last_saved = encoded
-            with contextlib.suppress(OSError):  # The next coordinator then starts its windows afresh.
+            with contextlib.suppress(OSError):  # The next coordinator then learns the budgets from the store.
                 self._file.write(state)

@@ -1,5 +1,6 @@
 """The operator's changes to the workers, kept in the run directory so that they outlast a coordinator."""
 
+import contextlib
 import logging
 from collections.abc import Collection, Sequence
 
@@ -89,6 +90,12 @@ class OverrideStore:
                 self.save(kept)
             except OverrideError as error:
                 log.warning("%s", error)
+
+    def keep_saved(self) -> None:
+        """Writes the file again if it has gone with the run directory."""
+        if self.current != Overrides() and not self._file.path.exists():
+            with contextlib.suppress(OSError):
+                self._file.write(self.current)
 
     def _is_declared(self, spec: WorkerSpec) -> bool:
         declared = self._registry.declaration(spec.id) if spec.id in self.current.removed else None

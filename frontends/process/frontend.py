@@ -140,5 +140,12 @@ class Frontend(uvicorn.Server):
 
     async def run_on(self, listeners: list[socket.socket]) -> None:
         self._child.attach(self._on_message, self._child.settings.drain_timeout)
-        await self._wiring.start()
-        await self.serve(listeners)
+        # Until it can route, a frontend leaves the listeners' connections to its predecessor, or in their queues.
+        starting = asyncio.create_task(self._wiring.start())
+        stopping = asyncio.create_task(self._drain_asked.wait())
+        await asyncio.wait([starting, stopping], return_when=asyncio.FIRST_COMPLETED)
+        if starting.done():
+            await starting
+            await self.serve(listeners)
+        else:
+            self._wiring.close()

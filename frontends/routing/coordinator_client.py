@@ -2,6 +2,8 @@
 
 While the coordinator is away, nothing is sent to it but one ping. When it speaks again, one `Declare` replaces
 all that it believed about this frontend, which also releases whatever it selected too late.
+
+Limits hold meanwhile because a node's frontends show each other their load, from the first sign of trouble.
 """
 
 import asyncio
@@ -17,10 +19,12 @@ from frontends.proxy.ports import Reservation, SelectionListener
 from frontends.proxy.request import ProxyRequest
 from frontends.proxy.topology import TopologyView, meets
 from frontends.routing.local import LocalSelector
+from frontends.routing.node_use import NodeUse
 from ipc import metrics
 from ipc.counters import Counters
 from ipc.keys import KeyLimits
 from ipc.link import (
+    SILENCE_SECONDS,
     Declare,
     Finish,
     FirstToken,
@@ -38,7 +42,8 @@ from ipc.link import (
 from ipc.settings.routing import Limits
 from ipc.workers import Role, Topology
 
-SILENCE_SECONDS = 1.0
+# When the link closes, the time that the other frontends get to show their load before this one admits a request.
+_LOAD_EXCHANGE_SECONDS = 0.1
 
 log = logging.getLogger(__name__)
 
@@ -51,13 +56,14 @@ class CoordinatorClient:
         key_limits: Mapping[str, KeyLimits],
         counters: Counters,
         now: Callable[[], float],
+        node: NodeUse | None = None,
     ) -> None:
         self.active: set[str] = set()  # the workers that produced output since the last ping
         self.on_topology: list[Callable[[], None]] = []
         self._topology = topology
         self._counters = counters
         self._now = now
-        self._local = LocalSelector(limits, key_limits, self._queue_local_answer)
+        self._local = LocalSelector(limits, key_limits, self._queue_local_answer, node)
         self._local_answers: list[Selected | Refused] = []
         self._link: Callable[[ToCoordinator], None] | None = None
         self._send: Callable[[ToCoordinator], None] = self._send_locally  # to whichever selector is in charge
@@ -66,6 +72,7 @@ class CoordinatorClient:
         self._attempts = 0
         self._ping_serial = 0
         self._pinged_at = inf  # when the unanswered ping was sent
+        self._paused_until: float | None = None  # While it is set, the local selector is asked for no worker.
 
     # As a `Selector`.
 
@@ -110,7 +117,8 @@ class CoordinatorClient:
         self._link = self._send = send
         self._is_local = False
         self._pinged_at = inf
-        self._local.declare([], self._now())
+        self._paused_until = None
+        self._show_load()  # Other frontends may route by themselves for a moment longer.
         self._local_answers.clear()
         send(Declare(self._held()))
         self._ask_again()
@@ -119,7 +127,7 @@ class CoordinatorClient:
         self._link = None
         if not self._is_local:
             log.warning("the coordinator is away; routing on the last known topology")
-            self._go_local()
+            self._go_local(pause=_LOAD_EXCHANGE_SECONDS)
 
     def on_messages(self, messages: list[ToFrontend]) -> None:
         for message in messages:
@@ -128,10 +136,11 @@ class CoordinatorClient:
                     self._on_answer(message)
             elif type(message) is Topology:
                 self.learn(message)
-            elif type(message) is Pong and message.serial == self._ping_serial:
+            elif type(message) is Pong and (message.asks_to_declare or message.serial == self._ping_serial):
                 self._pinged_at = inf
-                if self._is_local and self._link:
+                if self._is_local:
                     log.info("the coordinator is back")
+                if self._link and (self._is_local or message.asks_to_declare):
                     self.on_link_up(self._link)
 
     # For the process.
@@ -146,11 +155,16 @@ class CoordinatorClient:
     def tick(self, now: float) -> None:
         if self._is_local:
             self._local.tick(now)
+            if self._paused_until is not None and now >= self._paused_until:
+                self._paused_until = None
+                self._ask_again()
         elif now - self._pinged_at >= SILENCE_SECONDS:
             log.warning("the coordinator is silent; routing on the last known topology")
             self._go_local()
             self._ping(now)
-        elif self._pinged_at == inf and self._live:
+        elif self._pinged_at != inf:
+            self._show_load()  # Another frontend may have pinged earlier, and so give up on the coordinator first.
+        elif self._live:
             self._ping(now)
 
     def _on_answer(self, answer: Selected | Refused) -> None:
@@ -191,13 +205,18 @@ class CoordinatorClient:
             self._link(Ping(self._ping_serial, list(self.active)))
         self.active.clear()
 
-    def _go_local(self) -> None:
-        """Tells the local selector the state only now, which keeps it off the hot path."""
+    def _go_local(self, pause: float = 0.0) -> None:
         self._is_local = True
         self._send = self._send_locally
-        self._local.set_topology(self._topology.current, self._now())
-        self._local.declare(self._held(), self._now())
+        self._show_load()
+        if pause and self._local.shares_limits:
+            self._paused_until = self._now() + pause
         self._ask_again()
+
+    def _show_load(self) -> None:
+        """Tells the local selector the state, and so the other frontends. Doing it only now spares the hot path."""
+        self._local.declare(self._held(), self._now())
+        self._local.set_topology(self._topology.current, self._now())
 
     def _held(self) -> list[HeldReservation]:
         return [_as_held(each, each.worker.spec.id) for each in self._live.values() if each.worker]
@@ -208,7 +227,7 @@ class CoordinatorClient:
                 self._send(reservation.select)
 
     def _send_locally(self, message: ToCoordinator) -> None:
-        if type(message) is Select:
+        if type(message) is Select and self._paused_until is None:
             self._local.select(message, self._now())
         elif type(message) is Finish:
             self._local.finish(message, self._now())

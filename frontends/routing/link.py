@@ -7,6 +7,7 @@ from typing import Protocol
 
 from ipc.framed import FramedProtocol
 from ipc.link import ToCoordinator, ToFrontend, upgrade_request
+from ipc.rundir import COORDINATOR_SOCKET, RunDir
 
 _RECONNECT_SECONDS = 0.1
 _MAX_HEAD_BYTES = 8192
@@ -23,20 +24,21 @@ class LinkListener(Protocol):
 
 
 class CoordinatorLink:
-    def __init__(self, listener: LinkListener, socket_path: str) -> None:
+    def __init__(self, listener: LinkListener, run_dir: RunDir) -> None:
         self._listener = listener
         self._connection: _Connection | None = None
-        self._task = asyncio.get_running_loop().create_task(self._stay_connected(socket_path))
+        self._task = asyncio.get_running_loop().create_task(self._stay_connected(run_dir))
 
     def close(self) -> None:
         self._task.cancel()
         if self._connection:
             self._connection.close()
 
-    async def _stay_connected(self, socket_path: str) -> None:
+    async def _stay_connected(self, run_dir: RunDir) -> None:
         loop = asyncio.get_running_loop()
         while True:
             try:
+                socket_path = run_dir.socket_path(COORDINATOR_SOCKET)  # anew, as the directory may be a new one
                 _, connection = await loop.create_unix_connection(lambda: _Connection(self._listener), socket_path)
             except OSError as error:
                 log.debug("the coordinator cannot be reached: %s", error)

@@ -12,8 +12,9 @@ from typing import Generic
 
 from ipc.admission.eligibility import M
 from ipc.admission.queue import FairQueue
-from ipc.admission.quota import Quota, SavedWindows
+from ipc.admission.quota import Quota
 from ipc.admission.ticket import Answer, Session, T
+from ipc.admission.window import Cells, Quantity, Window, private_cells
 from ipc.keys import Allowance, KeyLimits
 from ipc.link import Finish, Refusal, Refused, Selected
 from ipc.settings.routing import Limits
@@ -37,35 +38,30 @@ class AdmissionController(Generic[T, M]):
     ) -> None:
         self.queue: FairQueue[T] = FairQueue()
         self.awaiting_load: FairQueue[T] = FairQueue()
+        self.quotas: dict[str, Quota] = {}  # of the API keys that have limits
+        self.fleet_limit: float = inf
+        self.in_flight = 0  # Prefill selections are left out, so that a disaggregated request counts once.
+        # Gives the cells of a key's window. Set it before `configure`, for windows that other processes can read.
+        self.open_window: Callable[[str, Quantity], Cells] = lambda key, quantity: private_cells()
         self._place = place
         self._on_refused = on_refused
-        self._quotas: dict[str, Quota] = {}
         self._limits = Limits()
-        self._fleet_limit: float = inf
-        self._in_flight = 0  # Prefill selections are left out, so that a disaggregated request counts once.
 
     def configure(self, limits: Limits, key_limits: Mapping[str, KeyLimits], sessions: Iterable[Session[T]]) -> None:
         """Sets new limits. Each key keeps what it has used, and a newly limited key's requests start to count."""
         self._limits = limits
-        self._fleet_limit = limits.max_in_flight or inf
+        self.fleet_limit = limits.max_in_flight or inf
         limited = {name: limit for name, limit in key_limits.items() if limit != KeyLimits()}
-        self._quotas = {name: self._quotas.get(name) or Quota(limit) for name, limit in limited.items()}
-        for name, quota in self._quotas.items():
+        self.quotas = {name: self.quotas.get(name) or self._open_quota(name) for name in limited}
+        for name, quota in self.quotas.items():
             quota.limits = limited[name]
         for session in sessions:
             for ticket in session.held.values():
                 self.hold_quota(ticket)
 
     def set_allowances(self, allowances: Mapping[str, Sequence[Allowance]], clock_offset: float) -> None:
-        for name, quota in self._quotas.items():
+        for name, quota in self.quotas.items():
             quota.set_allowances(allowances.get(name, ()), clock_offset)
-
-    def saved_windows(self) -> dict[str, SavedWindows]:
-        return {name: quota.save_windows() for name, quota in self._quotas.items()}
-
-    def restore_windows(self, saved: Mapping[str, SavedWindows]) -> None:
-        for name in saved.keys() & self._quotas.keys():
-            self._quotas[name].restore_windows(saved[name])
 
     def admit(self, session: Session[T], ticket: T, now: float) -> Answer | None:
         """Decides on a ticket that is in `session.held`. None: it waits, and its answer goes to `session.deliver`."""
@@ -76,7 +72,7 @@ class AdmissionController(Generic[T, M]):
             workers = pool.open_for(select)
         if not workers and not (pool.is_coming or pool.can_serve(select)):
             return self._refuse_unservable(session, ticket, now)
-        if self._quotas and (quota := self._quotas.get(select.tenant)) and select.role != PREFILL:
+        if self.quotas and (quota := self.quotas.get(select.tenant)) and select.role != PREFILL:
             tokens = pool.estimated_tokens(ticket.key)
             if select.retry:
                 ticket.charge = quota.hold(tokens)
@@ -85,7 +81,7 @@ class AdmissionController(Generic[T, M]):
                 return self._refuse(session, ticket, Refusal.RATE_LIMIT, message, now, exceeded.retry_after)
             else:
                 ticket.charge = quota.charge(tokens, now)
-        if workers and (self._in_flight < self._fleet_limit or select.role == PREFILL):
+        if workers and (self.in_flight < self.fleet_limit or select.role == PREFILL):
             return self._place(session, ticket, workers, now)
         if select.can_overflow and not (workers or pool.is_coming):
             return self._refuse(session, ticket, Refusal.WOULD_WAIT, "its workers are full", now)
@@ -98,12 +94,12 @@ class AdmissionController(Generic[T, M]):
             for pool in worker.pools:
                 pool.open.remove(worker)
         if ticket.select.role != PREFILL:
-            self._in_flight += 1
+            self.in_flight += 1
 
     def hold_quota(self, ticket: T) -> None:
         """Counts a request that was admitted earlier, or elsewhere, among its key's requests in flight."""
         select = ticket.select
-        if ticket.charge is None and select.role != PREFILL and (quota := self._quotas.get(select.tenant)):
+        if ticket.charge is None and select.role != PREFILL and (quota := self.quotas.get(select.tenant)):
             ticket.charge = quota.hold(ticket.pool.estimated_tokens(ticket.key))
 
     def release(self, ticket: T, finish: Finish, now: float) -> None:
@@ -113,7 +109,7 @@ class AdmissionController(Generic[T, M]):
             self._withdraw(ticket)
             return
         if finish.role != PREFILL:
-            self._in_flight -= 1
+            self.in_flight -= 1
         if worker.in_flight == worker.limit:
             for pool in worker.pools:
                 pool.open.append(worker)
@@ -124,7 +120,7 @@ class AdmissionController(Generic[T, M]):
     def dispatch(self, now: float) -> None:
         """Places queued requests until none fits."""
         queue = self.queue
-        while queue.waiters and (waiter := queue.pop_placeable(self._in_flight < self._fleet_limit)):
+        while queue.waiters and (waiter := queue.pop_placeable(self.in_flight < self.fleet_limit)):
             ticket = waiter.ticket
             waiter.session.deliver(self._place(waiter.session, ticket, ticket.pool.open_for(ticket.select), now))
 
@@ -150,6 +146,9 @@ class AdmissionController(Generic[T, M]):
             while (waiter := queue.oldest()) and waiter.since + timeout <= now:
                 message = f"{lack} within {timeout:g} s"
                 waiter.session.deliver(self._refuse(waiter.session, waiter.ticket, reason, message, now))
+
+    def _open_quota(self, key: str) -> Quota:
+        return Quota(KeyLimits(), Window(self.open_window(key, "requests")), Window(self.open_window(key, "tokens")))
 
     def _queue_of(self, ticket: T) -> FairQueue[T]:
         return self.awaiting_load if ticket.pool.is_coming else self.queue

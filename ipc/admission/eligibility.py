@@ -48,6 +48,13 @@ class PoolMember:
         self.in_flight = 0
         self.pools: list[WorkerPool[Any]] = []
 
+    def set_limit(self, limit: float) -> None:
+        was_open = self.in_flight < self.limit
+        self.limit = limit
+        if was_open != (self.in_flight < limit):
+            for pool in self.pools:
+                pool.open = [member for member in pool.members if member.in_flight < member.limit]
+
     def accepts(self, select: Select) -> bool:
         """Whether this worker meets all of the request's needs and has not been excluded, whatever its load."""
         return not select.requires & ~self.capabilities and self.id not in select.exclude

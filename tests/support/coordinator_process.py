@@ -190,7 +190,8 @@ class Link:
         return message
 
     def answer(self):
-        while isinstance(message := self._next(), Topology):
+        # A loaded machine can stall the coordinator, which then asks for the load.
+        while isinstance(message := self._next(), Topology) or message == Pong(0, asks_to_declare=True):
             pass
         return message
 

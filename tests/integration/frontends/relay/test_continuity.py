@@ -55,7 +55,7 @@ def test_no_request_fails_without_the_coordinator_and_its_counts_are_exact_after
         assert [Stream(client.read_reply()[2]).is_whole for client in (before, during)] == [True, True]
 
 
-def test_without_the_coordinator_each_frontend_keeps_to_its_share_of_a_limit(pair):
+def test_without_the_coordinator_the_frontends_together_keep_to_a_limit(pair):
     fleet = pair.fleet
     for engine in pair.engines:
         engine.gap = 0.01
