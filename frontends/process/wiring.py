@@ -1,6 +1,5 @@
 """Builds a frontend's proxy from its settings, and connects it to the coordinator, the workers and the timer."""
 
-import asyncio
 import socket
 import time
 from contextlib import ExitStack
@@ -14,17 +13,16 @@ from frontends.proxy.proxy import Proxy
 from frontends.proxy.retry_budget import RetryBudget
 from frontends.proxy.stats import Telemetry, Tracer
 from frontends.proxy.topology import TopologyView
-from frontends.routing.coordinator_client import SILENCE_SECONDS, CoordinatorClient
+from frontends.routing.coordinator_client import CoordinatorClient
+from frontends.routing.first_topology import wait_for_topology
 from frontends.routing.link import CoordinatorLink
+from frontends.routing.node_use import NodeUse
 from frontends.upstream.transport import WorkerTransport
 from ipc.child import Child
 from ipc.generation.messages import PROXY_SOCKET
 from ipc.request_log import RequestLogWriter
-from ipc.rundir import COORDINATOR_SOCKET, TOPOLOGY_FILE
 from ipc.settings.frontend import FrontendSettings
 from ipc.snowflake import IdGenerator
-from ipc.state_file import StateFile
-from ipc.workers import Topology
 
 # A selection may take this much longer than the queue's limit, so that the queue's own refusal comes first.
 _SELECTION_GRACE_SECONDS = 5.0
@@ -43,7 +41,10 @@ class Wiring:
         self._tokenizer = LazyTokenizer(local_proxy, settings.timeouts.worker_wait, settings.link.secret)
         self._cleanup.callback(self._tokenizer.close)
         transport = WorkerTransport(settings.timeouts.connect)
-        self._client = CoordinatorClient(topology, settings.limits, settings.key_limits, child.counters, time.monotonic)
+        node = NodeUse(child.boot.counters_fd, child.boot.shard)
+        self._client = CoordinatorClient(
+            topology, settings.limits, settings.key_limits, child.counters, time.monotonic, node
+        )
         request_log = RequestLogWriter(child.boot.counters_fd, child.boot.shard)
         deps = ProxyDeps(
             now=time.monotonic,
@@ -78,15 +79,9 @@ class Wiring:
 
     async def start(self) -> None:
         """Returns once there is a topology: the coordinator's or, if the coordinator is away, the last it wrote."""
-        run_dir = self._child.run_dir
-        learnt = asyncio.Event()
-        self.on_topology.append(learnt.set)
-        self._cleanup.callback(CoordinatorLink(self._client, run_dir.socket_path(COORDINATOR_SOCKET)).close)
+        self._cleanup.callback(CoordinatorLink(self._client, self._child.run_dir).close)
         self.clock.start()
-        try:
-            await asyncio.wait_for(learnt.wait(), SILENCE_SECONDS)
-        except TimeoutError:
-            self._client.learn(StateFile(run_dir.path / TOPOLOGY_FILE, Topology).read_or(Topology()))
+        await wait_for_topology(self._client, self._child)
 
     def close(self) -> None:
         self.proxy.telemetry.meters.flush()
