@@ -10,7 +10,7 @@ from typing import Protocol
 import msgspec
 import zmq
 
-from ipc.generation.connection import ConnectionLost, Context, ProxyConnection, Socket, readable
+from ipc.generation.connection import MALFORMED, ConnectionLost, Context, ProxyConnection, Socket, readable
 from ipc.generation.control import MAX_MESSAGE_BYTES, Directory, Gone, Register, Registered
 from ipc.generation.messages import WINDOW, Cancel, Credit, Delta, Submit, ToGenerator
 from ipc.wire import WIRE_VERSION
@@ -192,7 +192,7 @@ class GeneratorClient:
     def _deliver(self, payload: bytes) -> None:
         try:
             deltas: list[Delta] = _decode(payload)
-        except msgspec.DecodeError as error:
+        except MALFORMED as error:
             raise ConnectionLost(f"a generator sent a malformed message: {error}") from None
         streams = self._streams
         for delta in deltas:

@@ -14,6 +14,7 @@ _EVENTS = int(zmq.EVENTS)
 _POLLIN = int(zmq.POLLIN)
 DONTWAIT = int(zmq.DONTWAIT)
 MORE = int(zmq.SNDMORE)
+MALFORMED = (msgspec.DecodeError, RecursionError)  # what a decoder raises
 
 Socket = zmq.Socket[bytes]
 Context = zmq.Context[Socket]
@@ -60,7 +61,10 @@ class ProxyConnection:
         payload = self.socket.recv(DONTWAIT)
         if address:
             return address, payload
-        message: FromProxy = _decode_control(payload)
+        try:
+            message: FromProxy = _decode_control(payload)
+        except MALFORMED as error:
+            raise ConnectionLost(f"the proxy sent a malformed message: {error}") from None
         if isinstance(message, Reset):
             raise ConnectionLost(message.reason)
         return message

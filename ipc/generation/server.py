@@ -14,7 +14,7 @@ import time
 import msgspec
 import zmq
 
-from ipc.generation.connection import ConnectionLost, ProxyConnection
+from ipc.generation.connection import MALFORMED, ConnectionLost, ProxyConnection
 from ipc.generation.control import Gone, Register, Registered
 from ipc.generation.messages import GENERATE, GENERATE_CONSTRAINED, Credit, Delta, End, Logprobs, Submit, ToGenerator
 from ipc.wire import WIRE_VERSION
@@ -143,7 +143,7 @@ class GeneratorServer:
             frontend = self._frontends[address] = _Frontend()
         try:
             messages: list[ToGenerator] = _decode(payload)
-        except msgspec.DecodeError as error:
+        except MALFORMED as error:
             # Reconnect, which fails every stream visibly. There is no telling which streams the message was about.
             raise ConnectionLost(f"a frontend sent a malformed message: {error}") from None
         for message in messages:
