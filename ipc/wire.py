@@ -43,7 +43,7 @@ class FrameReader(Generic[T]):
                 break
             try:
                 frames.append(self._decode(buffer[4:end]))
-            except msgspec.DecodeError as error:
+            except (msgspec.DecodeError, RecursionError) as error:
                 raise WireError(str(error)) from error
             del buffer[:end]
         return frames

@@ -11,6 +11,7 @@ from coordinator.workers.client import EngineClient, ProbeError
 MAX_MODELS = 512
 MAX_MODEL_NAME = 512
 _TIMEOUT = 5.0
+_SPARE_DEPTH = 200  # A frontend reads a card from deeper in its stack.
 
 
 class _Listing(msgspec.Struct):
@@ -32,12 +33,22 @@ async def list_models(client: EngineClient) -> dict[str, bytes]:
         raise ProbeError(f"GET /v1/models answered {status}")
     try:
         entries = msgspec.json.decode(body, type=_Listing).data[:MAX_MODELS] if status == 200 else []
-        named = {msgspec.json.decode(entry, type=_Card).id: bytes(entry) for entry in entries}
+        named = dict(map(_read_card, entries))
     except (ValueError, RecursionError):
         named = {}
     if cards := {name: card for name, card in named.items() if 0 < len(name) <= MAX_MODEL_NAME}:
         return cards
     raise ProbeError(f"GET /v1/models answered {status} and named no model; check the URL, or list its `models`")
+
+
+def _read_card(entry: msgspec.Raw) -> tuple[str, bytes]:
+    """The model's name and its card. Frontends edit cards, so a card with a field that cannot be read is replaced."""
+    name = msgspec.json.decode(entry, type=_Card).id
+    try:
+        msgspec.json.decode(b"[" * _SPARE_DEPTH + entry + b"]" * _SPARE_DEPTH)
+    except (ValueError, RecursionError):
+        return name, plain_card(name, 0)
+    return name, bytes(entry)
 
 
 def owner_of(card: bytes) -> str:

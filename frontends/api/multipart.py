@@ -28,8 +28,8 @@ def parts(body: bytes, content_type: bytes) -> Iterator[tuple[bytes, slice]]:
         head = start + len(delimiter)
         if start >= -2 and body[head : head + 2] == b"--":
             return
-        head_end = body.find(b"\r\n\r\n", head, head + _MAX_PART_HEAD_BYTES)
-        end = body.find(delimiter, head_end + 2)
+        end = body.find(delimiter, head)
+        head_end = body.find(b"\r\n\r\n", head, min(end + 2, head + _MAX_PART_HEAD_BYTES))
         if start < -2 or head_end < 0 or end < 0:
             raise ApiError(400, "The multipart body is cut short or does not use its boundary.")
         if name := _NAME.search(body[head:head_end]):
@@ -41,7 +41,9 @@ def parts(body: bytes, content_type: bytes) -> Iterator[tuple[bytes, slice]]:
 def with_field(body: bytes, content_type: bytes, name: bytes, value: bytes) -> bytes:
     """The form with that value in the field, which becomes the first if the form lacks it."""
     if span := field_spans(body, content_type).get(name):
-        return body[: span.start] + value + body[span.stop :]
+        # A part may lack a value altogether, and then its head's blank line shares a line end with the delimiter.
+        blank_line = b"" if body.endswith(b"\r\n\r\n", 0, span.start) else b"\r\n"
+        return body[: span.start] + blank_line + value + body[span.stop :]
     opening = _delimiter(content_type)[2:]
     part = b'%b\r\nContent-Disposition: form-data; name="%b"\r\n\r\n%b\r\n' % (opening, name, value)
     return part + body[body.find(opening) :]

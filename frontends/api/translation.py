@@ -75,6 +75,9 @@ def read_error(status: int, body: bytes) -> ApiError:
 def logprobs_of(choice: Choice[ChatMessage]) -> list[Json]:
     try:
         logprobs = _logprobs_decoder.decode(choice.logprobs) if choice.logprobs else None
-    except ValueError as error:
+        entries = (logprobs.content or []) if logprobs else []
+        if entries:
+            json_body.check_depth(entries)
+    except (ValueError, RecursionError) as error:
         raise ApiError(502, f"The worker's logprobs cannot be read: {error}") from None
-    return (logprobs.content or []) if logprobs else []
+    return entries

@@ -20,13 +20,12 @@ from frontends.disagg.merge import Merge
 from frontends.disagg.pair import Pair
 from frontends.disagg.prefill import PrefillError, outcome_for, reply_for
 from frontends.disagg.split import MAX_PARTS, Part, split
-from frontends.http.json_body import fields_or_none
 from frontends.http.messages import WholeReply
 from frontends.proxy.ports import AttemptReceiver, ProxyDeps, Reservation
 from frontends.proxy.request import Attempt, Failure, Fault, ProxyRequest
 from frontends.proxy.retry import UNRESPONSIVE_SECONDS, Decision, FailedAttempt, RetryState, queue_timeout
 from frontends.proxy.topology import any_healthy, meets
-from frontends.upstream.kv_fields import strip_for_legs
+from frontends.upstream.kv_fields import fields_to_strip, strip_for_legs
 from ipc import metrics
 from ipc.engines import TOKEN_API, profile_of
 from ipc.link import Outcome, Refusal
@@ -205,7 +204,7 @@ class PrefillDecodeAttempt(Attempt):
 
     def _begin(self, prefers_local: bool) -> None:
         """Sends the request to the decode worker alone, or asks for a prefill worker. Raises `ApiError`."""
-        fields = None if meets(self._decode, TOKEN_API) else fields_or_none(self._request.body)
+        fields = None if meets(self._decode, TOKEN_API) else fields_to_strip(self._request.body)
         if fields is not None:
             self._request, fields = strip_for_legs(self._request, fields)
         endpoint = self._request.endpoint

@@ -17,6 +17,7 @@ _fields_decoder = msgspec.json.Decoder(Fields)
 _ESCAPE = re.compile(rb"\\(?:ud[89ab]\w\w\\ud[c-f]\w\w|ud[89a-f][0-9a-f]{2}|.)", re.DOTALL | re.IGNORECASE)
 _STRING_OR_NON_NUMBER = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|-?Infinity|NaN', re.DOTALL)
 _LENIENT_BYTES = 4 * 2**20  # The second reading is slow, and runs on the event loop.
+_MAX_DEPTH = 128  # far below the interpreter's own limit
 
 
 def decode(decoder: "msgspec.json.Decoder[T]", body: bytes) -> T:
@@ -58,6 +59,16 @@ def fields_or_none(body: bytes) -> Fields | None:
         return fields_of(body)
     except (ValueError, RecursionError):
         return None
+
+
+def check_depth(parsed: dict[str, Any] | list[Any]) -> None:
+    """Raises `RecursionError` for a value that could be read, but perhaps not written again inside another."""
+    level = [parsed]
+    for _ in range(_MAX_DEPTH):
+        values = (value for holder in level for value in (holder.values() if isinstance(holder, dict) else holder))
+        if not (level := [value for value in values if isinstance(value, dict | list)]):
+            return
+    raise RecursionError(f"it is nested more than {_MAX_DEPTH} deep")
 
 
 def raw(value: object) -> Raw:

@@ -92,7 +92,7 @@ class EngineTokenizer:
         try:
             await asyncio.wait_for(reply.ended.wait(), seconds)
             answer = json.loads(reply.body) if reply.status == 200 else None
-        except (TimeoutError, ValueError):
+        except (TimeoutError, ValueError, RecursionError):
             answer = None
         finally:
             attempt.cancel()

@@ -46,16 +46,21 @@ class TextResumer:
 
     async def remainder(self, request: ProxyRequest, worker: Worker) -> ProxyRequest | bytes:
         """`request` is a chat or a completion."""
+        try:
+            return await self._remainder(request, worker)
+        except CannotResume as reason:
+            raise reason.api_error() from None
+        except (ValueError, RecursionError):  # Until now, most of the body has only been skipped over.
+            raise CannotResume("a field of its request cannot be read").api_error() from None
+
+    async def _remainder(self, request: ProxyRequest, worker: Worker) -> ProxyRequest | bytes:
         stream = self._writer.stream
         assert stream and isinstance(stream.transcript, TextTranscript)
         transcript = stream.transcript
-        try:
-            # The memory budget may drop the request and its text at any time.
-            _check(request, transcript)
-            prefill = None if self._must_replay else await self._prefill(request, worker, transcript)
-            _check(request, transcript)
-        except CannotResume as reason:
-            raise reason.api_error() from None
+        # The memory budget may drop the request and its text at any time.
+        _check(request, transcript)
+        prefill = None if self._must_replay else await self._prefill(request, worker, transcript)
+        _check(request, transcript)
         if prefill is None:
             replay = Replay(transcript.identity, transcript.reasoning.decode(), transcript.text.decode())
             stream.next_attempt(replay.rewrite)

@@ -95,7 +95,8 @@ class ResponseBuilder:
             return
         choice = completion.choices[0]
         self._answered = True
-        self._finish_reason = choice.finish_reason or self._finish_reason
+        if choice.finish_reason and isinstance(choice.finish_reason, str):
+            self._finish_reason = choice.finish_reason
         message = choice.delta or choice.message
         if message is None:
             return

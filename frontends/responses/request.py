@@ -1,6 +1,6 @@
 """A request to create a response, and the chat completion request that it becomes. No I/O."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta, Struct
@@ -43,8 +43,6 @@ _IGNORED = frozenset(
 )
 # Parsing holds the interpreter's lock, for a time that goes by the number of values and not by their bytes.
 _MAX_VALUES = 2**20
-# Far below the interpreter's own limit, so that what was read can also be written and read again, inside a reply.
-_MAX_DEPTH = 128
 _decoder = msgspec.json.Decoder(Json)
 
 
@@ -88,7 +86,7 @@ def read_request(body: bytes) -> tuple[CreateRequest, Json]:
         raise ApiError(413, f"The request body has more than {_MAX_VALUES} commas and brackets.", code="too_large")
     try:
         fields = {name: value for name, value in json_body.decode(_decoder, body).items() if value is not None}
-        _check_depth(fields)
+        json_body.check_depth(fields)
         request = msgspec.convert(fields, CreateRequest)
     except (ValueError, RecursionError) as error:
         raise unreadable_body(error, body, code="invalid_value") from None
@@ -144,15 +142,6 @@ def new_response(request: CreateRequest, response_id: str, model: str, now: floa
         "prompt_cache_key": request.prompt_cache_key,
         "user": request.user,
     }
-
-
-def _check_depth(fields: Json) -> None:
-    level: list[Any] = [fields]
-    for _ in range(_MAX_DEPTH):
-        values = (value for holder in level for value in (holder.values() if isinstance(holder, dict) else holder))
-        if not (level := [value for value in values if isinstance(value, dict | list)]):
-            return
-    raise RecursionError
 
 
 def _chat_options(request: CreateRequest) -> Json:

@@ -170,9 +170,11 @@ def search_result(item: Json) -> str:
 def parse_arguments(arguments: str) -> Json | None:
     """None unless the text is a whole JSON object."""
     try:
-        return json_body.decode(_object_decoder, arguments.encode())
+        parsed = json_body.decode(_object_decoder, arguments.encode())
+        json_body.check_depth(parsed)
     except (ValueError, RecursionError):
         return None
+    return parsed
 
 
 def is_truncated(arguments: str) -> bool:

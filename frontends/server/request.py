@@ -73,12 +73,14 @@ class RequestParser:
         if self._head_bytes is not None:
             self._head_bytes += len(data)
         try:
-            self._parser.feed_data(data)
-        except httptools.HttpParserUpgrade as upgrade:
-            head = self._upgrade
-            self._upgrade = b""
-            self._parser = httptools.HttpRequestParser(self)
-            self.feed(head + data[upgrade.args[0] :])
+            while True:  # One read may hold thousands of requests that offer an upgrade.
+                try:
+                    self._parser.feed_data(data)
+                    break
+                except httptools.HttpParserUpgrade as upgrade:
+                    data = self._upgrade + data[upgrade.args[0] :]
+                    self._upgrade = b""
+                    self._parser = httptools.HttpRequestParser(self)
         except httptools.HttpParserCallbackError as error:
             raise error.__context__ or error from None
         except httptools.HttpParserError as error:

@@ -4,6 +4,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from frontends.api.errors import unreadable_body
 from frontends.api.request_fields import KV_FIELD_HOLDERS, KV_FIELDS
 from frontends.http import json_body
 from frontends.http.headers import without_prefixed
@@ -15,10 +16,20 @@ RANK_FIELDS = ("routed_dp_rank", "data_parallel_rank")
 RANK_HEADER = b"x-data-parallel-rank:"
 
 
+def fields_to_strip(body: bytes) -> Fields | None:
+    """None for a form. Raises `ApiError` for JSON that is too deep to be checked."""
+    try:
+        return json_body.fields_of(body)
+    except RecursionError as error:
+        raise unreadable_body(error, body) from None
+    except ValueError:
+        return None
+
+
 def strip_kv_fields(request: ProxyRequest) -> ProxyRequest:
     """For a worker that serves whole requests."""
     body = request.body
-    if (fields := json_body.fields_or_none(body)) and (kept := _without(fields, KV_FIELDS)) != fields:
+    if (fields := fields_to_strip(body)) and (kept := _without(fields, KV_FIELDS)) != fields:
         body = json_body.encode(kept)
     return replace(request, headers=without_prefixed(request.headers, _KV_HEADERS), body=body)
 

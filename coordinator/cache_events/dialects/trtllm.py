@@ -69,7 +69,8 @@ class Decoder:
                 if self._follows_gap(envelope):
                     events.append(Cleared())
                 data = msgspec.json.decode(envelope.data, type=_Data)
-            except (ValueError, RecursionError) as error:
+                msgspec.msgpack.encode((data, envelope.tier))  # Nodes share events in msgpack, which ends at 64 bits.
+            except (ValueError, OverflowError, RecursionError) as error:
                 self._warn(f"one of its cache events is unreadable: {str(error)[:200]}")
                 continue
             if data.type == "removed":

@@ -9,7 +9,6 @@ from frontends.api.messages.transcript import FINAL_EVENTS, MessagesTranscript
 from frontends.api.translation import Translation
 from frontends.http import json_body
 from frontends.http.headers import without_prefixed
-from frontends.http.json_body import value_of
 from frontends.http.messages import JSON_HEADERS, WholeReply
 from frontends.http.sse import named_event
 
@@ -78,15 +77,15 @@ class MessagesEndpoint(AnthropicEndpoint, PromptEndpoint):
     def error_in(self, document: bytes) -> EngineError | None:
         # An engine that aborts a request ends the message with no stop reason.
         if b'"message_delta"' in document:
-            fields = json_body.fields_or_none(document) or {}
-            delta = value_of(fields, "delta")
-            if value_of(fields, "type") == "message_delta" and isinstance(delta, dict) and not delta.get("stop_reason"):
+            chunk = read_chunk(document)
+            if chunk.type == "message_delta" and isinstance(chunk.delta, dict) and not chunk.delta.get("stop_reason"):
                 return ABORTED
         return error_in(document)
 
     def was_aborted(self, body: bytes) -> bool:
         fields = json_body.fields_or_none(body) or {}
-        return value_of(fields, "type") == "message" and not value_of(fields, "stop_reason")
+        stop_reason = bytes(fields.get("stop_reason", b"null"))
+        return bytes(fields.get("type", b"")) == b'"message"' and stop_reason in (b"null", b'""')
 
 
 def _to_one_token_chat(body: bytes) -> Json:

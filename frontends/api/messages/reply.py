@@ -11,6 +11,7 @@ from frontends.api.messages.transcript import MessagesTranscript
 from frontends.api.transcript import Transcript
 from frontends.api.translation import read_completion, read_completions
 from frontends.api.usage import Usage
+from frontends.http import json_body
 from frontends.http.sse import named_event
 
 _encode = msgspec.json.Encoder().encode
@@ -209,6 +210,8 @@ def parse_input(arguments: str) -> Json | None:
     """A tool call's arguments; None unless they are a whole JSON object."""
     try:
         parsed = json.loads(arguments)
+        json_body.check_depth([parsed])
+        json.dumps(parsed, allow_nan=False)  # Clients in other languages read no NaN or Infinity.
     except (ValueError, RecursionError):
         return None
     return parsed if isinstance(parsed, dict) else None
