@@ -52,6 +52,7 @@ RESUMPTIONS = _define("fleet_resumptions_total", "counter", "Streams continued a
 CUT_STREAMS = _define("fleet_cut_streams_total", "counter", "Replies that failed after their first byte.", "model")
 FALLBACKS = _define("fleet_fallbacks_total", "counter", "Requests handed to a fallback.", "model", "fallback")
 LOCAL_SELECTIONS = _define("fleet_local_selections_total", "counter", "Workers chosen without the coordinator.")
+HELD_BYTES = _define("fleet_frontend_held_bytes", "gauge", "What a frontend holds of its memory budget.", "slot")
 PREFILLS = _define(
     "fleet_prefills_total", "counter", "Disaggregated requests by prefill: remote, local or fallback.", "model", "mode"
 )

@@ -87,7 +87,11 @@ def value_of(fields: Fields, name: str, default: Any = None) -> Any:
 
 
 def encode(fields: Fields) -> bytes:
-    return b"{%b}" % b",".join(b"%b:%b" % (json.dumps(name).encode(), bytes(value)) for name, value in fields.items())
+    """Copies each value once, since one may be most of a large body."""
+    pieces: list[bytes | Raw] = []
+    for name, value in fields.items():
+        pieces += (b",", json.dumps(name).encode(), b":", value)
+    return b"".join((b"{", *pieces[1:], b"}"))
 
 
 def edit(body: bytes, changes: Mapping[str, object], remove: Iterable[str] = ()) -> bytes:

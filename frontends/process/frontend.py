@@ -16,6 +16,7 @@ from starlette.applications import Starlette
 from frontends.api.errors import ApiError
 from frontends.jobs.routes import routes as job_routes
 from frontends.jobs.video_run import VideoRun
+from frontends.memory.heap import Heap
 from frontends.process.clock import SWEEP_TICKS
 from frontends.process.wiring import Wiring
 from frontends.responses.routes import routes as response_routes
@@ -26,6 +27,7 @@ from frontends.server.gateway import Gateway
 from frontends.server.state import ServerState
 from frontends.store.leases import LeasedRuns
 from frontends.store.store import open_store
+from ipc import metrics
 from ipc.child import Child, Drain, Ready, Reconfigure, ToChild
 from ipc.settings.frontend import FrontendSettings
 
@@ -34,7 +36,6 @@ _POLL_SECONDS = 0.05
 # When nobody takes over, an idle connection gets only long enough for a request that is already on its way.
 _IDLE_GRACE_SECONDS = 0.2
 _FLUSH_SECONDS = 1.0
-_HEAP_BLOCK_BYTES = 8 * 2**20
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +63,7 @@ class Frontend(uvicorn.Server):
         self._gateway = Gateway(settings, self._state, wiring.proxy, app, wiring.ids.next_id)
         wiring.on_topology.append(lambda: self._gateway.keys.set_added(wiring.proxy.topology.current.added_keys))
         wiring.clock.every(SWEEP_TICKS, self._tick)
+        wiring.clock.every(2 * SWEEP_TICKS, Heap(self._state.budget).tick)
         wiring.clock.every(SWEEP_TICKS, partial(self._runs.keep_alive, interval=settings.timeouts.heartbeat))
         config = uvicorn.Config(
             app,
@@ -85,8 +87,6 @@ class Frontend(uvicorn.Server):
         # Collects rarely and little: what start-up made lives for ever, and requests are freed by reference counting.
         gc.freeze()
         gc.set_threshold(50_000, 20, 100)
-        # Freeing one large block raises glibc's thresholds. Else each large body's pages are unmapped and fault again.
-        bytes(_HEAP_BLOCK_BYTES)
         self._child.send(Ready())
         await self._drain_asked.wait()
 
@@ -115,6 +115,7 @@ class Frontend(uvicorn.Server):
 
     def _tick(self, now: float) -> None:
         self._state.refresh_date()
+        self._child.counters.set(metrics.HELD_BYTES, self._state.budget.held, str(self._child.boot.slot))
         for connection in tuple(self._connections):
             connection.tick(now)
 

@@ -1,8 +1,7 @@
 """Turns a broken stream of an HTTP engine into a request for its remainder, where that is sound. No I/O."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
-
-from msgspec.structs import replace
 
 from frontends.api.chunks import Json
 from frontends.api.completions import CHAT
@@ -27,7 +26,7 @@ _UNSOUND = (
 class Prefill(NamedTuple):
     """What puts the output so far at the end of a request's prompt."""
 
-    changes: Json  # of the request's fields
+    changes: Callable[[Fields], Json | None]  # of the request's fields; None if they allow none
     tokens: int  # the length of that output
 
 
@@ -50,21 +49,23 @@ class Continuation(Splice):
         self._changes, self._tokens = prefill
         self._has_text = has_text
 
-    def request(self, original: ProxyRequest, profile: EngineProfile) -> ProxyRequest | None:
-        """None when the token limit is already reached."""
-        fields = json_body.fields_of(original.body)
-        changes = dict(self._changes)
+    def body(self, original: ProxyRequest, profile: EngineProfile) -> bytes | None:
+        """None for a request that cannot be continued. Empty when the token limit is already reached."""
+        fields = json_body.fields_or_none(original.body)
+        changes = self._changes(fields) if fields and can_continue(fields, has_text=self._has_text) else None
+        if not (fields and changes):
+            return None
         limits = {name: value_of(fields, name) for name in _TOKEN_LIMITS}
         if original.endpoint is not CHAT and "max_tokens" not in fields:
             limits["max_tokens"] = profile.default_completion_tokens
         for name, limit in limits.items():
             if type(limit) is int and limit > 0:
                 if limit <= self._tokens:
-                    return None
+                    return b""
                 changes[name] = limit - self._tokens
         if type(least := value_of(fields, "min_tokens")) is int:
             changes["min_tokens"] = max(least - self._tokens, 0)
-        return replace(original, body=json_body.edit(original.body, changes))
+        return json_body.edit(original.body, changes)
 
     def closing_events(self, original: ProxyRequest, prompt_tokens: int) -> bytes:
         """The end of a stream that broke after its last permitted token."""

@@ -83,6 +83,10 @@ class EventStream:
         self._has_first_token = False
         self._can_pass_through = False  # The next bytes begin an event that needs no rewriting.
 
+    @property
+    def unsent_bytes(self) -> int:
+        return len(self.held) + len(self._framer.pending)
+
     def as_chat(self, transcript: TextTranscript) -> "EventStream":
         """The chat stream that goes on from this stream, whose transcript that is."""
         stream = EventStream(CHAT, False, self._holds_tool_calls)

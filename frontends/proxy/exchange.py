@@ -14,24 +14,28 @@ from msgspec.structs import replace
 
 from frontends.api.completions import CHAT
 from frontends.api.errors import ApiError, internal_error
+from frontends.api.translation import Translation
 from frontends.api.usage import UNREPORTED, Counts, counts_in_reply
 from frontends.http.headers import answer_headers, worker_header
 from frontends.http.messages import JSON_HEADERS, Sink, WholeReply
+from frontends.memory.budget import REQUEST_BYTES, Claim
+from frontends.memory.subprocess import is_heavy
 from frontends.proxy import fallback
+from frontends.proxy.editing import Edit, edit_forked, edit_request
 from frontends.proxy.event_stream import ErrorEvent
 from frontends.proxy.failover import Failover, NextStep, refused_resumption
 from frontends.proxy.ports import ProxyDeps, Reservation
-from frontends.proxy.preparation import as_chat, for_worker, needs_chat, prepare
+from frontends.proxy.preparation import for_worker, needs_chat, prepare, to_chat_route
 from frontends.proxy.request import Attempt, Failure, Fault, ProxyRequest
-from frontends.proxy.request_parser import parse_request
+from frontends.proxy.request_parser import parse_request, with_choices
 from frontends.proxy.response_writer import ResponseWriter
 from frontends.proxy.resume import Resumer
 from frontends.proxy.retry import UNRESPONSIVE_SECONDS, Decision, outcome_of_fault, outcome_of_status, queue_timeout
 from frontends.proxy.states import (
     AWAITING_OUTPUT,
     CLOSED,
+    EDITING,
     PREPARING,
-    RESUMING,
     SELECTING,
     STREAMING,
     TRANSITIONS,
@@ -48,6 +52,7 @@ from ipc.engines import TOKEN_API
 from ipc.link import Outcome, Refusal
 from ipc.workers import DECODE, Worker
 
+_UNCOUNTED_BYTES = REQUEST_BYTES // 4  # The request's own claim covers the copies of so small a body.
 _NO_SUCH_ROUTE = (404, 405, 501)
 _ABORTED = Failure(Fault.ABORTED, "it aborted the request")
 _ENDED_EARLY = Failure(Fault.BROKEN, "its stream ended early")
@@ -74,6 +79,7 @@ class Exchange:
         "_reservation",
         "_attempt",
         "_failover",
+        "_copies",
     )
 
     def __init__(self, deps: ProxyDeps, request: ProxyRequest, sink: Sink, open_exchanges: set["Exchange"]) -> None:
@@ -81,7 +87,7 @@ class Exchange:
         now = deps.now()
         self._stats = stats = RequestStats(deps.telemetry, request.id, now)
         self.request = stats.begin_span(request) if deps.telemetry.tracer else request
-        self.writer = ResponseWriter(sink, request.endpoint, deps.now)
+        self.writer = ResponseWriter(sink, request.endpoint, deps.now, request.claim.budget)
         self.worker: Worker | None = None  # of the latest attempt
         self.state = PREPARING
         self.deadline = now + deps.timeouts.first_token
@@ -96,22 +102,17 @@ class Exchange:
         self._reservation: Reservation | None = None
         self._attempt: Attempt | None = None
         self._failover: Failover | None = None
+        self._copies: Claim | None = None  # the versions of the body that the present attempt is sent from
         open_exchanges.add(self)
         deps.retry_budget.requests += 1
 
     # What the client's side may do.
 
     def begin(self) -> None:
-        if not self.request.pinned:
-            try:
-                self.request = self._parsed()
-            except ModelNotListedYet as error:
-                self._wait_for_listing(error)
-                return
-            except ApiError as error:
-                self.fail(error.reply())
-                return
-        self._route()
+        if self.request.pinned:
+            self._route()
+        else:
+            self._read(self._parsed)
 
     def cancel(self) -> None:
         stream = self.writer.stream
@@ -152,12 +153,16 @@ class Exchange:
         request = self.request
         resumer = self._failover.resumer if self._failover else None
         try:
-            if request.endpoint.translation and not request.pinned:
-                request = self._in_api_of(worker, resumes=resumer is not None)
-            if resumer:
-                self._run(RESUMING, partial(self._resume, resumer, request, worker))
+            translation = None
+            if request.endpoint.translation and not request.pinned and self._translates(worker, resumer is not None):
+                translation = request.endpoint.translation
+                request = to_chat_route(request)
+            if resumer or is_heavy(request.body):
+                self._run(EDITING, partial(self._edit_and_send, request, worker, translation, resumer))
+            elif len(request.body) > _UNCOUNTED_BYTES:
+                self._send(self._counted(self._edited(request, worker, translation, is_last=True)), worker, now)
             else:
-                self._send(for_worker(request, worker, self._deps.relay), worker, now)
+                self._send(for_worker(request, worker, self._deps.relay, translation), worker, now)
         except ApiError as error:
             self.fail(refused_resumption(error.message) if resumer else error.reply())
 
@@ -167,7 +172,7 @@ class Exchange:
         if reason is Refusal.RATE_LIMIT:
             self.fail(error.reply())
         elif reason is Refusal.OTHER_MODEL and (model := topology.models.get(error.message)):
-            self._start_over(fallback.for_model(self.request, model, topology))
+            self._start_over(partial(fallback.for_model, model=model, topology=topology))
         elif reason in (Refusal.OTHER_MODEL, Refusal.WOULD_WAIT):
             if not self._fall_back(fallback.ready_fallback(self.request, topology)):
                 self.request = replace(self.request, split=None)
@@ -191,7 +196,10 @@ class Exchange:
             except ApiError as error:
                 self.fail(error.reply())
         else:
-            writer.body(data)
+            try:
+                writer.body(data)
+            except ApiError as error:
+                self.fail(error.reply())
             if writer.last_output_at and self.state is AWAITING_OUTPUT:
                 self._enter(STREAMING, writer.last_output_at + self._deps.timeouts.silence)
                 if self.request.stream:
@@ -210,7 +218,7 @@ class Exchange:
         assert self.worker
         request = self.request
         stream = self.writer.stream
-        if stream and (stream.done or stream.is_finished(request.endpoint.expected_choices(request.body), clean_eof)):
+        if stream and (stream.done or stream.is_finished(request.expected_choices(), clean_eof)):
             self._complete_stream(Outcome.OK)
         else:
             self._release(outcome_of_fault(failure.fault))
@@ -221,6 +229,8 @@ class Exchange:
 
     def tick(self, now: float) -> None:
         self._stats.describe(self.request, self.worker)
+        if self.writer.stream:
+            self.writer.count_memory()
         if self._attempt:
             self._attempt.tick(now)
         if self._attempt:
@@ -251,12 +261,14 @@ class Exchange:
         """Frees that memory. The stream goes on, but cannot be resumed from its text."""
         stream = self.writer.stream
         assert stream
+        self.request.claim.shrink(len(self.request.body))
         self.request = replace(self.request, body=b"")
         try:
             self.writer.write_events(stream.stop_holding())
         except ApiError as error:
             self.fail(error.reply())
         stream.transcript.forget_output()
+        self.writer.count_memory()
 
     # The steps of an attempt.
 
@@ -266,8 +278,40 @@ class Exchange:
         self.state = state
         self.deadline = deadline
 
-    def _parsed(self) -> ProxyRequest:
-        return parse_request(self.request, self._deps.topology)
+    def _parsed(self, request: ProxyRequest) -> ProxyRequest:
+        return parse_request(request, self._deps.topology)
+
+    def _read(self, parse: Edit) -> None:
+        """Reads from the body what routing needs, and then routes."""
+        request = self.request
+        if is_heavy(request.body):
+            self._run(PREPARING, partial(self._read_forked, parse))
+            return
+        try:
+            parsed = parse(request)
+            if parsed.body is not request.body:
+                request.claim.grow(len(parsed.body))
+        except ModelNotListedYet as error:
+            self._wait_for_listing(error)
+        except ApiError as error:
+            self.fail(error.reply())
+        else:
+            self.request = parsed
+            self._route()
+
+    async def _read_forked(self, parse: Edit) -> None:
+        topology = self._deps.topology.current
+        request = replace(self.request, tokenized=None)  # Only plain data comes back from the fork.
+        try:
+            self.request = await edit_forked(request, lambda request: with_choices(parse(request)))
+        except ModelNotListedYet as error:
+            self._task = None
+            self._wait_for_listing(error)
+            if topology is not self._deps.topology.current:
+                self.on_topology()
+        else:
+            self._task = None
+            self._route()
 
     def _wait_for_listing(self, error: ModelNotListedYet) -> None:
         deadline = self._stats.arrived_at + self._deps.load_timeout
@@ -314,15 +358,42 @@ class Exchange:
             self.request = prepared
             self._route()
 
-    def _in_api_of(self, worker: Worker, resumes: bool) -> ProxyRequest:
-        """The request, or else the same as a chat. Only a chat can be resumed. Raises `ApiError`."""
+    def _translates(self, worker: Worker, resumes: bool) -> bool:
+        """Whether the attempt is a chat, in place of the client's API. Only a chat can be resumed."""
         writer = self.writer
         if writer.filter is None and (resumes or needs_chat(self.request, worker, self._deps.topology)):
             writer.translate(self.request)
-        return as_chat(self.request, worker) if writer.filter else self.request
+        return writer.filter is not None
 
-    async def _resume(self, resumer: Resumer, request: ProxyRequest, worker: Worker) -> None:
-        remainder = await resumer.remainder(for_worker(request, worker, self._deps.relay), worker)
+    def _edited(
+        self, request: ProxyRequest, worker: Worker, translation: Translation | None, *, is_last: bool
+    ) -> ProxyRequest:
+        """`is_last`: no resumption edits the request afterwards. Raises `ApiError`."""
+        request = for_worker(request, worker, self._deps.relay, translation)
+        goes_as_it_is = is_last and worker.spec.role != DECODE and not (request.tokenized and meets(worker, TOKEN_API))
+        return self._deps.transport.fit(request, worker) if goes_as_it_is else request
+
+    def _counted(self, edited: ProxyRequest) -> ProxyRequest:
+        if edited.body is not self.request.body:
+            self._copies = Claim(edited.claim.budget)
+            self._copies.grow(len(edited.body))
+        return edited
+
+    async def _edit_and_send(
+        self, request: ProxyRequest, worker: Worker, translation: Translation | None, resumer: Resumer | None
+    ) -> None:
+        self._copies = copies = Claim(request.claim.budget)
+        if not (request.tokenized and meets(worker, TOKEN_API)):
+            edit = partial(self._edited, worker=worker, translation=translation, is_last=resumer is None)
+            try:
+                request = await edit_request(request, edit, copies)
+            except ApiError as error:
+                if resumer is None:
+                    raise
+                self._task = None
+                self.fail(refused_resumption(error.message))
+                return
+        remainder = await resumer.remainder(request, worker, copies) if resumer else request
         self._task = None
         if isinstance(remainder, bytes):
             self.writer.write_events(remainder)
@@ -356,6 +427,8 @@ class Exchange:
             self._enter(STREAMING, writer.last_output_at + self._deps.timeouts.silence)
             self._deps.selector.first_token(self._reservation)
             self._stats.first_token(writer.last_output_at)
+            if self._copies and self.worker.spec.role != DECODE:
+                self._copies.resize(0)
             if self.request.tokenized and meets(self.worker, TOKEN_API):
                 stream.transcript.stop_recording()
             if self._failover:
@@ -469,18 +542,17 @@ class Exchange:
         self._deps.telemetry.counters.add(metrics.FALLBACKS, self.request.model, model.name)
         if failover := self._failover:
             self._stats.fell_back(failover.failures, error or failover.last_error)
-        self._start_over(fallback.for_fallback(self.request, model, self._deps.topology))
+        self._start_over(partial(fallback.for_fallback, model=model, topology=self._deps.topology))
         return True
 
-    def _start_over(self, request: ProxyRequest) -> None:
+    def _start_over(self, for_model: Edit) -> None:
         """Goes on with the same request for another model."""
-        self.request = request
         self.writer.start_over()
         self._began_at = self._deps.now()
         self._is_placed = False
         self._prepared_for = 0
         self._failover = None
-        self._route()
+        self._read(for_model)
 
     # Deadlines.
 
@@ -559,6 +631,9 @@ class Exchange:
         if attempt := self._attempt:
             self._attempt = None
             attempt.cancel()
+        if copies := self._copies:
+            self._copies = None
+            copies.release()
         if reservation := self._reservation:
             self._reservation = None
             self._deps.selector.finish(reservation, outcome, counts)
@@ -584,6 +659,8 @@ class Exchange:
             if counts[2] < 0 or not stream.done:
                 counts = counts_so_far(self.request, stream, exact=True)
         self._release(outcome, counts)
+        if self.writer.claim:
+            self.writer.claim.release()
         failures = 0
         if failover := self._failover:
             failures = failover.failures

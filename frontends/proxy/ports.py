@@ -54,6 +54,9 @@ class Selector(Protocol):
 
 
 class Transport(Protocol):
+    def fit(self, request: ProxyRequest, worker: Worker) -> ProxyRequest:
+        """Makes the edits that `send` would make, for a caller that must count their memory or their time."""
+
     def send(self, request: ProxyRequest, worker: Worker, receiver: Receiver) -> Attempt: ...
 
 

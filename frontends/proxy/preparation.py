@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from frontends.api.completions import CHAT, with_usage
 from frontends.api.endpoint import PromptEndpoint
 from frontends.api.errors import ApiError, unreadable_body
+from frontends.api.translation import Translation
 from frontends.proxy.model_names import body_naming_model
 from frontends.proxy.ports import Tokenizer
 from frontends.proxy.replay import with_seed
@@ -65,20 +66,19 @@ def needs_chat(request: ProxyRequest, worker: Worker, topology: TopologyView) ->
     return needs_prefill and worker.spec.kv_connector not in profile_of(worker).messages_connectors
 
 
-def as_chat(request: ProxyRequest, worker: Worker) -> ProxyRequest:
-    """The same request as a chat completion. Raises `ApiError`."""
-    translation = request.endpoint.translation
-    assert translation
-    chat = replace(request, endpoint=CHAT, path=CHAT.path, query=b"", lacks_usage=request.stream)
-    if request.tokenized and meets(worker, TOKEN_API):
-        return chat
-    return replace(chat, body=msgspec.json.encode(translation.to_chat(request.body)))
+def to_chat_route(request: ProxyRequest) -> ProxyRequest:
+    """The request, addressed to chat completions. `for_worker` translates its body."""
+    return replace(request, endpoint=CHAT, path=CHAT.path, query=b"", lacks_usage=request.stream)
 
 
-def for_worker(request: ProxyRequest, worker: Worker, relay: RelaySettings) -> ProxyRequest:
-    """The request as this worker gets it. Raises `ApiError`."""
+def for_worker(
+    request: ProxyRequest, worker: Worker, relay: RelaySettings, translation: Translation | None = None
+) -> ProxyRequest:
+    """The request as this worker gets it. `translation` is for a body of another API. Raises `ApiError`."""
     if request.tokenized and meets(worker, TOKEN_API):
         return request
+    if translation:
+        request = replace(request, body=msgspec.json.encode(translation.to_chat(request.body)))
     body = request.body
     try:
         if request.renames_model:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from frontends.api.errors import ApiError, internal_error
 from frontends.http.messages import Sink, UpgradableSink
+from frontends.memory.budget import REQUEST_BYTES
 from frontends.proxy.exchange import Exchange
 from frontends.proxy.ports import ProxyDeps
 from frontends.proxy.request import ProxyRequest
@@ -40,6 +41,9 @@ class Proxy:
         """The largest streams give up their request and text first: they go on, but can no longer be resumed."""
         streams = [exchange for exchange in self.exchanges if exchange.writer.stream and exchange.writer.last_output_at]
         excess = sum(exchange.resume_bytes for exchange in streams) - self._deps.relay.resume_budget_bytes
+        over_own_budget = excess > 0  # Otherwise small streams are spared, as they would free next to nothing.
+        if streams:
+            excess = max(excess, -streams[0].request.claim.budget.room)
         if excess <= 0:
             return
         streams.sort(key=lambda exchange: exchange.resume_bytes, reverse=True)
@@ -50,7 +54,7 @@ class Proxy:
                 stream.transcript.parse_buffered()
                 excess += stream.transcript.size
         for exchange in streams:
-            if excess > 0:
+            if excess > 0 and (exchange.resume_bytes > REQUEST_BYTES or over_own_budget):
                 excess -= exchange.resume_bytes
                 exchange.drop_resume_state()
 

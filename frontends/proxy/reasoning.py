@@ -51,7 +51,7 @@ async def _as_message(engine: EngineTokenizer, chat: _Chat) -> Prefill | None:
     if output == whole or chat.reasoning not in output or not output.endswith(chat.text or chat.reasoning):
         return None
     tokens = (await engine.tokenize(output)).total
-    return Prefill(changes, tokens) if tokens else None
+    return Prefill(lambda _: changes, tokens) if tokens else None
 
 
 async def _with_markers(engine: EngineTokenizer, chat: _Chat, way: ReasoningPrefill) -> Prefill | None:
@@ -67,8 +67,9 @@ async def _with_markers(engine: EngineTokenizer, chat: _Chat, way: ReasoningPref
     if not (has_cut and chat.reasoning.strip() in output and (ids := (await engine.tokenize(output)).ids)):
         return None
     if way == "tokens":
-        return Prefill({"kv_transfer_params": {"prompt_token_ids": prompt.ids + ids}}, len(ids))
-    return Prefill({"messages": [*chat.messages, {"role": "assistant", "content": output}], **CONTINUE}, len(ids))
+        return Prefill(lambda _: {"kv_transfer_params": {"prompt_token_ids": prompt.ids + ids}}, len(ids))
+    messages = [*chat.messages, {"role": "assistant", "content": output}]
+    return Prefill(lambda _: {"messages": messages, **CONTINUE}, len(ids))
 
 
 def _is_text_message(message: object) -> bool:

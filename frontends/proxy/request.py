@@ -16,6 +16,7 @@ from typing import Literal, NamedTuple, Protocol
 from msgspec import Struct, field
 
 from frontends.api.endpoint import Endpoint
+from frontends.memory.budget import Claim, unlimited_claim
 from frontends.proxy.key_rules import RequestRules
 from ipc.engines import HTTP_API, Capabilities
 from ipc.link import Outcome, Split
@@ -116,6 +117,7 @@ class ProxyRequest(Struct, frozen=True):
     client_key: bytes = b""  # the client's credential lines, for workers configured to get them
     conversation: str | None = None  # from a session header
     rules: RequestRules | None = None
+    claim: Claim = field(default_factory=unlimited_claim)  # It covers the body, until the client's reply ends.
     pinned: str | None = None  # the only worker that may serve it; never retried elsewhere
     is_internal: bool = False  # Fleet sends it for its own sake, so its failure is no client's.
 
@@ -130,6 +132,7 @@ class ProxyRequest(Struct, frozen=True):
     split: Split | None = None  # set if a weighted alias picked the model for a conversation
     fallbacks: tuple[str, ...] = ()  # the models that may still answer in this one's place
     can_overflow: bool = False  # One of them is ready, so the request does not queue for this one.
+    choices: int = 0  # those of a stream with a heavy body, which is too slow to read again
     # These three are read for streams only.
     has_tools: bool = False
     may_pause: bool = False  # An engine may be silent for long, while it writes a tool call or thinks.
@@ -142,3 +145,8 @@ class ProxyRequest(Struct, frozen=True):
     # What a dialect adds for a leg of a KV transfer.
     non_idempotent: bool = False  # It names the transfer, so its bytes must never be sent twice.
     kv_leg: KvLeg | None = None
+
+    is_fitted: bool = False  # `Transport.fit` has made it.
+
+    def expected_choices(self) -> int:
+        return self.choices or self.endpoint.expected_choices(self.body)

@@ -77,6 +77,11 @@ def parse_request(request: ProxyRequest, topology: TopologyView, model: ModelVie
     )
 
 
+def with_choices(request: ProxyRequest) -> ProxyRequest:
+    """For a heavy request, whose body must not be read when its stream ends."""
+    return replace(request, choices=request.expected_choices()) if request.stream else request
+
+
 def _within_rules(
     request: ProxyRequest, rules: RequestRules, fields: RequestFields, topology: TopologyView
 ) -> tuple[ProxyRequest, RequestFields]:

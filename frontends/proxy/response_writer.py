@@ -8,6 +8,7 @@ from frontends.api.transcript import TextTranscript
 from frontends.api.translation import ReplyFilter
 from frontends.api.usage import UsageScanner
 from frontends.http.messages import SSE_HEADERS, UNBUFFERED_HEADER, Sink, WholeReply
+from frontends.memory.budget import REQUEST_BYTES, Claim, MemoryBudget
 from frontends.proxy.event_stream import EventStream
 from frontends.proxy.request import ProxyRequest
 from frontends.proxy.topology import meets
@@ -17,6 +18,9 @@ from ipc.workers import Worker
 
 # A JSON reply up to this size is sent whole, so that a failure in its middle can still be retried.
 _WHOLE_REPLY_BYTES = 8 * 2**20
+_UNCOUNTED_BYTES = REQUEST_BYTES // 4
+# A stream is never ended for a smaller part of an event than this.
+_LARGE_EVENT_BYTES = 2**18
 
 
 class ResponseWriter:
@@ -34,6 +38,8 @@ class ResponseWriter:
         "filter",
         "gaps",
         "usage",
+        "claim",
+        "_budget",
         "_endpoint",
         "_now",
         "_parts",
@@ -41,7 +47,7 @@ class ResponseWriter:
     )
     gaps: list[float]  # gets the seconds between events; set before the first attempt
 
-    def __init__(self, sink: Sink, endpoint: Endpoint, now: Callable[[], float]) -> None:
+    def __init__(self, sink: Sink, endpoint: Endpoint, now: Callable[[], float], budget: MemoryBudget) -> None:
         self.sink = sink
         self.stream: EventStream | None = None
         self.started = False  # The client has a head, so the status can no longer change.
@@ -52,6 +58,8 @@ class ResponseWriter:
         self.status = 0  # of the current attempt; 0 until its head
         self.relaying_events = False
         self.last_output_at = 0.0  # of the current attempt; 0 before its first output
+        self.claim: Claim | None = None  # set once the reply holds more than its request's own claim covers
+        self._budget = budget
         self._endpoint = endpoint
         self._now = now
         self._parts: list[bytes] | None = None  # a body that is being gathered
@@ -63,6 +71,7 @@ class ResponseWriter:
         self._parts = None
         if self.stream:
             self.stream.next_attempt()
+        self.count_memory()
 
     @property
     def has_sent_output(self) -> bool:
@@ -135,8 +144,12 @@ class ResponseWriter:
                 self.last_write_at = now
             elif passed:
                 self.write_events(passed)
+            else:
+                self._limit_stream_memory(stream)
             return True
         self.write_events(stream.feed(data))
+        if stream.unsent_bytes > _UNCOUNTED_BYTES:
+            self._limit_stream_memory(stream)
         if not stream.had_output:
             return False
         self.last_output_at = self._now()
@@ -145,17 +158,16 @@ class ResponseWriter:
         return bool(before) and stream.error is None
 
     def body(self, data: bytes) -> None:
-        """Takes a part of any other body."""
+        """Takes a part of any other body. Raises `ApiError`."""
         parts = self._parts
         if parts is not None:
-            if self._size <= _WHOLE_REPLY_BYTES:
-                self._size += len(data)
-                parts.append(data)
-            # A larger reply that has already come in full stays whole too.
-            if self._size <= _WHOLE_REPLY_BYTES or self._size == self.length or self.started or self.filter:
+            self._size += len(data)
+            parts.append(data)
+            if self._size <= _UNCOUNTED_BYTES or self._gathers_more():
                 return
             data = b"".join(parts)
             self._parts = None
+            self.count_memory()
         if not self.started and b"json" in self.headers:
             self.usage = UsageScanner()
         if self.usage:
@@ -216,3 +228,37 @@ class ResponseWriter:
             self.sink.end()
         else:
             self.sink.abort()
+
+    def count_memory(self) -> None:
+        """Tells the budget what the reply holds: a body that is being gathered, or a stream's text and held events."""
+        size = self._size if self._parts else 0
+        if self.stream:
+            size += self.stream.transcript.size + self.stream.unsent_bytes
+        if self.claim is None and size > _UNCOUNTED_BYTES:
+            self.claim = Claim(self._budget)
+        if self.claim:
+            self.claim.resize(size)
+
+    def _gathers_more(self) -> bool:
+        """False for a reply that goes on to the client as it comes, at the price of its retry. Raises `ApiError`."""
+        self.count_memory()
+        if self._size == self.length:  # All of it has come.
+            return True
+        if self.started or self.filter:  # The client cannot take it in parts.
+            self._check_ceiling()
+            return True
+        return self._size <= _WHOLE_REPLY_BYTES and self._budget.room >= 0
+
+    def _limit_stream_memory(self, stream: EventStream) -> None:
+        """Past the budget, tool calls go on to the client as they come. Raises `ApiError`."""
+        self.count_memory()
+        if self._budget.room < 0 and stream.unsent_bytes > _UNCOUNTED_BYTES:
+            if len(stream.held) > _UNCOUNTED_BYTES:
+                self.write_events(stream.stop_holding())
+                self.count_memory()
+            if stream.unsent_bytes > _LARGE_EVENT_BYTES:
+                self._check_ceiling()
+
+    def _check_ceiling(self) -> None:
+        if self._budget.held > self._budget.ceiling:
+            raise self._budget.refusal(0)

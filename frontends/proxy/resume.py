@@ -1,12 +1,18 @@
 """The ways to go on with a stream of which the client already has a part."""
 
 from collections.abc import Collection
+from functools import partial
 from typing import Protocol
+
+from msgspec.structs import replace
 
 from frontends.api.completions import CHAT
 from frontends.api.transcript import TextTranscript
 from frontends.http import json_body
+from frontends.memory.budget import Claim
+from frontends.memory.subprocess import is_heavy
 from frontends.proxy.continuation import Continuation, Prefill, can_continue, extend_chat, extend_prompt
+from frontends.proxy.editing import edit_request
 from frontends.proxy.engine_tokens import EngineTokenizer
 from frontends.proxy.ports import ProxyDeps, Transport
 from frontends.proxy.reasoning import prefill_reasoning
@@ -16,14 +22,19 @@ from frontends.proxy.response_writer import ResponseWriter
 from frontends.proxy.splice import CannotResume
 from frontends.proxy.topology import ModelView, any_healthy, meets
 from ipc.engines import CONTINUES_CHAT, HTTP_API, TOKEN_API, Capabilities, profile_of, reasoning_prefill_of
-from ipc.workers import Worker
+from ipc.workers import DECODE, Worker
+
+_UNREADABLE = "a field of its request cannot be read"
 
 
 class Resumer(Protocol):
     requires: Capabilities
 
-    async def remainder(self, request: ProxyRequest, worker: Worker) -> ProxyRequest | bytes:
-        """The request for the rest of the stream, or its closing events if no token is left. Raises `ApiError`."""
+    async def remainder(self, request: ProxyRequest, worker: Worker, copies: Claim) -> ProxyRequest | bytes:
+        """The request for the rest of the stream, or its closing events if no token is left. Raises `ApiError`.
+
+        `copies` covers any new body.
+        """
 
 
 class TokenResumer:
@@ -31,7 +42,7 @@ class TokenResumer:
 
     requires = TOKEN_API
 
-    async def remainder(self, request: ProxyRequest, worker: Worker) -> ProxyRequest:
+    async def remainder(self, request: ProxyRequest, worker: Worker, copies: Claim) -> ProxyRequest:
         return request
 
 
@@ -44,53 +55,69 @@ class TextResumer:
         self._transport = transport
         self._writer = writer
 
-    async def remainder(self, request: ProxyRequest, worker: Worker) -> ProxyRequest | bytes:
+    async def remainder(self, request: ProxyRequest, worker: Worker, copies: Claim) -> ProxyRequest | bytes:
         """`request` is a chat or a completion."""
         try:
-            return await self._remainder(request, worker)
+            return await self._remainder(request, worker, copies)
         except CannotResume as reason:
             raise reason.api_error() from None
         except (ValueError, RecursionError):  # Until now, most of the body has only been skipped over.
-            raise CannotResume("a field of its request cannot be read").api_error() from None
+            raise CannotResume(_UNREADABLE).api_error() from None
 
-    async def _remainder(self, request: ProxyRequest, worker: Worker) -> ProxyRequest | bytes:
+    async def _remainder(self, request: ProxyRequest, worker: Worker, copies: Claim) -> ProxyRequest | bytes:
         stream = self._writer.stream
         assert stream and isinstance(stream.transcript, TextTranscript)
         transcript = stream.transcript
         # The memory budget may drop the request and its text at any time.
         _check(request, transcript)
         prefill = None if self._must_replay else await self._prefill(request, worker, transcript)
+        rest = prefill and Continuation(transcript.identity, prefill, has_text=bool(transcript.text))
+        edited = await edit_request(request, partial(self._continued, rest, worker), copies) if rest else request
         _check(request, transcript)
-        if prefill is None:
+        if rest is None or edited.body is request.body:
             replay = Replay(transcript.identity, transcript.reasoning.decode(), transcript.text.decode())
             stream.next_attempt(replay.rewrite)
-            return request
-        rest = Continuation(transcript.identity, prefill, has_text=bool(transcript.text))
-        if rest_request := rest.request(request, profile_of(worker)):
+            return await edit_request(request, partial(self._fitted, worker), copies)
+        if edited.body:
             stream.next_attempt(rest.rewrite)
-            return rest_request
+            return edited
         prompt_tokens = max(stream.counts[0], 0) or request.key.num_tokens
         return stream.feed(rest.closing_events(request, prompt_tokens))
 
     async def _prefill(self, request: ProxyRequest, worker: Worker, transcript: TextTranscript) -> Prefill | None:
         text = transcript.text.decode()
         reasoning = transcript.reasoning.decode()
-        fields = json_body.fields_or_none(request.body)
-        if not (fields and (text or reasoning) and can_continue(fields, has_text=bool(text))):
+        if not (text or reasoning) or (request.endpoint is CHAT and not meets(worker, CONTINUES_CHAT)):
             return None
-        if request.endpoint is CHAT and not meets(worker, CONTINUES_CHAT):
+        # A heavy body is read only in `_continued`, off the event loop.
+        fields = None if is_heavy(request.body) else json_body.fields_or_none(request.body)
+        if fields is not None and not can_continue(fields, has_text=bool(text)):
             return None
         engine = EngineTokenizer(self._transport, worker, request)
         if reasoning:
             way = reasoning_prefill_of(worker)
             # Token ids would be removed along with a client's own transfer fields.
-            if way is None or (way == "tokens" and request.may_have_kv_fields):
+            if fields is None or way is None or (way == "tokens" and request.may_have_kv_fields):
                 return None
             return await prefill_reasoning(engine, way, fields, reasoning, text)
         counted = await engine.tokenize(text)
-        changes = extend_chat(fields, text) if request.endpoint is CHAT else extend_prompt(fields, text, counted.ids)
         tokens = transcript.reported_tokens or counted.total or transcript.content_events
-        return Prefill(changes, tokens) if changes else None
+        if request.endpoint is CHAT:
+            return Prefill(partial(extend_chat, text=text), tokens)
+        return Prefill(partial(extend_prompt, text=text, ids=counted.ids), tokens)
+
+    def _continued(self, rest: Continuation, worker: Worker, request: ProxyRequest) -> ProxyRequest:
+        """The same request if it cannot be continued, and one with no body if no token is left."""
+        try:
+            body = rest.body(request, profile_of(worker))
+        except (ValueError, RecursionError):
+            raise CannotResume(_UNREADABLE).api_error() from None
+        if body is None:
+            return request
+        return self._fitted(worker, replace(request, body=body)) if body else replace(request, body=b"")
+
+    def _fitted(self, worker: Worker, request: ProxyRequest) -> ProxyRequest:
+        return request if worker.spec.role == DECODE else self._transport.fit(request, worker)
 
 
 def choose_resumer(
@@ -138,5 +165,5 @@ def _check(request: ProxyRequest, transcript: TextTranscript) -> None:
         raise CannotResume("the memory for resumption was used up")
     if not transcript.is_plain:
         raise CannotResume("it holds a part of a tool call, or other output that is neither text nor reasoning")
-    if request.endpoint.expected_choices(request.body) != 1:
+    if request.expected_choices() != 1:
         raise CannotResume("it has several choices")

@@ -99,9 +99,8 @@ class WebSocketExchange(Exchange):
             reply = failure_reply(failure.fault, f"Worker {worker_id} failed: {failure.message}.", worker_id)
             self._cut(reply, outcome_of_fault(failure.fault))
 
-    def _parsed(self) -> ProxyRequest:
+    def _parsed(self, request: ProxyRequest) -> ProxyRequest:
         """The model is named in the query, because the handshake has no body."""
-        request = self.request
         parameters = parse_qsl(request.query[1:].decode(errors="replace"), keep_blank_values=True)
         named = dict(parameters).get("model")
         if request.rules:

@@ -6,6 +6,7 @@ frontend marks its next reply `connection: close` instead, as the client's next 
 
 import asyncio
 import contextlib
+import io
 import logging
 import socket
 import struct
@@ -16,11 +17,16 @@ from typing import Any, cast
 
 from frontends.api.errors import ApiError
 from frontends.http.messages import ConnectTunnel
+from frontends.memory.budget import Claim
 from frontends.server.gateway import Gateway
 from frontends.server.reply import Reply
 from frontends.server.request import IncomingRequest, RequestParser
 
-_MAX_PIPELINED = 16
+# Reading never pauses for pipelined requests, because a hang-up behind them would go unseen.
+_MAX_PIPELINED = 1024
+# After a read this large the event loop would go on reading, up to 8 MB, before it serves anyone else.
+_FULL_READ_BYTES = 250_000
+_BYTES_ACKED = struct.Struct("120xQ")  # in Linux's `struct tcp_info`
 _LINGER_SECONDS = 5.0
 _TLS_CLOSE_SECONDS = 2.0
 
@@ -37,15 +43,16 @@ class ClientConnection(asyncio.Protocol):
         "_parser",
         "_tunnel",
         "_reading",
-        "_in_head",
+        "_body",
+        "_head_claim",
+        "_unsent_claim",
         "_queue",
         "_reply",
         "_deadline",
         "_blocked_at",
-        "_backlog",
+        "_bytes_acked",
         "_advancing",
         "_discard_input",
-        "_read_paused",
     )
     transport: asyncio.Transport
 
@@ -57,14 +64,16 @@ class ClientConnection(asyncio.Protocol):
         self._timeouts = self._gateway.timeouts
         self._reading: IncomingRequest | None = None  # the request whose body is arriving
         self._tunnel: Callable[[bytes], None] | None = None  # takes all input after an upgrade
-        self._in_head = False
+        self._body: io.BytesIO | None = None  # of that request, unless it comes in one read
+        self._head_claim: Claim | None = None  # set while a head is arriving in several reads
+        self._unsent_claim: Claim | None = None  # set while the client is not reading
+        self._bytes_acked = 0
         self._queue: list[IncomingRequest] = []
         self._reply: Reply | None = None
         self._deadline = time.monotonic() + self._timeouts.headers  # for the client's next bytes
         self._blocked_at = inf  # since when the client has not been reading
         self._advancing = False
         self._discard_input = False
-        self._read_paused = False
         self._connections.add(self)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -79,20 +88,28 @@ class ClientConnection(asyncio.Protocol):
         self._reply = None
         for request in (*self._queue, self._reading, reply and reply.request):
             if request:
-                self.release_body(request)
+                request.claim.release()
+        for claim in (self._head_claim, self._unsent_claim):
+            if claim:
+                claim.release()
         self._queue.clear()
+        self._body = None
         if reply and (producer := reply.producer):
             reply.producer = None
             producer.cancel()
 
     def data_received(self, data: bytes) -> None:
-        if self._discard_input:
-            return
-        if self._tunnel:
+        if self._tunnel and not self._discard_input:
             self._tunnel(data)
+            return
+        if len(data) > _FULL_READ_BYTES:
+            self._yield_turn()
+        if self._discard_input:
             return
         try:
             self._parser.feed(data)
+            if self._parser.in_head:
+                self._wait_for_head(len(data))
         except ApiError as error:
             self._refuse_the_rest(error)
         if self._queue:
@@ -100,12 +117,15 @@ class ClientConnection(asyncio.Protocol):
 
     def pause_writing(self) -> None:
         self._blocked_at = time.monotonic()
-        self._backlog = self.transport.get_write_buffer_size()
+        self._unsent_claim = self._unsent_claim or Claim(self.server.budget)
+        self._unsent_claim.resize(self.transport.get_write_buffer_size())
         if self._reply and self._reply.producer:
             self._reply.producer.pause()
 
     def resume_writing(self) -> None:
         self._blocked_at = inf
+        if self._unsent_claim:
+            self._unsent_claim.resize(0)
         if self._reply is None:
             self._deadline = time.monotonic() + self._timeouts.keep_alive
             self._advance()
@@ -114,46 +134,50 @@ class ClientConnection(asyncio.Protocol):
 
     # As a `RequestListener`.
 
-    def on_request_begin(self) -> None:
-        self._in_head = True
-        self._deadline = time.monotonic() + self._timeouts.headers
-
     def on_request_head(self, request: IncomingRequest) -> None:
-        self._in_head = False
+        if self._head_claim:
+            self._head_claim.release()
+            self._head_claim = None
+        request.claim = Claim(self.server.budget)
         self._reading = request
+        if self._queue and (len(self._queue) >= _MAX_PIPELINED or self.server.budget.room < 0):
+            raise ApiError(503, "Too many requests are pipelined.", code="overloaded", retry_after=1)
         self._deadline = time.monotonic() + self._timeouts.client
         waits = b"expect" in request.special_headers and not request.is_http_10
-        if rejection := self._gateway.check_head(request):
+        try:
+            self._gateway.admit(request)
+        except ApiError as error:
             request.keep_alive &= not waits  # Close afterwards: the client may or may not send its body.
-            self._reject(request, rejection)
-        elif waits and not (self._reply or self._queue):
+            self._reject(request, error)
+            return
+        if waits and not (self._reply or self._queue):
             del request.special_headers[b"expect"]
             self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     def on_request_body(self, data: bytes) -> None:
         request = self._reading
-        server = self.server
         if request and not request.rejection:
-            request.parts.append(data)
-            request.size += len(data)
-            server.body_room -= len(data)
             self._deadline = time.monotonic() + self._timeouts.client
-            if request.size > server.max_body_bytes or server.body_room < 0:
-                self._reject(request, server.body_refusal(request.size))
+            self._body = self._body or io.BytesIO()
+            if self._admit(request, self._body.tell() + len(data), len(data)):
+                self._body.write(data)
 
-    def on_request_end(self) -> None:
+    def on_request_end(self, data: bytes) -> None:
         request = self._reading
-        self._reading = None
-        if request and not request.rejection:
+        assert request
+        earlier = self._body
+        size = len(data) + (earlier.tell() if earlier else 0)
+        if not request.rejection and (not data or self._admit(request, size, len(data))):
+            if earlier:
+                earlier.write(data)
+                data = earlier.getvalue()  # This hands the buffer over, and copies nothing.
+            request.body = data
             self._queue.append(request)
         elif not self._reply:
             self._deadline = time.monotonic() + self._timeouts.keep_alive
+        self._reading = self._body = None
 
     # For the reply, the gateway and the clock.
-
-    def release_body(self, request: IncomingRequest) -> None:
-        self.server.body_room += request.size
-        request.size = 0
 
     def tunnel(self, connect: ConnectTunnel) -> None:
         self._tunnel = connect(self.transport)
@@ -163,7 +187,7 @@ class ClientConnection(asyncio.Protocol):
         if reply is not self._reply:
             return
         self._reply = None
-        self.release_body(reply.request)
+        reply.request.claim.release()
         if not reply.request.keep_alive:
             self._close_after_reply()
             return
@@ -183,30 +207,73 @@ class ClientConnection(asyncio.Protocol):
 
     def tick(self, now: float) -> None:
         if self._blocked_at != inf:
-            backlog = self.transport.get_write_buffer_size()
-            if backlog < self._backlog:
-                self._blocked_at = now
-            self._backlog = backlog
-            if now - self._blocked_at > self._timeouts.client:
-                self.reset()
+            self._watch_reader(now)
         elif self._reply is None and now > self._deadline:
             self._time_out()
 
     def close_if_idle(self) -> None:
         if not hasattr(self, "transport"):
             self._connections.discard(self)
-        elif not (self._reply or self._reading or self._in_head or self._queue or self.transport.is_closing()):
+        elif not (self._reply or self._reading or self._parser.in_head or self._queue or self.transport.is_closing()):
             self._close()
+
+    def _admit(self, request: IncomingRequest, body_bytes: int, more: int) -> bool:
+        """Claims more memory for a request whose body has come to that size, or else rejects the request."""
+        try:
+            if body_bytes > self.server.max_body_bytes:
+                raise self.server.body_refusal(body_bytes)
+            request.claim.require(more)
+        except ApiError as error:
+            self._reject(request, error)
+            return False
+        return True
+
+    def _wait_for_head(self, read_bytes: int) -> None:
+        if self._head_claim is None:
+            self._head_claim = Claim(self.server.budget)
+            self._deadline = time.monotonic() + self._timeouts.headers
+        self._head_claim.require(read_bytes)
+
+    def _yield_turn(self) -> None:
+        if not self.transport.is_closing():
+            self.transport.pause_reading()
+            asyncio.get_running_loop().call_soon(self._read_on)
+
+    def _read_on(self) -> None:
+        if not self.transport.is_closing():
+            self.transport.resume_reading()
+
+    def _watch_reader(self, now: float) -> None:
+        """Resets a client that has stopped reading: after its timeout, or at once if its reply cannot be afforded."""
+        assert self._unsent_claim
+        self._unsent_claim.resize(max(self._unsent_claim.size, self.transport.get_write_buffer_size()))
+        budget = self.server.budget
+        if self._has_read_on():
+            self._blocked_at = now
+        elif now - self._blocked_at > self._timeouts.client or budget.held > budget.ceiling:
+            self._unsent_claim.resize(0)
+            self.reset()
+
+    def _has_read_on(self) -> bool:
+        """Asks the kernel, since the transport's own buffer does not move until megabytes of the kernel's have."""
+        before = self._bytes_acked
+        with contextlib.suppress(OSError, AttributeError):
+            client = self.transport.get_extra_info("socket")
+            info = client.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _BYTES_ACKED.size)
+            (self._bytes_acked,) = _BYTES_ACKED.unpack(info)
+        return self._bytes_acked > before
 
     def _time_out(self) -> None:
         if not hasattr(self, "transport"):  # The TLS handshake failed or is too slow.
             self._connections.discard(self)
         elif self.transport.is_closing():
-            self.transport.abort()
-        elif not self._discard_input and (self._in_head or (self._reading and not self._reading.rejection)):
-            self._refuse_the_rest(
-                ApiError(408, f"The request's {'headers' if self._in_head else 'body'} came too slowly.")
-            )
+            if self.transport.get_write_buffer_size() and self._has_read_on():
+                self._deadline = time.monotonic() + self._timeouts.client
+            else:
+                self.transport.abort()
+        elif not self._discard_input and (self._parser.in_head or (self._reading and not self._reading.rejection)):
+            late_part = "headers" if self._parser.in_head else "body"
+            self._refuse_the_rest(ApiError(408, f"The request's {late_part} came too slowly."))
             self._advance()
         else:
             self._close()
@@ -220,13 +287,16 @@ class ClientConnection(asyncio.Protocol):
     def _reject(self, request: IncomingRequest, error: ApiError) -> None:
         """Answers at once, and discards the body as it comes: closing on it would reset the answer away."""
         request.rejection = error.with_traceback(None)  # Drop the traceback, which holds the body.
-        request.parts.clear()
-        self.release_body(request)
+        request.claim.resize(request.head_bytes)
+        self._body = None
         self._queue.append(request)
 
     def _refuse_the_rest(self, error: ApiError) -> None:
         self._discard_input = True
-        request = self._reading or IncomingRequest(b"", b"", b"", {})
+        request = self._reading
+        if request is None:
+            request = IncomingRequest(b"", b"", b"", {})
+            request.claim = Claim(self.server.budget)
         request.keep_alive = False
         if not request.rejection:
             self._reject(request, error)
@@ -246,14 +316,11 @@ class ClientConnection(asyncio.Protocol):
             self.reset()
         finally:
             self._advancing = False
-        if self._read_paused != (len(self._queue) >= _MAX_PIPELINED) and not self.transport.is_closing():
-            self._read_paused = not self._read_paused
-            (self.transport.pause_reading if self._read_paused else self.transport.resume_reading)()
 
     def _close_after_reply(self) -> None:
-        more_is_coming = bool(self._discard_input or self._reading or self._in_head or self._queue)
+        more_is_coming = bool(self._discard_input or self._reading or self._parser.in_head or self._queue)
         for request in self._queue:
-            self.release_body(request)
+            request.claim.release()
         self._queue.clear()
         self._discard_input = True
         if self.transport.is_closing():

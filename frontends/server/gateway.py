@@ -9,6 +9,7 @@ from frontends.api.errors import ApiError
 from frontends.api.registry import relayed_endpoints
 from frontends.http.headers import CONVERSATION_IDS, CREDENTIALS, lines_of
 from frontends.http.messages import WholeReply
+from frontends.memory.budget import REQUEST_BYTES
 from frontends.proxy.proxy import Proxy
 from frontends.proxy.request import ProxyRequest
 from frontends.server.access import Cors, Keys
@@ -42,17 +43,20 @@ class Gateway:
         self._open_paths = {path.encode() for path in ("/health", *registration)}
         self._cors = Cors(settings.http.cors_origins) if settings.http.cors_origins else None
 
-    def check_head(self, request: IncomingRequest) -> ApiError | None:
-        """Judges a request by its head, before any of its body is kept."""
+    def admit(self, request: IncomingRequest) -> None:
+        """Judges a request by its head, before any of its body is kept. Raises `ApiError`."""
         headers = request.special_headers
-        if self.keys.are_required and request.path not in self._open_paths and (error := self.keys.check(request)):
-            return None if self._is_preflight(request) else error
+        state = self.state
+        needs_key = self.keys.are_required and request.path not in self._open_paths
+        if needs_key and (error := self.keys.check(request)) and not self._is_preflight(request):
+            raise error
         size = int(headers.get(b"content-length", 0))
-        if size > self.state.max_body_bytes or size > self.state.body_room:
-            return self.state.body_refusal(size)
+        if size > state.max_body_bytes or (size and size > state.budget.room):
+            raise state.body_refusal(size)
         if b"content-encoding" in headers and headers[b"content-encoding"].strip().lower() != b"identity":
-            return ApiError(415, "Compressed request bodies are not supported; send it without `Content-Encoding`.")
-        return None
+            raise ApiError(415, "Compressed request bodies are not supported; send it without `Content-Encoding`.")
+        if size or request.path != b"/health":  # A probe is answered even when the budget is used up.
+            request.claim.require(REQUEST_BYTES + 2 * request.head_bytes)
 
     def serve(self, reply: Reply) -> None:
         incoming = reply.request
@@ -75,12 +79,14 @@ class Gateway:
             incoming.path,
             incoming.query,
             incoming.lines + id_line,
-            incoming.take_body(),
+            incoming.body,
             incoming.tenant,
             _credentials(headers) if self._proxy.topology.forwards_keys else b"",
             None if _CONVERSATION_IDS.isdisjoint(headers) else _conversation(headers),
             incoming.rules,
+            incoming.claim,
         )
+        incoming.body = b""  # The request may give its body up before the reply ends.
         error = incoming.rejection
         if endpoint is not _NOT_RELAYED and incoming.method == endpoint.method:
             if endpoint.is_websocket:

@@ -17,8 +17,6 @@ class ReplyConnection(Protocol):
     transport: asyncio.Transport
     server: ServerState
 
-    def release_body(self, request: IncomingRequest) -> None: ...
-
     def on_reply_end(self, reply: "Reply") -> None: ...
 
     def tunnel(self, connect: ConnectTunnel) -> None: ...
@@ -43,7 +41,7 @@ class Reply:
         framing = b"" if status in _NO_BODY else b"content-length: %d\r\n" % len(body)
         head = self._make_head(status, headers, framing)
         if not self._transport.is_closing():
-            self._transport.write(head if self._head_only else head + body)
+            self._transport.writelines((head,) if self._head_only else (head, body))
         self._connection.on_reply_end(self)
 
     def start(self, status: int, headers: bytes, length: int | None) -> None:
@@ -53,7 +51,6 @@ class Reply:
         else:
             framing = b"" if length is None else b"content-length: %d\r\n" % length
         self._head = self._make_head(status, headers, framing)
-        self._connection.release_body(self.request)
 
     def upgrade(self, headers: bytes, connect: ConnectTunnel) -> None:
         self.request.keep_alive = False

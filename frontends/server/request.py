@@ -6,6 +6,7 @@ import httptools
 
 from frontends.api.errors import ApiError
 from frontends.http.headers import CONVERSATION_IDS, STRIPPED_REQUEST_HEADERS, without_named
+from frontends.memory.budget import Claim
 from frontends.proxy.key_rules import RequestRules
 
 MAX_HEAD_BYTES = 2**16
@@ -21,12 +22,14 @@ class IncomingRequest:
         "special_headers",
         "keep_alive",
         "is_http_10",
-        "parts",
-        "size",
+        "head_bytes",
+        "body",
+        "claim",
         "tenant",
         "rules",
         "rejection",
     )
+    claim: Claim  # set by the connection
 
     def __init__(self, method: bytes, target: bytes, lines: bytes, special_headers: dict[bytes, bytes]) -> None:
         self.method = method
@@ -36,42 +39,52 @@ class IncomingRequest:
         self.special_headers = special_headers  # those that Fleet acts on
         self.keep_alive = True
         self.is_http_10 = False  # HTTP/1.0, which has no chunks
-        self.parts: list[bytes] = []
-        self.size = 0  # what it holds of the body budget
+        self.head_bytes = len(target) + len(lines) + sum(map(len, special_headers.values()))
+        self.body = b""
         self.tenant = ""
         self.rules: RequestRules | None = None
         self.rejection: ApiError | None = None
 
-    def take_body(self) -> bytes:
-        body = b"".join(self.parts)
-        self.parts.clear()
-        return body
-
 
 class RequestListener(Protocol):
-    def on_request_begin(self) -> None: ...
-
     def on_request_head(self, request: IncomingRequest) -> None: ...
 
-    def on_request_body(self, data: bytes) -> None: ...
+    def on_request_body(self, data: bytes) -> None:
+        """Called once for each read, however many chunks the read holds."""
 
-    def on_request_end(self) -> None: ...
+    def on_request_end(self, data: bytes) -> None:
+        """`data` is the last part of the body, or all of it."""
 
 
 class RequestParser:
-    __slots__ = ("on_body", "_listener", "_parser", "_target", "_lines", "_special_headers", "_head_bytes", "_upgrade")
+    __slots__ = (
+        "on_body",
+        "in_head",
+        "pending_bytes",
+        "_parts",
+        "_in_body",
+        "_listener",
+        "_parser",
+        "_target",
+        "_lines",
+        "_special_headers",
+        "_upgrade",
+    )
 
     def __init__(self, listener: RequestListener) -> None:
-        self.on_body = listener.on_request_body
+        self.in_head = False
+        self.pending_bytes = 0  # of the reads that have held nothing but a part of a head, or of trailers
+        self._in_body = False
+        self._parts: list[bytes] = []
+        self.on_body = self._parts.append
         self._listener = listener
         self._parser = httptools.HttpRequestParser(self)
-        self._head_bytes: int | None = None  # None outside a head
         self._upgrade = b""
 
     def feed(self, data: bytes) -> None:
         """Raises `ApiError`, after which the connection's bytes can no longer be trusted."""
-        if self._head_bytes is not None:
-            self._head_bytes += len(data)
+        if self.in_head or self._in_body:
+            self.pending_bytes += len(data)
         try:
             while True:  # One read may hold thousands of requests that offer an upgrade.
                 try:
@@ -86,24 +99,28 @@ class RequestParser:
         except httptools.HttpParserError as error:
             hint = "it is TLS, and this port is plain HTTP" if data[:2] == b"\x16\x03" else error
             raise ApiError(400, f"The request is not valid HTTP: {hint}.") from None
-        if self._head_bytes is not None and self._head_bytes > MAX_HEAD_BYTES:
+        if parts := self._parts:
+            self.pending_bytes = 0
+            body = b"".join(parts)
+            parts.clear()
+            self._listener.on_request_body(body)
+        elif self.pending_bytes > MAX_HEAD_BYTES:
             raise _head_too_large()
 
     def close(self) -> None:
-        del self._parser, self._listener, self.on_body  # Breaks the reference cycles.
+        del self._parser, self._listener  # Breaks the reference cycles.
 
     def on_message_begin(self) -> None:
         self._target = b""
         self._lines = b""
         self._special_headers: dict[bytes, bytes] = {}
-        self._head_bytes = 0
-        self._listener.on_request_begin()
+        self.in_head = True
 
     def on_url(self, part: bytes) -> None:
         self._target += part
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        if self._head_bytes is None:  # a trailer
+        if self._in_body:  # a trailer
             return
         name = name.lower()
         if name in _SPECIAL_HEADERS:
@@ -115,7 +132,8 @@ class RequestParser:
             raise _head_too_large()
 
     def on_headers_complete(self) -> None:
-        self._head_bytes = None
+        self.in_head = False
+        self.pending_bytes = 0
         parser = self._parser
         target = self._target
         lines = self._lines
@@ -128,6 +146,9 @@ class RequestParser:
         if connection := special_headers.get(b"connection"):
             lines = without_named(lines, connection)
         request = IncomingRequest(parser.get_method(), target, lines, special_headers)
+        if request.head_bytes > MAX_HEAD_BYTES:
+            raise _head_too_large()
+        self._in_body = True
         # Skip the version check for an ordinary request: HTTP/1.0 is kept alive only with a `Connection` header.
         if connection or not parser.should_keep_alive():
             request.is_http_10 = parser.get_http_version() != "1.1"
@@ -136,7 +157,11 @@ class RequestParser:
 
     def on_message_complete(self) -> None:
         if not self._upgrade:
-            self._listener.on_request_end()
+            self._in_body = False
+            self.pending_bytes = 0
+            body = b"".join(self._parts)
+            self._parts.clear()
+            self._listener.on_request_end(body)
 
     def _read_again_without_upgrade(self) -> None:
         """The parser skips the body of a request that offers an upgrade, as Java's do.
@@ -157,4 +182,4 @@ class RequestParser:
 
 
 def _head_too_large() -> ApiError:
-    return ApiError(431, f"The request's headers are over the limit of {MAX_HEAD_BYTES} bytes.")
+    return ApiError(431, f"The request's URL and headers are over the limit of {MAX_HEAD_BYTES} bytes.")

@@ -4,13 +4,17 @@ import time
 from email.utils import formatdate
 
 from frontends.api.errors import ApiError
+from frontends.memory.budget import MemoryBudget
 from ipc.settings.frontend import HttpSettings
+
+# A budget always has room for one body of the largest size, with its head and its objects.
+_HEAD_ROOM_BYTES = 2**18
 
 
 class ServerState:
     def __init__(self, settings: HttpSettings, slot: int) -> None:
         self.max_body_bytes = settings.max_body_bytes
-        self.body_room = max(settings.body_budget_bytes, self.max_body_bytes)  # what is left of the body budget
+        self.budget = MemoryBudget(max(settings.body_budget_bytes, self.max_body_bytes + _HEAD_ROOM_BYTES))
         self.draining = False
         self.common_headers = b""
         self._slot = slot
@@ -24,4 +28,4 @@ class ServerState:
         if size > self.max_body_bytes:
             message = f"The request body is over the limit of {self.max_body_bytes} bytes."
             return ApiError(413, message, code="too_large")
-        return ApiError(503, "The frontend holds too many request bodies.", code="overloaded", retry_after=1)
+        return self.budget.refusal(size)

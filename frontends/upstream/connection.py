@@ -10,6 +10,8 @@ from frontends.http.headers import STRIPPED_REPLY_HEADERS, without_named
 from frontends.proxy.request import Receiver
 
 _MAX_HEAD_BYTES = 2**16
+# A larger body is written in slices, because TLS would encrypt and copy all of it at once.
+_SLICE_BYTES = 2**20
 _SPECIAL_HEADERS = STRIPPED_REPLY_HEADERS | {b"content-type"}
 
 
@@ -47,6 +49,8 @@ class UpstreamConnection(asyncio.Protocol):
         "_head_sent",
         "_complete",
         "_reusable",
+        "_unsent",
+        "_is_full",
     )
     transport: asyncio.Transport
     on_idle: Callable[["UpstreamConnection"], None]
@@ -56,6 +60,8 @@ class UpstreamConnection(asyncio.Protocol):
         self.on_closed: Callable[[], None] | None = None
         self.source: asyncio.ReadTransport | None = None  # the client whose bytes an upgraded connection carries
         self._requester: Requester | None = None
+        self._unsent: memoryview | None = None  # the rest of a large body
+        self._is_full = False
         self._parts: list[bytes] = []
         self.on_body = self._parts.append
         self._parser = httptools.HttpResponseParser(self)
@@ -71,8 +77,12 @@ class UpstreamConnection(asyncio.Protocol):
         self._complete = False
         if len(body) < 16384:
             self.transport.write(head + body)
-        else:
+        elif len(body) <= _SLICE_BYTES:
             self.transport.writelines((head, body))
+        else:
+            self.transport.write(head)
+            self._unsent = memoryview(body)
+            self._write_slice()
 
     def abandon(self) -> None:
         """Closing the connection is how every engine is told to stop."""
@@ -117,15 +127,20 @@ class UpstreamConnection(asyncio.Protocol):
             requester.on_lost(problem, True, False)
 
     def pause_writing(self) -> None:
+        self._is_full = True
         if self.source and not self.source.is_closing():
             self.source.pause_reading()
 
     def resume_writing(self) -> None:
+        self._is_full = False
+        if self._unsent:
+            asyncio.get_running_loop().call_soon(self._write_slice)
         if self.source and not self.source.is_closing():
             self.source.resume_reading()
 
     def connection_lost(self, exc: Exception | None) -> None:
         del self._parser, self._feed  # Breaks the reference cycle with the parser.
+        self._unsent = None
         if self.on_closed:
             self.on_closed()
         requester = self._requester
@@ -167,6 +182,14 @@ class UpstreamConnection(asyncio.Protocol):
             self._complete = True
             self._reusable = self._parser.should_keep_alive()
 
+    def _write_slice(self) -> None:
+        rest = self._unsent
+        if rest and not (self._is_full or self.transport.is_closing()):
+            self._unsent = rest[_SLICE_BYTES:] or None
+            self.transport.write(rest[:_SLICE_BYTES])
+            if self._unsent and not self._is_full:
+                asyncio.get_running_loop().call_soon(self._write_slice)
+
     def _send_head(self, receiver: Receiver) -> None:
         self._head_sent = True
         special_headers = self._special_headers
@@ -183,7 +206,7 @@ class UpstreamConnection(asyncio.Protocol):
         self._requester = None
         requester.on_released()
         # An engine that answered before reading the whole request would take the rest for a new one.
-        if self._reusable and not self.transport.get_write_buffer_size():
+        if self._reusable and not (self._unsent or self.transport.get_write_buffer_size()):
             self.on_idle(self)
         else:
             self.transport.abort()

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from frontends.proxy.request import Attempt, ProxyRequest, Receiver
 from frontends.proxy.topology import meets
 from frontends.upstream.kv_fields import strip_kv_fields
@@ -21,8 +23,7 @@ class _Target(NamedTuple):
     pool: ConnectionPool
     prefix: bytes
     headers: bytes
-    strips_kv_fields: bool
-    refuses_fields: bool
+    edits_every_request: bool
 
 
 class WorkerTransport:
@@ -31,6 +32,9 @@ class WorkerTransport:
         self._targets: dict[str, _Target] = {}
         self._pools: dict[tuple[str, str | None], ConnectionPool] = {}
 
+    def fit(self, request: ProxyRequest, worker: Worker) -> ProxyRequest:
+        return replace(_for_engine(request, worker), is_fitted=True)
+
     def send(self, request: ProxyRequest, worker: Worker, receiver: Receiver) -> Attempt:
         if request.tokenized and meets(worker, TOKEN_API):
             return request.tokenized.send(request, worker, receiver)
@@ -38,12 +42,8 @@ class WorkerTransport:
         target = self._targets.get(spec.id)
         if target is None or target.worker is not worker:
             target = self._targets[spec.id] = self._target(worker)
-        if request.may_have_kv_fields and target.strips_kv_fields:
-            request = strip_kv_fields(request)
-        if target.refuses_fields:
-            request = without_refused_fields(request, profile_of(worker))
-        if spec.dp_rank is not None:
-            request = pin_rank(request, worker, spec.dp_rank)
+        if (request.may_have_kv_fields or target.edits_every_request) and not request.is_fitted:
+            request = _for_engine(request, worker)
         head = b"%b %b%b%b HTTP/1.1\r\n%b%b%bcontent-length: %d\r\n\r\n" % (
             request.method,
             target.prefix,
@@ -77,6 +77,17 @@ class WorkerTransport:
         if spec.api_key and not spec.forward_client_key:
             headers += f"authorization: Bearer {spec.api_key}\r\n"
         profile = profile_of(worker)
-        strips = spec.role == "any" and profile.obeys_transfer_fields
-        refuses = bool(profile.refused_fields or profile.fractional_priority)
-        return _Target(worker, pool, address.prefix.encode(), headers.encode(), strips, refuses)
+        edits = bool(profile.refused_fields or profile.fractional_priority or spec.dp_rank is not None)
+        return _Target(worker, pool, address.prefix.encode(), headers.encode(), edits)
+
+
+def _for_engine(request: ProxyRequest, worker: Worker) -> ProxyRequest:
+    spec = worker.spec
+    profile = profile_of(worker)
+    if request.may_have_kv_fields and spec.role == "any" and profile.obeys_transfer_fields:
+        request = strip_kv_fields(request)
+    if profile.refused_fields or profile.fractional_priority:
+        request = without_refused_fields(request, profile)
+    if spec.dp_rank is not None:
+        request = pin_rank(request, worker, spec.dp_rank)
+    return request

@@ -46,7 +46,7 @@ class HttpSettings(Struct, frozen=True, kw_only=True):
 
     max_body_bytes: Annotated[Size, Meta(description="The largest request body.")] = 64 * 2**20
     body_budget_bytes: Annotated[
-        Size, Meta(description="Request bodies that one frontend holds at a time. Beyond it, requests get 503.")
+        Size, Meta(description="Memory that one frontend holds for requests and replies. Beyond it, new ones get 503.")
     ] = 2**30
     cors_origins: Annotated[
         tuple[str, ...], Meta(description="Web origins that may call the API, or `*`. None by default.")
@@ -68,7 +68,9 @@ class RelaySettings(Struct, frozen=True, kw_only=True):
     ] = True
     resume_budget_bytes: Annotated[
         Size,
-        Meta(description="Streamed text that one frontend keeps for resumption. Beyond it, streams go unprotected."),
+        Meta(
+            description="How much of `http.body_budget_bytes` may be kept to resume streams."
+        ),
     ] = 256 * 2**20
     ask_for_usage: Annotated[
         bool, Meta(description="Ask engines for a stream's usage. Turn it off for one that refuses `stream_options`.")

@@ -23,3 +23,9 @@ class FakeTransport(asyncio.Transport):
 
     def abort(self):
         self.ended = self.ended or "aborted"
+
+    def pause_reading(self):
+        pass
+
+    def resume_reading(self):
+        pass

@@ -188,6 +188,9 @@ class Workers:
         self.running = []
         self.answer_token_route = None  # Takes a path and a question. Without it, engines have no such routes.
 
+    def fit(self, request, worker):
+        return request
+
     def send(self, request, worker, receiver):
         assert request.tokenized or worker.spec.kind == "http", "a generator got a request that has no tokens"
         sent = Sent(self.running, request, worker, receiver)

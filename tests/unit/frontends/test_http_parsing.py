@@ -24,17 +24,14 @@ class Requests:
     def __init__(self):
         self.whole = []
 
-    def on_request_begin(self):
-        self.request = None
-
     def on_request_head(self, request):
         self.request = request
 
     def on_request_body(self, data):
-        self.request.parts.append(data)
+        self.request.body += data
 
-    def on_request_end(self):
-        self.whole.append((self.request.path, self.request.query, self.request.lines, self.request.take_body()))
+    def on_request_end(self, data):
+        self.whole.append((self.request.path, self.request.query, self.request.lines, self.request.body + data))
 
 
 @settings(derandomize=True, max_examples=200, deadline=None)

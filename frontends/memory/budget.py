@@ -1,0 +1,86 @@
+"""One budget for all that a frontend holds for its requests. No I/O.
+
+New work is admitted up to the limit. Past it, running work gives up what it holds only as a precaution, and may take
+an eighth more for what it cannot do without. `subprocess` has a quarter more, so the sum stays under 1.5 limits.
+"""
+
+import sys
+
+from frontends.api.errors import ApiError
+
+# What an open request takes beside its head and body: its objects, its connections, and copies of a small body.
+REQUEST_BYTES = 16 * 2**10
+
+
+class MemoryBudget:
+    __slots__ = ("limit", "ceiling", "held")
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.ceiling = limit + limit // 8  # for running work
+        self.held = 0
+
+    @property
+    def room(self) -> int:
+        """What new work may still take. It is negative while running work overdraws the budget."""
+        return self.limit - self.held
+
+    def refusal(self, needed: int) -> ApiError:
+        """For a request that needs that many bytes in all."""
+        if needed > self.limit:
+            message = f"The request needs more memory than the {self.limit} bytes of `http.body_budget_bytes`."
+            return ApiError(413, message, code="too_large")
+        message = "The frontend's memory for requests (`http.body_budget_bytes`) is used up."
+        return ApiError(503, message, code="overloaded", retry_after=1)
+
+
+class Claim:
+    """One holder's part of the budget. A released claim takes nothing more, so a late step cannot leak."""
+
+    __slots__ = ("budget", "size", "_is_open")
+
+    def __init__(self, budget: MemoryBudget) -> None:
+        self.budget = budget
+        self.size = 0
+        self._is_open = True
+
+    def require(self, size: int) -> None:
+        """Takes more for new work. Raises `ApiError`."""
+        budget = self.budget
+        if budget.held + size > budget.limit:
+            raise budget.refusal(self.size + size)
+        if self._is_open:
+            budget.held += size
+            self.size += size
+
+    def grow(self, size: int) -> None:
+        """Takes more for running work. Raises `ApiError`."""
+        if self.budget.held + size > self.budget.ceiling:
+            raise self.budget.refusal(self.size + size)
+        self.resize(self.size + size)
+
+    def shrink(self, size: int) -> None:
+        self.resize(max(self.size - size, 0))
+
+    def resize(self, size: int) -> None:
+        """Counts memory that is already taken, so it never refuses."""
+        if self._is_open:
+            self.budget.held += size - self.size
+            self.size = size
+
+    def transfer(self) -> "Claim":
+        """A new claim that owns these bytes, for work that outlives this claim's holder."""
+        successor = Claim(self.budget)
+        successor.size = self.size
+        self.size = 0
+        return successor
+
+    def release(self) -> None:
+        self.budget.held -= self.size
+        self.size = 0
+        self._is_open = False
+
+
+def unlimited_claim() -> Claim:
+    """For a request that no client sent."""
+    return Claim(MemoryBudget(sys.maxsize // 2))
