@@ -68,9 +68,7 @@ class RelaySettings(Struct, frozen=True, kw_only=True):
     ] = True
     resume_budget_bytes: Annotated[
         Size,
-        Meta(
-            description="How much of `http.body_budget_bytes` may be kept to resume streams."
-        ),
+        Meta(description="How much of `http.body_budget_bytes` may be kept to resume streams."),
     ] = 256 * 2**20
     ask_for_usage: Annotated[
         bool, Meta(description="Ask engines for a stream's usage. Turn it off for one that refuses `stream_options`.")
