@@ -22,10 +22,11 @@ from ipc import metrics
 from ipc.counters import Counters
 from ipc.logs import LogSettings, configure_logging
 from ipc.plugins import add_plugin_dirs
+from ipc.process_tree import kill_tree
 from ipc.replicas import Demand, GroupStatus
 from ipc.rundir import RunDir
 from ipc.version import running_version
-from ipc.wire import WIRE_VERSION, FrameReader, frame
+from ipc.wire import WIRE_VERSION, FrameReader, frame, is_compatible
 from ipc.workers import WorkerSpec
 
 ProcessRole = Literal["frontend", "coordinator", "proxy", "generator", "engine"]
@@ -54,6 +55,7 @@ class Boot(Struct, tag=True, kw_only=True):
     log: LogSettings = LogSettings()
     settings: bytes = b""  # the role's own settings, in msgpack
     wire_version: int = WIRE_VERSION  # the supervisor's
+    family: str = ""  # for the coordinator: the mark that all of the supervisor's descendants carry
 
 
 class Drain(Struct, tag=True):
@@ -208,12 +210,15 @@ class Child(Generic[S]):
         self._reader = FrameReader[ToChild | SetLogging](ToChild | SetLogging)
         self._settings_type = settings_type
         self._inbox: list[ToChild] = []
+        self._family = ""
+        self._sessions: list[int] = []  # of the supervisor's children
         while not self._inbox:
             self._read(0)
         boot = self._inbox.pop(0)
         assert isinstance(boot, Boot)
         self.boot = boot
-        if boot.wire_version != WIRE_VERSION:
+        self._family = boot.family
+        if not is_compatible(boot.wire_version):
             self.cannot_boot("the installed release cannot run beside the one that is running; restart the fleet")
         self.settings = self.decode_settings(boot.settings)
         self.run_dir = RunDir(boot.run_dir)
@@ -257,6 +262,7 @@ class Child(Generic[S]):
             lag = max(0.0, now - self._beat_due) if self._beat_due else 0.0
             self.counters.set(metrics.LOOP_LAG, lag, self.boot.role, str(self.boot.slot))
             self._beat_due = now + HEARTBEAT_SECONDS
+            self.run_dir.refresh()
             # Do not block on a supervisor that has stopped reading. A frame this small is sent whole or not at all.
             with contextlib.suppress(BlockingIOError):
                 self.send(self._heartbeat, socket.MSG_DONTWAIT)
@@ -293,10 +299,19 @@ class Child(Generic[S]):
         if not data:
             self._exit_as_orphan()
         for message in self._reader.feed(data):
+            if isinstance(message, ProcessTable):
+                self._sessions = [process.pid for process in message.processes if process.pid]
             if isinstance(message, SetLogging):
                 configure_logging(message.log)
             else:
                 self._inbox.append(message)
 
     def _exit_as_orphan(self) -> NoReturn:
-        os._exit(1)  # The supervisor is gone, and a new one needs the port.
+        """The supervisor is gone, and a new one needs the port."""
+        try:
+            # The guardian may have been killed with the supervisor. Only one child does its work, as several would
+            # kill each other first.
+            if self._family:
+                kill_tree(self._sessions, self._family)
+        finally:
+            os._exit(1)

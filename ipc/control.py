@@ -11,6 +11,9 @@ from msgspec import Struct, field
 EARLIER_RELEASE = "the running supervisor is of an earlier release; restart the fleet to use this"
 # A supervisor that sends neither progress nor a result for this long is stuck.
 SILENCE_SECONDS = 15
+# The counts of a `Scale` that moves all of Fleet's children to the installed code. A supervisor of any release passes
+# counts on to the installed planner unread, so this also works with one that does not know `Upgrade`.
+UPGRADE_COUNTS = {"upgrade": 1}
 
 
 class Status(Struct, tag=True):
@@ -22,6 +25,10 @@ class Reload(Struct, tag=True):
 
     # Replace only the processes whose own settings have changed, and move none to newly installed code.
     only_changes: bool = False
+
+
+class Upgrade(Struct, tag=True):
+    """Asks for all of Fleet's processes, and the supervisor last, to move to the installed code."""
 
 
 class Scale(Struct, tag=True):
@@ -91,5 +98,5 @@ class ControlResult(Struct, tag="Outcome"):
 
 
 NamedRequest = LoadModel | UnloadModel | RestartProcess | FindLogs
-ControlRequest = Status | Reload | Scale | ScaleModels | Stop | NamedRequest
+ControlRequest = Status | Reload | Upgrade | Scale | ScaleModels | Stop | NamedRequest
 ControlReply = ControlProgress | ControlResult

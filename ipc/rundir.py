@@ -1,10 +1,13 @@
 """The private directory that holds a running fleet's sockets and lock."""
 
+import contextlib
 import os
 from pathlib import Path
 
 from ipc.state_file import write_atomically
 
+LOCK_FILE = "lock"  # holds the supervisor's pid
+# A socket's name is that of its process, a dot and one word.
 COORDINATOR_SOCKET = "coordinator.sock"
 SUPERVISOR_SOCKET = "supervisor.sock"
 # The coordinator's last `Topology`, for a process that starts while the coordinator is away.
@@ -44,6 +47,14 @@ class RunDir:
         if self._descriptor is None:
             self._descriptor = os.open(self.path, os.O_PATH | os.O_DIRECTORY)
         return f"/proc/self/fd/{self._descriptor}/{name}"
+
+    def refresh(self) -> None:
+        """Points the paths that `socket_path` has given at the present directory, which may have been made again."""
+        if self._descriptor is not None:
+            with contextlib.suppress(OSError):
+                present = os.open(self.path, os.O_PATH | os.O_DIRECTORY)
+                os.dup2(present, self._descriptor, inheritable=False)
+                os.close(present)
 
     def zmq_endpoint(self, name: str) -> str:
         return f"ipc://{self.socket_path(name)}"

@@ -3,6 +3,7 @@
 import hashlib
 import importlib.metadata
 import os
+import sys
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -31,10 +32,17 @@ def source_digest(paths: Iterable[str]) -> str:
     return digest.hexdigest()
 
 
-def running_version() -> str | None:
+def code_fingerprint() -> str:
+    """Changes with our own files, and with the version of any installed package."""
+    installed = [path.name for folder in sys.path for path in Path(folder).glob("*.dist-info")]
+    return hashlib.sha256(repr((source_digest(source_files()), sorted(installed))).encode()).hexdigest()[:16]
+
+
+def running_version(started_at: float | None = None) -> str | None:
     """The release and a digest of its files, such as `0.1.0+3f9a1c2e`. Call this once, as the process starts.
 
     It is None if an install has touched the files since the process began, as the process may have imported either.
+    A process that has executed itself again gives the time of that, since the kernel's start time stays as it was.
     """
     try:
         paths = source_files()
@@ -42,7 +50,7 @@ def running_version() -> str | None:
         changed_at = [os.stat(path).st_ctime for path in paths]
     except (OSError, importlib.metadata.PackageNotFoundError):
         return None
-    started_at = process_start_time()
+    started_at = started_at or process_start_time()
     now = time.time()
     return None if any(started_at < moment <= now for moment in changed_at) else version
 

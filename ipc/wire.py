@@ -4,9 +4,8 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
-# Processes with equal versions can run side by side. Adding a trailing field with a default keeps the
-# version; any other change to a message, the counters' layout or a child's settings raises it.
-# A renamed class or field keeps its name on the wire, with `tag=` or `field(name=)`.
+# Adding a trailing field with a default keeps the version; any other change to a message, the counters' layout or a
+# child's settings raises it. A renamed class or field keeps its name on the wire, with `tag=` or `field(name=)`.
 WIRE_VERSION = 1
 MAX_FRAME_BYTES = 256 * 2**20
 
@@ -16,6 +15,11 @@ _encode = msgspec.msgpack.Encoder().encode
 
 class WireError(Exception):
     """The peer sent something that is not a frame of the expected type."""
+
+
+def is_compatible(wire_version: int) -> bool:
+    """Neighbouring versions run side by side. It is the newer of the two that must adapt to the other."""
+    return abs(wire_version - WIRE_VERSION) <= 1
 
 
 def frame(message: object) -> bytes:
@@ -30,6 +34,11 @@ class FrameReader(Generic[T]):
         self._decode = msgspec.msgpack.Decoder(frame_type).decode
         self._max_bytes = max_bytes
         self._buffer = bytearray()
+
+    @property
+    def partial(self) -> bytes:
+        """The start of a frame whose end has yet to come."""
+        return bytes(self._buffer)
 
     def feed(self, data: bytes) -> list[T]:
         buffer = self._buffer

@@ -5,6 +5,7 @@ import http.client
 import json
 import os
 import socket
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,10 @@ import click
 
 from fleet.settings import directories
 from ipc.control import EARLIER_RELEASE, SILENCE_SECONDS, ControlReply, ControlRequest, ControlResult, Status, Stop
-from ipc.rundir import COORDINATOR_SOCKET, SUPERVISOR_SOCKET, RunDir
+from ipc.rundir import COORDINATOR_SOCKET, LOCK_FILE, SUPERVISOR_SOCKET, RunDir
 from ipc.wire import FrameReader, frame
+
+_REPAIR_SECONDS = 1.5  # A running supervisor makes a vanished run directory again within this time.
 
 
 def fleet_target(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -34,7 +37,7 @@ def fleet_target(command: Callable[..., Any]) -> Callable[..., Any]:
 
 def _locate(run_dir: str | None, port: int | None, config: str | None) -> RunDir:
     if run_dir:
-        return RunDir(os.path.expanduser(run_dir))
+        return _once_repaired(RunDir(os.path.expanduser(run_dir)))
     from fleet.cli.options import settings_errors_as_exit
     from fleet.settings.load import load_address
     from fleet.settings.sources import Sources
@@ -42,7 +45,8 @@ def _locate(run_dir: str | None, port: int | None, config: str | None) -> RunDir
     with settings_errors_as_exit():
         run_dir, port = load_address(Sources.gather({"port": str(port)} if port else {}, config))
     if run_dir:
-        return RunDir(run_dir)
+        return _once_repaired(RunDir(run_dir))
+    _wait_for_repair(lambda: any(_is_whole(root / str(port)) for root in directories.run_roots()))
     found = [path.parent for root in directories.run_roots() for path in _supervisor_sockets(root)]
     # A killed fleet leaves its socket behind, so the newest is the one to ask.
     if matching := [directory for directory in found if directory.name == str(port)]:
@@ -50,6 +54,29 @@ def _locate(run_dir: str | None, port: int | None, config: str | None) -> RunDir
     others = ", ".join(sorted({directory.name for directory in found}))
     hint = f"There is one on port {others}: add --port." if others else "Name another with --port, --run-dir or -c."
     raise click.ClickException(f"no fleet of this user is running on port {port}. {hint}")
+
+
+def _once_repaired(run_dir: RunDir) -> RunDir:
+    _wait_for_repair(lambda: _is_whole(run_dir.path))
+    return run_dir
+
+
+def _wait_for_repair(is_repaired: Callable[[], bool]) -> None:
+    deadline = time.monotonic() + _REPAIR_SECONDS
+    while not is_repaired() and time.monotonic() < deadline:
+        time.sleep(0.05)
+
+
+def _is_whole(directory: Path) -> bool:
+    """Whether the directory is that of a running fleet, or as a stopped one leaves it."""
+    try:
+        pid = int((directory / LOCK_FILE).read_text())
+    except (FileNotFoundError, ValueError):
+        return False
+    except OSError:
+        return True  # Waiting would not help.
+    has_sockets = all((directory / name).exists() for name in (SUPERVISOR_SOCKET, COORDINATOR_SOCKET))
+    return has_sockets or not os.path.exists(f"/proc/{pid}")
 
 
 def _supervisor_sockets(root: Path) -> list[Path]:

@@ -1,13 +1,16 @@
 """The `fleetctl` command. A subcommand is imported only when it is used, so each starts quickly."""
 
 import importlib
+import os
+import re
 import signal
+import sys
 from typing import Any
 
 import click
 
 _COMMANDS = (
-    *("up", "status", "down", "check", "reload", "restart", "scale", "systemd", "plan"),
+    *("up", "status", "down", "check", "reload", "upgrade", "restart", "scale", "systemd", "plan"),
     *("models", "keys", "usage", "workers", "nodes", "logs", "explain", "top", "simulate", "bench"),
 )
 
@@ -20,6 +23,17 @@ class _Commands(click.Group):
         if args[0] == "up":  # Its imports take a while. Signals wait until the supervisor's loop can handle them.
             signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGTERM, signal.SIGINT, signal.SIGHUP))
         return super().resolve_command(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except UnicodeEncodeError as error:
+            # Python reads bytes that are not UTF-8 as lone surrogates, which no message between processes can hold.
+            if error.reason != "surrogates not allowed":
+                raise
+            given = (repr(os.fsencode(word))[1:] for word in sys.argv[1:] if re.search("[\udc80-\udcff]", word))
+            culprit = next(given, "a FLEET_ variable, or the name of a directory,")
+            raise click.UsageError(f"{culprit} is not valid UTF-8") from None
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:

@@ -10,7 +10,7 @@ from ipc.rundir import RunDir
 @click.command()
 @fleet_target
 def reload(run_dir: RunDir) -> None:
-    """Apply changed settings or upgraded code, losing no request.
+    """Apply changed settings, losing no request.
 
     It waits for the outcome. If the settings are wrong or a new process cannot start, the fleet goes on as before.
     """

@@ -15,6 +15,7 @@ from fleet.supervisor.supervisor import Supervisor
 from fleet.supervisor.system.log_files import LogFiles
 from fleet.supervisor.system.output import FleetLog
 from fleet.supervisor.system.resources import RuntimeResources
+from fleet.supervisor.system.shortage import explain, is_shortage
 from ipc.logs import configure_logging, style_of
 
 _MAX_OPEN_FILES = 2**20
@@ -33,13 +34,17 @@ def up(sources: Sources) -> None:
         settings = load(sources).settings
     _raise_open_file_limit()
     try:
-        with settings_errors_as_exit(), contextlib.closing(RuntimeResources(settings)) as resources:
+        with settings_errors_as_exit(), contextlib.closing(RuntimeResources.acquire(settings)) as resources:
             output = FleetLog(style_of(settings.log), LogFiles(resources.state_dir))
             configure_logging(settings.log, output.write)
             with contextlib.closing(output):
                 asyncio.run(_supervise(sources, resources, output))
     except StartError as error:
         raise click.ClickException(str(error)) from None
+    except OSError as error:
+        if not is_shortage(error):
+            raise
+        raise click.ClickException(explain(error)) from None
 
 
 async def _supervise(sources: Sources, resources: RuntimeResources, output: FleetLog) -> None:

@@ -10,7 +10,7 @@ from enum import Enum
 import msgspec
 
 from ipc.generation.control import PROXY, Directory, FromProxy, Gone, Ping, Register, Registered, Reset
-from ipc.wire import WIRE_VERSION
+from ipc.wire import WIRE_VERSION, is_compatible
 
 _decode_register = msgspec.msgpack.Decoder(Register).decode
 _encode = msgspec.msgpack.Encoder().encode
@@ -81,7 +81,7 @@ class Broker:
             registration = None
         if registration is None or sender in self._pending_resets:
             self._send(sender, PROXY, _encode(Reset("the proxy does not know this connection")))
-        elif registration.version != WIRE_VERSION:
+        elif not is_compatible(registration.version):
             reason = f"the proxy speaks wire version {WIRE_VERSION}, not {registration.version}"
             self._send(sender, PROXY, _encode(Reset(reason)))
         else:

@@ -27,6 +27,10 @@ class ModelCommands:
         self._core = core
         self._waiting: list[tuple[Outcome, Reply]] = []
 
+    @property
+    def busy(self) -> bool:
+        return bool(self._waiting)
+
     def run(self, command: Callable[[], Outcome], reply: Reply) -> None:
         try:
             self._waiting.append((command(), reply))

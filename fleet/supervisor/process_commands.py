@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from fleet.schema.tree import nearest
 from fleet.supervisor.core.reconcile import Reconciler
 from fleet.supervisor.core.scaler import Scaler
-from fleet.supervisor.core.slots import Phase, Process, Slot
+from fleet.supervisor.core.slots import Process, Slot
 from fleet.supervisor.model_commands import CommandError, Outcome
 from fleet.supervisor.system.log_files import LogFiles
 from ipc.child import EngineReport
@@ -21,13 +21,13 @@ class ProcessCommands:
         self._scaler = scaler
         self._core = core
         self._on_restart = on_restart
-        self._listed_models: dict[str, tuple[str, ...]] = {}  # by entry, for one whose settings name no model
+        self.listed_models: dict[str, tuple[str, ...]] = {}  # by entry, for one whose settings name no model
 
     def on_engine_reports(self, reports: Mapping[int, EngineReport]) -> None:
         for process in self._core.processes("engine"):
             if report := reports.get(process.spawn_serial):
                 process.version = report.version or None
-                self._listed_models[process.spec.group] = report.models
+                self.listed_models[process.spec.group] = report.models
 
     def find(self, name: str) -> list[str]:
         """The process names that `name` stands for, whether they are running or not."""
@@ -48,7 +48,7 @@ class ProcessCommands:
         if not names:
             raise CommandError(_not_found(name, self._names()))
         if names == [SUPERVISOR]:
-            raise CommandError("the supervisor restarts only with the whole fleet: `fleetctl down`, then `fleetctl up`")
+            raise CommandError("the supervisor restarts only with the rest of Fleet's processes: `fleetctl upgrade`")
         slots = [self._core.slots[each] for each in names if each in self._core.slots]
         running = [slot for slot in slots if slot.wanted or slot.may_sleep]
         if not running:
@@ -67,7 +67,7 @@ class ProcessCommands:
         entries = {group.name: [spec.name for spec in group.replicas] for group in groups}
         models: dict[str, list[str]] = {}
         for group in groups:
-            for model in (*(group.models or self._listed_models.get(group.name, ())), *group.adapters):
+            for model in (*(group.models or self.listed_models.get(group.name, ())), *group.adapters):
                 models.setdefault(model, []).extend(entries[group.name])
         processes = {name: [name] for name in (SUPERVISOR, *specs)}
         return roles | entries | models | processes
@@ -97,17 +97,8 @@ class _RollingRestart:
         return not self._slots
 
     def _begin(self, slot: Slot) -> None:
-        slot.may_sleep = False  # A replica that is not needed stops, and starts afresh when it is needed again.
-        slot.forget_failures()
-        slot.failures = 0
-        slot.not_before = 0
-        if slot.wanted and not slot.rollout_pending:
-            slot.rollout_pending = True
-            slot.is_tolerated = True  # There is no earlier plan to go back to.
-        for process in slot.processes:
-            if process.phase is not Phase.STOPPING:
-                process.is_outdated = True
-                self._on_restart(process)
+        for process in slot.restart():
+            self._on_restart(process)
 
     def _has_restarted(self, slot: Slot) -> bool:
         if failure := slot.boot_failure:

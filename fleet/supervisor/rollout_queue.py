@@ -7,8 +7,11 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass, field
 
+from msgspec import Struct
+
 from fleet.schema.tree import SettingsError
 from fleet.settings.sources import Sources
+from fleet.supervisor.core.backoff import Backoff
 from fleet.supervisor.core.specs import Plan
 from fleet.supervisor.errors import StartError
 from fleet.supervisor.planner.messages import BoundAddresses, PlanRequest
@@ -33,6 +36,16 @@ class _Rollout:
     sources: Sources
     plan: Plan
     replies: list[Reply]
+
+
+class RolloutState(Struct):
+    """A queue with no change under way."""
+
+    sources: Sources
+    plan: Plan
+    models: set[str]
+    last_error: str
+    recent_reloads: list[ReloadResult]
 
 
 class RolloutQueue:
@@ -62,6 +75,7 @@ class RolloutQueue:
         self._queue: list[_Change] = []
         self._wake = asyncio.Event()
         self._planning = False
+        self._replanning = Backoff()
         self._completed: _Rollout | None = None
         # Several rollouts can be under way, because a change may be meant to correct a slow rollout before it.
         self._unfinished: list[_Rollout] = []
@@ -70,6 +84,24 @@ class RolloutQueue:
     def busy(self) -> bool:
         """Whether a reload or a scaling is under way. The start does not count."""
         return self._has_had_change and bool(self._queue or self._planning or self._unfinished)
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether the start and every later change have ended."""
+        return self._completed is not None and not self.busy
+
+    def snapshot(self) -> RolloutState:
+        assert self._completed and self.is_idle
+        sources = self._completed.sources
+        return RolloutState(sources, self._completed.plan, self._models, self.last_error, list(self.recent_reloads))
+
+    def restore(self, state: RolloutState) -> None:
+        """Takes the place of the start."""
+        self._completed = _Rollout(state.sources, state.plan, [])
+        self._models = state.models
+        self.last_error = state.last_error
+        self.recent_reloads.extend(state.recent_reloads)
+        self._apply(state.plan, False)
 
     def reload(self, reply: Reply, *, only_changes: bool = False) -> None:
         """Queues a reload. The file is read now, so that a later, broken version cannot hide this one."""
@@ -80,6 +112,7 @@ class RolloutQueue:
             self._refuse(replies, str(error))
 
     def scale(self, counts: dict[str, int], reply: Reply) -> None:
+        """Queues a change that keeps the present settings, but for these counts."""
         self._enqueue(_Change(None, counts, [reply]))
 
     def add_models(self, models: Collection[str]) -> None:
@@ -87,15 +120,20 @@ class RolloutQueue:
         if not self._models.issuperset(models):
             log.info("other nodes run %s; loading what it takes to tokenize for them", ", ".join(models))
             self._models.update(models)
-            self.plan_again()
+            self._enqueue(_Change(None, {}))
 
-    def plan_again(self) -> None:
-        """Queues a change with the present settings, which tries again to fetch what is missing."""
-        self._enqueue(_Change(None, {}))
+    def retry_problems(self, now: float) -> None:
+        """Plans again, with back-off, while a model's files cannot be had."""
+        current = self._current()
+        if current and not self.busy and now >= self._replanning.until and any(g.problem for g in current.plan.groups):
+            if self._replanning.cause:
+                self._enqueue(_Change(None, {}))
+            self._replanning.failed("a model's files are missing", now)
 
     async def run(self) -> None:
         """Raises `SettingsError` or `StartError` when there is no first plan."""
-        await self._start(_Change(self._sources, None), [])
+        if not self._completed:
+            await self._start(_Change(self._sources, None), [])
         while True:
             self._planning = False
             await self._wake.wait()

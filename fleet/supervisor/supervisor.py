@@ -4,20 +4,23 @@ import asyncio
 import logging
 import os
 import signal
+import time
 from functools import partial
 from math import inf
+from pathlib import Path
 from typing import Any
 
 from fleet.settings.sources import Sources
 from fleet.supervisor.control.server import ControlServer, Respond
 from fleet.supervisor.control.status import describe_activity, status_report
-from fleet.supervisor.core.backoff import Backoff
 from fleet.supervisor.core.process_table import build_process_table
 from fleet.supervisor.core.reconcile import Reconciler
 from fleet.supervisor.core.scaler import Scaler
 from fleet.supervisor.core.slots import CallEngine, Exit, Phase, Process, Send
 from fleet.supervisor.core.specs import Plan
+from fleet.supervisor.dispatch import Dispatcher
 from fleet.supervisor.errors import StartError
+from fleet.supervisor.handover import FORMAT, Handover
 from fleet.supervisor.model_commands import ModelCommands
 from fleet.supervisor.planner.client import run_planner
 from fleet.supervisor.planner.messages import BoundAddresses, PlanRequest
@@ -29,7 +32,10 @@ from fleet.supervisor.system.lifecycle import LifecycleLog
 from fleet.supervisor.system.notify import Notifier
 from fleet.supervisor.system.output import FleetLog
 from fleet.supervisor.system.resources import RuntimeResources
+from fleet.supervisor.system.run_dir_watcher import RunDirWatcher
+from fleet.supervisor.system.signals import Signals, block_signals
 from fleet.supervisor.system.spawner import Spawner, read_proc_stat
+from fleet.supervisor.upgrade import Upgrader
 from ipc import control
 from ipc.addresses import host_port
 from ipc.child import (
@@ -48,9 +54,10 @@ from ipc.child import (
 )
 from ipc.logs import LogEntry, style_of
 from ipc.replicas import Demand
+from ipc.rundir import SUPERVISOR_SOCKET
 from ipc.version import process_start_time, running_version
 
-_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_PROCESS_NAME = Path("/proc/self/comm")
 # Once every child is up, the time that outside workers get to pass a probe before systemd is told that we have started.
 _FIRST_PROBE_SECONDS = 5
 
@@ -60,11 +67,16 @@ log = logging.getLogger(__name__)
 class Supervisor:
     """Runs one fleet: connects the reconciler to the children, the planner, the control socket and systemd."""
 
-    def __init__(self, sources: Sources, resources: RuntimeResources, output: FleetLog) -> None:
+    def __init__(
+        self, sources: Sources, resources: RuntimeResources, output: FleetLog, saved: Handover | None = None
+    ) -> None:
+        """`saved` is the state of the supervisor that this one replaces."""
         self._resources = resources
         self._output = output
         self._loop = asyncio.get_running_loop()
-        self._clock = AwakeClock()
+        self._clock = AwakeClock(saved.clock if saved else 0)
+        self._wake = asyncio.Event()
+        self._signals = Signals(self._wake.set)
         self._core = Reconciler()
         self._scaler = Scaler(self._core)
         self._commands = ModelCommands(self._scaler, self._core)
@@ -72,13 +84,14 @@ class Supervisor:
         self._processes = ProcessCommands(
             self._scaler, self._core, partial(self._lifecycle.say, text="is restarting, as an operator asked")
         )
-        self._info = SupervisorInfo(pid=os.getpid(), started_at=process_start_time(), version=running_version())
-        self._has_problems = False
-        self._replanning = Backoff()
-        self._notifier = Notifier()
-        self._spawner = Spawner()
-        self._children = Children(self._spawner, resources, output, self)
-        self._control = ControlServer(resources.control, self._on_call)
+        started_at = saved.made_at if saved else process_start_time()
+        self._info = SupervisorInfo(pid=os.getpid(), started_at=started_at, version=running_version(started_at))
+        self._notifier = Notifier(saved.systemd_state if saved else "")
+        self._spawner = Spawner(saved.spawner if saved else None)
+        self._children = Children(self._spawner, resources, output, self, saved.children.counters if saved else None)
+        self._control = ControlServer(self._on_call)
+        self._control.listen(resources.run_dir.listeners[SUPERVISOR_SOCKET])
+        self._watcher = RunDirWatcher(resources.run_dir, self._core, self._on_run_dir_repair)
         self._admin_address = resources.admin.getsockname()[:2]
         bound = BoundAddresses(
             port=resources.port,
@@ -88,6 +101,19 @@ class Supervisor:
             node_file=resources.node_file,
         )
         self._rollouts = RolloutQueue(sources, bound, self._run_planner, self._apply)
+        self._upgrader = Upgrader(self, self._rollouts, self._spawner, self._signals, output)
+        self._dispatcher = Dispatcher(
+            core=self._core,
+            rollouts=self._rollouts,
+            upgrader=self._upgrader,
+            models=self._commands,
+            processes=self._processes,
+            run_dir_watcher=self._watcher,
+            log_files=output.files,
+            status=self._status,
+            stop=self._stop,
+        )
+        self._tasks: list[asyncio.Task[None]] = []  # those that end when the fleet begins to stop
         self._plan: Plan | None = None
         self._fleet = FleetState(ready=False)
         self._table_sent: tuple[Process, ProcessTable] | None = None
@@ -96,16 +122,16 @@ class Supervisor:
         self._children_up_at = inf
         self._stopped_at = 0.0
         self._error: BaseException | None = None
-        self._wake = asyncio.Event()
+        if saved:
+            self._restore(saved)
 
     async def run(self) -> None:
         """Returns after a clean stop. Raises what kept the fleet from starting, once it has all been stopped."""
-        self._loop.add_signal_handler(signal.SIGTERM, self._stop, "SIGTERM")
-        self._loop.add_signal_handler(signal.SIGINT, self._interrupt)
-        self._loop.add_signal_handler(signal.SIGHUP, self._on_call, control.Reload(), lambda outcome: None)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
-        self._rollout_task = asyncio.create_task(self._rollouts.run())
-        self._rollout_task.add_done_callback(lambda task: None if task.cancelled() else self._fail(task.exception()))
+        self._spawner.start()
+        self._signals.accept()
+        self._tasks = [asyncio.create_task(self._rollouts.run()), asyncio.create_task(self._watcher.run())]
+        for task in self._tasks:
+            task.add_done_callback(lambda task: None if task.cancelled() else self._fail(task.exception()))
         checked_at = 0.0
         try:
             while not self._core.finished:
@@ -113,19 +139,59 @@ class Supervisor:
                 await self._wake.wait()
                 self._wake.clear()
                 timer.cancel()
+                for number in self._signals.take():
+                    self._on_signal(number)
                 if self._clock() - checked_at >= HEARTBEAT_SECONDS / 2:
                     checked_at = self._clock()
                     self._check_silent()
                     self._control.report_progress(self._activity())
                 self._step()
         finally:
-            signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
-            self._rollout_task.cancel()
+            block_signals()
             self._spawner.close()
             self._control.close()
         if self._error:
             raise self._error
         log.info("stopped")
+
+    def settle(self) -> bool:
+        self._step()
+        is_busy = self._core.stopping or self._commands.busy or self._watcher.problem
+        return self._rollouts.is_idle and self._children.is_settled and not is_busy
+
+    def snapshot(self) -> Handover:
+        return Handover(
+            format=FORMAT,
+            made_at=time.time(),
+            process_name=_PROCESS_NAME.read_text(errors="ignore").strip(),
+            clock=self._clock(),
+            resources=self._resources.snapshot(),
+            spawner=self._spawner.snapshot(),
+            children=self._children.snapshot(),
+            callers=self._control.snapshot(),
+            log=self._output.snapshot(),
+            reconciler=self._core.snapshot(),
+            scaler=self._scaler.snapshot(),
+            rollouts=self._rollouts.snapshot(),
+            fleet=self._fleet,
+            restarts=list(self._lifecycle.restarts),
+            listed_models=self._processes.listed_models,
+            systemd_state=self._notifier.state,
+            is_announced=self._announced,
+        )
+
+    def _restore(self, saved: Handover) -> None:
+        _PROCESS_NAME.write_text(saved.process_name)
+        self._plan = saved.rollouts.plan
+        self._fleet = saved.fleet
+        self._announced = saved.is_announced
+        self._lifecycle.restarts.extend(saved.restarts)
+        self._processes.listed_models = saved.listed_models
+        self._core.restore(saved.reconciler)
+        self._scaler.restore(saved.scaler)
+        self._children.restore(saved.children, self._core.processes())
+        self._rollouts.restore(saved.rollouts)
+        self._upgrader.finish(self._control.restore(saved.callers))
 
     def on_message(self, process: Process, message: ToSupervisor) -> None:
         now = self._clock()
@@ -194,7 +260,8 @@ class Supervisor:
             self._children.perform(action, self._plan)
         self._send_process_table()
         self._commands.answer_finished()
-        self._retry_problems()
+        if not core.stopping:
+            self._rollouts.retry_problems(self._clock())
         if not core.pending_slots:
             self._rollouts.succeeded()
             if self._plan:
@@ -204,16 +271,6 @@ class Supervisor:
             log.info("serving on %s", self._plan.url)
             self._output.announce(f"\nFleet is serving on {self._plan.url}. Try it:\n\n  {self._plan.example}\n\n")
         self._notify()
-
-    def _retry_problems(self) -> None:
-        """Plans again, with back-off, while a model's files cannot be had."""
-        now = self._clock()
-        if not self._has_problems or self._core.stopping or self._rollouts.busy:
-            return
-        if now >= self._replanning.until:
-            if self._replanning.cause:
-                self._rollouts.plan_again()
-            self._replanning.failed("a model's files are missing", now)
 
     @property
     def _ready(self) -> bool:
@@ -225,13 +282,13 @@ class Supervisor:
         state = self._activity() or self._fleet.summary or ("serving" if self._ready else "starting")
         self._notifier.update(
             ready=self._ready or self._clock() - self._children_up_at >= _FIRST_PROBE_SECONDS,
-            reloading=self._rollouts.busy,
+            reloading=self._rollouts.busy or self._upgrader.busy,
             stopping=self._core.stopping,
             status=state + (f"; failing: {', '.join(looping)}" if looping else "") + refused,
         )
 
     def _activity(self) -> str:
-        return describe_activity(self._core, self._planner_progress)
+        return describe_activity(self._core, self._planner_progress) or self._upgrader.activity or self._watcher.problem
 
     def _send_process_table(self) -> None:
         for coordinator in self._core.processes("coordinator"):
@@ -273,7 +330,6 @@ class Supervisor:
         elif plan.log != self._plan.log:
             self._children.broadcast(SetLogging(plan.log))
         self._plan = plan
-        self._has_problems = any(group.problem for group in plan.groups)
         self._scaler.set_plan(
             plan,
             [listener.fileno() for listener in self._resources.listeners],
@@ -283,41 +339,32 @@ class Supervisor:
         self._wake.set()
 
     def _on_call(self, call: control.ControlRequest, respond: Respond) -> None:
-        def reply(error: str | None) -> None:
-            is_unknown = error and isinstance(call, control.NamedRequest) and not self._processes.find(call.name)
-            respond(control.ControlResult(error, is_unknown_name=bool(is_unknown)))
-
-        commands = self._commands
-        match call:
-            case control.Status():
-                respond(control.ControlResult(status=self._status()))
-            case control.FindLogs():
-                respond(self._processes.find_logs(call.name, self._output.files))
-            case control.Stop():
-                self._stop("fleetctl down")
-            case _ if self._core.stopping:
-                reply("the fleet is stopping")
-            case control.Reload():
-                log.info("reloading")
-                self._rollouts.reload(reply, only_changes=call.only_changes)
-            case control.Scale():
-                log.info("scaling", extra={"fields": call.counts})
-                self._rollouts.scale(call.counts, reply)
-            case control.ScaleModels():
-                commands.run(partial(commands.scale, call.counts), reply)
-            case control.LoadModel():
-                commands.run(partial(commands.load, call.name, self._clock()), reply)
-            case control.UnloadModel():
-                commands.run(partial(commands.unload, call.name), reply)
-            case control.RestartProcess():
-                commands.run(partial(self._processes.restart, call.name, wait=call.wait), reply)
+        self._dispatcher.dispatch(call, respond, self._clock())
         self._wake.set()
         self._notify()
+
+    def _on_run_dir_repair(self, unreachable: list[Process]) -> None:
+        for process in unreachable:
+            self._lifecycle.say(process, "has lost its sockets; replacing it", logging.WARNING)
+            if process.spec.role == "generator":
+                self._core.slots[process.spec.name].restart()
+            else:  # At once, since new frontends may be waiting for its successor.
+                self._core.retire(process, self._clock())
+        self._wake.set()
+        self._control.listen(self._resources.run_dir.listeners[SUPERVISOR_SOCKET])
 
     def _status(self) -> dict[str, Any]:
         report = status_report(self._core, self._lifecycle.restarts, self._info)
         url = self._plan.url if self._plan else ""
         return {"ready": self._ready, "summary": self._activity(), "url": url, **report}
+
+    def _on_signal(self, number: int) -> None:
+        if number == signal.SIGHUP:
+            self._on_call(control.Reload(), lambda outcome: None)
+        elif number == signal.SIGTERM:
+            self._stop("SIGTERM")
+        else:
+            self._interrupt()
 
     def _interrupt(self) -> None:
         # Ignore a second SIGINT within a second: a wrapper such as make passes on the one from the terminal.
@@ -335,7 +382,9 @@ class Supervisor:
             log.info("stopping (%s)", reason)
             self._stopped_at = self._clock()
             self._core.stop(self._stopped_at)
-            self._rollout_task.cancel()
+            self._upgrader.cancel()
+            for task in self._tasks:
+                task.cancel()
             self._rollouts.abandon()
             self._resources.close_listeners()
         self._wake.set()

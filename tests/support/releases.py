@@ -1,6 +1,8 @@
 """Earlier releases, taken from git and run on this environment's libraries."""
 
+import contextlib
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -8,13 +10,15 @@ from pathlib import Path
 from tests.support.paths import ROOT
 
 # Every release that this code must stay compatible with, as a commit or a tag.
-RELEASES = ("5c0fc0f",)
+RELEASES = ("5c0fc0f", "d6a972e")
+PACKAGES = ("coordinator", "fleet", "frontends", "ipc")
 
 
 class Release:
     """A release's files, unpacked in `directory`. A process that is given `env` runs that release's code."""
 
     def __init__(self, name, directory):
+        self.name = name
         self.directory = Path(directory)
         self.env = {"PYTHONPATH": str(self.directory)}
         archive = subprocess.run(["git", "archive", name], cwd=ROOT, capture_output=True, check=False)
@@ -35,15 +39,42 @@ class Release:
         return re.findall(rf"^```{language}\n(.*?)^```", self.doc(page), re.MULTILINE | re.DOTALL)
 
 
+class Build:
+    """A copy of this checkout's packages in `directory`, to stand for a later release."""
+
+    def __init__(self, directory):
+        self.directory = Path(directory)
+        for package in PACKAGES:
+            shutil.copytree(ROOT / package, self.directory / package)
+
+    def edit(self, name, old, new):
+        path = self.directory / name
+        text = path.read_text()
+        assert old in text
+        path.write_text(text.replace(old, new, 1))
+
+    @contextlib.contextmanager
+    def edited(self, name, old, new):
+        original = (self.directory / name).read_text()
+        self.edit(name, old, new)
+        try:
+            yield
+        finally:
+            (self.directory / name).write_text(original)
+
+    def raise_wire_version(self, by=1):
+        self.edit("ipc/wire.py", "WIRE_VERSION = ", f"WIRE_VERSION = {by} + ")
+
+
 class Installation:
-    """The code that a fleet finds on its path: a release at first, and this checkout after `upgrade`."""
+    """The code that a fleet finds on its path: a release or a build, and this checkout or a build after `upgrade`."""
 
     def __init__(self, release, directory):
         self._link = Path(directory, "installed")
         self._link.symlink_to(release.directory)
         self.env = {"PYTHONPATH": str(self._link)}
 
-    def upgrade(self):
+    def upgrade(self, directory=ROOT):
         staged = self._link.with_suffix(".new")
-        staged.symlink_to(ROOT)
+        staged.symlink_to(directory)
         staged.replace(self._link)

@@ -9,7 +9,7 @@ from coordinator.cluster.nodes.claims import ClaimError, acquire, holds
 from coordinator.cluster.nodes.messages import Hello, IdRequest, Message, Rejected, Welcome
 from coordinator.cluster.nodes.node import Node
 from ipc.settings.cluster import ClusterSettings
-from ipc.wire import WIRE_VERSION
+from ipc.wire import WIRE_VERSION, is_compatible
 
 _HANDSHAKE_SECONDS = 3
 
@@ -63,8 +63,8 @@ class PeerServer:
         assert claims
         if isinstance(greeting, IdRequest):
             return Welcome(await acquire(claims, greeting.claim, greeting.wanted))
-        if not isinstance(greeting, Hello) or greeting.wire_version != WIRE_VERSION:
-            return Rejected(f"it runs a release with another wire version, {WIRE_VERSION}", permanent=True)
+        if not isinstance(greeting, Hello) or not is_compatible(greeting.wire_version):
+            return Rejected(f"it runs a release whose wire version, {WIRE_VERSION}, is too far off", permanent=True)
         caller = greeting.state.node
         if not self._by_etcd and not await holds(claims, caller, greeting.claim):
             return Rejected(f"it has given id {caller} to another node", permanent=True, id_taken=True)

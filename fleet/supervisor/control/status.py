@@ -10,7 +10,7 @@ from fleet.supervisor.core.reconcile import Reconciler
 from fleet.supervisor.core.slots import Phase
 from ipc.child import Restart, SupervisorInfo
 
-_FEATURES = ("scales_models", "restarts_processes", "keeps_logs")  # for callers of a later release
+_FEATURES = ("scales_models", "restarts_processes", "keeps_logs", "upgrades")  # for later releases' callers
 
 
 def status_report(core: Reconciler, restarts: Iterable[Restart], supervisor: SupervisorInfo) -> dict[str, Any]:

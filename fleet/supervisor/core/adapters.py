@@ -1,7 +1,7 @@
 """Keeps the LoRA adapters that are in use loaded on every ready replica of their model."""
 
-from collections import defaultdict
 from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
 from math import inf
 
 from fleet.supervisor.core.backoff import Backoff
@@ -13,12 +13,12 @@ from ipc.workers import ModelStatus
 _WITHDRAWAL_SECONDS = 1.0
 
 
+@dataclass
 class Adapters:
     """The adapters of one group."""
 
-    def __init__(self) -> None:
-        self._wanted_until: dict[str, float] = {}
-        self._backoffs: defaultdict[str, Backoff] = defaultdict(Backoff)
+    _wanted_until: dict[str, float] = field(default_factory=dict)
+    _backoffs: dict[str, Backoff] = field(default_factory=dict)
 
     def used(self, name: str, now: float, idle_timeout: float) -> None:
         self._wanted_until[name] = now + idle_timeout
@@ -59,7 +59,8 @@ class Adapters:
             return
         del adapters[call.adapter]
         if call.source:
-            self._backoffs[call.adapter].failed(f"{call.process.spec.name} could not load it: {error}", now)
+            backoff = self._backoffs.setdefault(call.adapter, Backoff())
+            backoff.failed(f"{call.process.spec.name} could not load it: {error}", now)
             self.release(call.adapter)
 
     def statuses(self, group: Group, base: ModelStatus, ready: list[Process], now: float) -> dict[str, ModelStatus]:

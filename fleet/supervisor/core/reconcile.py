@@ -10,15 +10,24 @@ from math import inf
 from fleet.supervisor.core import sleep
 from fleet.supervisor.core.hangs import HangDetector, ProcStat
 from fleet.supervisor.core.rollout import WORKERS, assign_listeners, due_for_replacement, may_start, served_listeners
-from fleet.supervisor.core.slots import STABLE_SECONDS, Action, Exit, Kill, Phase, Process, Send, Slot, Spawn, Terminate
+from fleet.supervisor.core.shards import free_shard
+from fleet.supervisor.core.slots import (
+    STABLE_SECONDS,
+    Action,
+    Exit,
+    Kill,
+    Phase,
+    Process,
+    ReconcilerState,
+    Send,
+    Slot,
+    Spawn,
+    Terminate,
+)
 from fleet.supervisor.core.specs import Plan, ProcessSpec
 from ipc.child import Drain, EngineVerdict, ProcessRole, Reconfigure
-from ipc.counters import SHARDS
-from ipc.snowflake import PROCESS_IDS
 
 _STOP_ORDER: tuple[tuple[ProcessRole, ...], ...] = (("frontend",), WORKERS, ("proxy", "coordinator"))
-_SHARDS = {"coordinator": range(1), "frontend": range(1, PROCESS_IDS)}
-_OTHER_SHARDS = range(PROCESS_IDS, SHARDS)
 _RECONFIGURED = ("coordinator", "frontend")
 _GENERATOR_WORK_WEIGHT = 1 / 6
 
@@ -42,6 +51,16 @@ class Reconciler:
         self._stop_deadline = inf
         self._spawn_serial = 0
         self._actions: list[Action] = []
+
+    def snapshot(self) -> ReconcilerState:
+        return ReconcilerState(self.slots, self._spawn_serial, list(self._drained), self._verdicts)
+
+    def restore(self, state: ReconcilerState) -> None:
+        """Call `set_plan` next."""
+        self.slots = state.slots
+        self._spawn_serial = state.spawn_serial
+        self._drained = state.drained
+        self._verdicts = state.verdicts
 
     def set_plan(
         self, plan: Plan, listeners: Sequence[int], *, rollback_on_failure: bool = True, tolerated: Collection[str] = ()
@@ -254,7 +273,7 @@ class Reconciler:
             assign_listeners(self.slots.values(), self._listeners)
             self._adopt_specs()
             for process in due_for_replacement(self.slots.values(), self._memory_budget, now):
-                self._retire(process, now)
+                self.retire(process, now)
         self._stop_drained(now)
         if not self.failure:
             self._spawn(now)
@@ -289,7 +308,8 @@ class Reconciler:
                         self._actions.append(Send(process, Reconfigure(slot.spec.settings)))
                     process.spec = slot.spec
 
-    def _retire(self, process: Process, now: float) -> None:
+    def retire(self, process: Process, now: float) -> None:
+        """Drains and stops a process. Its slot starts another, if it is wanted."""
         if process.spec.role in WORKERS and process.phase is Phase.READY:
             process.phase = Phase.DRAINING
             process.deadline = now + self._drain_timeout
@@ -349,7 +369,7 @@ class Reconciler:
             if slot.processes and slot.processes[0].phase is Phase.ASLEEP:
                 self._actions.append(sleep.wake(slot.processes[0], now))
                 continue
-            shard = self._free_shard(slot.spec)
+            shard = free_shard(slot.spec, self.processes())
             if shard is None and slot.spec.command is None:
                 continue
             self._spawn_serial = slot.spawn_serial = self._spawn_serial + 1
@@ -357,9 +377,3 @@ class Reconciler:
             process.deadline = now + slot.spec.start_timeout
             slot.processes.append(process)
             self._actions.append(Spawn(process))
-
-    def _free_shard(self, spec: ProcessSpec) -> int | None:
-        """An unused shard of the counters. A shard has one writer, so it is in use until its process is reaped."""
-        used = {process.shard for process in self.processes()}
-        shards = () if spec.command else _SHARDS.get(spec.role, _OTHER_SHARDS)
-        return next((shard for shard in shards if shard not in used), None)

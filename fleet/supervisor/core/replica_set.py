@@ -1,6 +1,7 @@
 """One group's replicas: how many it should have, how readily it gives them up, and the state that follows."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from math import inf
 
 from msgspec.structs import replace
@@ -23,30 +24,31 @@ _PAUSE_SECONDS = (0.5, 5.0)
 # Another model's second replica displaces a model only after a pause this long.
 _LONG_PAUSE_PER_START = 5
 _LONG_PAUSE_SECONDS = (30.0, 600.0)
+_NO_LOAD = PoolLoad(model="")
 
 
+@dataclass(eq=False)
 class ReplicaSet:
     """What the supervisor remembers of a group from one plan to the next."""
 
-    def __init__(self, group: Group, node: int) -> None:
-        self.group = group
-        self.placed: list[str] = []  # the replicas that should run
-        self.scaled_to: int | None = None  # by `fleetctl scale`
-        self.is_unloaded = False  # by `fleetctl models unload`, until the next request
-        self.is_load_asked = False  # by `fleetctl models load`, until a replica is placed
-        self.is_awaited = False
-        self.lacking_since: float | None = None  # It has had fewer replicas than it wants since then.
-        self.is_blocked = False
-        self.replaced: str | None = None  # the replica that serves on while its successor starts beside it
-        self.used_at = -inf
-        self.last_ready_at = -inf
-        self.serving_since = inf  # when it was first ready after its load. A crash does not start a new turn.
-        self.start_seconds: float | None = None  # of its latest start or waking
-        self.backoff = Backoff()
-        self.adapters = Adapters()
-        self.load = PoolLoad(model="")
-        self.status = GroupStatus(name=group.name, node=node)
-        self._autoscaler = Autoscaler()
+    group: Group
+    status: GroupStatus
+    placed: list[str] = field(default_factory=list)  # the replicas that should run
+    scaled_to: int | None = None  # by `fleetctl scale`
+    is_unloaded: bool = False  # by `fleetctl models unload`, until the next request
+    is_load_asked: bool = False  # by `fleetctl models load`, until a replica is placed
+    is_awaited: bool = False
+    lacking_since: float | None = None  # It has had fewer replicas than it wants since then.
+    is_blocked: bool = False
+    replaced: str | None = None  # the replica that serves on while its successor starts beside it
+    used_at: float = -inf
+    last_ready_at: float = -inf
+    serving_since: float = inf  # when it was first ready after its load. A crash does not start a new turn.
+    start_seconds: float | None = None  # of its latest start or waking
+    backoff: Backoff = field(default_factory=Backoff)
+    adapters: Adapters = field(default_factory=Adapters)
+    load: PoolLoad = _NO_LOAD
+    _autoscaler: Autoscaler = field(default_factory=Autoscaler)
 
     @property
     def least(self) -> int:

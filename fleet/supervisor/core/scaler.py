@@ -7,6 +7,7 @@ served in the order in which they asked, so that none starves.
 
 import logging
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from math import inf
 
 from msgspec.structs import replace
@@ -28,6 +29,15 @@ _MAX_SLEEPING = 4
 log = logging.getLogger(__name__)
 
 
+@dataclass
+class ScalerState:
+    """What a scaler knows beyond its plan."""
+
+    sets: dict[str, ReplicaSet]
+    demand: Demand
+    sleeping: list[str]
+
+
 class Scaler:
     """Holds a `ReplicaSet` for each group. `set_plan` and the `on_` methods take events, and `step` acts on them."""
 
@@ -42,14 +52,24 @@ class Scaler:
         self._watched: dict[ReplicaSet, None] = {}
         self._sleeping: list[str] = []  # the longest first
 
+    def snapshot(self) -> ScalerState:
+        return ScalerState(self.sets, self._demand, self._sleeping)
+
+    def restore(self, state: ScalerState) -> None:
+        """Call `set_plan` next."""
+        self.sets = state.sets
+        self._demand = state.demand
+        self._sleeping = state.sleeping
+
     def set_plan(self, plan: Plan, listeners: Sequence[int], now: float, *, rollback_on_failure: bool = True) -> None:
         is_start = self._plan is None
         self._plan = plan
         self.memory_budget = plan.memory_budget
         before = self.sets
-        self.sets = {group.name: before.get(group.name) or ReplicaSet(group, plan.node) for group in plan.groups}
+        self.sets = {}
         for group in plan.groups:
-            replicas = self.sets[group.name]
+            replicas = before.get(group.name) or ReplicaSet(group, GroupStatus(name=group.name, node=plan.node))
+            self.sets[group.name] = replicas
             old = replicas.group
             has_new_counts = (old.min_replicas, old.max_replicas) != (group.min_replicas, group.max_replicas)
             if has_new_counts or (replicas.scaled_to or 0) > len(group.replicas):

@@ -1,14 +1,14 @@
 """The state that the reconciler keeps, and the actions that it returns."""
 
 from dataclasses import dataclass, field
-from enum import Enum, auto
+from enum import StrEnum, auto
 from math import inf
 from typing import NamedTuple
 
 from fleet.settings.show import hide
 from fleet.supervisor.core.hangs import HangDetector
 from fleet.supervisor.core.specs import ProcessSpec
-from ipc.child import ToChild
+from ipc.child import EngineVerdict, ToChild
 
 # Once a process has been ready this long, its slot's failure count is reset.
 STABLE_SECONDS = 10
@@ -20,7 +20,7 @@ _LONGEST_BACKOFF = 30
 _LONGEST_BACKOFF_ON_PATH = 3
 
 
-class Phase(Enum):
+class Phase(StrEnum):
     """Where a process is in its life. A process only moves down this list, except that waking is `STARTING` again."""
 
     STARTING = auto()
@@ -31,7 +31,7 @@ class Phase(Enum):
     STOPPING = auto()  # told to exit
 
 
-class AdapterPhase(Enum):
+class AdapterPhase(StrEnum):
     LOADING = auto()
     LOADED = auto()
     WITHDRAWN = auto()  # It gets no new requests.
@@ -124,6 +124,20 @@ class Slot:
         self.boot_failure = ""
         self.has_crashed = False
 
+    def restart(self) -> list[Process]:
+        """Has its processes replaced although their spec is unchanged, and returns them."""
+        self.may_sleep = False  # A replica that is not needed stops, and starts afresh when it is needed again.
+        self.forget_failures()
+        self.failures = 0
+        self.not_before = 0
+        if self.wanted and not self.rollout_pending:
+            self.rollout_pending = True
+            self.is_tolerated = True  # There is no earlier plan to go back to.
+        outdated = [process for process in self.processes if process.phase is not Phase.STOPPING]
+        for process in outdated:
+            process.is_outdated = True
+        return outdated
+
     def record_failed_start(self, process: Process, end: "Exit") -> None:
         """A signal may have come from outside, so it shows that the process cannot start only if it keeps coming."""
         self.failed_starts += 1
@@ -141,6 +155,16 @@ class Slot:
         delay: float = 0 if self.failures == 1 else min(longest, _FIRST_BACKOFF * 2 ** min(self.failures - 2, 16))
         self.not_before = now + delay
         return delay
+
+
+@dataclass
+class ReconcilerState:
+    """What a reconciler knows beyond its plan."""
+
+    slots: dict[str, Slot]
+    spawn_serial: int
+    drained: list[str]
+    verdicts: dict[int, EngineVerdict]
 
 
 class Exit(NamedTuple):

@@ -10,7 +10,7 @@ from fleet.supervisor.errors import StartError
 from fleet.supervisor.planner.messages import PlanRequest
 from fleet.supervisor.planner.plan import build_plan
 from ipc.control import ControlProgress, ControlResult
-from ipc.wire import WIRE_VERSION, FrameReader, frame
+from ipc.wire import WIRE_VERSION, FrameReader, frame, is_compatible
 
 
 def main(descriptor: int, wire_version: int) -> None:
@@ -21,7 +21,7 @@ def main(descriptor: int, wire_version: int) -> None:
         with sending:
             channel.sendall(frame(message))
 
-    if wire_version != WIRE_VERSION:
+    if not is_compatible(wire_version):
         versions = f"wire version {WIRE_VERSION}, not {wire_version}"
         send(ControlResult(f"the installed release cannot run beside the running one ({versions}); restart the fleet"))
         return

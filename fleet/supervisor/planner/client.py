@@ -1,6 +1,7 @@
 """Runs the planner's process for the supervisor, and waits for the plan."""
 
 import asyncio
+import contextlib
 import os
 import socket
 from collections.abc import Callable
@@ -12,22 +13,18 @@ from fleet.supervisor.planner.messages import PlanRequest
 from fleet.supervisor.system.channel import Channel
 from fleet.supervisor.system.children import module_command
 from fleet.supervisor.system.output import OutputPipe
+from fleet.supervisor.system.shortage import explain
 from fleet.supervisor.system.spawner import Spawner, describe_exit
 from ipc.control import ControlProgress, ControlResult
 from ipc.wire import WIRE_VERSION
 
 _SILENCE_SECONDS = 300
+_Answer = Plan | ControlProgress | ControlResult
 
 
 async def run_planner(spawner: Spawner, request: PlanRequest, on_progress: Callable[[str], None]) -> Plan:
     """Raises `SettingsError`, or `StartError` for a fault that may pass."""
-    inbox: asyncio.Queue[Plan | ControlProgress | ControlResult | int] = asyncio.Queue()
-    ours, theirs = socket.socketpair()
-    channel = Channel[Plan | ControlProgress | ControlResult](
-        ours, Plan | ControlProgress | ControlResult, inbox.put_nowait
-    )
-    output = OutputPipe(lambda record: None, ours=False)
-    pid = None
+    inbox: asyncio.Queue[_Answer | int] = asyncio.Queue()
     last_line: list[str] = []
 
     def on_exit(code: int) -> None:
@@ -36,20 +33,21 @@ async def run_planner(spawner: Spawner, request: PlanRequest, on_progress: Calla
         inbox.put_nowait(code)
 
     try:
-        with theirs:
+        with contextlib.ExitStack() as child_ends, contextlib.ExitStack() as undo:
+            ours, theirs = socket.socketpair()
+            child_ends.enter_context(theirs)
+            channel = Channel[_Answer](ours, _Answer, inbox.put_nowait)
+            undo.callback(channel.close)
+            output = OutputPipe(lambda record: None, ours=False)
+            child_ends.callback(os.close, output.write_end)
+            undo.callback(output.finish)
             command = module_command("fleet.supervisor.planner", theirs.fileno(), WIRE_VERSION)
             pid = spawner.spawn(
-                command,
-                on_exit,
-                output=output.write_end,
-                descriptors=[theirs.fileno()],
-                env=request.sources.variables,
+                command, on_exit, output=output.write_end, descriptors=[theirs.fileno()], env=request.sources.variables
             )
+            undo.pop_all()
     except OSError as error:
-        on_exit(1)
-        raise SettingsError(f"cannot run {command[0]}: {error.strerror}") from None
-    finally:
-        os.close(output.write_end)
+        raise StartError(f"cannot check the settings: {explain(error)}") from None
     try:
         channel.send(request)
         while True:

@@ -1,27 +1,18 @@
 """The digests by which the supervisor tells whether a running process is still the one that is wanted."""
 
 import hashlib
-import sys
-from pathlib import Path
 
 import msgspec
 
 from fleet.schema.settings import Settings
 from fleet.supervisor.core.specs import ProcessSpec
 from ipc.child import ProcessRole
-from ipc.version import source_digest, source_files
 
 _encode = msgspec.msgpack.Encoder(order="deterministic").encode
 
 
 def digest_of(value: object) -> str:
     return hashlib.sha256(_encode(value)).hexdigest()[:16]
-
-
-def code_fingerprint() -> str:
-    """Changes with our own files, and with the version of any installed package."""
-    installed = [path.name for folder in sys.path for path in Path(folder).glob("*.dist-info")]
-    return digest_of((source_digest(source_files()), sorted(installed)))
 
 
 def child_spec(settings: Settings, role: ProcessRole, slot: int, name: str, own: object, fixed: object) -> ProcessSpec:

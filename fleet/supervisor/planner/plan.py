@@ -13,12 +13,14 @@ from fleet.schema.tree import SettingsError
 from fleet.settings.load import LoadedSettings, load
 from fleet.supervisor.core.specs import Plan
 from fleet.supervisor.planner.cluster import join_cluster, with_foreign_models
-from fleet.supervisor.planner.digest import code_fingerprint
 from fleet.supervisor.planner.installed import check_installed, missing_programs
 from fleet.supervisor.planner.messages import PlanRequest
 from fleet.supervisor.planner.model_files import model_files
 from fleet.supervisor.planner.processes import describe_processes
 from fleet.supervisor.planner.replicas import describe_groups
+from fleet.supervisor.planner.upgrades import check_imports, for_upgrades, keep_engines
+from ipc.control import UPGRADE_COUNTS
+from ipc.version import code_fingerprint
 
 _FIXED = ("host", "port", "coordinator_host", "coordinator_port", "run_dir", "state_dir")
 _COUNTS = ("http_workers", "generators", "prefill_generators", "decode_generators")
@@ -37,12 +39,16 @@ class PlannerState(Struct, kw_only=True):
     node: dict[str, Any] = {}
     generator_indexes: dict[str, int] = {}
     admin_key: str = ""  # for engines' own admin routes
-    code: str = ""  # the fingerprint at the last start or reload
+    code: str = ""  # the fingerprint at the last start, reload or upgrade
+    upgrades: int = 0
+    engine_digests: dict[str, tuple[str, str]] = {}  # by name: that of its command, and the one that it runs under
     failing: list[str] = []  # the groups that lack their program or their model's files
 
 
 def build_plan(request: PlanRequest, progress: Callable[[str], None]) -> Plan:
-    state = msgspec.convert(request.planner_state, PlannerState)
+    state = before = msgspec.convert(request.planner_state, PlannerState)
+    is_reload = request.counts is None
+    is_upgrade = request.counts == UPGRADE_COUNTS
     loaded = load(request.sources)
     configured = {name: getattr(loaded.settings, name) for name in _FIXED + _COUNTS}
     if request.planner_state:
@@ -54,20 +60,23 @@ def build_plan(request: PlanRequest, progress: Callable[[str], None]) -> Plan:
     may_fail = set(state.failing) if request.planner_state else {group.name for group in loaded.groups}
     # A count set by `fleetctl scale` holds until the settings themselves change it.
     scaled = {name: count for name, count in state.scaled.items() if configured[name] == state.configured[name]}
-    scaled |= request.counts or {}
+    if request.counts and not is_upgrade:
+        scaled |= request.counts
     state = PlannerState(
         text=request.sources.text,
         configured=configured,
         scaled=scaled,
         names_workers=loaded.names_workers,
         has_keys=bool(loaded.settings.api_keys),
-        reloads=state.reloads + (request.counts is None),
+        reloads=state.reloads + is_reload,
         ports=state.ports,
         node=state.node,
         admin_key=state.admin_key or secrets.token_hex(16),
         generator_indexes=state.generator_indexes,
-        # Only a reload upgrades the running processes.
-        code=state.code if request.counts is not None and state.code else code_fingerprint(),
+        # A scaling moves no running process to new code.
+        code=code_fingerprint() if is_reload or is_upgrade or not state.code else state.code,
+        upgrades=state.upgrades + is_upgrade,
+        engine_digests={} if is_reload else state.engine_digests,
     )
     if scaled:
         flags = request.sources.flags | {name.replace("_", "-"): str(count) for name, count in scaled.items()}
@@ -83,14 +92,18 @@ def build_plan(request: PlanRequest, progress: Callable[[str], None]) -> Plan:
     files = model_files(loaded, progress)
     errors = unlaunchable | files.errors
     _refuse_failures(loaded, errors, may_fail)
+    if is_upgrade or before.code not in ("", state.code):
+        check_imports(loaded, files.folders if is_upgrade else {})
     state.failing = list(errors)
     loaded.warnings.extend(map(str, errors.values()))
     models = with_foreign_models(loaded, tuple(files.models.values()), request.models, progress)
     problems = {name: str(error) for name, error in files.errors.items()}
     groups = describe_groups(loaded, files.folders, problems, state.ports, state.generator_indexes, state.admin_key)
+    groups = keep_engines(groups, state.engine_digests, loaded.warnings, is_upgrade=is_upgrade)
     plan = describe_processes(
         loaded, groups, models, node, code=state.code, reloads=state.reloads, reconfigures_frontends=request.has_scaler
     )
+    plan = for_upgrades(plan, state.upgrades)
     return replace(plan, planner_state=asdict(state))
 
 

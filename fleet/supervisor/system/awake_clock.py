@@ -9,8 +9,8 @@ _SUSPENDED_SECONDS = 1.0  # A longer gap between two readings of the clock was a
 class AwakeClock:
     """A clock that skips the time in which the supervisor was suspended, so that no child is taken for hung."""
 
-    def __init__(self) -> None:
-        self._now = 0.0
+    def __init__(self, now: float = 0.0) -> None:
+        self._now = now
         self._read_at = time.monotonic()
 
     def __call__(self) -> float:

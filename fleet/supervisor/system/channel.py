@@ -6,12 +6,20 @@ import socket
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
+from msgspec import Struct
+
 from ipc.wire import FrameReader, WireError, frame
 
 T = TypeVar("T")
 _MAX_UNSENT_BYTES = 32 * 2**20
 
 log = logging.getLogger(__name__)
+
+
+class ChannelState(Struct):
+    descriptor: int
+    received: bytes  # the start of a frame
+    unsent: bytes
 
 
 class Channel(Generic[T]):
@@ -26,6 +34,18 @@ class Channel(Generic[T]):
         self._loop = asyncio.get_running_loop()
         connection.setblocking(False)
         self._loop.add_reader(connection, self._read)
+
+    @classmethod
+    def restore(cls, state: ChannelState, incoming: Any, on_message: Callable[[T], None]) -> "Channel[T]":
+        channel = cls(socket.socket(fileno=state.descriptor), incoming, on_message)
+        channel._reader.feed(state.received)
+        channel._unsent += state.unsent
+        if state.unsent:
+            channel._loop.add_writer(channel._socket, channel._write)
+        return channel
+
+    def snapshot(self) -> ChannelState:
+        return ChannelState(self._socket.fileno(), self._reader.partial, bytes(self._unsent))
 
     def send(self, message: object) -> None:
         if not self.closed:

@@ -6,22 +6,26 @@ import os
 import socket
 import sys
 import time
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Protocol
+
+from msgspec import Struct
 
 from fleet.settings.engines import port_is_free
 from fleet.supervisor.core.slots import Action, CallEngine, Exit, Kill, Process, Send, Spawn, Terminate
 from fleet.supervisor.core.specs import Command, Plan
-from fleet.supervisor.system import probes
-from fleet.supervisor.system.channel import Channel
+from fleet.supervisor.system import probes, shortage
+from fleet.supervisor.system.channel import Channel, ChannelState
 from fleet.supervisor.system.engine_calls import call_engine
-from fleet.supervisor.system.output import FleetLog, OutputPipe
+from fleet.supervisor.system.output import FleetLog, OutputPipe, PipeState
 from fleet.supervisor.system.resources import RuntimeResources
 from fleet.supervisor.system.spawner import Spawner, describe_exit
 from ipc.child import Boot, CannotBoot, Heartbeat, Ready, SetLogging, ToSupervisor
 from ipc.counters import create_memory
+from ipc.rundir import COORDINATOR_SOCKET
 from ipc.wire import WIRE_VERSION
 
 _MODULES = {
@@ -40,16 +44,27 @@ class Observer(Protocol):
     def on_engine_answer(self, call: CallEngine, error: str) -> None: ...
 
 
+class ChildState(Struct):
+    output: PipeState
+    channel: ChannelState | None
+
+
+class ChildrenState(Struct):
+    counters: int
+    by_pid: dict[int, ChildState]
+
+
 @dataclass
 class _Handles:
     output: OutputPipe | None = None
     channel: Channel[ToSupervisor] | None = None
     tasks: set[asyncio.Task[None]] = field(default_factory=set)  # an engine's prober, and its calls
 
-    def run(self, work: Coroutine[None, None, None]) -> None:
+    def run(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
         self.tasks.add(task)
         task.add_done_callback(self.tasks.discard)
+        return task
 
 
 def module_command(module: str, *arguments: object) -> list[str]:
@@ -60,13 +75,42 @@ def module_command(module: str, *arguments: object) -> list[str]:
 class Children:
     """The running children, each with its output pipe and its channel or prober."""
 
-    def __init__(self, spawner: Spawner, resources: RuntimeResources, log: FleetLog, observer: Observer) -> None:
+    def __init__(
+        self, spawner: Spawner, resources: RuntimeResources, log: FleetLog, observer: Observer, counters: int | None
+    ) -> None:
+        """`counters` is the memory of an earlier supervisor's counters, if there was one."""
         self._spawner = spawner
         self._resources = resources
         self._log = log
         self._observer = observer
-        self._counters = create_memory()
+        self._counters = create_memory() if counters is None else counters
         self._handles: dict[Process, _Handles] = {}
+        self._calls = 0  # to engines, under way
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether `snapshot` would hold everything: no call is under way, and no other child, such as a planner."""
+        return not self._calls and {process.pid for process in self._handles} == set(self._spawner.pids)
+
+    def snapshot(self) -> ChildrenState:
+        by_pid = {}
+        for process, handles in self._handles.items():
+            assert process.pid and handles.output
+            channel = handles.channel.snapshot() if handles.channel and not handles.channel.closed else None
+            by_pid[process.pid] = ChildState(handles.output.snapshot(), channel)
+        return ChildrenState(self._counters, by_pid)
+
+    def restore(self, state: ChildrenState, processes: Iterable[Process]) -> None:
+        for process in processes:
+            assert process.pid
+            saved = state.by_pid[process.pid]
+            handles = self._handles[process] = _Handles(self._output_of(process, saved.output))
+            self._spawner.adopt(process.pid, partial(self._exited, process))
+            if saved.channel:
+                on_message = partial(self._observer.on_message, process)
+                handles.channel = Channel.restore(saved.channel, ToSupervisor, on_message)
+            if process.spec.command:
+                self._watch(process, handles)
 
     def perform(self, action: Action, plan: Plan) -> None:
         process = action.process
@@ -81,7 +125,8 @@ class Children:
             case Kill() if handles and process.pid:
                 self._spawner.kill(process.pid)
             case CallEngine() if handles:
-                handles.run(self._call(action))
+                self._calls += 1
+                handles.run(self._call(action)).add_done_callback(self._call_ended)
 
     def broadcast(self, message: SetLogging) -> None:
         for handles in self._handles.values():
@@ -91,15 +136,26 @@ class Children:
     async def _call(self, call: CallEngine) -> None:
         self._observer.on_engine_answer(call, await call_engine(call))
 
+    def _call_ended(self, task: asyncio.Task[None]) -> None:
+        self._calls -= 1
+
+    def _output_of(self, process: Process, saved: PipeState | None = None) -> OutputPipe:
+        spec = process.spec
+        ignored = probes.access_line_pattern(spec.command.probe) if spec.command else None
+        return OutputPipe(
+            lambda record: self._log.write(record, spec.name), ours=not spec.command, ignored=ignored, saved=saved
+        )
+
+    def _watch(self, process: Process, handles: _Handles) -> None:
+        report = self._observer.on_message
+        handles.run(probes.watch(process, lambda: report(process, Ready()), lambda: report(process, Heartbeat())))
+
     def _spawn(self, process: Process, plan: Plan) -> None:
         spec = process.spec
         handles = self._handles[process] = _Handles()
         try:
             with contextlib.ExitStack() as child_ends:
-                ignored = probes.access_line_pattern(spec.command.probe) if spec.command else None
-                handles.output = OutputPipe(
-                    lambda record: self._log.write(record, spec.name), ours=not spec.command, ignored=ignored
-                )
+                handles.output = self._output_of(process)
                 child_ends.callback(os.close, handles.output.write_end)
                 if spec.command:
                     self._launch(process, spec.command, handles, handles.output.write_end)
@@ -110,17 +166,17 @@ class Children:
                     self._boot(process, plan, handles.channel, theirs.fileno(), handles.output.write_end)
             process.started_at = time.time()
         except OSError as error:
-            cause = f"{error.filename}: {error.strerror}" if error.filename else str(error)
             loop = asyncio.get_running_loop()
-            loop.call_soon(self._observer.on_message, process, CannotBoot(cause))
+            loop.call_soon(self._observer.on_message, process, CannotBoot(shortage.explain(error)))
             loop.call_soon(self._exited, process, 1)
 
     def _boot(self, process: Process, plan: Plan, channel: Channel[ToSupervisor], descriptor: int, output: int) -> None:
         spec = process.spec
         resources = self._resources
-        sockets = (
-            (resources.coordinator.fileno(), resources.admin.fileno()) if spec.role == "coordinator" else spec.sockets
-        )
+        is_coordinator = spec.role == "coordinator"
+        sockets = spec.sockets
+        if is_coordinator:
+            sockets = resources.run_dir.listeners[COORDINATOR_SOCKET].fileno(), resources.admin.fileno()
         process.pid = self._spawner.spawn(
             module_command(_MODULES[spec.role], descriptor),
             lambda code: self._exited(process, code),
@@ -142,6 +198,7 @@ class Children:
             log=plan.log,
             settings=spec.settings,
             wire_version=WIRE_VERSION,
+            family=self._spawner.mark if is_coordinator else "",
         )
         channel.send(boot)
 
@@ -159,8 +216,7 @@ class Children:
             env=command.env,
             working_dir=command.working_dir,
         )
-        report = self._observer.on_message
-        handles.run(probes.watch(process, lambda: report(process, Ready()), lambda: report(process, Heartbeat())))
+        self._watch(process, handles)
 
     def _exited(self, process: Process, code: int) -> None:
         handles = self._handles.pop(process)

@@ -6,6 +6,7 @@ import json
 
 from fleet.supervisor.core.slots import CallEngine
 from fleet.supervisor.core.specs import Command
+from fleet.supervisor.system import shortage
 
 _MAX_ERROR_BYTES = 400
 
@@ -28,7 +29,8 @@ def _post(command: Command, route: str, body: str, timeout: float) -> str:
         response = connection.getresponse()
         text = response.read(_MAX_ERROR_BYTES).decode(errors="replace")
     except (OSError, http.client.HTTPException) as error:
-        return f"POST {route} failed: {error}"
+        cause = shortage.explain(error) if isinstance(error, OSError) else error
+        return f"POST {route} failed: {cause}"
     finally:
         connection.close()
     return "" if response.status < 300 else f"POST {route} answered {response.status}: {text}"

@@ -1,73 +1,74 @@
-"""Ends every descendant of a supervisor that was killed. A parent-death signal would miss the grandchildren.
-
-It runs as a script, on the standard library alone, and reads `+PID` and `-PID` lines that name the sessions
-of the supervisor's children. The end of that input means that the supervisor is gone.
-"""
+"""The supervisor's end of the guardian, the small process that ends all descendants if the supervisor is killed."""
 
 import contextlib
 import os
 import signal
+import subprocess
 import sys
-import time
-from collections.abc import Collection
+from collections.abc import Iterable
+from pathlib import Path
 
-# Set in each child's environment, which finds a descendant that has left both its session and its parent.
-MARK_VARIABLE = "_FLEET_FAMILY"
+from msgspec import Struct
 
-
-def find_tree(sessions: Collection[int], mark: str) -> set[int]:
-    """The live processes in those sessions or with that mark, and all of their descendants."""
-    wanted = f"\0{MARK_VARIABLE}={mark}".encode()
-    members = set()
-    children = dict[int, list[int]]()
-    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
-        with contextlib.suppress(OSError, ValueError):
-            with open(f"/proc/{pid}/stat", "rb") as file:
-                state, parent, _, session, *rest = file.read().rpartition(b")")[2].split()
-            if state == b"Z" and rest[13] == b"1":  # A zombie with more threads is still running.
-                continue
-            children.setdefault(int(parent), []).append(pid)
-            if int(session) in sessions:
-                members.add(pid)
-                continue
-            with open(f"/proc/{pid}/environ", "rb") as file:
-                if wanted in b"\0" + file.read():
-                    members.add(pid)
-    pending = list(members)
-    while pending:
-        found = set(children.get(pending.pop(), ())) - members
-        members |= found
-        pending += found
-    return members - {os.getpid()}
+from ipc import process_tree
 
 
-def kill_tree(sessions: Collection[int], mark: str) -> set[int]:
-    """Kills what `find_tree` finds, and repeats, as a process can fork between the search and the signal."""
-    killed: set[int] = set()
-    for _ in range(20):
-        found = find_tree(sessions, mark) - killed
-        if not found:
-            break
-        for pid in found:
-            with contextlib.suppress(OSError):
-                os.kill(pid, signal.SIGKILL)
-        killed |= found
-    return killed
+class GuardianState(Struct):
+    pid: int
+    pipe: int  # to its standard input
 
 
-def main(mark: str) -> None:
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        signal.signal(number, signal.SIG_IGN)
-    with contextlib.suppress(OSError), open("/proc/self/comm", "w") as name:
-        name.write("fleet-guardian")
-    sessions: set[int] = set()
-    for line in sys.stdin:
-        (sessions.add if line[0] == "+" else sessions.discard)(int(line[1:]))
-    kill_tree(sessions, mark)
-    # Search once more: a child between its fork and its exec did not have the mark in its environment yet.
-    time.sleep(0.2)
-    kill_tree(sessions, mark)
+class Guardian:
+    def __init__(self, mark: str, state: GuardianState | None) -> None:
+        self.state = state
+        self._mark = mark
+        # Kept as text, so that a guardian can be restarted while the package is being upgraded.
+        self._source = Path(process_tree.__file__).read_text()
 
+    @property
+    def pid(self) -> int | None:
+        return self.state.pid if self.state else None
 
-if __name__ == "__main__":
-    main(sys.argv[1])
+    def start(self, sessions: Iterable[int]) -> None:
+        """A guardian that is running already ends only once the new one knows the sessions. Raises `OSError`."""
+        read_end, write_end = os.pipe()
+        try:
+            popen = subprocess.Popen(
+                [sys.executable, "-I", "-S", "-c", "import os; exec(os.environ['_FLEET_GUARDIAN'])", self._mark],
+                env={"_FLEET_GUARDIAN": self._source, "LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", "")},
+                stdin=read_end,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+        except OSError:
+            os.close(write_end)
+            raise
+        finally:
+            os.close(read_end)
+        popen.returncode = 0  # The spawner reaps it.
+        os.set_blocking(write_end, False)
+        old = self.state
+        self.state = GuardianState(popen.pid, write_end)
+        for session in sessions:
+            self.add(session)
+        if old:
+            os.kill(old.pid, signal.SIGKILL)  # First, or it would take the closed pipe for the supervisor's death.
+            os.close(old.pipe)
+
+    def add(self, session: int) -> None:
+        self._tell(f"+{session}")
+
+    def remove(self, session: int) -> None:
+        self._tell(f"-{session}")
+
+    def forget(self) -> None:
+        """Call this once the guardian has exited."""
+        if self.state:
+            os.close(self.state.pipe)
+            self.state = None
+
+    def _tell(self, line: str) -> None:
+        if self.state:
+            with contextlib.suppress(OSError):  # A restarted guardian is sent all sessions again.
+                os.write(self.state.pipe, f"{line}\n".encode())

@@ -9,7 +9,9 @@ import time
 from collections import Counter, defaultdict, deque
 from pathlib import Path
 
-from fleet.supervisor.system.resources import try_lock
+from msgspec import Struct
+
+from fleet.supervisor.system.run_directory import try_lock
 from ipc.log_files import log_paths
 from ipc.logs import SUPERVISOR, LogEntry, render
 
@@ -18,6 +20,13 @@ TOTAL_BYTES = 128 * 2**20
 _BATCH_SECONDS = 0.05
 
 log = logging.getLogger(__name__)
+
+
+class LogFilesState(Struct):
+    directory: str | None
+    lock: int | None
+    sizes: dict[str, int]
+    lost: dict[str, int]
 
 
 class _Backlog:
@@ -51,6 +60,18 @@ class LogFiles:
         self._changed = threading.Condition()
         threading.Thread(target=self._run, name="log files", daemon=True).start()
 
+    def snapshot(self) -> LogFilesState:
+        with self._changed:
+            directory = str(self.directory) if self.directory else None
+            return LogFilesState(directory, self._lock, dict(self._sizes), dict(self._lost))
+
+    def restore(self, state: LogFilesState) -> None:
+        """Call this before the first `append`."""
+        self.directory = Path(state.directory) if state.directory else None
+        self._lock = state.lock
+        self._sizes = state.sizes
+        self._lost.update(state.lost)
+
     @property
     def names(self) -> list[str]:
         """The names that have a log."""
@@ -65,6 +86,13 @@ class LogFiles:
     def flush(self, timeout: float) -> None:
         with self._changed:
             self._changed.wait_for(lambda: not (self._backlogs or self._is_writing), timeout)
+
+    def drop_backlog(self) -> None:
+        """Counts the lines that still wait for the disk as lost."""
+        with self._changed:
+            while self._backlogs:
+                name, backlog = self._backlogs.popitem()
+                self._lost[name] += backlog.dropped + len(backlog.entries)
 
     def release(self) -> None:
         """Lets the next fleet have the directory."""

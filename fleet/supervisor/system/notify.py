@@ -15,7 +15,8 @@ _EXTEND_EVERY = 5
 class Notifier:
     """Sends systemd the fleet's state, its status line, watchdog pings and time-out extensions."""
 
-    def __init__(self) -> None:
+    def __init__(self, state: str = "") -> None:
+        """`state` is the one that systemd was last told."""
         address = os.environ.get("NOTIFY_SOCKET", "")
         self._address = "\0" + address[1:] if address.startswith("@") else address
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
@@ -24,7 +25,8 @@ class Notifier:
         ours = os.environ.get("WATCHDOG_PID", str(os.getpid())) == str(os.getpid())
         self._ping_every = int(period) / 4e6 if period.isdigit() and ours else 0
         self._ping_due = self._extension_due = 0.0
-        self._state = self._status = ""
+        self.state = state
+        self._status = ""
 
     def update(self, *, ready: bool, reloading: bool, stopping: bool, status: str) -> None:
         """Call it often, from the main loop. What systemd could not take is sent again by the next call."""
@@ -32,12 +34,12 @@ class Notifier:
             return
         now = time.monotonic()
         lines = []
-        state = self._state
+        state = self.state
         if stopping:
             state = "STOPPING=1"
         elif state or (ready and not reloading):
             state = "RELOADING=1" if reloading else "READY=1"
-        if state != self._state:
+        if state != self.state:
             lines += [state, f"MONOTONIC_USEC={int(now * 1e6)}"] if state == "RELOADING=1" else [state]
         if status != self._status:
             lines.append(f"STATUS={printable(status)[:500]}")
@@ -50,7 +52,7 @@ class Notifier:
         if lines:
             with contextlib.suppress(OSError):
                 self._socket.sendto("\n".join(lines).encode(errors="replace"), self._address)
-                self._state = state
+                self.state = state
                 self._status = status
                 self._extension_due = now + _EXTEND_EVERY if extend else self._extension_due
                 self._ping_due = now + self._ping_every if ping else self._ping_due

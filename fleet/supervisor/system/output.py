@@ -9,7 +9,9 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from fleet.supervisor.system.log_files import LogFiles
+from msgspec import Struct
+
+from fleet.supervisor.system.log_files import LogFiles, LogFilesState
 from ipc.logs import SUPERVISOR, LogEntry, Style, parse_record, printable, render
 
 _MAX_QUEUED_BYTES = 4 * 2**20
@@ -19,11 +21,22 @@ _TAIL_WIDTH = 400
 _COLOURS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
+class LogState(Struct):
+    files: LogFilesState
+    unwritten: bytes  # what standard error has yet to take
+    dropped: int
+
+
+class PipeState(Struct):
+    descriptor: int
+    partial: bytes  # the start of a line
+    tail: list[str]
+
+
 class BackgroundWriter:
     """Writes from a thread. When no one reads, text beyond a bound is dropped and counted."""
 
     def __init__(self, descriptor: int) -> None:
-        self.dropped = 0
         self._descriptor = descriptor
         self._queue = bytearray()
         self._changed = threading.Condition()
@@ -36,6 +49,11 @@ class BackgroundWriter:
             self._queue += text.encode(errors="backslashreplace")
             self._changed.notify_all()
         return True
+
+    @property
+    def unwritten(self) -> bytes:
+        with self._changed:
+            return bytes(self._queue)
 
     def flush(self, timeout: float) -> None:
         with self._changed:
@@ -68,6 +86,14 @@ class FleetLog:
         self._console = BackgroundWriter(1)
         self._dropped = 0
 
+    def snapshot(self) -> LogState:
+        return LogState(self.files.snapshot(), self._errors.unwritten, self._dropped)
+
+    def restore(self, state: LogState) -> None:
+        self.files.restore(state.files)
+        self._errors.write(state.unwritten.decode(errors="replace"))
+        self._dropped = state.dropped
+
     def write(self, record: LogEntry, process: str = SUPERVISOR) -> None:
         self.keep(record, process, process)
         text = render(record, process, self.style, time.time())
@@ -86,10 +112,15 @@ class FleetLog:
             self._errors.flush(0.1)
             self._console.write(text)
 
-    def close(self) -> None:
+    def flush(self) -> None:
+        """Waits a little for the writers, before the process ends or is replaced."""
         self._errors.flush(2)
         self._console.flush(0.5)
-        self.files.flush(1)
+        self.files.flush(2)
+        self.files.drop_backlog()
+
+    def close(self) -> None:
+        self.flush()
         self.files.release()
 
 
@@ -97,18 +128,29 @@ class OutputPipe:
     """One child's standard output and error, line by line. With `ours`, a line may hold a `LogEntry`."""
 
     def __init__(
-        self, on_record: Callable[[LogEntry], None], *, ours: bool, ignored: re.Pattern[str] | None = None
+        self,
+        on_record: Callable[[LogEntry], None],
+        *,
+        ours: bool,
+        ignored: re.Pattern[str] | None = None,
+        saved: PipeState | None = None,
     ) -> None:
-        """Lines that match `ignored` are dropped."""
-        self._descriptor, self.write_end = os.pipe()
+        """Lines that match `ignored` are dropped. Unless it is `saved`, the pipe is new and has a `write_end`."""
+        if saved is None:
+            read_end, self.write_end = os.pipe()
+            saved = PipeState(read_end, b"", [])
+        self._descriptor = saved.descriptor
+        self._partial = saved.partial
+        self._tail = deque(saved.tail, maxlen=_TAIL_LINES)
         self._on_record = on_record
         self._ours = ours
         self._ignored = ignored
-        self._partial = b""
-        self._tail: deque[str] = deque(maxlen=_TAIL_LINES)
         self._loop = asyncio.get_running_loop()
         os.set_blocking(self._descriptor, False)
         self._loop.add_reader(self._descriptor, self._read)
+
+    def snapshot(self) -> PipeState:
+        return PipeState(self._descriptor, self._partial, list(self._last_lines()))
 
     def finish(self) -> tuple[str, ...]:
         """Reads the rest, closes the pipe, and returns the last lines."""
@@ -118,6 +160,9 @@ class OutputPipe:
         self._line(self._partial)
         self._loop.remove_reader(self._descriptor)
         os.close(self._descriptor)
+        return self._last_lines()
+
+    def _last_lines(self) -> tuple[str, ...]:
         return tuple(printable(line).encode(errors="backslashreplace").decode() for line in self._tail)
 
     def _read(self) -> bool:

@@ -4,8 +4,9 @@ import asyncio
 import re
 from collections.abc import Callable
 
-from fleet.supervisor.core.slots import Process
+from fleet.supervisor.core.slots import Phase, Process
 from fleet.supervisor.core.specs import Probe
+from fleet.supervisor.system import shortage
 from ipc.addresses import host_port
 from ipc.engines import PROFILES
 
@@ -16,16 +17,32 @@ _LIVENESS_INTERVAL = 5
 
 async def watch(process: Process, on_ready: Callable[[], None], on_alive: Callable[[], None]) -> None:
     """Runs until it is cancelled. A reload may change the probe under it."""
-    while not await _is_ready(process):  # noqa: ASYNC110
-        await asyncio.sleep(_READY_INTERVAL)
-    on_ready()
+    is_starting = process.phase is Phase.STARTING
     while True:
-        timeout = process.spec.silence_timeout
-        await asyncio.sleep(min(_LIVENESS_INTERVAL, timeout / 4))
-        status = await _ask(_probe(process), _probe(process).live_path, timeout)
-        # A 503 may mean busy. The coordinator knows the engines for which it means dead, and overrules this probe.
-        if 0 < status < 500 or status in (501, 503):
+        try:
+            if not is_starting:
+                await _check_liveness(process, on_alive)
+            elif await _is_ready(process):
+                is_starting = False
+                on_ready()
+            else:
+                await asyncio.sleep(_READY_INTERVAL)
+        except OSError as error:
+            # The probe was never sent, so its failure says nothing of the engine.
+            shortage.report(error)
             on_alive()
+            if process.phase is Phase.STARTING:
+                process.deadline += shortage.RETRY_SECONDS
+            await asyncio.sleep(shortage.RETRY_SECONDS)
+
+
+async def _check_liveness(process: Process, on_alive: Callable[[], None]) -> None:
+    timeout = process.spec.silence_timeout
+    await asyncio.sleep(min(_LIVENESS_INTERVAL, timeout / 4))
+    status = await _ask(_probe(process), _probe(process).live_path, timeout)
+    # A 503 may mean busy. The coordinator knows the engines for which it means dead, and overrules this probe.
+    if 0 < status < 500 or status in (501, 503):
+        on_alive()
 
 
 def access_line_pattern(probe: Probe) -> re.Pattern[str]:
@@ -60,7 +77,10 @@ def _probe(process: Process) -> Probe:
 
 
 async def _ask(probe: Probe, path: str, timeout: float) -> int:
-    """The HTTP status, or 0 for no answer. Only the status line matters, so no HTTP client is loaded for it."""
+    """The HTTP status, or 0 for no answer. Only the status line matters, so no HTTP client is loaded for it.
+
+    Raises `OSError` if the supervisor lacks what it takes to ask.
+    """
     if probe.kind == "none":
         return 200
     try:
@@ -75,7 +95,11 @@ async def _ask(probe: Probe, path: str, timeout: float) -> int:
                 head = await reader.readuntil(b"\r\n\r\n")
             finally:
                 writer.close()
-    except (OSError, ValueError, asyncio.IncompleteReadError, asyncio.LimitOverrunError):
+    except OSError as error:
+        if shortage.is_shortage(error):
+            raise
+        return 0
+    except (ValueError, asyncio.IncompleteReadError, asyncio.LimitOverrunError):
         return 0
     status = re.match(rb"HTTP/1\.[01] ([0-9]{3})", head)
     return int(status[1]) if status else 0

@@ -1,79 +1,105 @@
-"""What a fleet holds for as long as it runs: its run directory, the lock in it, and its listening sockets."""
+"""What a fleet holds for as long as it runs: its run directory, its node's id and its listening sockets."""
 
 import contextlib
 import errno
-import fcntl
 import itertools
 import os
 import socket
-import stat
 import time
 from pathlib import Path
+
+from msgspec import Struct
 
 from fleet.schema.settings import Settings
 from fleet.settings.directories import default_run_dir, default_state_dir
 from fleet.supervisor.errors import StartError
+from fleet.supervisor.system.run_directory import BACKLOG, RunDirectory, RunDirectoryState, try_lock
+from fleet.supervisor.system.shortage import explain
 from ipc.addresses import host_port
-from ipc.rundir import COORDINATOR_FILES, COORDINATOR_SOCKET, SUPERVISOR_SOCKET, RunDir
 
-_LOCK_FILE = "lock"
-_FILES = (COORDINATOR_SOCKET, SUPERVISOR_SOCKET, *COORDINATOR_FILES)
-_BACKLOG = 65535  # The kernel lowers it to `net.core.somaxconn`.
 # A fleet that was killed a moment ago holds its ports until its guardian has ended its children.
 _LEFTOVER_WAIT = 5.0
 _BUSY_WAIT = 0.5
 
 
+class ResourcesState(Struct):
+    run_dir: RunDirectoryState
+    listeners: list[int]
+    admin: int
+    state_dir: str
+    node_file: str
+    node_lock: int | None
+
+
 class RuntimeResources:
-    """Acquires all of them, or none. The lock comes first if it can, so a refused start disturbs no other fleet."""
+    """Use `acquire` at a start, and `restore` after an upgrade."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.listeners: list[socket.socket] = []
-        self._cleanup = contextlib.ExitStack()
-        self._bind_wait = _BUSY_WAIT
-        try:
-            self._claim(settings)
-        except BaseException:
-            self.close()
-            raise
+    def __init__(
+        self,
+        run_dir: RunDirectory,
+        listeners: list[socket.socket],
+        admin: socket.socket,
+        state_dir: str,
+        node_file: str,
+        node_lock: int | None,
+    ) -> None:
+        self.run_dir = run_dir
+        self.listeners = listeners
+        self.admin = admin
+        self.state_dir = state_dir
+        self.node_file = node_file
+        self._node_lock = node_lock
+        self._family = listeners[0].family
+        self._address = listeners[0].getsockname()
+        self.port: int = self._address[1]
 
-    def _claim(self, settings: Settings) -> None:
-        if settings.run_dir or settings.port:
-            self._lock(Path(settings.run_dir or default_run_dir(settings.port)), default=not settings.run_dir)
-        # Test the port with a plain bind. With SO_REUSEPORT, the bind would silently share another fleet's port.
-        with self._bind(settings.host, settings.port, "--port") as probe:
-            self._family = probe.family
-            self._address = probe.getsockname()
-            self.port: int = self._address[1]
-        self._cleanup.callback(self.close_listeners)
-        self.add_listeners(1)
-        if not (settings.run_dir or settings.port):
-            self._lock(default_run_dir(self.port), default=True)
-        self.admin = self._cleanup.enter_context(
-            self._bind(settings.coordinator_host, settings.coordinator_port, "--coordinator-port")
+    @classmethod
+    def acquire(cls, settings: Settings) -> "RuntimeResources":
+        """Takes all of them, or none. The lock comes first if it can, so a refused start disturbs no other fleet."""
+        with contextlib.ExitStack() as undo:
+
+            def run_directory(port: int) -> RunDirectory:
+                state = RunDirectoryState(settings.run_dir or str(default_run_dir(port)), not settings.run_dir)
+                return undo.enter_context(contextlib.closing(RunDirectory(state)))
+
+            run_dir = run_directory(settings.port) if settings.run_dir or settings.port else None
+            patience = _LEFTOVER_WAIT if run_dir and run_dir.claim() else _BUSY_WAIT
+            # Test the port with a plain bind. With SO_REUSEPORT, the bind would silently share another fleet's port.
+            with _bind(settings.host, settings.port, "--port", patience) as probe:
+                family = probe.family
+                address = probe.getsockname()
+            listener = undo.enter_context(_shared_listener(family, address))
+            if run_dir is None:
+                run_dir = run_directory(address[1])
+                run_dir.claim()
+            admin = _bind(settings.coordinator_host, settings.coordinator_port, "--coordinator-port", patience)
+            undo.enter_context(admin).listen(BACKLOG)
+            state_dir = settings.state_dir or str(default_state_dir(settings.port))
+            node_file, node_lock = _lock_node_file(state_dir) if settings.cluster.is_node else ("", None)
+            undo.pop_all()
+        return cls(run_dir, [listener], admin, state_dir, node_file, node_lock)
+
+    @classmethod
+    def restore(cls, state: ResourcesState) -> "RuntimeResources":
+        listeners = [socket.socket(fileno=descriptor) for descriptor in state.listeners]
+        admin = socket.socket(fileno=state.admin)
+        return cls(RunDirectory(state.run_dir), listeners, admin, state.state_dir, state.node_file, state.node_lock)
+
+    def snapshot(self) -> ResourcesState:
+        return ResourcesState(
+            run_dir=self.run_dir.snapshot(),
+            listeners=[listener.fileno() for listener in self.listeners],
+            admin=self.admin.fileno(),
+            state_dir=self.state_dir,
+            node_file=self.node_file,
+            node_lock=self._node_lock,
         )
-        self.admin.listen(_BACKLOG)
-        self.coordinator = self._listen_at(COORDINATOR_SOCKET)
-        self.control = self._listen_at(SUPERVISOR_SOCKET)
-        self.state_dir = settings.state_dir or str(default_state_dir(settings.port))
-        self.node_file = ""
-        if settings.cluster.is_node:
-            try:
-                self.node_file = _lock_node_file(self.state_dir, self._cleanup)
-            except OSError as error:
-                raise StartError(f"cannot keep this node's id in {self.state_dir}: {error.strerror or error}") from None
 
     def add_listeners(self, count: int) -> None:
         """Opens listeners until there are `count`. A failure adds none, as one with no frontend would hold clients."""
         with contextlib.ExitStack() as undo:
-            try:
-                added = [undo.enter_context(_tcp_socket(self._family)) for _ in range(count - len(self.listeners))]
-                for listener in added:
-                    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
-                    listener.bind(self._address)
-                    listener.listen(_BACKLOG)
-            except OSError as error:
-                raise StartError(f"cannot listen on {host_port(*self._address[:2])}: {error.strerror}") from None
+            missing = range(count - len(self.listeners))
+            added = [undo.enter_context(_shared_listener(self._family, self._address)) for _ in missing]
             undo.pop_all()
         self.listeners += added
 
@@ -83,80 +109,60 @@ class RuntimeResources:
             self.listeners.pop().close()
 
     def close(self) -> None:
-        self._cleanup.close()
+        if self._node_lock is not None:
+            os.close(self._node_lock)
+        self.admin.close()
+        self.close_listeners()
+        self.run_dir.close()
 
-    def _lock(self, path: Path, *, default: bool) -> None:
+
+def _shared_listener(family: int, address: tuple[str, int]) -> socket.socket:
+    with contextlib.ExitStack() as undo:
         try:
-            if default and path.parent.parent == Path("/tmp"):
-                _make_private(path.parent, follow_link=False)
-            _make_private(path, follow_link=True)
-            descriptor = os.open(path / _LOCK_FILE, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+            listener = undo.enter_context(_tcp_socket(family))
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+            listener.bind(address)
+            listener.listen(BACKLOG)
         except OSError as error:
-            raise StartError(f"cannot use {path} as the run directory: {error.strerror}") from None
-        self._cleanup.callback(os.close, descriptor)
-        deadline = time.monotonic() + _BUSY_WAIT
-        while not try_lock(descriptor):
-            if time.monotonic() > deadline:
-                pid = os.read(descriptor, 16).decode(errors="replace").strip()
-                advice = "give this one another --port" if default else "give this one another --run-dir"
-                raise StartError(f"a fleet is already running in {path} (pid {pid}); stop it, or {advice}")
-            time.sleep(0.05)
-        os.ftruncate(descriptor, 0)
-        os.write(descriptor, f"{os.getpid()}\n".encode())
-        self.run_dir = RunDir(path)
-        if (path / SUPERVISOR_SOCKET).exists():
-            self._bind_wait = _LEFTOVER_WAIT
-        self._remove_stale_files()
-        self._cleanup.callback(self._remove_stale_files)
+            raise StartError(f"cannot listen on {host_port(*address[:2])}: {explain(error)}") from None
+        undo.pop_all()
+    return listener
 
-    def _remove_stale_files(self) -> None:
-        """Removes only our own files and dead sockets, as the user may keep other things in the directory."""
-        with contextlib.suppress(OSError):
-            for path in self.run_dir.path.iterdir():
-                ours = path.name in _FILES or path.suffix == ".kv-address"
-                if ours or (stat.S_ISSOCK(path.lstat().st_mode) and _is_dead(self.run_dir.socket_path(path.name))):
-                    path.unlink(missing_ok=True)
 
-    def _bind(self, host: str, port: int, flag: str) -> socket.socket:
+def _bind(host: str, port: int, flag: str, patience: float) -> socket.socket:
+    try:
+        # "localhost" means 127.0.0.1 to more clients than it means ::1.
+        family, _, _, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM), key=lambda a: a[0])
+    except (socket.gaierror, UnicodeError):
+        raise StartError(f"cannot listen on {host!r}: it is not an address or a name that resolves") from None
+    deadline = time.monotonic() + patience
+    while True:
+        bound = _tcp_socket(family)
         try:
-            # "localhost" means 127.0.0.1 to more clients than it means ::1.
-            family, _, _, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM), key=lambda a: a[0])
-        except (OSError, UnicodeError):
-            raise StartError(f"cannot listen on {host!r}: it is not an address or a name that resolves") from None
-        deadline = time.monotonic() + self._bind_wait
-        while True:
-            bound = _tcp_socket(family)
-            try:
-                bound.bind(address)
-                return bound
-            except OSError as error:
-                bound.close()
-                busy = error.errno == errno.EADDRINUSE
-                if not busy or time.monotonic() > deadline:
-                    cause = f"the port is already in use; choose another with {flag}" if busy else error.strerror
-                    raise StartError(f"cannot listen on {host_port(host, port)}: {cause}") from None
-            time.sleep(0.05)
-
-    def _listen_at(self, name: str) -> socket.socket:
-        listener = self._cleanup.enter_context(socket.socket(socket.AF_UNIX))
-        try:
-            listener.bind(self.run_dir.socket_path(name))
-            os.chmod(self.run_dir.path / name, 0o600)
+            bound.bind(address)
+            return bound
         except OSError as error:
-            raise StartError(f"cannot make a socket in {self.run_dir.path}: {error.strerror}") from None
-        listener.listen(_BACKLOG)
-        return listener
+            bound.close()
+            busy = error.errno == errno.EADDRINUSE
+            if not busy or time.monotonic() > deadline:
+                cause = f"the port is already in use; choose another with {flag}" if busy else explain(error)
+                raise StartError(f"cannot listen on {host_port(host, port)}: {cause}") from None
+        time.sleep(0.05)
 
 
-def _lock_node_file(state_dir: str, cleanup: contextlib.ExitStack) -> str:
-    """Locks and returns the first free file for a node id, so that fleets can share a state directory."""
-    Path(state_dir).mkdir(0o700, parents=True, exist_ok=True)
-    for index in itertools.count():
-        path = Path(state_dir, f"node.{index}.json" if index else "node.json")
-        lock = cleanup.enter_context(path.with_suffix(".lock").open("ab"))
-        if try_lock(lock.fileno()):
-            break
-    return str(path)
+def _lock_node_file(state_dir: str) -> tuple[str, int]:
+    """Returns the first free file for a node id and its lock, so that fleets can share a state directory."""
+    try:
+        Path(state_dir).mkdir(0o700, parents=True, exist_ok=True)
+        for index in itertools.count():
+            path = Path(state_dir, f"node.{index}.json" if index else "node.json")
+            lock = os.open(path.with_suffix(".lock"), os.O_WRONLY | os.O_CREAT, 0o600)
+            if try_lock(lock):
+                break
+            os.close(lock)
+    except OSError as error:
+        raise StartError(f"cannot keep this node's id in {state_dir}: {explain(error)}") from None
+    return str(path), lock
 
 
 def _tcp_socket(family: int) -> socket.socket:
@@ -164,25 +170,3 @@ def _tcp_socket(family: int) -> socket.socket:
     created = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
     created.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     return created
-
-
-def _make_private(path: Path, *, follow_link: bool) -> None:
-    path.mkdir(0o700, parents=True, exist_ok=True)
-    info = path.stat() if follow_link else path.lstat()
-    if info.st_uid != os.getuid() or info.st_mode & stat.S_ISVTX or not stat.S_ISDIR(info.st_mode):
-        raise StartError(f"{path} is shared or belongs to another user; the run directory must be private")
-    path.chmod(0o700)
-
-
-def try_lock(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
-
-
-def _is_dead(socket_path: str) -> bool:
-    # A datagram probe of a live stream socket fails on its type, so its owner sees no connection.
-    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
-        return probe.connect_ex(socket_path) == errno.ECONNREFUSED

@@ -3,24 +3,23 @@
 import asyncio
 import contextlib
 import ctypes
-import itertools
 import logging
 import os
 import re
 import secrets
 import signal
 import subprocess
-import sys
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
 
 import psutil
+from msgspec import Struct
 
 from fleet.settings.sources import variables
 from fleet.supervisor.core.hangs import ProcStat
-from fleet.supervisor.system import guardian
+from fleet.supervisor.system import shortage
+from fleet.supervisor.system.guardian import Guardian, GuardianState
+from ipc import process_tree
 
 _PR_SET_CHILD_SUBREAPER = 36
 _SYSTEMD_VARIABLES = re.compile(r"NOTIFY_SOCKET|JOURNAL_STREAM|WATCHDOG_(USEC|PID)|LISTEN_(PID|FDS|FDNAMES)")
@@ -36,30 +35,55 @@ _STRAGGLER_SECONDS = 10
 log = logging.getLogger(__name__)
 
 
-@dataclass
-class _Tree:
-    popen: subprocess.Popen[bytes]
+class Tree(Struct):
+    """A child and its descendants."""
+
     mark: str
-    on_exit: Callable[[int], None]
     grace_until: float = 0  # until then, its descendants may finish their own shutdown
+    exit_code: int | None = None  # of the child, while its descendants end
+
+
+class SpawnerState(Struct):
+    mark: str  # the start of every tree's mark
+    spawned: int = 0
+    trees: dict[int, Tree] = {}  # by the child's pid
+    guardian: GuardianState | None = None
 
 
 class Spawner:
     """Runs each child in a session of its own, and tells the guardian which sessions exist."""
 
-    def __init__(self) -> None:
-        self._mark = f"{secrets.token_hex(8)}/"
+    def __init__(self, saved: SpawnerState | None = None) -> None:
+        saved = saved or SpawnerState(f"{secrets.token_hex(8)}/")
+        self.mark = saved.mark
+        self._spawned = saved.spawned
+        self._trees = saved.trees
+        self._guardian = Guardian(self.mark, saved.guardian)
+        self._on_exit: dict[int, Callable[[int], None]] = {}
         # Children get neither systemd's messages to us nor our settings, which may hold secrets.
         private = {*variables(), *filter(_SYSTEMD_VARIABLES.fullmatch, os.environ)}
         self._inherited = {name: value for name, value in os.environ.items() if name not in private}
-        self._serials = itertools.count()
-        self._trees: dict[int, _Tree] = {}
-        # Kept as text, so that a guardian can be restarted while the package is being upgraded.
-        self._guardian_source = Path(guardian.__file__).read_text()
         self._loop = asyncio.get_running_loop()
+
+    def snapshot(self) -> SpawnerState:
+        return SpawnerState(self.mark, self._spawned, self._trees, self._guardian.state)
+
+    @property
+    def pids(self) -> Collection[int]:
+        return self._trees.keys()
+
+    def adopt(self, pid: int, on_exit: Callable[[int], None]) -> None:
+        """Call this for each saved tree, before `start`."""
+        self._on_exit[pid] = on_exit
+
+    def start(self) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         self._loop.add_signal_handler(signal.SIGCHLD, self.reap)
         self._start_guardian()
+        for pid, tree in list(self._trees.items()):
+            if tree.exit_code is not None:
+                self._await_descendants(pid)
+        self.reap()
 
     def spawn(
         self,
@@ -72,19 +96,22 @@ class Spawner:
         working_dir: str | None = None,
     ) -> int:
         """`on_exit` gets the return code, once the whole tree is gone."""
-        mark = f"{self._mark}{next(self._serials)}/"
+        mark = f"{self.mark}{self._spawned}/"
+        self._spawned += 1
         popen = subprocess.Popen(
             argv,
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
             pass_fds=tuple(descriptors),
-            env={"PYTHONUNBUFFERED": "1", **self._inherited, **env, guardian.MARK_VARIABLE: mark},
+            env={"PYTHONUNBUFFERED": "1", **self._inherited, **env, process_tree.MARK_VARIABLE: mark},
             cwd=working_dir,
             start_new_session=True,
         )
-        self._trees[popen.pid] = _Tree(popen, mark, on_exit)
-        self._tell_guardian(f"+{popen.pid}")
+        popen.returncode = 0  # Otherwise `subprocess` would reap the child itself.
+        self._trees[popen.pid] = Tree(mark)
+        self._on_exit[popen.pid] = on_exit
+        self._guardian.add(popen.pid)
         return popen.pid
 
     def terminate(self, pid: int, grace: float) -> None:
@@ -96,7 +123,11 @@ class Spawner:
     def kill(self, pid: int) -> None:
         if tree := self._trees.get(pid):
             tree.grace_until = 0
-            guardian.kill_tree([pid], tree.mark)
+            try:
+                process_tree.kill_tree([pid], tree.mark)
+            except OSError as error:
+                shortage.report(error)
+                self._loop.call_later(shortage.RETRY_SECONDS, self.kill, pid)
 
     def reap(self) -> None:
         while True:
@@ -107,61 +138,49 @@ class Spawner:
             if not pid:
                 return
             code = os.waitstatus_to_exitcode(status)
-            if (tree := self._trees.get(pid)) and tree.popen.returncode is None:
-                tree.popen.returncode = code
-                self._reap_descendants(tree, max(tree.grace_until, time.monotonic()) + _STRAGGLER_SECONDS)
-            elif pid == self._guardian.pid and self._guardian.returncode is None:
-                self._guardian.returncode = code
+            if (tree := self._trees.get(pid)) and tree.exit_code is None:
+                tree.exit_code = code
+                self._await_descendants(pid)
+            elif pid == self._guardian.pid:
                 log.error("the guardian %s; starting another", describe_exit(code))
-                self._close_guardian()
+                self._guardian.forget()
                 self._start_guardian()
 
     def close(self) -> None:
         self._loop.remove_signal_handler(signal.SIGCHLD)
-        guardian.kill_tree(self._trees, self._mark)
+        process_tree.kill_tree(self._trees, self.mark)
         # Kill the rest: the guardian, and any orphan that the search missed and that was reparented to us.
         left = psutil.Process().children(recursive=True)
         for process in left:
             with contextlib.suppress(psutil.Error):
                 process.kill()
-        self._guardian.wait(_STRAGGLER_SECONDS)
         psutil.wait_procs(left, 2)
-        self._close_guardian()
+        self._guardian.forget()
 
-    def _reap_descendants(self, tree: _Tree, deadline: float) -> None:
-        pid = tree.popen.pid
+    def _await_descendants(self, pid: int, deadline: float | None = None) -> None:
+        tree = self._trees[pid]
         now = time.monotonic()
-        search = guardian.find_tree if now < tree.grace_until else guardian.kill_tree
-        if search([pid], tree.mark) and now < deadline:
-            self._loop.call_later(0.05, self._reap_descendants, tree, deadline)
+        deadline = deadline or max(tree.grace_until, now) + _STRAGGLER_SECONDS
+        search = process_tree.find_tree if now < tree.grace_until else process_tree.kill_tree
+        try:
+            is_waiting = bool(search([pid], tree.mark)) and now < deadline
+        except OSError as error:
+            shortage.report(error)
+            is_waiting = True
+        if is_waiting:
+            self._loop.call_later(0.05, self._await_descendants, pid, deadline)
             return
         del self._trees[pid]
-        self._tell_guardian(f"-{pid}")
-        tree.on_exit(tree.popen.returncode)
+        self._guardian.remove(pid)
+        assert tree.exit_code is not None
+        self._on_exit.pop(pid)(tree.exit_code)
 
     def _start_guardian(self) -> None:
-        self._guardian = subprocess.Popen(
-            [sys.executable, "-I", "-S", "-c", "import os; exec(os.environ['_FLEET_GUARDIAN'])", self._mark],
-            env={"_FLEET_GUARDIAN": self._guardian_source, "LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", "")},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            bufsize=0,
-            start_new_session=True,
-        )
-        assert self._guardian.stdin
-        os.set_blocking(self._guardian.stdin.fileno(), False)
-        for pid in self._trees:
-            self._tell_guardian(f"+{pid}")
-
-    def _tell_guardian(self, line: str) -> None:
-        assert self._guardian.stdin
-        with contextlib.suppress(OSError, ValueError):  # A restarted guardian is sent all sessions again.
-            self._guardian.stdin.write(f"{line}\n".encode())
-
-    def _close_guardian(self) -> None:
-        assert self._guardian.stdin
-        self._guardian.stdin.close()
+        try:
+            self._guardian.start(self._trees)
+        except OSError as error:
+            shortage.report(error)
+            self._loop.call_later(shortage.RETRY_SECONDS, self._start_guardian)
 
 
 def describe_exit(code: int) -> str:
@@ -180,6 +199,9 @@ def read_proc_stat(pid: int) -> ProcStat | None:
             status = process.status()
             times = process.cpu_times()
     except psutil.Error:
+        return None
+    except OSError as error:
+        shortage.report(error)
         return None
     used = times.user + times.system
     if status in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):

@@ -1,8 +1,6 @@
-"""A fleet that runs an earlier release moves to this code by a reload, under clients that never retry."""
+"""A fleet that runs an earlier release moves to this code by `fleetctl upgrade`, under clients that never retry."""
 
 import contextlib
-import os
-import signal
 
 import pytest
 from tokenizers import Tokenizer
@@ -12,7 +10,7 @@ from tests.support.cluster import free_cluster_port, streamed_text, wait_for_rol
 from tests.support.engine import MODEL, Engine, expected_text
 from tests.support.fleet import Fleet, wait_until
 from tests.support.releases import Installation
-from tests.support.supervised_fleet import Traffic, replaced, rows, stand_in, succeeds
+from tests.support.supervised_fleet import Traffic, stand_in, succeeds
 
 
 @pytest.fixture(scope="module")
@@ -22,11 +20,11 @@ def generated_text(model_dir):
 
 
 def upgrade(fleet, installation):
-    """Installs this code and reloads. Checks that the frontends, the coordinator and the proxy were replaced."""
-    roles = ("frontend", "coordinator", "proxy")
+    """Installs this code and upgrades. Checks that all of Fleet's processes but the supervisor were replaced."""
+    roles = ("frontend", "coordinator", "proxy", "generator")
     before = {role: fleet.pids(role) for role in roles}
     installation.upgrade()
-    succeeds(fleet.ctl("reload"))
+    assert "The supervisor is of an earlier release, which cannot replace itself" in succeeds(fleet.ctl("upgrade"))
     fleet.wait_ready()
     for role in roles:
         after = fleet.pids(role)
@@ -34,14 +32,7 @@ def upgrade(fleet, installation):
         assert not set(after) & set(before[role]), role
 
 
-def restart(fleet, name):
-    """The old supervisor then starts that process from the installed code."""
-    pid = wait_until(lambda: next((row["pid"] for row in rows(fleet, name) if row["state"] == "ready"), None))
-    os.kill(pid, signal.SIGTERM)
-    replaced(fleet, name, pid)
-
-
-def test_a_reload_upgrades_a_fleet_of_engines_and_generators(release, tmp_path, model_dir, generated_text):
+def test_an_upgrade_moves_all_but_the_supervisor(release, tmp_path, model_dir, generated_text):
     installation = Installation(release, tmp_path)
     with contextlib.ExitStack() as stack:
         upstream = stack.enter_context(Engine(gap=0.02))
@@ -67,14 +58,14 @@ def test_a_reload_upgrades_a_fleet_of_engines_and_generators(release, tmp_path, 
                 upgrade(fleet, installation)
                 assert streamed_text(long_reply.iter_lines()) == expected_text("a long one", 300)
             generated.flows()
-            restart(fleet, "generator-0")
 
         wait_for_workers(fleet, workers)
         assert fleet.pids("engine") == engine_pids
-        assert {row["version"] for row in fleet.status()["processes"]} == {None}
-        for command in "restart", "logs":
-            assert "restart the fleet" in fleet.ctl(command, "words-0").stderr
-        assert "restart the fleet" in fleet.admin.get("/processes/words-0/log").json()["error"]
+        if release.name == "5c0fc0f":
+            assert {row["version"] for row in fleet.status()["processes"]} == {None}
+            for command in "restart", "logs":
+                assert "restart the fleet" in fleet.ctl(command, "words-0").stderr
+            assert "restart the fleet" in fleet.admin.get("/processes/words-0/log").json()["error"]
         sent = relayed.done + generated.done + 1
         wait_until(lambda: fleet.metric("fleet_requests_total") == sent, "both releases' requests to be counted")
         fleet.wait_idle()
@@ -114,9 +105,8 @@ def test_a_cluster_upgrades_node_by_node_while_kv_moves_between_releases(release
             wait_until(lambda: guest.metric("fleet_kv_transfer_bytes_total") > moved, "KV to be counted")
 
         check_that_kv_moves()
-        for name, generator in ("host", "prefill-0"), ("guest", "decode-0"):
+        for name in nodes:
             with Traffic(guest, str(model_dir), generated_text, tokens=60):
                 upgrade(nodes[name], installations[name])
-            restart(nodes[name], generator)
             check_that_kv_moves()
         assert "Traceback" not in host.log() + guest.log()
