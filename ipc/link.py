@@ -5,13 +5,14 @@ From there each side writes frames (`ipc.wire`), each a list of the messages of 
 A reservation is named by (request id, role) and belongs to the link that made it.
 """
 
+import re
 from enum import IntEnum
 
 from msgspec import Struct
 
 from ipc.engines import Capabilities
 from ipc.routing_key import RoutingKey
-from ipc.wire import WIRE_VERSION
+from ipc.wire import WIRE_VERSION, is_compatible
 from ipc.workers import Role, Topology
 
 LINK_PATH = "/link"
@@ -24,6 +25,12 @@ def upgrade_request(token: str | None = None) -> bytes:
     credentials = f"authorization: Bearer {token}\r\n" if token else ""
     head = f"GET {LINK_PATH} HTTP/1.1\r\nhost: fleet\r\nconnection: upgrade\r\nupgrade: {LINK_PROTOCOL}\r\n"
     return f"{head}{credentials}\r\n".encode()
+
+
+def is_link_protocol(offered: bytes) -> bool:
+    """Whether an `upgrade` header asks for a link of a version that this release can serve."""
+    match = re.fullmatch(rb"fleet-link/([0-9]{1,9})", offered)
+    return match is not None and is_compatible(int(match[1]))
 
 
 class Outcome(IntEnum):

@@ -17,7 +17,7 @@ from coordinator.monitoring.page import page
 from coordinator.net.server import json_reply
 from coordinator.server.access import Denial, check_access
 from ipc.addresses import is_loopback
-from ipc.link import LINK_PATH, LINK_PROTOCOL
+from ipc.link import LINK_PATH, LINK_PROTOCOL, is_link_protocol
 
 _KEEP_ALIVE_SECONDS = 20
 _HEAD_SECONDS = 10
@@ -112,7 +112,7 @@ class _Protocol(HttpToolsProtocol):
         self._head_bytes = 0
 
     def _should_upgrade(self) -> bool:
-        if self.url != LINK_PATH.encode() or self._get_upgrade() != LINK_PROTOCOL.encode():
+        if self.url != LINK_PATH.encode() or not is_link_protocol(self._get_upgrade() or b""):
             return False
         return self._listener.denial({**self.scope, "path": LINK_PATH}) is None
 

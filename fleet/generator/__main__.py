@@ -9,4 +9,5 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 from fleet.generator.process import main
 
-main()
+if __name__ == "__main__":
+    main()

@@ -8,8 +8,8 @@ The count rises to that only while requests are measured to wait. It falls only 
 enough for a whole trailing window. The gap between the two keeps it from flapping.
 """
 
-from collections import deque
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from math import ceil, exp, inf, sqrt
 
 from ipc.replicas import PoolLoad, Usage
@@ -22,15 +22,15 @@ _RISE_HEADROOM = 1.0
 _FALL_HEADROOM = 0.5
 
 
+@dataclass
 class _Resource:
     """The recent use of one of the two."""
 
-    def __init__(self) -> None:
-        self.usage = Usage()
-        self._busy = 0.0
-        self._waiting = 0.0
-        self._servers = 0
-        self._saturated_for = 0.0  # with that many servers
+    usage: Usage = field(default_factory=Usage)
+    _busy: float = 0.0
+    _waiting: float = 0.0
+    _servers: int = 0
+    _saturated_for: float = 0.0  # with that many servers
 
     def advance(self, seconds: float, window: float, servers: int) -> None:
         """Takes `usage` to have held for that long."""
@@ -59,17 +59,17 @@ class _Resource:
         return min(staffed, ceil(usage.busy + usage.waiting / usage.slots))
 
 
+@dataclass
 class Autoscaler:
     """Follows one pool. The counts are of servers in the whole cluster, and know no minimum or maximum."""
 
-    def __init__(self) -> None:
-        self.rise_to = 0  # Replicas should be started up to this count,
-        self.fall_to = 0  # and stopped down to this one.
-        self._prefill = _Resource()
-        self._batch = _Resource()
-        self._servers = 0
-        self._updated_at = inf
-        self._peaks: deque[tuple[int, float]] = deque()  # falling counts, each with when it was last needed
+    rise_to: int = 0  # Replicas should be started up to this count,
+    fall_to: int = 0  # and stopped down to this one.
+    _prefill: _Resource = field(default_factory=_Resource)
+    _batch: _Resource = field(default_factory=_Resource)
+    _servers: int = 0
+    _updated_at: float = inf
+    _peaks: list[tuple[int, float]] = field(default_factory=list)  # falling counts, each with when it was last needed
 
     def update(self, load: PoolLoad, now: float, start_seconds: float, idle_timeout: float) -> None:
         """`load` holds until the next call."""
@@ -93,7 +93,7 @@ class Autoscaler:
             peaks.pop()
         peaks.append((needed, now))
         while now - peaks[0][1] > seconds:
-            peaks.popleft()
+            peaks.pop(0)
         return peaks[0][0]
 
 

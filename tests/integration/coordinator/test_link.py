@@ -43,10 +43,10 @@ def test_a_bad_frame_closes_that_link_alone(shared):
     assert good.sync() == []
 
 
-def test_a_link_of_another_wire_version_is_told_ours(shared):
+def test_a_link_of_a_distant_wire_version_is_told_ours(shared):
     with socket.socket(socket.AF_UNIX) as connection:
         connection.connect(shared.socket_path)
-        connection.sendall(b"GET /link HTTP/1.1\r\nhost: x\r\nconnection: upgrade\r\nupgrade: fleet-link/0\r\n\r\n")
+        connection.sendall(b"GET /link HTTP/1.1\r\nhost: x\r\nconnection: upgrade\r\nupgrade: fleet-link/99\r\n\r\n")
         head = connection.recv(4096)
     assert head.startswith(b"HTTP/1.1 426") and b"upgrade: fleet-link/" in head
 

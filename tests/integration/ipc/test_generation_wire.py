@@ -248,12 +248,12 @@ async def test_an_unknown_task_is_rejected(context, endpoint):
         assert (heard.ends, generator.streams) == ([End.REJECTED], [])
 
 
-async def test_a_peer_of_another_wire_version_is_told_so(context, endpoint):
+async def test_a_peer_of_the_next_wire_version_may_join_and_a_later_one_is_told_why_not(context, endpoint):
     with running_proxy(endpoint):
-        with contextlib.closing(ProxyConnection(context, endpoint, Register(WIRE_VERSION))) as connection:
+        with contextlib.closing(ProxyConnection(context, endpoint, Register(WIRE_VERSION + 1))) as connection:
             assert await until(connection.receive) == Directory({})
         with (
-            contextlib.closing(ProxyConnection(context, endpoint, Register(WIRE_VERSION + 1))) as connection,
-            pytest.raises(ConnectionLost, match=f"version {WIRE_VERSION}, not {WIRE_VERSION + 1}"),
+            contextlib.closing(ProxyConnection(context, endpoint, Register(WIRE_VERSION + 2))) as connection,
+            pytest.raises(ConnectionLost, match=f"version {WIRE_VERSION}, not {WIRE_VERSION + 2}"),
         ):
             await until(connection.receive)
