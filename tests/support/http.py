@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import select
 import socket
 from dataclasses import dataclass
 
@@ -41,6 +42,9 @@ class RawClient:
     def send(self, data):
         self.socket.sendall(data)
         return self
+
+    def has_reply(self):
+        return bool(select.select([self.socket], [], [], 0)[0])
 
     def read_head(self):
         status = int(self.file.readline().split()[1])

@@ -77,6 +77,9 @@ def test_a_body_over_the_limit_gets_413_even_from_a_client_that_sends_it_all_fir
         (POST + b"connection: close\r\ntransfer-encoding: chunked\r\n\r\n30000\r\n" + bytes(0x30000), 413),
         (POST + b"connection: close\r\ncontent-encoding: gzip\r\ncontent-length: 1\r\n\r\nx", 415),
         (POST + b"x: " + b"y" * 400_000, 431),
+        (b"GET /health?" + b"y" * 100_000 + b" HTTP/1.1\r\n\r\n", 431),
+        (POST + b"cookie: " + b"y" * 100_000 + b"\r\n\r\n", 431),
+        (POST + b"transfer-encoding: chunked\r\n\r\n0\r\nx: " + b"y" * 900_000, 431),
         (POST + b"content-length: 2\r\ntransfer-encoding: chunked\r\n\r\n", 400),
         (POST + b"transfer-encoding: chunked\r\n\r\nzz\r\n", 400),
         (b"\x16\x03\x01\x02\x00", 400),
@@ -84,7 +87,21 @@ def test_a_body_over_the_limit_gets_413_even_from_a_client_that_sends_it_all_fir
         (POST + b"content-le", 408),
         (POST + b"content-length: 10\r\n\r\nhalf", 408),
     ],
-    ids=["expect", "chunked", "gzip", "headers", "smuggling", "chunk", "tls", "connect", "slow-head", "slow-body"],
+    ids=[
+        "expect",
+        "chunked",
+        "gzip",
+        "headers",
+        "url",
+        "cookie",
+        "trailer",
+        "smuggling",
+        "chunk",
+        "tls",
+        "connect",
+        "slow-head",
+        "slow-body",
+    ],
 )
 def test_what_cannot_be_read_is_refused_and_the_connection_ended(pair, client, sent, status):
     found, headers, body = client.send(sent).read_reply()
