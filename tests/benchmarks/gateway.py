@@ -15,7 +15,6 @@ import aiohttp
 import psutil
 
 MODEL = "bench-model"
-_START_SECONDS = 90
 _STOP_SECONDS = 10
 
 
@@ -43,9 +42,12 @@ class Gateway:
 
     ready_request: tuple[str, object] = ("/v1/completions", {"model": MODEL, "prompt": "ready?", "max_tokens": 1})
 
-    def __init__(self, template: str, upstreams: Sequence[str], api_key: str | None = None) -> None:
+    def __init__(
+        self, template: str, upstreams: Sequence[str], api_key: str | None = None, start_seconds: float = 90
+    ) -> None:
         self._template = template
         self._upstreams = upstreams
+        self._start_seconds = start_seconds
         self._headers = {"authorization": f"Bearer {api_key}"} if api_key else None
         self.port, self.admin_port = free_ports(2)
         self.url = f"http://127.0.0.1:{self.port}"
@@ -88,7 +90,7 @@ class Gateway:
         )
 
     async def _wait_until_ready(self) -> None:
-        deadline = time.monotonic() + _START_SECONDS
+        deadline = time.monotonic() + self._start_seconds
         route, body = self.ready_request
         async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(5), headers=self._headers) as session:
             while time.monotonic() < deadline and self._process.poll() is None:

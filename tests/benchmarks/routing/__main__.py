@@ -8,26 +8,27 @@ from statistics import median
 import click
 import uvloop
 
-from fleet.bench.load import Measurements, Prompts, Target, run_load
-from fleet.bench.simulate.engine import EngineModel
-from fleet.bench.trace import Row, TraceError, read_trace, synthetic_trace
+from fleet.bench.trace import TraceError, read_trace
 from fleet.cli.numbers import POSITIVE
-from tests.benchmarks.gateway import MODEL, Gateway, GatewayError, fleet_template
+from tests.benchmarks.gateway import GatewayError, fleet_template
 from tests.benchmarks.report import report
 from tests.benchmarks.routing.agents import measure
-from tests.benchmarks.routing.live_engine import live_engines
+from tests.benchmarks.routing.peers import DYNAMO_SETTINGS, dynamo_template, smg_template
+from tests.benchmarks.routing.real_vllm import compare_on_vllm
+from tests.benchmarks.routing.replay import ENGINE, replay_once, report_medians, starting_at_zero, synthetic_chats
 from tests.benchmarks.routing.selection import link_seconds, router_seconds
 from tests.support.agent_traffic import APIS
 
 _ROUNDS = 5
+_PEERS = click.Path(exists=True, file_okay=False, path_type=Path)
 
 
 @click.group(invoke_without_command=True, context_settings={"show_default": True})
 @click.pass_context
 def main(context: click.Context) -> None:
-    """With no command, runs all four."""
+    """With no command, runs those that compare Fleet with no other router."""
     if context.invoked_subcommand is None:
-        for command in (link, scale, replay, agents):
+        for command in (link, scale, agents):
             context.invoke(command)
 
 
@@ -47,30 +48,54 @@ def scale() -> None:
 
 
 @main.command()
-@click.argument("peers", metavar="[NAME=COMMAND]...", nargs=-1)
+@click.argument("others", metavar="[NAME=COMMAND]...", nargs=-1)
+@click.option("--peers", type=_PEERS, help="The `bin` of a virtual environment with SMG and Dynamo.")
+@click.option(
+    "--dynamo",
+    "dynamo_settings",
+    metavar="NAME=VALUE,...",
+    multiple=True,
+    help="Also run Dynamo with these DYN_ROUTER_* settings.",
+)
 @click.option("--trace", type=click.Path(path_type=Path), help="In Mooncake's format.  [default: synthetic chats]")
+@click.option("--skip", type=click.IntRange(0), default=0, help="Leave out this many requests at the start.")
 @click.option("--requests", type=click.IntRange(1), default=3000)
-@click.option("--engines", type=click.IntRange(1, 256), default=8)
-@click.option("--speed", type=POSITIVE, default=20, help="How much faster than the trace the clock runs.")
-def replay(peers: Sequence[str], trace: Path | None, requests: int, engines: int, speed: float) -> None:
+@click.option("--seed", type=int, default=0, help="Of the synthetic chats.")
+@click.option("--engines", type=click.IntRange(1, 256), default=8, help="For each gateway.")
+@click.option("--speed", type=POSITIVE, default=10, help="How much faster than the trace the clock runs.")
+@click.option("--runs", type=click.IntRange(1), default=1)
+def replay(
+    others: Sequence[str],
+    peers: Path | None,
+    dynamo_settings: Sequence[str],
+    trace: Path | None,
+    skip: int,
+    requests: int,
+    seed: int,
+    engines: int,
+    speed: float,
+    runs: int,
+) -> None:
     """Replay a trace through Fleet, and through each peer, onto simulated engines.
 
-    A COMMAND has the fields {port}, {admin}, {urls} and {dir}. Times are the trace's, as the client sees them.
+    A COMMAND is a further gateway, with the fields {port}, {admin}, {urls} and {dir}. Times are the trace's, as the
+    client sees them. A run is distorted if the machine was too busy to keep the pace: lower --speed, or wait.
     """
-    templates = {"fleet": fleet_template(2)}
-    for peer in peers:
-        name, equals, templates[name] = peer.partition("=")
+    templates = {"fleet": fleet_template(2), **_peer_templates(peers, dynamo_settings)}
+    for other in others:
+        name, equals, templates[name] = other.partition("=")
         if not equals:
-            raise click.BadParameter(f"{peer!r} is not NAME=COMMAND")
-    if trace:
-        rows = read_trace(trace, requests)
-    else:
-        lengths = {"input_tokens": 5000, "output_tokens": 300, "prefix_tokens": 1024}
-        rows = synthetic_trace(requests, 0.65 * engines, turns=3, think_seconds=40, **lengths)
-    for name, template in templates.items():
-        summary = uvloop.run(_replay(rows, template, engines, speed)).summary()
-        first_token = {f"ttft_{rank}": seconds * speed for rank, seconds in (summary["ttft"] or {}).items()}
-        report("replay", gateway=name, failed=summary["failed"], cache_hits=summary["cache_hits"], **first_token)
+            raise click.BadParameter(f"{other!r} is not NAME=COMMAND")
+    rows = read_trace(trace, skip + requests) if trace else synthetic_chats(skip + requests, engines, seed)
+    if skip >= len(rows):
+        raise click.BadParameter(f"{trace} has only {len(rows)} requests", param_hint="--skip")
+    rows = starting_at_zero(rows[skip:])
+    results = []
+    for number in range(1, runs + 1):
+        run = uvloop.run(replay_once(rows, templates, engines, speed))
+        report("replay_run", run=number, requests=len(rows), lag=run.lag, distorted=run.is_distorted)
+        results.append(run)
+    report_medians(results)
 
 
 @main.command()
@@ -91,12 +116,25 @@ def agents(
         report("agents", api=api, policy=policy, headers=headers, seed=seed, requests=hits.requests, **figures)
 
 
-async def _replay(rows: Sequence[Row], template: str, engines: int, speed: float) -> Measurements:
-    measurements = Measurements()
-    async with live_engines(engines, EngineModel(), speed) as urls, Gateway(template, urls) as gateway:
-        target = Target(url=gateway.url, model=MODEL, chat=False)
-        await run_load(target, rows, Prompts(), measurements, concurrency=len(rows), time_scale=speed)
-    return measurements
+@main.command()
+@click.option("--peers", type=_PEERS, help="The `bin` of a virtual environment with SMG.")
+@click.option("--seed", "seeds", type=int, multiple=True, default=[1])
+def vllm(peers: Path | None, seeds: Sequence[int]) -> None:
+    """The cached tokens that two real vLLM servers count, behind Fleet, SMG and round robin. Needs `make engines`."""
+    templates = {"fleet": fleet_template(2), "round_robin": f"{fleet_template(2)} --policy round_robin"}
+    if peers:
+        templates["smg"] = smg_template(peers)
+    uvloop.run(compare_on_vllm(templates, seeds))
+
+
+def _peer_templates(peers: Path | None, dynamo_settings: Sequence[str]) -> dict[str, str]:
+    if not peers:
+        if dynamo_settings:
+            raise click.UsageError("--dynamo needs --peers")
+        return {}
+    settings = DYNAMO_SETTINGS | {f"dynamo {values}": values for values in dynamo_settings}
+    dynamos = {name: dynamo_template(peers, ENGINE, values) for name, values in settings.items()}
+    return {"smg": smg_template(peers), **dynamos}
 
 
 if __name__ == "__main__":
