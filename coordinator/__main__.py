@@ -17,6 +17,8 @@ from ipc.child import Child, Drain, ProcessTable, Ready, Reconfigure, ToChild
 from ipc.settings.coordinator import CoordinatorSettings
 
 _LAST_REPLIES_SECONDS = 1.0
+# More than a scrape makes and frees, so that none starts a collection, which would hold up selections.
+_YOUNG_OBJECTS = 20_000
 
 
 class CoordinatorProcess:
@@ -40,6 +42,7 @@ class CoordinatorProcess:
             sockets = [socket.socket(fileno=descriptor) for descriptor in self._child.boot.sockets]
             await server.start(coordinator, app, sockets)
             gc.freeze()
+            gc.set_threshold(_YOUNG_OBJECTS)
             self._child.send(Ready())
             await self._serve(coordinator)
             server.stop_accepting()

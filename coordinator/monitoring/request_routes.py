@@ -41,7 +41,8 @@ class RequestRoutes:
         ]
 
     async def _perf_metrics(self, request: Request) -> Response:
-        return json_reply(self._router.timelines(_limit(request)))
+        limit = _limit(request)
+        return json_reply(await self._off_loop(lambda: self._router.timelines(limit)))
 
     async def _failures(self, request: Request) -> Response:
         limit = _limit(request)

@@ -13,7 +13,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from coordinator.core.coordinator import Coordinator
-from coordinator.monitoring import exposition
+from coordinator.monitoring import exposition, text_format
 from coordinator.monitoring.chat import CHAT_PATH, relay_chat
 from coordinator.monitoring.energy import read_energy
 from coordinator.monitoring.history import Point
@@ -78,7 +78,7 @@ class MonitoringRoutes:
         return json_reply(await self._off_loop(self._render_status))
 
     async def _metrics(self, request: Request) -> Response:
-        return Response(await self._off_loop(self._render_metrics), media_type=exposition.CONTENT_TYPE)
+        return Response(await self._off_loop(self._render_metrics), media_type=text_format.CONTENT_TYPE)
 
     async def _history(self, request: Request) -> Response:
         try:
