@@ -68,7 +68,7 @@ def _failures(requests: int, failures: Mapping[tuple[int, str], int]) -> Iterato
     failed = sum(failures.values())
     if not failed:
         return
-    requests = max(requests, failed)  # Failures on other routes than those of inference are not in `requests`.
+    requests = max(requests, failed)  # A sample can fall between a request's two counts.
     only_mistakes = all(status < 500 and status != 429 for status, _ in failures)
     if only_mistakes and failed < _REFUSED_SHARE * requests:
         return

@@ -46,6 +46,8 @@ class Figures(Struct, kw_only=True):
 
 def counts_of(totals: Totals) -> Counts:
     counts: Counts = {}
+    # By model and status, the failures that are not among the inference requests, such as those with a wrong key.
+    refusals: dict[tuple[str, str], float] = defaultdict(float)
 
     def add(name: Name, amount: float) -> None:
         if amount > 0:
@@ -54,10 +56,12 @@ def counts_of(totals: Totals) -> Counts:
     for (metric, labels), values in totals.items():
         if metric == metrics.REQUESTS.name:
             add((labels[1], "requests", None), values[0])
+            refusals[labels[1], labels[2]] -= values[0]
             if labels[2] == str(CLIENT_LEFT):
                 add((labels[1], "hang_ups", None), values[0])
         elif metric == metrics.FAILURES.name:
             add((labels[0], "failures", (int(labels[2]), labels[1])), values[0])
+            refusals[labels[0], labels[2]] += values[0]
         elif metric == metrics.USAGE.name:
             add((labels[1], "tokens", None), metrics.flowing_completion_tokens(values))
         elif metric == metrics.LATENCY.name:
@@ -65,6 +69,8 @@ def counts_of(totals: Totals) -> Counts:
                 add((labels[1], labels[0], bucket), count)
         elif metric in _TOKENS:
             add((labels[0], _TOKENS[metric], None), values[0])
+    for (model, _), count in refusals.items():
+        add((model, "requests", None), count)
     # An engine that never mentions its cache must not pass for one with no hits.
     for (metric, labels), values in totals.items():
         if metric in (metrics.CACHE_MISSES.name, metrics.CACHED_TOKENS.name) and values[0]:

@@ -7,6 +7,8 @@ from coordinator.monitoring.events import MAX_EVENTS, EventLog
 from coordinator.monitoring.history import History
 from coordinator.monitoring.problems import Recent, find_problems, is_stalled
 from coordinator.monitoring.snapshot import Snapshot
+from coordinator.monitoring.traffic import counts_of
+from ipc import metrics
 from ipc.child import FleetState, ProcessInfo, ProcessTable, ReloadResult, Restart
 from ipc.replicas import GroupStatus
 from ipc.request_log import RequestRecord
@@ -38,6 +40,20 @@ def test_a_successor_counts_what_happened_while_no_coordinator_ran():
     assert successor.points[:-1] == history.points
     shown = saved_and_read(successor).traffic(successor.window(60))
     assert (shown.all.tokens_per_second, shown.models["m"].failures) == (100, 4)
+
+
+def test_requests_that_are_refused_before_routing_count_among_those_of_which_some_failed():
+    totals = {
+        (metrics.REQUESTS.name, ("/v1/completions", "m", "200")): [90],
+        (metrics.REQUESTS.name, ("/v1/completions", "m", "500")): [3],
+        (metrics.FAILURES.name, ("m", "engine_error", "500")): [3],
+        (metrics.FAILURES.name, ("", "invalid_api_key", "401")): [7],
+    }
+    history = History()
+    history.sample(1000, {}, 0, 0)
+    history.sample(1001, counts_of(totals), 0, 0)
+    shown = history.traffic(history.window(60))
+    assert (shown.all.failures, shown.all.requests, shown.models["m"].requests) == (10, 100, 93)
 
 
 def test_tokens_that_are_taken_back_are_not_gained_twice():
