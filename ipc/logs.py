@@ -12,6 +12,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
+from ipc import shortage
+
 Style = Literal["text", "json", "journal"]
 
 SUPERVISOR = "supervisor"  # its name among the processes
@@ -78,17 +80,24 @@ class _Handler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
-            trace = logging.Formatter().formatException(record.exc_info) if record.exc_info else ""
             message = record.getMessage()[:_MAX_MESSAGE]
+            trace = ""
+            if record.exc_info and (lack := shortage.shown_by(record.exc_info[1])):
+                message = f"{message.strip()}: this process is out of {lack}"  # It is no bug, so it needs no traceback.
+            elif record.exc_info:
+                trace = logging.Formatter().formatException(record.exc_info)
             fields = getattr(record, "fields", {})
             self._sink(LogEntry(record.levelname.lower(), message, fields, trace[-_MAX_MESSAGE:]))
         except Exception:
             self.handleError(record)
 
 
+def encode_record(record: LogEntry) -> bytes:
+    return RECORD_MARK + json.dumps(msgspec.structs.astuple(record), default=str).encode() + b"\n"
+
+
 def _to_supervisor(record: LogEntry) -> None:
-    line = json.dumps(msgspec.structs.astuple(record), default=str)
-    sys.stderr.buffer.write(RECORD_MARK + line.encode() + b"\n")
+    sys.stderr.buffer.write(encode_record(record))
     sys.stderr.buffer.flush()
 
 

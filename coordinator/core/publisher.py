@@ -4,6 +4,7 @@ import contextlib
 import logging
 
 from coordinator.core.link import FrontendLink
+from ipc import shortage
 from ipc.rundir import TOPOLOGY_FILE, RunDir
 from ipc.state_file import StateFile
 from ipc.wire import frame
@@ -45,7 +46,9 @@ class TopologyPublisher:
         try:
             self._file.write(self.topology)
         except OSError as error:
-            if self._can_save:
+            if lack := shortage.shown_by(error):
+                shortage.report(lack)
+            elif self._can_save:
                 log.warning("cannot save the topology for the next coordinator and new frontends: %s", error)
             self._can_save = False
             with contextlib.suppress(OSError):

@@ -27,11 +27,12 @@ class PersistentCounter:
 
     def __init__(self, path: Path) -> None:
         self._file = StateFile(path, _State)
+        self._state = self._file.read_or(_State())
 
     def advance(self, readings: Iterable[Reading]) -> dict[str, float]:
         """Adds what each meter has counted since its last reading, and returns the totals."""
-        state = self._file.read_or(_State())
-        totals = state.totals
+        state = self._state
+        totals = dict(state.totals)
         meters = {}
         for series, meter, value, wraps_at in readings:
             last = state.meters.get(meter, value if wraps_at else 0)
@@ -39,6 +40,7 @@ class PersistentCounter:
             totals[series] = totals.get(series, 0) + step
             meters[meter] = value
         if meters:
+            self._state = _State(totals, meters)
             with contextlib.suppress(OSError):
-                self._file.write(_State(totals, meters))
+                self._file.write(self._state)
         return totals

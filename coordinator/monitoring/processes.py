@@ -1,11 +1,11 @@
 """CPU time and memory of the fleet's processes, from `/proc`."""
 
-import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import psutil
 
+from ipc import shortage
 from ipc.child import ProcessInfo
 
 
@@ -14,23 +14,34 @@ class ResourceUsage(NamedTuple):
     memory_bytes: int
 
 
-def measure(pid: int, with_descendants: bool = False) -> ResourceUsage | None:
-    """None when the process has gone."""
+def measure(pid: int, children: Mapping[int, list[int]]) -> ResourceUsage | None:
+    """With the descendants that `children` lists, by parent. None when the process has gone."""
     try:
-        root = psutil.Process(pid)
-        usage = _usage(root)
-        for descendant in root.children(recursive=True) if with_descendants else ():
-            with contextlib.suppress(psutil.Error):
-                cpu_seconds, memory_bytes = _usage(descendant)
-                usage = ResourceUsage(usage.cpu_seconds + cpu_seconds, usage.memory_bytes + memory_bytes)
+        usage = _usage(psutil.Process(pid))
     except psutil.Error:
         return None
+    for child in children.get(pid, ()):
+        if more := measure(child, children):
+            usage = ResourceUsage(usage.cpu_seconds + more.cpu_seconds, usage.memory_bytes + more.memory_bytes)
     return usage
 
 
 def measure_all(processes: Sequence[ProcessInfo]) -> list[ResourceUsage | None]:
     """An engine's figures include its descendants, since they do its work."""
-    return [measure(process.pid, process.role == "engine") if process.pid else None for process in processes]
+    try:
+        children = _children_by_parent() if any(process.role == "engine" for process in processes) else {}
+        return [measure(one.pid, children if one.role == "engine" else {}) if one.pid else None for one in processes]
+    except OSError as error:
+        shortage.report(shortage.shown_by(error))
+        return [None] * len(processes)
+
+
+def _children_by_parent() -> dict[int, list[int]]:
+    """One pass over the machine's processes, where `Process.children` would make one for each engine."""
+    children: dict[int, list[int]] = {}
+    for process in psutil.process_iter(["ppid"]):
+        children.setdefault(process.info["ppid"], []).append(process.pid)
+    return children
 
 
 def _usage(process: psutil.Process) -> ResourceUsage:

@@ -14,7 +14,7 @@ from coordinator.monitoring.events import Event, EventLog
 from coordinator.monitoring.history import RECENT_SECONDS, History, Point
 from coordinator.monitoring.problems import Recent, is_stalled
 from coordinator.monitoring.traffic import counts_of
-from ipc import metrics
+from ipc import metrics, shortage
 from ipc.counters import CounterReader
 from ipc.request_log import RequestLogReader, RequestLogWriter
 from ipc.rundir import HISTORY_FILE
@@ -119,7 +119,9 @@ class Recorder:
         try:
             self._file.write(saved)
         except OSError as error:
-            if self._can_save:
+            if lack := shortage.shown_by(error):
+                shortage.report(lack)
+            elif self._can_save:
                 log.warning("cannot save the page's charts and events for the next coordinator: %s", error)
             self._can_save = False
         else:

@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 import aiohttp
 
 from coordinator.net.keepalive import keep_alive
+from ipc import shortage
 
 MAX_REPLY_BYTES = 64 * 2**20
 # What a request can raise. aiohttp's time-outs are `OSError`s.
@@ -74,6 +75,8 @@ def describe(error: BaseException) -> str:
     if isinstance(error, aiohttp.ClientConnectorCertificateError):
         cause = error.certificate_error
         return f"its certificate is not trusted ({getattr(cause, 'verify_message', cause)})"
+    if lack := shortage.shown_by(error):
+        return f"the coordinator is out of {lack}"
     if isinstance(error, TimeoutError):
         return "no answer in time"
     if isinstance(getattr(error, "os_error", error), ConnectionRefusedError):

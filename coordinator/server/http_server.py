@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import resource
 import socket
 from collections.abc import Sequence
 
@@ -22,8 +23,9 @@ from ipc.link import LINK_PATH, LINK_PROTOCOL, is_link_protocol
 _KEEP_ALIVE_SECONDS = 20
 _HEAD_SECONDS = 10
 _MAX_HEAD_BYTES = 2**16
-# Beyond this, TCP connections are closed at once, so that they cannot use up the descriptors that links need.
+# TCP connections are limited to this many, and to this share of the descriptors, which links and probes need too.
 _MAX_TCP_CONNECTIONS = 512
+_TCP_SHARE = 0.25
 _SWITCHING = f"HTTP/1.1 101 Switching Protocols\r\nconnection: upgrade\r\nupgrade: {LINK_PROTOCOL}\r\n\r\n".encode()
 
 
@@ -71,12 +73,14 @@ class _Protocol(HttpToolsProtocol):
         self._listener = listener
         self._head_timer: asyncio.TimerHandle | None = None
         self._head_bytes = 0
+        self._last_used_at = self.loop.time()
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._await_head()
-        if not self._listener.private and len(self.connections) > _MAX_TCP_CONNECTIONS:
-            transport.abort()
+        descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if not self._listener.private and len(self.connections) > min(_MAX_TCP_CONNECTIONS, descriptors * _TCP_SHARE):
+            self._drop_longest_idle()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._head_arrived()
@@ -100,7 +104,16 @@ class _Protocol(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         self._head_arrived()
+        self._last_used_at = self.loop.time()
         super().on_headers_complete()
+
+    def _drop_longest_idle(self) -> None:
+        """Idle connections must not lock a health check out. If all the others are busy, this new one goes."""
+        ours = (one for one in self.connections if isinstance(one, _Protocol))
+        idle = (one for one in ours if one.cycle is None or one.cycle.response_complete)
+        dropped = min(idle, key=lambda one: one._last_used_at)
+        self.connections.discard(dropped)
+        dropped.transport.abort()
 
     def _await_head(self) -> None:
         self._head_timer = self._head_timer or self.loop.call_later(_HEAD_SECONDS, self.transport.abort)

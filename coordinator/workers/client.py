@@ -9,6 +9,7 @@ import aiohttp
 
 from coordinator.net.client import describe, read_all
 from coordinator.workers.health import Miss
+from ipc import shortage
 from ipc.tls import client_context
 from ipc.workers import WorkerSpec
 
@@ -76,12 +77,17 @@ class EngineClient:
                 allow_redirects=False,
                 timeout=aiohttp.ClientTimeout(total=timeout, sock_connect=_CONNECT_SECONDS, ceil_threshold=3600),
             ) as reply:
+                if reply.status not in range(200, 600):
+                    raise ProbeError(f"{method} {path} answered {reply.status:03}, which is no final status of HTTP")
                 return reply.status, await read_all(reply, _MAX_REPLY_BYTES)
         except TimeoutError:
             raise ProbeError(f"{method} {path} got no answer in time", Miss.SILENT) from None
         except aiohttp.ClientConnectorCertificateError as error:
             raise ProbeError(f"{describe(error)}; check `ca_file`") from None
-        except (aiohttp.ClientError, OSError, ValueError) as error:
+        except (aiohttp.ClientError, OSError, ValueError, MemoryError) as error:
+            if lack := shortage.behind_failed_connection(error):
+                shortage.report(lack)
+                raise ProbeError(f"the coordinator is out of {lack}", Miss.UNSENT) from None
             if (number := getattr(error, "errno", None)) == errno.ECONNREFUSED:
                 raise ProbeError(f"{origin or self.spec.url} refuses connections", Miss.REFUSED) from None
             miss = Miss.SILENT if number in (errno.EHOSTUNREACH, errno.ENETUNREACH) else Miss.ERROR

@@ -51,6 +51,7 @@ class Miss(Enum):
     SILENT = auto()
     ERROR = auto()  # a 5xx, or a broken reply
     PAUSED = auto()  # The engine says that it takes no requests on purpose.
+    UNSENT = auto()  # The coordinator lacks what it takes to ask, which says nothing of the engine.
 
 
 class Load(NamedTuple):
@@ -153,6 +154,9 @@ class EngineHealth:
         self._clear_probe_fault(now)
 
     def probe_missed(self, miss: Miss, cause: str, now: float) -> None:
+        if miss is Miss.UNSENT:
+            self._probe_cause = self._probe_cause if self._started else cause
+            return
         if miss is Miss.PAUSED and self._deep_fault is Miss.SILENT and self._probe_fault is not Miss.PAUSED:
             # An engine may report itself not ready because a deep check timed out. That is no pause.
             self._clear_probe_fault(now)
@@ -173,7 +177,7 @@ class EngineHealth:
 
     def deep_check_missed(self, miss: Miss, cause: str, now: float) -> None:
         self._deep_checked_at = now
-        if miss is Miss.REFUSED or self._server_is_away:
+        if miss in (Miss.REFUSED, Miss.UNSENT) or self._server_is_away:
             return  # Probes judge the server itself.
         self._deep_misses = 0 if miss is Miss.PAUSED else self._deep_misses + 1
         if miss is Miss.PAUSED or self._deep_misses >= MISSES:

@@ -3,8 +3,9 @@
 import asyncio
 import contextlib
 import logging
+import random
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from typing import Any
 
 import aiohttp
@@ -17,6 +18,7 @@ from coordinator.workers.probes import PROBES, describe
 from coordinator.workers.probes.base import EngineProbe
 from coordinator.workers.registry import Registry
 from coordinator.workers.upstream_host import UpstreamHost
+from ipc import shortage
 from ipc.engines import PROFILES
 
 REFRESH_SECONDS = 10.0  # Adapters come and go in a running engine's list of models.
@@ -95,9 +97,15 @@ class _HostProber:
     def _reassess(self) -> None:
         self._owner.registry.reassess(self._host, time.monotonic())
 
-    async def _schedule_forever(self) -> None:
+    def _stretches(self) -> Iterator[float]:
+        """The first is random, or a large fleet's engines would all be probed in the same turn of the loop."""
+        yield random.uniform(1, self._owner.stretch)
         while True:
-            await asyncio.sleep(PROBE_SECONDS * self._owner.stretch)
+            yield self._owner.stretch
+
+    async def _schedule_forever(self) -> None:
+        for stretch in self._stretches():
+            await asyncio.sleep(PROBE_SECONDS * stretch)
             self._reassess()
             now = time.monotonic()
             if self._host.health.needs_deep_check(now):
@@ -109,6 +117,7 @@ class _HostProber:
 
     async def _probe_forever(self) -> None:
         host = self._host
+        stretches = self._stretches()
         while True:
             requested = self.requested.is_set()
             self.requested.clear()
@@ -118,7 +127,7 @@ class _HostProber:
                 host.probed = True
                 self._reassess()
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(host.health.probe_interval * self._owner.stretch):
+                async with asyncio.timeout(host.health.probe_interval * next(stretches)):
                     await self.requested.wait()
                 await asyncio.sleep(_MIN_PAUSE_SECONDS)
 
@@ -144,7 +153,8 @@ class _HostProber:
             host.health.probe_missed(error.miss, str(error), time.monotonic())
         except Exception as error:  # One engine's odd answer must not end its probing.
             log.exception("probing %s failed", host.spec.url)
-            host.health.probe_missed(Miss.ERROR, f"probing failed: {error!r}", time.monotonic())
+            miss = Miss.UNSENT if shortage.shown_by(error) else Miss.ERROR
+            host.health.probe_missed(miss, f"probing failed: {error!r}", time.monotonic())
             await asyncio.sleep(REFRESH_SECONDS)
 
     async def _inspect(self) -> None:
@@ -189,7 +199,12 @@ class _HostProber:
                 return
 
     async def _sample(self) -> None:
-        if activity := await self._owner.activity.sample(self._host.spec):
+        try:
+            activity = await self._owner.activity.sample(self._host.spec)
+        except OSError as error:
+            shortage.report(shortage.shown_by(error))
+            return
+        if activity:
             self._host.health.sampled(activity, time.monotonic())
             self._reassess()
 

@@ -27,7 +27,7 @@ from frontends.server.gateway import Gateway
 from frontends.server.state import ServerState
 from frontends.store.leases import LeasedRuns
 from frontends.store.store import open_store
-from ipc import metrics
+from ipc import metrics, shortage
 from ipc.child import Child, Drain, Ready, Reconfigure, ToChild
 from ipc.settings.frontend import FrontendSettings
 
@@ -114,6 +114,7 @@ class Frontend(uvicorn.Server):
             await asyncio.sleep(_POLL_SECONDS)
 
     def _tick(self, now: float) -> None:
+        shortage.report(shortage.at_present())  # With no descriptor left, the loop drops new connections silently.
         self._state.refresh_date()
         self._child.counters.set(metrics.HELD_BYTES, self._state.budget.held, str(self._child.boot.slot))
         for connection in tuple(self._connections):

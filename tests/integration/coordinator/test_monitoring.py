@@ -6,6 +6,7 @@ import subprocess
 import sys
 from importlib.resources import files
 
+import msgspec
 import pytest
 import yaml
 from click.testing import CliRunner
@@ -15,7 +16,7 @@ from rich.console import Console
 from coordinator.monitoring.energy import read_energy
 from coordinator.monitoring.exposition import render
 from coordinator.monitoring.persistent_counter import PersistentCounter, Reading
-from coordinator.monitoring.processes import measure
+from coordinator.monitoring.processes import measure_all
 from coordinator.monitoring.snapshot import Snapshot
 from fleet.cli.main import main
 from fleet.cli.top import view
@@ -123,8 +124,10 @@ def test_an_engines_own_children_count_as_it():
     script = "import os, sys\nif os.fork(): os.wait()\nelse: held = b'x' * 2**26; print(flush=True); sys.stdin.read()"
     with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as engine:
         engine.stdout.readline()
-        assert measure(engine.pid).memory_bytes < 2**26 < measure(engine.pid, with_descendants=True).memory_bytes
-    assert measure(engine.pid) is None
+        processes = [msgspec.structs.replace(frontend(pid=engine.pid), role=role) for role in ("frontend", "engine")]
+        alone, with_children = measure_all(processes)
+        assert alone.memory_bytes < 2**26 < with_children.memory_bytes
+    assert measure_all(processes) == [None, None]
 
 
 def queries():
