@@ -38,9 +38,12 @@ format: .venv/.dev
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
 
-bench: .venv/.test-real $(CONDA)/.installed .tools/peers/.installed
+# ARGS goes to the routing replay: `make bench ARGS="--trace FILE --runs 3"`.
+bench: .venv/.test-real $(CONDA)/.installed .tools/peers/.installed .tools/vllm/.installed
 	$(BIN)/python -m tests.benchmarks.relay --peers .tools/peers/bin
 	$(BIN)/python -m tests.benchmarks.routing
+	$(BIN)/python -m tests.benchmarks.routing replay --peers .tools/peers/bin $(ARGS)
+	$(BIN)/python -m tests.benchmarks.routing vllm --peers .tools/peers/bin
 	$(BIN)/python -m tests.benchmarks.generator
 	$(BIN)/python -m tests.benchmarks.generator llamacpp $(Q8_GGUF) --llama-server $(CONDA)/bin/llama-server
 	$(BIN)/python -m tests.benchmarks.constrained
@@ -89,7 +92,7 @@ $(Q8_GGUF): | .venv/.test-real $(CONDA)/.installed
 	npm install --prefix $(@D) --no-package-lock --no-audit --no-fund
 	touch $@
 
-.tools/peers/.installed:
+.tools/peers/.installed: tests/benchmarks/peer_requirements.txt
 	$(PYTHON) -m venv .tools/peers
-	.tools/peers/bin/pip install --quiet smg vllm-router
+	.tools/peers/bin/pip install --quiet --requirement $<
 	touch $@
