@@ -108,4 +108,5 @@ REJECTIONS = _define("fleet_admission_rejections_total", "counter", "Selections 
 EJECTIONS = _define("fleet_worker_ejections_total", "counter", "Times that a worker was found unhealthy.")
 
 # Written by every child.
+DROPPED_LOG_LINES = _define("fleet_log_lines_dropped_total", "counter", "Log lines that nothing read in time.", "role")
 LOOP_LAG = _define("fleet_event_loop_lag_seconds", "gauge", "How late the last heartbeat ran.", "role", "slot")

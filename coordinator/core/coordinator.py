@@ -23,7 +23,7 @@ from coordinator.workers.overrides import OverrideStore
 from coordinator.workers.prober import Prober
 from coordinator.workers.readiness import Readiness, assess
 from coordinator.workers.registry import SUPERVISOR, Registry
-from ipc import metrics
+from ipc import metrics, shortage
 from ipc.child import Child, EngineReport, FleetState, ProcessState, ProcessTable
 from ipc.replicas import SAMPLE_SECONDS, Demand, GroupStatus
 from ipc.settings.coordinator import CoordinatorSettings
@@ -60,6 +60,7 @@ class Coordinator:
         self._loop = asyncio.get_running_loop()
         self.process_table = naming.qualify(process_table)
         self.state = FleetState(ready=False)
+        self._state_sent = self.state
         self.readiness = Readiness(False, "starting")
         self.demand = Demand()  # the latest sample
         self._demand_sent: Demand | None = None
@@ -220,7 +221,13 @@ class Coordinator:
         return self.fenced or next(filter(None, (check() for check in self.readiness_checks)), "")
 
     def warnings(self) -> list[str]:
-        return [*self._worker_warnings(), *self.router.warnings(), *self.cache_events.warnings(), *self.keys.warnings()]
+        return [
+            *(f"the coordinator is out of {lack}" for lack in shortage.recent()),
+            *self._worker_warnings(),
+            *self.router.warnings(),
+            *self.cache_events.warnings(),
+            *self.keys.warnings(),
+        ]
 
     def _not_ready_reason(self) -> str:
         if self.stopping or self.process_table.stopping:
@@ -249,9 +256,13 @@ class Coordinator:
             verdicts=self.authority.verdicts(self.process_table.workers),
             engines=self._engine_reports(),
         )
-        if state != self.state:
-            self.state = state
-            self.child.send(state)
+        self.state = state
+        self._send_state()
+
+    def _send_state(self) -> None:
+        if self.state != self._state_sent and self.child.has_room():
+            self._state_sent = self.state
+            self.child.send(self.state)
 
     def _engine_reports(self) -> dict[int, EngineReport]:
         """Those of this node's healthy engines. Until an engine is healthy, its facts are its predecessor's."""
@@ -269,7 +280,7 @@ class Coordinator:
             return
         self.demand = self.authority.demand(time.monotonic())
         demand = replace(self.demand, peers=self.remote_groups)
-        if self.process_table.groups and demand != self._demand_sent:
+        if self.process_table.groups and demand != self._demand_sent and self.child.has_room():
             self._demand_sent = demand
             self.child.send(demand)
 
@@ -329,6 +340,8 @@ class Coordinator:
         self.keys.tick(now)
         self.publisher.keep_saved()
         self.overrides.keep_saved()
+        shortage.report(shortage.at_present())
+        self._send_state()
         self.report_demand()
         if self.gate.expire(now) or (self.state.ready and not self._has_live_frontend()):
             self.changed()
