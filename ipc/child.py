@@ -5,9 +5,9 @@ from its main loop, never from a side thread, which would go on beating while th
 """
 
 import asyncio
-import contextlib
 import logging
 import os
+import select
 import signal
 import socket
 import sys
@@ -19,6 +19,7 @@ import msgspec
 from msgspec import Struct, field
 
 from ipc import metrics
+from ipc.child_output import stop_output_from_blocking
 from ipc.counters import Counters
 from ipc.logs import LogSettings, configure_logging
 from ipc.plugins import add_plugin_dirs
@@ -225,6 +226,7 @@ class Child(Generic[S]):
         self.counters = Counters(boot.counters_fd, boot.shard)
         self._beat_due = 0.0
         self._heartbeat = Heartbeat(running_version())
+        stop_output_from_blocking(self.counters, boot.role)
         configure_logging(boot.log)
         with open("/proc/self/comm", "w") as name:
             name.write(boot.name)
@@ -238,9 +240,18 @@ class Child(Generic[S]):
     def fileno(self) -> int:
         return self._socket.fileno()
 
-    def send(self, message: ToSupervisor, flags: int = 0) -> None:
+    def has_room(self) -> bool:
+        """False once the supervisor has left a quarter of the channel unread.
+
+        Messages that repeat must then wait, so that `send` never blocks on one that is sent only once.
+        """
+        channel = select.poll()
+        channel.register(self._socket, select.POLLOUT)
+        return bool(channel.poll(0))
+
+    def send(self, message: ToSupervisor) -> None:
         try:
-            self._socket.sendall(frame(message), flags)
+            self._socket.sendall(frame(message))
         except ConnectionError:
             self._exit_as_orphan()
 
@@ -263,9 +274,8 @@ class Child(Generic[S]):
             self.counters.set(metrics.LOOP_LAG, lag, self.boot.role, str(self.boot.slot))
             self._beat_due = now + HEARTBEAT_SECONDS
             self.run_dir.refresh()
-            # Do not block on a supervisor that has stopped reading. A frame this small is sent whole or not at all.
-            with contextlib.suppress(BlockingIOError):
-                self.send(self._heartbeat, socket.MSG_DONTWAIT)
+            if self.has_room():
+                self.send(self._heartbeat)
         return self._beat_due - now
 
     def attach(self, on_message: Callable[[ToChild], None], drain_timeout: float) -> None:

@@ -167,6 +167,9 @@ class PrefillDecodeAttempt(Attempt):
             self._count_prefill("remote")
         elif isinstance(error, Failure) and error.fault is Fault.PATH_LOST:
             self.on_transfer_lost(error)
+        elif isinstance(error, Failure) and error.fault is Fault.SHORTAGE:
+            self._abandon(Outcome.CANCELLED)
+            self._receiver.on_failure(error)
         else:
             self._after_prefill_error(error)
 

@@ -43,11 +43,13 @@ class Failover:
         self.failures += 1
         fault = failure.fault
         worker_id = worker.spec.id
-        problem = f"Worker {worker_id} failed: {failure.message.rstrip('.')}"
-        level = logging.DEBUG if fault in (Fault.UNREACHABLE, Fault.PATH_LOST) else logging.WARNING
+        problem = failure.message.rstrip(".")
+        if fault is not Fault.SHORTAGE:
+            problem = f"Worker {worker_id} failed: {problem}"
+        level = logging.DEBUG if fault in (Fault.UNREACHABLE, Fault.PATH_LOST, Fault.SHORTAGE) else logging.WARNING
         log.log(level, "%s", problem, extra={"fields": {"request_id": str(request.id)}})
         try:
-            self._choose_resumer(request, worker, is_lost=fault is not Fault.ABORTED)
+            self._choose_resumer(request, worker, is_lost=fault not in (Fault.ABORTED, Fault.SHORTAGE))
         except CannotResume as reason:
             return failure_reply(fault, f"{problem}. The reply cannot be resumed: {reason}.", worker_id)
         # An earlier worker's real error tells the client more than a refused connection does.

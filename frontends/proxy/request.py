@@ -30,6 +30,7 @@ class Fault(Enum):
     TIMEOUT = "timeout"
     ABORTED = "aborted"  # The worker broke the reply off on purpose, as when it is paused or stopped.
     PATH_LOST = "path_lost"  # The proxy or a kept connection broke, through no fault of worker or request.
+    SHORTAGE = "shortage"  # This frontend is out of descriptors, ports or memory, and so sent nothing.
 
 
 @dataclass(slots=True, frozen=True)

@@ -17,6 +17,8 @@ ATTEMPT_RESET_SECONDS = 60.0
 PARTIAL_ATTEMPT_COST = 0.25
 # How long a request may stay silent on a worker that the coordinator has found unresponsive.
 UNRESPONSIVE_SECONDS = 3.0
+# A request waits only this long for a shortage to pass, since its own connection is part of that shortage.
+SHORTAGE_SECONDS = 2.0
 
 _OUTCOMES = {
     Fault.UNREACHABLE: Outcome.UNREACHABLE,
@@ -24,6 +26,7 @@ _OUTCOMES = {
     Fault.TIMEOUT: Outcome.FAILED,
     Fault.ABORTED: Outcome.CANCELLED,
     Fault.PATH_LOST: Outcome.CANCELLED,
+    Fault.SHORTAGE: Outcome.CANCELLED,
 }
 
 
@@ -58,6 +61,8 @@ class RetryState:
         self._has_new_output = False  # since the last failure
 
     def after_failure(self, attempt: FailedAttempt, fault: Fault, now: float) -> Decision:
+        if fault is Fault.SHORTAGE:
+            return Decision.WAIT if self._waited < SHORTAGE_SECONDS else Decision.STOP
         if fault is Fault.PATH_LOST:
             return self.after_no_worker()
         # A worker that failed before the latest output has had time to recover, and is better than no worker.
@@ -133,6 +138,8 @@ def outcome_of_fault(fault: Fault) -> Outcome:
 
 def failure_reply(fault: Fault, message: str, worker_id: str) -> WholeReply:
     """What the client gets if no later attempt does better."""
+    if fault is Fault.SHORTAGE:
+        return ApiError(503, message, code="overloaded", retry_after=1).reply()
     if fault is Fault.TIMEOUT:
         return ApiError(504, message, code="timeout").reply(worker_header(worker_id))
     return ApiError(502, message, code="worker_failed").reply(worker_header(worker_id))

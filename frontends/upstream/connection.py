@@ -106,7 +106,7 @@ class UpstreamConnection(asyncio.Protocol):
                 if rest := data[error.args[0] :]:
                     self._feed(rest)
             else:
-                problem = f"its reply is not valid HTTP ({error})"
+                problem = f"its reply is not valid HTTP ({error.__context__ or error})"
             self._reusable = False
         if not self._head_sent:
             self._head_bytes += len(data)
@@ -115,6 +115,9 @@ class UpstreamConnection(asyncio.Protocol):
                 self._send_head(requester.receiver)
             elif self._head_bytes > _MAX_HEAD_BYTES:
                 problem = "its reply's headers are too large"
+            elif self._parts:
+                self._parts.clear()
+                problem = "its reply is not valid HTTP (a body came with an interim status)"
         parts = self._parts
         if parts and self._requester is requester:
             body = b"".join(parts)
@@ -171,6 +174,8 @@ class UpstreamConnection(asyncio.Protocol):
         if self._complete:
             raise ValueError("a second reply to one request")
         status = self._parser.get_status_code()
+        if not 100 <= status < 600:
+            raise ValueError(f"the status {status:03} does not exist")
         if status >= 200 or (status == 101 and self._requester and self._requester.offers_upgrade):
             self._status = status
         else:

@@ -1,7 +1,6 @@
 """One request to one engine, on a pooled connection or a new one."""
 
 import asyncio
-import errno
 import math
 import os
 import ssl
@@ -11,10 +10,10 @@ from collections.abc import Callable
 from frontends.proxy.request import Attempt, Failure, Fault, Receiver
 from frontends.upstream.connection import UpstreamConnection
 from frontends.upstream.pool import ConnectionPool
+from ipc import shortage
 
 # A pooled connection that closes this soon, with no reply, was already closing when the request was written.
 _STALE_SECONDS = 2.0
-_LOCAL_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 
 class HttpRequest(Attempt):
@@ -100,8 +99,11 @@ class HttpRequest(Attempt):
                 connection = await self._pool.connect()
         except OSError as error:
             self._connecting = None
-            fault = Fault.PATH_LOST if error.errno in _LOCAL_SHORTAGES else fault
-            self.receiver.on_failure(Failure(fault, f"no connection could be made ({self._describe(error)})"))
+            failure = Failure(fault, f"no connection could be made ({self._describe(error)})")
+            if lack := shortage.behind_failed_connection(error):
+                shortage.report(lack)
+                failure = Failure(Fault.SHORTAGE, f"The frontend is out of {lack}")
+            self.receiver.on_failure(failure)
             return
         self._connecting = None
         if connection.transport.is_closing():

@@ -8,6 +8,7 @@ from msgspec import Raw, Struct
 
 from coordinator.cache_events.events import Apply, BlockHash, Cleared, Event, Removed, Stored, Tier, Warn
 from coordinator.workers.client import EngineClient, ProbeError
+from coordinator.workers.health import Miss
 
 _PATH = "/kv_cache_events"
 _BUSY_SECONDS = 0.2
@@ -115,7 +116,8 @@ async def poll(client: EngineClient, block_size: int, is_busy: Callable[[], bool
                 raise ProbeError(f"POST {_PATH} answered {status}")
             apply(events := decoder.decode(body))
         except ProbeError as error:
-            warn(f"cannot read its cache events: {error}")
+            if error.miss is not Miss.UNSENT:
+                warn(f"cannot read its cache events: {error}")
             await asyncio.sleep(_BUSY_SECONDS * _IDLE_POLLS)
         for _ in range(_IDLE_POLLS):
             await asyncio.sleep(_BUSY_SECONDS)

@@ -7,8 +7,9 @@ from fleet.supervisor.core.specs import ProcessSpec
 from ipc.counters import SHARDS
 from ipc.snowflake import PROCESS_IDS
 
+SUPERVISOR_SHARD = SHARDS - 1
 _SHARDS = {"coordinator": range(1), "frontend": range(1, PROCESS_IDS)}
-_OTHER_SHARDS = range(PROCESS_IDS, SHARDS)
+_OTHER_SHARDS = range(PROCESS_IDS, SUPERVISOR_SHARD)
 
 
 def free_shard(spec: ProcessSpec, processes: Iterable[Process]) -> int | None:

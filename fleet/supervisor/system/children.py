@@ -15,6 +15,7 @@ from typing import Protocol
 from msgspec import Struct
 
 from fleet.settings.engines import port_is_free
+from fleet.supervisor.core.shards import SUPERVISOR_SHARD
 from fleet.supervisor.core.slots import Action, CallEngine, Exit, Kill, Process, Send, Spawn, Terminate
 from fleet.supervisor.core.specs import Command, Plan
 from fleet.supervisor.system import probes, shortage
@@ -23,8 +24,10 @@ from fleet.supervisor.system.engine_calls import call_engine
 from fleet.supervisor.system.output import FleetLog, OutputPipe, PipeState
 from fleet.supervisor.system.resources import RuntimeResources
 from fleet.supervisor.system.spawner import Spawner, describe_exit
+from ipc import metrics
 from ipc.child import Boot, CannotBoot, Heartbeat, Ready, SetLogging, ToSupervisor
-from ipc.counters import create_memory
+from ipc.counters import Counters, create_memory
+from ipc.logs import SUPERVISOR
 from ipc.rundir import COORDINATOR_SOCKET
 from ipc.wire import WIRE_VERSION
 
@@ -84,6 +87,9 @@ class Children:
         self._log = log
         self._observer = observer
         self._counters = create_memory() if counters is None else counters
+        own_counters = Counters(self._counters, SUPERVISOR_SHARD)
+        own_counters.index(metrics.DROPPED_LOG_LINES, SUPERVISOR)  # so that it is shown at zero
+        log.on_drop = lambda: own_counters.add(metrics.DROPPED_LOG_LINES, SUPERVISOR)
         self._handles: dict[Process, _Handles] = {}
         self._calls = 0  # to engines, under way
 

@@ -82,6 +82,7 @@ class FleetLog:
     def __init__(self, style: Style, files: LogFiles) -> None:
         self.style = style
         self.files = files
+        self.on_drop: Callable[[], None] = lambda: None
         self._errors = BackgroundWriter(2)
         self._console = BackgroundWriter(1)
         self._dropped = 0
@@ -101,6 +102,8 @@ class FleetLog:
             notice = LogEntry("warning", f"{self._dropped} lines were dropped while nothing read the log")
             text = render(notice, SUPERVISOR, self.style, time.time()) + text
         self._dropped = 0 if self._errors.write(text) else self._dropped + 1
+        if self._dropped:
+            self.on_drop()
 
     def keep(self, record: LogEntry, writer: str, process: str) -> None:
         """Adds an entry only to the log of `process`."""

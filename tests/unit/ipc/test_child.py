@@ -10,7 +10,7 @@ import msgspec
 import pytest
 
 from ipc import counters
-from ipc.child import HEARTBEAT_SECONDS, Boot, Child, Heartbeat
+from ipc.child import HEARTBEAT_SECONDS, Boot, Child, Heartbeat, Leaving
 from ipc.settings.generation import ProxySettings
 from ipc.version import running_version
 from ipc.wire import frame
@@ -38,6 +38,7 @@ def channel(tmp_path):
         mock.patch.object(sys, "argv", ["proxy", str(theirs.detach())]),
         mock.patch("signal.signal"),
         mock.patch("ipc.child.configure_logging"),
+        mock.patch("ipc.child.stop_output_from_blocking"),
         mock.patch("ipc.child.open", mock.mock_open(), create=True),
     ):
         child = Child(ProxySettings)
@@ -52,3 +53,13 @@ def test_a_child_that_is_woken_early_waits_only_for_the_rest_of_the_interval(cha
         waits = [child.beat() for _ in range(3)]
     assert waits == [HEARTBEAT_SECONDS, 0.25, HEARTBEAT_SECONDS]
     assert supervisor.recv(1024) == 2 * frame(Heartbeat(running_version()))
+
+
+def test_heartbeats_that_nobody_reads_leave_room_for_other_messages(channel):
+    child, supervisor = channel
+    child._socket.setblocking(False)  # so that a send that would block raises
+    with mock.patch.object(time, "monotonic", side_effect=range(100, 5100)):
+        for _ in range(5000):
+            child.beat()
+    child.send(Leaving())
+    assert supervisor.recv(2**20).endswith(frame(Leaving()))

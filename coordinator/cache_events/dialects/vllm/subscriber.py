@@ -7,6 +7,7 @@ import zmq.asyncio
 
 from coordinator.cache_events.dialects.vllm.sequence import Sequencer
 from coordinator.cache_events.events import Apply, Warn
+from ipc import shortage
 from ipc.workers import KvEventSource
 
 _MAX_MESSAGE_BYTES = 16 * 2**20
@@ -19,7 +20,7 @@ _END_OF_REPLAY = b"\xff" * 8
 async def follow(source: KvEventSource, apply: Apply, warn: Warn) -> None:
     sequencer = Sequencer(apply, warn)
     try:
-        with _socket(zmq.SUB) as live:
+        with await _socket(zmq.SUB) as live:
             live.connect(source.endpoint)
             live.subscribe(source.topic.encode())
             await _replay(source, sequencer, warn)
@@ -43,7 +44,7 @@ async def _replay(source: KvEventSource, sequencer: Sequencer, warn: Warn) -> No
         return
     deadline = asyncio.get_running_loop().time() + _REPLAY_SECONDS
     # Use a new socket each time, so that the rest of an abandoned replay is never taken for this one.
-    with _socket(zmq.DEALER) as socket:
+    with await _socket(zmq.DEALER) as socket:
         socket.rcvhwm = 4 * _WAITING_BATCHES
         socket.connect(source.replay_endpoint)
         await socket.send_multipart([b"", sequencer.expected.to_bytes(8, "big")])
@@ -56,7 +57,10 @@ async def _replay(source: KvEventSource, sequencer: Sequencer, warn: Warn) -> No
     warn(f"{source.replay_endpoint} does not replay missed cache events")
 
 
-def _socket(kind: int) -> zmq.asyncio.Socket:
+async def _socket(kind: int) -> zmq.asyncio.Socket:
+    """Waits out a lack of descriptors, which would otherwise end the feed for good."""
+    while shortage.at_present():  # noqa: ASYNC110
+        await asyncio.sleep(1)
     socket = zmq.asyncio.Context.instance().socket(kind)
     socket.linger = 0
     socket.ipv6 = True

@@ -205,6 +205,7 @@ def test_a_log_that_no_one_reads_does_not_stop_the_supervisor(tmp_path):
         try:
             wait_until((tmp_path / "said").exists, "the output to be taken", 90)
             wait_until(lambda: httpx.get(f"{fleet.admin_url}/health").status_code == 200, "health", 90)
+            assert fleet.metric("fleet_log_lines_dropped_total", role="supervisor") > 1000
             process.stdout.read(2**20)
             process.terminate()
             assert b"lines were dropped while nothing read the log" in process.communicate(timeout=30)[0]
