@@ -111,6 +111,7 @@ class Site(contextlib.ExitStack):
             "hang_timeout": _PATIENCE_SECONDS,
         }
         self.fleet = Fleet(self._directory, config=config, env={"PYTHONPATH": self._python_path}, wait=False)
+        self.fleet.prefix = ("setpriv", "--pdeathsig", "TERM")  # A soak that is killed leaves no fleet behind.
         self.enter_context(self.fleet)
         self.fleet.wait_ready(_PATIENCE_SECONDS)
         wait_until(self._are_healthy, "every worker to be healthy", _PATIENCE_SECONDS)
