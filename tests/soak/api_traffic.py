@@ -27,7 +27,7 @@ FORM = {"content-type": "multipart/form-data; boundary=b0"}
 
 
 def prompt_for(rng):
-    """One of a fixed set, since the router's index of new prompts would take days of this load to fill."""
+    """One of a fixed set. New prompts would take hours to fill the prefix index and the history of cache events."""
     return f"{rng.choice(WORDS[:8])} hills " * rng.choice((1, 8, 40))
 
 

@@ -102,10 +102,10 @@ class Site(contextlib.ExitStack):
             "admin_token": ADMIN_TOKEN,
             "relay": {"extra_routes": ["/extra"]},
             "log": {"access": True},
-            # These bounds are small, so that they are reached in the warm-up.
+            # These two bounds are small, so that they are reached in the warm-up.
             "http": {"max_body_bytes": 2**20},
             "store": {"max_bytes": 2**19},
-            "batching": {"cache_bytes": 2**14, "step_timeout": _PATIENCE_SECONDS},
+            "batching": {"step_timeout": _PATIENCE_SECONDS},
             "kv_transfer": {"timeout": _PATIENCE_SECONDS},
             "timeouts": dict.fromkeys(("connect", "silence", "headers", "keep_alive"), _PATIENCE_SECONDS),
             "hang_timeout": _PATIENCE_SECONDS,
