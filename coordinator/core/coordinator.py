@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import final
 
 import aiohttp
-import psutil
 from msgspec.structs import replace
 
 from coordinator.cache_events.service import CacheEvents
+from coordinator.core import frontends
 from coordinator.core.authority import Authority, LocalAuthority
 from coordinator.core.gate import AdmissionGate
-from coordinator.core.link import FrontendId, FrontendLink, open_link
+from coordinator.core.link import FrontendLink, open_link
 from coordinator.core.publisher import TopologyPublisher
 from coordinator.keys.service import KeyService
 from coordinator.routing.router import Router
@@ -100,7 +100,7 @@ class Coordinator:
         self.router.on_model_awaited = self._report_awaited_model
         self.configure(child.settings)
         self._find_engine_processes()
-        self.gate.expect(self._serving_frontends(), time.monotonic())
+        self.gate.expect(frontends.serving(self.process_table), time.monotonic())
 
     @property
     def topology(self) -> Topology:
@@ -134,7 +134,7 @@ class Coordinator:
         self.process_table = self._naming.qualify(table)
         self.declare_workers(SUPERVISOR, self.process_table.workers, self.process_table.worker_states)
         self._find_engine_processes()
-        self.gate.set_local_frontends(self._serving_frontends())
+        self.gate.set_local_frontends(frontends.serving(self.process_table))
 
     def declare_workers(
         self, source: str, specs: Iterable[WorkerSpec], states: Mapping[str, ProcessState] | None = None
@@ -193,12 +193,13 @@ class Coordinator:
         records = self.registry.records.values()
         models = model_statuses(records, self.groups)
         self.readiness = assess(records, models)
+        own_frontends = frontends.count_ready(self.process_table)
         topology = Topology(
             ready=not self.not_ready_reason(),
             workers=workers,
             model_cards=self.registry.model_cards(models, self.topology.model_cards, int(time.time())),
             token_blocks=self.cache_events.token_blocks(),
-            frontends=max(1, self._ready_frontends() + self.remote_frontends),
+            frontends=max(1, own_frontends + self.remote_frontends),
             aliases=handover.live_aliases(self.settings.aliases, self.topology.aliases, models),
             models=models,
             unlisted=unlisted_status(records, self.groups),
@@ -206,7 +207,7 @@ class Coordinator:
         )
         for_frontends = Topology() if self.fenced else self.authority.frontend_topology(topology)
         self.publisher.publish(replace(for_frontends, added_keys=self.keys.store.keys))
-        self.keys.set_frontends(self._ready_frontends(), for_frontends.frontends)
+        self.keys.set_frontends(own_frontends, for_frontends.frontends)
         for callback in self.on_publish:
             callback()
         # The router hears last. It may admit queued requests to a new worker, which frontends must know by then.
@@ -309,18 +310,8 @@ class Coordinator:
             spec.id: pid for spec in table.workers if (pid := pids.get(self._naming.local_name(spec.id)))
         }
 
-    def _ready_frontends(self) -> int:
-        return sum(process.role == "frontend" and process.state == "ready" for process in self.process_table.processes)
-
     def _has_live_frontend(self) -> bool:
-        """Checks on frontends that have no link, since a supervisor that is frozen reports no death."""
-        linked = {link.frontend for link in self.publisher.links}
-        pids = (one.pid for one in self.process_table.processes if one.role == "frontend" and one.state == "ready")
-        return any(FrontendId(pid) in linked or _is_running(pid) for pid in pids if pid)
-
-    def _serving_frontends(self) -> set[FrontendId]:
-        frontends = (process for process in self.process_table.processes if process.role == "frontend")
-        return {FrontendId(one.pid) for one in frontends if one.pid and one.state in ("ready", "draining")}
+        return frontends.any_alive(self.process_table, self.publisher.links)
 
     def _has_limits(self) -> bool:
         limits = self.settings.limits
@@ -348,12 +339,3 @@ class Coordinator:
         # Report drains only when nothing is unpublished: until then the router may still choose a draining worker.
         if "draining" in self.process_table.worker_states.values() and not self.stale:
             self._report_state(now)
-
-
-def _is_running(pid: int) -> bool:
-    try:
-        return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
-    except psutil.NoSuchProcess:
-        return False
-    except OSError:  # Our own lack of descriptors says nothing about that process.
-        return True

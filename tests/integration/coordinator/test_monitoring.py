@@ -186,6 +186,7 @@ def test_top_fits_a_small_terminal_and_shows_what_is_wrong_first(coordinator):
     status["workers"] = [{**status["workers"][0], "id": f"w{number}"} for number in range(500)]
     status["workers"][400].update(state="unhealthy", detail="a long cause " * 30)
     status["processes"] *= 10
+    status["warnings"] = []  # One comes after two seconds, as the generator has no cache events.
     console = Console(width=80)
     with console.capture() as captured:
         console.print(view([status], "no answer", height=24))
