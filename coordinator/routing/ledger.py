@@ -128,8 +128,8 @@ class WorkerLoad(PoolMember):
         left = self.backlog - (now - self.backlog_at) * self.prefill_rate
         if left >= 0:
             return left
-        # Assume that an overdue first token will take as long again as it is late.
-        return -left if self.streaming_prefill_tokens else 0.0
+        # Assume that an overdue first token will take as long again as it is late, but no longer than its prompt.
+        return min(-left, self.streaming_prefill_tokens)
 
     def load_seconds(self, now: float) -> float:
         """The integral of `in_flight` over time."""

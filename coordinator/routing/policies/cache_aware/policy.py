@@ -70,7 +70,8 @@ class CacheAware:
         for worker in workers:
             pending = worker.backlog - (now - worker.backlog_at) * worker.prefill_rate
             if pending < 0.0:
-                pending = -pending if worker.streaming_prefill_tokens else 0.0
+                awaited = worker.streaming_prefill_tokens
+                pending = awaited if awaited < -pending else -pending
             score = cold_score = (pending + prompt_cost) * worker.prefill_cost + decode_weight * worker.next_decode_cost
             if guess:
                 index = worker.index

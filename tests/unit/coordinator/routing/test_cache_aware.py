@@ -70,6 +70,22 @@ def test_booked_prefill_runs_down_at_the_learnt_rate(stream):
     assert rig.stat("pending_tokens") == (3000 if stream else 0), "a first token that is late counts again"
 
 
+@pytest.mark.parametrize("role", ["any", "context"])
+@pytest.mark.parametrize("stream", [True, False])
+def test_pending_tokens_never_exceed_the_prompts_that_await_a_first_token(stream, role):
+    rig = Rig(1)
+    sampled = rig.select(RoutingKey(2000), role)
+    rig.wait(0.05)
+    rig.first_token(sampled)
+    rig.finish(sampled)
+    for stalled in range(1, 20):
+        answer = rig.select(RoutingKey(2), role, stream=stream)
+        (candidate,) = rig.router.explain(answer.req_id)["selections"][0]["candidates"]
+        assert candidate["pending_tokens"] <= 2 * (stalled - 1)
+        rig.wait(9)
+        assert rig.stat("pending_tokens") == (2 * stalled if stream or role == "context" else 0)
+
+
 def test_the_prefill_rate_is_learnt_with_no_first_tokens():
     rig, random = Rig(1), Random(0)
     for _ in range(400):
