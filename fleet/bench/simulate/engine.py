@@ -1,7 +1,7 @@
 """A model of an inference engine: an LRU prefix cache, one first-come prefill queue and a decode batch."""
 
 from collections import OrderedDict, deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from heapq import heappop, heappush
 from math import inf
 
@@ -16,6 +16,10 @@ class EngineModel:
     slowdown: float = 0.025  # each further stream lengthens a decode step by this share
     # While a prompt is prefilled, each decode step waits for this many of its tokens.
     prefill_chunk: int = 0
+
+    def scaled(self, prefill: float, decode: float) -> "EngineModel":
+        """The same engine with its speeds multiplied by these factors."""
+        return replace(self, prefill_rate=self.prefill_rate * prefill, decode_rate=self.decode_rate * decode)
 
 
 @dataclass(slots=True, eq=False)
