@@ -1,6 +1,6 @@
 """Remembers which model of a weighted alias each conversation began with, so that new weights move none."""
 
-from coordinator.routing.policies.recent_map import RecentMap
+from coordinator.routing.index.recent_map import RecentMap
 from ipc.link import Split
 
 _REMEMBERED = 100_000

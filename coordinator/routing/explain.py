@@ -44,6 +44,7 @@ def worker_stats(worker: WorkerLoad, now: float) -> dict[str, Any]:
     return {
         "in_flight": worker.in_flight,
         "pending_tokens": round(worker.pending_tokens(now)),
+        "outside_requests": round(worker.outside.requests, 1),
         "prefill_tokens_per_second": round(worker.prefill_rate) or None,
         "cache_tokens": None if capacity == inf else max(0, round(capacity)),
         "index_entries": len(worker.index),

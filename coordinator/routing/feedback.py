@@ -54,6 +54,7 @@ def learn(reservation: Reservation, worker: WorkerLoad, sample: LatencySample, f
     first_token_at = reservation.first_token_at
     seconds = now - (reservation.selected_at if first_token_at is None else first_token_at)
     load = max(1.0, (worker.load_seconds(now) - sample.load_seconds) / seconds) if seconds > 0 else 1.0
+    load += worker.outside.requests
     if first_token_at is not None:
         latency.learn_prefill(worker, uncached, sample.prefill_seconds)
         latency.learn_decode(worker, finish.completion_tokens - 1, load, seconds)
@@ -70,6 +71,9 @@ def calibrate(pool: Pool) -> None:
     pool.samples_since_calibration = 0
     for worker, costs in zip(pool.members, pool.latency.calibrate(pool.members), strict=True):
         worker.set_costs(costs)
+        if pool.cache_capacity.samples:
+            worker.index.estimated_capacity_tokens = worker.cache_capacity.capacity_or(pool.cache_capacity.capacity)
+    pool.uncached_weight = pool.latency.uncached_weight()
     pool.decode_weight_controller.adjust(pool.members, pool.latency.slowdown)
 
 
@@ -85,4 +89,7 @@ def _correct_index(reservation: Reservation, worker: WorkerLoad, sample: Latency
     index.tokens_written += max(0.0, reservation.cached_tokens - reservation.key.num_tokens * cached_share)
     if probe := sample.probe:
         hit = cached_share >= probe.hit_share
-        index.estimated_capacity_tokens = worker.cache_capacity.update(index.estimated_capacity_tokens, probe.age, hit)
+        typical = reservation.pool.cache_capacity
+        typical.add(probe.age, hit)
+        worker.cache_capacity.add(probe.age, hit)
+        index.estimated_capacity_tokens = worker.cache_capacity.capacity_or(typical.capacity)

@@ -15,8 +15,10 @@ from msgspec.structs import replace
 from coordinator.routing.estimation.averages import Mean
 from coordinator.routing.estimation.cache_capacity import CacheCapacityEstimator, CacheHitProbe
 from coordinator.routing.estimation.decode_weight import DecodeWeightController
-from coordinator.routing.estimation.latency import LatencyModel, WorkerCosts, WorkerTimings
+from coordinator.routing.estimation.latency import MIN_UNCACHED_WEIGHT, LatencyModel, WorkerCosts, WorkerTimings
+from coordinator.routing.estimation.outside_load import OutsideLoad
 from coordinator.routing.index.prefix_filter import PrefixFilter
+from coordinator.routing.index.prefix_holders import PrefixHolders
 from coordinator.routing.index.prefix_index import IndexEntry, PrefixIndex
 from ipc.admission.eligibility import PoolMember, WorkerPool
 from ipc.admission.quota import Charge
@@ -88,8 +90,8 @@ class WorkerLoad(PoolMember):
     __slots__ = (
         *("group", "incarnation", "epoch", "has_remote_prefill", "last_turn", "index", "cache_capacity", "timings"),
         *("prefill_tokens", "streaming_prefill_tokens", "non_streaming_prefills", "backlog", "backlog_at"),
-        *("prefill_rate", "prefill_cost", "decode_cost", "next_decode_cost"),
-        *("_decode_cost_per_request", "_last_first_token_at", "_load_offset"),
+        *("prefill_rate", "prefill_cost", "decode_cost", "next_decode_cost", "outside", "outside_tokens"),
+        *("_idle_decode_cost", "_decode_cost_per_request", "_last_first_token_at", "_load_offset"),
     )
 
     def __init__(self, worker_id: str, prefix_filter: PrefixFilter) -> None:
@@ -113,6 +115,9 @@ class WorkerLoad(PoolMember):
         self.decode_cost = 1.0
         self._decode_cost_per_request = 0.0
         self.next_decode_cost = 1.0  # the decode cost of one more request, at the present load
+        self._idle_decode_cost = 1.0  # the same with none of our requests
+        self.outside = OutsideLoad()
+        self.outside_tokens = 0.0  # a copy of `outside.prompt_tokens`
         self._last_first_token_at = -inf
         self._load_offset = 0.0  # the sum of the times at which requests left, less those at which they came
 
@@ -140,14 +145,22 @@ class WorkerLoad(PoolMember):
         self.prefill_cost = costs.prefill_cost
         self.decode_cost = costs.decode_cost
         self._decode_cost_per_request = costs.decode_cost_per_request
-        self.load_changed(0, 0.0)
+        self._update_costs()
 
     def load_changed(self, change: int, now: float) -> None:
         """Updates what depends on `in_flight`, which admission has just changed by `change`."""
         self._load_offset -= change * now
         self.next_decode_cost = (
-            self.decode_cost + self._decode_cost_per_request * self.in_flight + _TIE_BREAK * self.last_turn
+            self._idle_decode_cost + self._decode_cost_per_request * self.in_flight + _TIE_BREAK * self.last_turn
         )
+
+    def report_load(self, outside_requests: int, queued_tokens: float, now: float) -> None:
+        """Takes the requests that the engine has beyond ours, and the prompt work that waits in its queue."""
+        self.outside.add_report(outside_requests)
+        self._update_costs()
+        if outside_requests and queued_tokens > self.pending_tokens(now):
+            self.backlog = queued_tokens
+            self.backlog_at = now
 
     def reserve(self, reservation: Reservation, now: float) -> None:
         """Adds the request's prefixes to the index and its uncached tokens to the backlog."""
@@ -185,6 +198,10 @@ class WorkerLoad(PoolMember):
         if sample := reservation.sample:
             sample.prefill_seconds = now - max(reservation.selected_at, self._last_first_token_at)
             sample.load_seconds = self.load_seconds(now)
+            if self.outside.requests and self.prefill_rate and not self.has_remote_prefill:
+                waited_tokens = (now - reservation.selected_at) * self.prefill_rate
+                self.outside.delay.add(waited_tokens - sample.pending_tokens - reservation.prefill_tokens)
+                self._update_costs()
         self._last_first_token_at = now
         self.end_prefill(reservation, True, now)
 
@@ -221,6 +238,13 @@ class WorkerLoad(PoolMember):
         self.index.estimated_capacity_tokens = inf
         self.cache_capacity = CacheCapacityEstimator()
         self.timings.reset()
+        self.outside = OutsideLoad()
+        self._update_costs()
+
+    def _update_costs(self) -> None:
+        self.outside_tokens = self.outside.prompt_tokens
+        self._idle_decode_cost = self.decode_cost + self._decode_cost_per_request * self.outside.requests
+        self.load_changed(0, 0.0)
 
     def _end_due_prefills(self, now: float) -> None:
         prefills = self.non_streaming_prefills
@@ -246,6 +270,7 @@ class Pool(WorkerPool[WorkerLoad]):
     __slots__ = (
         *("policy_name", "learns", "next_sample_at", "samples_since_calibration", "meter"),
         *("latency", "decode_weight", "decode_weight_controller", "tokens_per_key_token"),
+        *("uncached_weight", "cache_capacity", "prefix_holders"),
     )
 
     def __init__(self, role: Role, learns: bool = True) -> None:
@@ -256,6 +281,9 @@ class Pool(WorkerPool[WorkerLoad]):
         self.next_sample_at = -inf if learns else inf
         self.samples_since_calibration = 0
         self.latency = LatencyModel()
+        self.cache_capacity = CacheCapacityEstimator()  # of all members together
+        self.prefix_holders = PrefixHolders()  # kept only while the pool is large
+        self.uncached_weight = MIN_UNCACHED_WEIGHT
         self.decode_weight = 0.0  # the prompt tokens that one unit of decode cost weighs in a score
         self.decode_weight_controller = DecodeWeightController()
         self.tokens_per_key_token = Mean()  # the prompt tokens that workers report, per token estimated from text

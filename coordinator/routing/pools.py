@@ -29,7 +29,7 @@ class Pools:
         self.prefix_filter = PrefixFilter()
         self.loads: dict[str, WorkerLoad] = {}
         self.meters: dict[tuple[str, bool], LoadMeter] = {}  # by model, and whether it is of the prefill workers
-        self._workers: list[Worker] = []
+        self.workers: list[Worker] = []
         self._models: Mapping[str, ModelStatus] = {}
         self._default_policy = "cache_aware"
         self._routing = RoutingSettings()
@@ -39,7 +39,7 @@ class Pools:
         self._default_policy = default_policy
         self._routing = routing
         self._limit_per_worker = limit_per_worker or inf
-        self.set_workers(self._workers, self._models)
+        self.set_workers(self.workers, self._models)
 
     def load_of(self, worker_id: str) -> WorkerLoad:
         """Makes a record for an unknown id, because a frontend may declare load before its worker is found again."""
@@ -65,7 +65,7 @@ class Pools:
                         pool.meter = meter
 
     def set_workers(self, workers: Iterable[Worker], models: Mapping[str, ModelStatus]) -> None:
-        self._workers = list(workers)
+        self.workers = list(workers)
         self._models = models
         self._update_loads()
         # Empty every pool first. Queued requests may refer to a pool that is about to go, and are then refused.
@@ -80,15 +80,15 @@ class Pools:
         return sorted({plugin.warning for plugin in plugins if plugin.warning})
 
     def _update_loads(self) -> None:
-        for worker_id in self.loads.keys() - {worker.spec.id for worker in self._workers}:
+        for worker_id in self.loads.keys() - {worker.spec.id for worker in self.workers}:
             load = self.loads[worker_id]
             load.restart(-1)
             # A removed worker's record stays while it has requests, so that they still count if its id comes back.
             if not load.in_flight:
                 load.non_streaming_prefills.clear()
                 del self.loads[worker_id]
-        index_entries = min(WORKER_ENTRIES, FLEET_ENTRIES // max(1, len(self._workers)))
-        for worker in self._workers:
+        index_entries = min(WORKER_ENTRIES, FLEET_ENTRIES // max(1, len(self.workers)))
+        for worker in self.workers:
             load = self.load_of(worker.spec.id)
             if load.incarnation != worker.incarnation:
                 load.restart(worker.incarnation)
@@ -100,7 +100,7 @@ class Pools:
     def _fill_model_pools(self) -> None:
         previous = self.by_name
         self.by_name = {}
-        for model, workers in workers_by_model(self._workers, self._models).items():
+        for model, workers in workers_by_model(self.workers, self._models).items():
             has_prefill = any(worker.spec.role == PREFILL and worker.state == "healthy" for worker in workers)
             for worker in workers:
                 self.loads[worker.spec.id].has_remote_prefill = has_prefill and worker.spec.role == DECODE
@@ -119,7 +119,7 @@ class Pools:
     def _fill_pinned_pools(self) -> None:
         previous = self.pinned
         self.pinned = {}
-        for worker in self._workers:
+        for worker in self.workers:
             if worker.state in ("healthy", "draining"):
                 pool = self.pinned[worker.spec.id] = previous.get(worker.spec.id) or Pool("any", learns=False)
                 pool.set_members([self.loads[worker.spec.id]])

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from msgspec.structs import replace
@@ -15,6 +15,7 @@ from coordinator.routing.ledger import Reservation, WorkerLoad
 from coordinator.routing.metrics import RoutingMetrics
 from coordinator.routing.policies.cache_aware.shortlist import SMALL_POOL
 from coordinator.routing.pools import Pools
+from coordinator.routing.snapshot import Record, restore_snapshot, take_snapshot
 from ipc.admission import ticket
 from ipc.admission.controller import AdmissionController
 from ipc.admission.ticket import Answer
@@ -27,6 +28,7 @@ from ipc.settings.routing import Limits, RoutingSettings
 from ipc.workers import PREFILL, ModelStatus, Role, Worker
 
 _ASSUMED_BLOCK_TOKENS = 32  # for a caller that gives hashes and no size
+_IN_USE_SECONDS = 60  # after its last selection, for a pool
 _OK = Outcome.OK
 
 Session = ticket.Session[Reservation]
@@ -43,7 +45,7 @@ class Router:
         self._sessions: set[Session] = set()
         self._conversations = ConversationModels()
         self.on_model_awaited: Callable[[], None] = lambda: None  # It must not call the router.
-        self._turn = 0
+        self.selections = 0
         self._recent: deque[Reservation] = deque(maxlen=explain.RECORDS)
 
     def configure(
@@ -171,6 +173,30 @@ class Router:
                 loads.append(meter.sample(pool.members, queued[meter], now))
         return tuple(loads)
 
+    def snapshot(self) -> Iterator[Record]:
+        return take_snapshot(self._pools)
+
+    def restore(self, records: Iterable[Record]) -> None:
+        """Starts from another router's `snapshot`. Call it after `set_workers`."""
+        restore_snapshot(self._pools, records)
+
+    def contested_workers(self, now: float) -> set[str]:
+        """The workers that recent selections have had a choice between."""
+        # A pool in use takes samples, which keeps `next_sample_at` close to its last selection.
+        in_use = (pool for pool in self._pools.by_name.values() if pool.next_sample_at > now - _IN_USE_SECONDS)
+        return {worker.id for pool in in_use if len(pool.members) > 1 for worker in pool.members}
+
+    def has_outside_load(self, worker_id: str) -> bool:
+        worker = self._pools.loads.get(worker_id)
+        return worker is not None and worker.outside.requests > 0
+
+    def report_load(self, worker_id: str, outside: int, waiting: int, now: float) -> None:
+        """`outside`: the engine's requests that bypassed this router. `waiting`: all those in the engine's queue."""
+        if worker := self._pools.loads.get(worker_id):
+            pools = (pool for pool in self._pools.by_name.values() if pool in worker.pools) if outside else ()
+            tokens = max((pool.latency.uncached_tokens.value for pool in pools), default=0.0)
+            worker.report_load(outside, waiting * tokens, now)
+
     def in_flight(self, worker_id: str) -> int:
         worker = self._pools.loads.get(worker_id)
         return worker.in_flight if worker else 0
@@ -210,7 +236,7 @@ class Router:
             explain.record_candidates(reservation, workers[:SMALL_POOL], worker, now)
         if now >= pool.next_sample_at:
             feedback.start_sample(reservation, worker, reservation.candidates or workers[:SMALL_POOL], now)
-        self._turn = worker.last_turn = self._turn + 1
+        self.selections = worker.last_turn = self.selections + 1
         self.admission.occupy(reservation, worker)
         worker.reserve(reservation, now)
         if pool.meter:

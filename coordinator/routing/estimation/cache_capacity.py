@@ -3,6 +3,8 @@
 from math import inf, log2
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from coordinator.routing.index.prefix_index import ANNOUNCED, PrefixIndex
 from coordinator.routing.index.sampling import tokens_in
 from ipc.routing_key import RoutingKey
@@ -37,29 +39,36 @@ def make_probe(index: PrefixIndex, key: RoutingKey, blocks: list[int]) -> CacheH
     return CacheHitProbe(index.tokens_written - entry.tokens_written, (start + end) / 2 / key.num_tokens)
 
 
-class CacheCapacityEstimator:
+class CacheCapacityEstimator(Struct):
     """Takes the capacity to be the age that separates hits from misses with the fewest errors."""
 
-    def __init__(self) -> None:
-        self._hits_less_misses: dict[int, float] = {}  # by bucket of age
-        self._samples = 0
+    capacity: float = inf  # in tokens
+    oldest_hit: float = 0.0
+    hits_less_misses: dict[int, float] = {}  # by bucket of age
+    samples: int = 0
 
-    def update(self, capacity: float, age: float, hit: bool) -> float:
-        """Returns the new capacity in tokens, which is the given one if that predicted this result."""
+    def add(self, age: float, hit: bool) -> None:
         bucket = int(log2(max(age, 0) + 1) * _BUCKETS_PER_DOUBLING)
-        self._hits_less_misses[bucket] = self._hits_less_misses.get(bucket, 0) + (1 if hit else -1)
-        self._samples += 1
-        if self._samples == _WINDOW:
-            self._samples = _WINDOW // 2
-            self._hits_less_misses = {bucket: count / 2 for bucket, count in self._hits_less_misses.items()}
-        return capacity if hit == (age <= capacity) else self._best_capacity()
+        self.hits_less_misses[bucket] = self.hits_less_misses.get(bucket, 0) + (1 if hit else -1)
+        if hit:
+            self.oldest_hit = max(self.oldest_hit, age)
+        self.samples += 1
+        if self.samples == _WINDOW:
+            self.samples = _WINDOW // 2
+            self.hits_less_misses = {bucket: count / 2 for bucket, count in self.hits_less_misses.items()}
+        if hit != (age <= self.capacity):
+            self.capacity = self._best_capacity()
+
+    def capacity_or(self, typical: float) -> float:
+        """Until this worker has shown its own limit, it is taken to have the pool's, or as much as it has shown."""
+        return self.capacity if self.capacity < inf else max(typical, self.oldest_hit)
 
     def _best_capacity(self) -> float:
         capacity = inf
         misses = 0.0
         most_misses = 1.0  # One miss is no evidence: two equal prompts that arrive together both miss.
-        for bucket in sorted(self._hits_less_misses, reverse=True):
-            misses -= self._hits_less_misses[bucket]
+        for bucket in sorted(self.hits_less_misses, reverse=True):
+            misses -= self.hits_less_misses[bucket]
             if misses > most_misses:
                 most_misses = misses
                 capacity = 2 ** (bucket / _BUCKETS_PER_DOUBLING) - 1.5  # just below the bucket's lowest age

@@ -7,6 +7,8 @@ of one for much of the other. So both are compared with an estimate of what `lea
 
 from collections.abc import Sequence
 
+from msgspec import Struct, field
+
 from coordinator.routing.estimation.averages import Mean
 from coordinator.routing.estimation.latency import MeasuredWorker
 
@@ -16,19 +18,18 @@ _MAX_STEP = 0.1
 _MAX_FACTOR = 16.0
 
 
-class DecodeWeightController:
+class DecodeWeightController(Struct):
     """An integral controller of `factor`, for one pool."""
 
-    def __init__(self) -> None:
-        self.factor = 1.0
-        self._throughput_loss = Mean(16)
-        self._chosen_wait = Mean()
-        self._least_load_wait = Mean()
+    factor: float = 1.0
+    throughput_loss: Mean = field(default_factory=lambda: Mean(16))
+    chosen_wait: Mean = field(default_factory=Mean)
+    least_load_wait: Mean = field(default_factory=Mean)
 
     def observe(self, chosen_wait: float, least_load_wait: float) -> None:
         """Takes a request's expected wait for its first token on the chosen worker and on the least loaded one."""
-        self._chosen_wait.add(chosen_wait)
-        self._least_load_wait.add(least_load_wait)
+        self.chosen_wait.add(chosen_wait)
+        self.least_load_wait.add(least_load_wait)
 
     def adjust(self, workers: Sequence[MeasuredWorker], slowdown: float) -> None:
         def throughput(load: int) -> float:
@@ -40,12 +41,12 @@ class DecodeWeightController:
         even = throughput(each) + (throughput(each + 1) - throughput(each)) * extra / len(workers)
         with_even_load = sum(even / worker.decode_cost for worker in workers)
         actual = sum(throughput(worker.in_flight) / worker.decode_cost for worker in workers)
-        self._throughput_loss.add(with_even_load / actual - 1)
-        if self.factor > 1 or self._throughput_loss.value > _TOLERANCE:
-            self._move(self._throughput_loss.value - _TOLERANCE, min(1.0, self.factor), _MAX_FACTOR)
+        self.throughput_loss.add(with_even_load / actual - 1)
+        if self.factor > 1 or self.throughput_loss.value > _TOLERANCE:
+            self._move(self.throughput_loss.value - _TOLERANCE, min(1.0, self.factor), _MAX_FACTOR)
         else:
-            baseline = self._least_load_wait.value
-            wait_loss = self._chosen_wait.value / baseline - 1 if baseline > 0 else 0.0
+            baseline = self.least_load_wait.value
+            wait_loss = self.chosen_wait.value / baseline - 1 if baseline > 0 else 0.0
             self._move(_TOLERANCE - wait_loss, 1 / _MAX_FACTOR, 1.0)
 
     def _move(self, error: float, low: float, high: float) -> None:

@@ -9,7 +9,7 @@ from math import sqrt
 from statistics import median
 from typing import Protocol
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from coordinator.routing.estimation.averages import Mean, Ratio
 
@@ -23,20 +23,20 @@ _INITIAL_PROMPT_TOKENS_PER_STEP = 100
 # An idle worker that has been passed over for this many rounds is measured afresh: it may no longer be slow.
 _STALE_ROUNDS = 32
 _DECODE_WEIGHT = 0.3
+MIN_UNCACHED_WEIGHT = 2.0
+_MAX_UNCACHED_WEIGHT = 4.0
 
 
-class WorkerTimings:
+class WorkerTimings(Struct):
     """What has been measured on one worker."""
 
-    __slots__ = ("prefill", "decode", "usual_load")
-
-    def __init__(self) -> None:
-        self.usual_load = 0.0  # the requests in flight, averaged over the same tokens as `decode`
-        self.reset()
+    prefill: Ratio = field(default_factory=Ratio)  # seconds per prompt token
+    decode: Ratio = field(default_factory=Ratio)  # seconds per output token
+    usual_load: float = 0.0  # the requests in flight, averaged over the same tokens as `decode`
 
     def reset(self) -> None:
-        self.prefill = Ratio()  # seconds per prompt token
-        self.decode = Ratio()  # seconds per output token
+        self.prefill = Ratio()
+        self.decode = Ratio()
 
 
 class WorkerCosts(Struct, gc=False):
@@ -60,41 +60,51 @@ class MeasuredWorker(Protocol):
     decode_cost: float
 
 
-class LatencyModel:
+class LatencyModel(Struct):
     """The speed of a pool's typical worker, and the shape of the pool's traffic."""
 
-    def __init__(self) -> None:
-        self.prompt_token_seconds = 0.0  # 0 until known
-        self.step_seconds = 0.0  # 0 until known
-        self.slowdown = _INITIAL_SLOWDOWN
-        self._prompt_tokens = Mean()
-        self._uncached_tokens = Mean()
-        self._pending_tokens = Mean()
-        self._reply_tokens = Mean()
-        self._load = Mean()
-        self._load_variance = Mean(512)
-        self._load_covariance = Mean(512)
+    prompt_token_seconds: float = 0.0  # 0 until known
+    step_seconds: float = 0.0  # 0 until known
+    slowdown: float = _INITIAL_SLOWDOWN
+    prompt_tokens: Mean = field(default_factory=Mean)
+    uncached_tokens: Mean = field(default_factory=Mean)
+    pending_tokens: Mean = field(default_factory=Mean)
+    reply_tokens: Mean = field(default_factory=Mean)
+    load: Mean = field(default_factory=Mean)
+    load_variance: Mean = field(default_factory=lambda: Mean(512))
+    load_covariance: Mean = field(default_factory=lambda: Mean(512))
 
     def observe_prompt(self, prompt_tokens: int, pending_tokens: float) -> None:
         """Takes a request's size and the prompt work ahead of it, which are known before any reply."""
-        self._prompt_tokens.add(prompt_tokens)
-        self._pending_tokens.add(pending_tokens)
+        self.prompt_tokens.add(prompt_tokens)
+        self.pending_tokens.add(pending_tokens)
+
+    def uncached_weight(self) -> float:
+        """The pending tokens that weigh as much in a score as one uncached token.
+
+        An uncached token delays its own request and later ones, which makes two. It also pushes a token out of the
+        cache, which costs the hits that a token gets on average.
+        """
+        if not self.uncached_tokens.samples:
+            return MIN_UNCACHED_WEIGHT
+        hits_per_token = max(0.0, self.prompt_tokens.value / max(1.0, self.uncached_tokens.value) - 1)
+        return min(MIN_UNCACHED_WEIGHT + hits_per_token, _MAX_UNCACHED_WEIGHT)
 
     def decode_weight(self, factor: float) -> float:
         """The prompt tokens that weigh as much in a score as a typical reply's whole decode time, times `factor`."""
-        prefill = self._prompt_tokens.value + self._pending_tokens.value + 1
+        prefill = self.prompt_tokens.value + self.pending_tokens.value + 1
         decode = 0.0
         if self.prompt_token_seconds:
-            decode = self._reply_tokens.value * self.step_seconds / self.prompt_token_seconds
+            decode = self.reply_tokens.value * self.step_seconds / self.prompt_token_seconds
         # Use the geometric mean of two weights. One counts a second of decode like a second of prefill, which
         # lets long replies swamp the time to first token. The other scales each phase by its typical duration.
         weight = _DECODE_WEIGHT * sqrt(prefill * max(prefill, decode))
-        return factor * weight / (1 + self.slowdown * self._load.value)
+        return factor * weight / (1 + self.slowdown * self.load.value)
 
     def learn_prefill(self, worker: MeasuredWorker, uncached_tokens: float, seconds: float) -> None:
-        self._uncached_tokens.add(uncached_tokens)
+        self.uncached_tokens.add(uncached_tokens)
         # Short prompts are left out, because their time is mostly overhead.
-        is_long = uncached_tokens > 0 and uncached_tokens >= self._uncached_tokens.value / 2
+        is_long = uncached_tokens > 0 and uncached_tokens >= self.uncached_tokens.value / 2
         if is_long and seconds > 0 and not worker.has_remote_prefill:
             worker.timings.prefill.add(uncached_tokens, seconds)
 
@@ -102,8 +112,8 @@ class LatencyModel:
         """`load`: the worker's mean number of requests in flight during those seconds."""
         if tokens <= 0 or seconds <= 0:
             return
-        self._reply_tokens.add(tokens)
-        self._load.add(load)
+        self.reply_tokens.add(tokens)
+        self.load.add(load)
         timings = worker.timings
         if timings.decode.samples:
             # Compare with this worker's own averages. A fast worker gets more load, so a comparison between
@@ -111,8 +121,8 @@ class LatencyModel:
             excess_load = load - timings.usual_load
             excess_time = min(3.0, seconds / tokens / timings.decode.value - 1)
             weight = sqrt(tokens)
-            self._load_variance.add(weight * excess_load * excess_load)
-            self._load_covariance.add(weight * excess_load * excess_time)
+            self.load_variance.add(weight * excess_load * excess_load)
+            self.load_covariance.add(weight * excess_load * excess_time)
         timings.decode.add(tokens, seconds)
         timings.usual_load += (load - timings.usual_load) * tokens / timings.decode.work
 
@@ -131,9 +141,9 @@ class LatencyModel:
 
     def calibrate(self, workers: Sequence[MeasuredWorker]) -> list[WorkerCosts]:
         """Updates the typical worker from the pool's measurements, and returns each worker's costs."""
-        if self._load_variance.samples >= 32 and self._load_variance.value > 0:
-            load = max(1.0, self._load.value)
-            share = self._load_covariance.value / self._load_variance.value * load
+        if self.load_variance.samples >= 32 and self.load_variance.value > 0:
+            load = max(1.0, self.load.value)
+            share = self.load_covariance.value / self.load_variance.value * load
             share = min(max(share, _MIN_LOAD_SHARE), _MAX_LOAD_SHARE)
             self.slowdown = share / (1 - share) / load
         timings = [worker.timings for worker in workers]

@@ -1,6 +1,7 @@
 """Finds where a prompt departs from all earlier ones, with no search of any worker's index."""
 
 import mmap
+from collections.abc import Iterable
 
 FILTERED_BLOCKS = 8  # of each prompt
 _SLOT_MASK = 2**22 - 1
@@ -38,6 +39,12 @@ class PrefixFilter:
             self._young = _zeroes()
             self._young_size = 0
         return max_depth
+
+    def add_blocks(self, blocks: Iterable[int]) -> None:
+        """Adds blocks of unknown depth. They go to the old generation, so unused ones are forgotten first."""
+        old = self._old
+        for block in blocks:
+            old[block & _SLOT_MASK] = 1
 
 
 def _zeroes() -> mmap.mmap:

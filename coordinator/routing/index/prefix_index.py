@@ -21,7 +21,7 @@ FLEET_ENTRIES = 2**20
 WORKER_ENTRIES = 2**16
 
 
-class IndexEntry(Struct, gc=False):
+class IndexEntry(Struct, gc=False, array_like=True):
     """Shared by all blocks of one prompt. Not a tuple, which would make the garbage collector walk the index."""
 
     tokens_written: float

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+from coordinator.routing.index.recent_map import RecentMap
 from coordinator.routing.ledger import Reservation, WorkerLoad
 from coordinator.routing.policies.cache_aware.policy import CacheAware
-from coordinator.routing.policies.recent_map import RecentMap
 
 _CONVERSATIONS = 2**15
 # A worker is overloaded when it has more requests in flight than `_FACTOR` times the others' mean, plus `_SLACK`.

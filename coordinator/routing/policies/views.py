@@ -54,6 +54,11 @@ class WorkerView:
     def in_flight(self) -> int:
         return self._load.in_flight
 
+    @property
+    def outside_requests(self) -> float:
+        """The requests that its engine reports beyond `in_flight`, smoothed over a few seconds."""
+        return self._load.outside.requests
+
     def pending_tokens(self, now: float) -> float:
         """The prompt tokens that this worker has yet to compute."""
         return self._load.pending_tokens(now)

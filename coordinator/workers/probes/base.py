@@ -1,9 +1,12 @@
 """The probe of an unknown engine, which the others refine, and the questions that all probes ask."""
 
 import time
-from typing import Any
+from typing import Any, TypeVar
+
+import msgspec
 
 from coordinator.workers.client import EngineClient, ProbeError, is_final
+from coordinator.workers.probes.load import LOAD_TIMEOUT, EngineLoad
 from coordinator.workers.upstream_host import EngineDescription
 from ipc.addresses import Endpoint, host_port
 from ipc.engines import PROFILES
@@ -12,6 +15,8 @@ from ipc.workers import EngineFacts
 # Each rank becomes a worker, so their number is bounded.
 MAX_RANKS = 1024
 INSPECTION_TIMEOUT = 5.0
+
+T = TypeVar("T")
 
 
 class Inspection:
@@ -86,6 +91,25 @@ class EngineProbe:
     def read_deep_check(self, path: str, status: int, body: bytes, seconds: float) -> None:
         if status >= 500 and not is_final(status):
             raise ProbeError(f"GET {path} answered {status}")
+
+    async def read_load(self, client: EngineClient) -> list[EngineLoad]:
+        """In the order of the engine's DP ranks; empty if it reports no load. Raises `ProbeError`."""
+        return []
+
+
+async def get_load_report(client: EngineClient, path: str) -> bytes:
+    """Empty if the engine has no such route."""
+    status, body = await client.get(path, LOAD_TIMEOUT)
+    if not is_final(status):
+        raise ProbeError(f"GET {path} answered {status}")
+    return body if status == 200 else b""
+
+
+def decode_or(body: bytes, value_type: type[T], default: T) -> T:
+    try:
+        return msgspec.json.decode(body, type=value_type)
+    except (ValueError, RecursionError):
+        return default
 
 
 def as_text(value: object) -> str:

@@ -2,9 +2,20 @@
 
 from typing import Any
 
-from coordinator.workers.client import ProbeError
+from msgspec import Struct
+
+from coordinator.workers.client import EngineClient, ProbeError
 from coordinator.workers.health import Miss
-from coordinator.workers.probes.base import MAX_RANKS, EngineProbe, Inspection, as_count, as_text
+from coordinator.workers.probes.base import (
+    MAX_RANKS,
+    EngineProbe,
+    Inspection,
+    as_count,
+    as_text,
+    decode_or,
+    get_load_report,
+)
+from coordinator.workers.probes.load import EngineLoad
 from coordinator.workers.upstream_host import EngineDescription
 from ipc.workers import EngineFacts, KvEventSource
 
@@ -12,6 +23,16 @@ _PRIORITY_WARNING = (
     "it runs higher `priority` values first, and Fleet's queue lower ones; "
     "start it with --schedule-low-priority-values-first"
 )
+
+
+class _RankLoad(Struct):
+    num_running_reqs: int
+    num_waiting_reqs: int
+    dp_rank: int | None = None
+
+
+class _Loads(Struct):
+    loads: list[_RankLoad] = []
 
 
 class SglangProbe(EngineProbe):
@@ -46,6 +67,11 @@ class SglangProbe(EngineProbe):
         if status == 503 and seconds >= 1:
             raise ProbeError(f"GET {path} says that its scheduler does not answer", Miss.SILENT)
         super().read_deep_check(path, status, body, seconds)
+
+    async def read_load(self, client: EngineClient) -> list[EngineLoad]:
+        report = decode_or(await get_load_report(client, "/v1/loads?include=core"), _Loads, _Loads())
+        ranks = sorted(report.loads, key=lambda rank: rank.dp_rank or 0)
+        return [EngineLoad(rank.num_running_reqs, rank.num_waiting_reqs) for rank in ranks]
 
 
 def _event_sources(inspection: Inspection, events: Any, ranks: int) -> dict[int, KvEventSource]:

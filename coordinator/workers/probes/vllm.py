@@ -1,20 +1,32 @@
 """vLLM."""
 
-import contextlib
 import re
 from typing import Any
 from urllib.parse import urlsplit
 
 import msgspec
 
-from coordinator.workers.client import ProbeError
+from coordinator.workers.client import EngineClient, ProbeError
 from coordinator.workers.health import Miss
-from coordinator.workers.probes.base import INSPECTION_TIMEOUT, MAX_RANKS, EngineProbe, Inspection, as_text
+from coordinator.workers.probes.base import (
+    INSPECTION_TIMEOUT,
+    MAX_RANKS,
+    EngineProbe,
+    Inspection,
+    as_text,
+    decode_or,
+    get_load_report,
+)
+from coordinator.workers.probes.load import EngineLoad
 from coordinator.workers.upstream_host import EngineDescription
 from ipc.addresses import host_port
 from ipc.workers import PREFILL, EngineFacts, KvEventSource
 
 _MOONCAKE_PORT = 8998
+# The metrics run to 100 KB and more, and searching for two gauges takes a hundredth of the time of parsing them all.
+_REQUESTS_GAUGE = re.compile(
+    rb'\nvllm:num_requests_(running|waiting)\{(?:[^\n]{0,1000}?\bengine="(\d{1,6})")?[^\n]{0,1000}\} (\d{1,9})\b'
+)
 
 
 class _DeepCheck(msgspec.Struct):
@@ -62,15 +74,23 @@ class VllmProbe(EngineProbe):
         return EngineDescription(facts=facts, engine_ids=engine_ids, event_sources=sources)
 
     def read_deep_check(self, path: str, status: int, body: bytes, seconds: float) -> None:
-        answer = _DeepCheck()
-        with contextlib.suppress(ValueError, RecursionError):
-            answer = msgspec.json.decode(body, type=_DeepCheck)
+        answer = decode_or(body, _DeepCheck, _DeepCheck())
         if answer.is_sleeping or answer.reason == "sleeping":
             raise ProbeError("it is asleep or paused", Miss.PAUSED)
         if status == 503 and answer.reason:
             miss = Miss.ERROR if answer.reason == "engine_dead" else Miss.SILENT
             raise ProbeError(f"GET {path} answered 503: {as_text(answer.reason)}", miss)
         super().read_deep_check(path, status, body, seconds)
+
+    async def read_load(self, client: EngineClient) -> list[EngineLoad]:
+        return _loads_in(await get_load_report(client, "/metrics"))
+
+
+def _loads_in(metrics: bytes) -> list[EngineLoad]:
+    ranks: dict[int, dict[bytes, int]] = {}
+    for state, rank, count in _REQUESTS_GAUGE.findall(b"\n" + metrics):
+        ranks.setdefault(int(rank or 0), {})[state] = int(count)
+    return [EngineLoad(counts.get(b"running", 0), counts.get(b"waiting", 0)) for _, counts in sorted(ranks.items())]
 
 
 async def _mooncake_engine_ids(inspection: Inspection, port: int) -> dict[int, str]:
@@ -87,7 +107,7 @@ async def _count_ranks(inspection: Inspection) -> int:
     status, body = await inspection.client.get("/metrics", INSPECTION_TIMEOUT)
     if status >= 500 and status != 501:
         raise ProbeError(f"GET /metrics answered {status}")
-    return len(set(re.findall(rb'(?m)^vllm:num_requests_running\{[^\n]*?\bengine="(\d+)"', body))) or 1
+    return len(_loads_in(body)) or 1
 
 
 def _dialable(inspection: Inspection, endpoint: object) -> str:

@@ -5,9 +5,12 @@ from dataclasses import dataclass
 from heapq import heappop, heappush
 from itertools import cycle
 from math import inf
+from typing import Literal
 
 from coordinator.routing.router import Router
+from coordinator.workers.probes.load import POLL_SECONDS
 from fleet.bench.simulate.engine import EngineModel, Job, SimulatedEngine
+from fleet.bench.trace import Row
 from fleet.scaling.autoscaler import Autoscaler, least_valuable
 from ipc.link import Finish, Outcome, Select, Selected
 from ipc.replicas import SAMPLE_SECONDS, GroupStatus
@@ -17,6 +20,9 @@ from ipc.workers import Worker, WorkerSpec, WorkerState
 
 _MODEL = "simulated"
 
+# `load`: the engines' counts of requests, as the coordinator polls them. `everything`: each request, as its own.
+Visibility = Literal["nothing", "load", "everything"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Scaling:
@@ -25,6 +31,14 @@ class Scaling:
     least: int
     start_seconds: float
     idle_timeout: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bypass:
+    """Traffic that goes straight to the first engine, and what the router gets to know of it."""
+
+    rows: Sequence[Row]
+    router_sees: Visibility = "load"
 
 
 @dataclass(eq=False)
@@ -45,7 +59,13 @@ class SimulatedCluster:
     """Drives the router as frontends would: it sees routing keys, first tokens and usage, and nothing else."""
 
     def __init__(
-        self, policy: str, models: Sequence[EngineModel], block_tokens: int, stream: bool, scaling: Scaling | None
+        self,
+        policy: str,
+        models: Sequence[EngineModel],
+        block_tokens: int,
+        stream: bool,
+        scaling: Scaling | None,
+        bypass: Bypass | None,
     ) -> None:
         self.replicas: list[Replica] = []  # all that have ever run
         self.peak = 0
@@ -56,6 +76,9 @@ class SimulatedCluster:
         self._scaling = scaling
         self._autoscaler = Autoscaler()
         self._sample_at = 0.0 if scaling else inf
+        self._sees_bypass = bypass is not None and bypass.router_sees == "everything"
+        # With no other traffic, an engine's report would tell the router nothing.
+        self._poll_at = 0.0 if bypass and bypass.router_sees == "load" else inf
         self._events: list[tuple[float, int]] = []  # a heap of times and replicas; stale if the time is not `due_at`
         self._router = Router()
         self._router.configure(policy, RoutingSettings(), Limits(), {}, 0)
@@ -66,16 +89,22 @@ class SimulatedCluster:
 
     def submit(self, job: Job, key: RoutingKey) -> None:
         now = job.arrived_at
-        while self._sample_at <= now:
-            self._run_until(self._sample_at)
-            self._scale(self._sample_at)
-            self._sample_at += SAMPLE_SECONDS
-        self._run_until(now)
+        self._advance(now)
         answer = self._router.select(self._session, Select(job.number, "any", 0, _MODEL, key, self._stream), now)
         assert isinstance(answer, Selected)
         replica = self.replicas[int(answer.worker)]
         replica.engine.submit(job, now)
         replica.served += 1
+        self._schedule(replica)
+
+    def submit_bypassing(self, job: Job) -> None:
+        now = job.arrived_at
+        self._advance(now)
+        replica = self.replicas[0]
+        if self._sees_bypass:
+            select = Select(job.number, "any", 0, _MODEL, RoutingKey(job.input_tokens), pinned=replica.name)
+            self._router.select(self._session, select, now)
+        replica.engine.submit(job, now)
         self._schedule(replica)
 
     def finish(self) -> None:
@@ -84,6 +113,24 @@ class SimulatedCluster:
     def replica_seconds(self, until: float) -> float:
         """A replica counts while it starts and while it drains, too."""
         return sum(min(replica.stopped_at, until) - replica.started_at for replica in self.replicas)
+
+    def _advance(self, until: float) -> None:
+        """Runs the engines, the autoscaler and the polls of load."""
+        while (now := min(self._sample_at, self._poll_at)) <= until:
+            self._run_until(now)
+            if now == self._sample_at:
+                self._scale(now)
+                self._sample_at += SAMPLE_SECONDS
+            else:
+                self._poll(now)
+                self._poll_at += POLL_SECONDS
+        self._run_until(until)
+
+    def _poll(self, now: float) -> None:
+        for replica in self._running():
+            running, waiting = replica.engine.load()
+            outside = running + waiting - self._router.in_flight(replica.name)
+            self._router.report_load(replica.name, outside, waiting, now)
 
     def _schedule(self, replica: Replica) -> None:
         replica.due_at = replica.engine.next_event_at()

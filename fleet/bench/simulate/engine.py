@@ -61,6 +61,11 @@ class SimulatedEngine:
         job.first_token_at = starts_at + (job.input_tokens - job.cached_tokens) / self._model.prefill_rate
         self._prefilling.append(job)
 
+    def load(self) -> tuple[int, int]:
+        """The running and the waiting requests. As on vLLM, a request runs from the start of its prefill."""
+        waiting = max(0, len(self._prefilling) - 1)
+        return len(self._decoding) + len(self._prefilling) - waiting, waiting
+
     def next_event_at(self) -> float:
         first_token_at = self._prefilling[0].first_token_at if self._prefilling else inf
         if not self._decoding:

@@ -1,11 +1,14 @@
 """Runs a trace through a simulated cluster, and sums up how it went."""
 
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from statistics import fmean
 
-from fleet.bench.simulate.cluster import Scaling, SimulatedCluster
+from msgspec.structs import replace
+
+from fleet.bench.simulate.cluster import Bypass, Scaling, SimulatedCluster
 from fleet.bench.simulate.engine import EngineModel, Job
 from fleet.bench.trace import BLOCK_TOKENS, Row, block_names, percentile
 from ipc.routing_key import BYTES_PER_TOKEN, TEXT_BLOCK_ENDS, RoutingKey
@@ -57,15 +60,28 @@ class Replay:
         conversation = str(blocks[1]) if len(blocks) > 1 else None
         return RoutingKey(row.input_length + 1, hashes, conversation, 0, True)
 
+    def _job(self, number: int, row: Row, blocks: list[int]) -> Job:
+        return Job(number, row.timestamp / 1000 / self._time_scale, row.input_length, max(1, row.output_length), blocks)
+
     def run(
-        self, policy: str, models: Sequence[EngineModel], stream: bool = True, scaling: Scaling | None = None
+        self,
+        policy: str,
+        models: Sequence[EngineModel],
+        stream: bool = True,
+        scaling: Scaling | None = None,
+        bypass: Bypass | None = None,
     ) -> Result:
-        cluster = SimulatedCluster(policy, models, self._block_tokens, stream, scaling)
-        jobs = []
-        for number, row in enumerate(self._rows):
-            now = row.timestamp / 1000 / self._time_scale
-            jobs.append(Job(number, now, row.input_length, max(1, row.output_length), self._blocks[number]))
-            cluster.submit(jobs[-1], self._keys[number])
+        """The result leaves out the requests of `bypass`."""
+        cluster = SimulatedCluster(policy, models, self._block_tokens, stream, scaling, bypass)
+        jobs = [self._job(number, row, self._blocks[number]) for number, row in enumerate(self._rows)]
+        bypassing = deque(
+            self._job(number, row, block_names(replace(row, hash_ids=[]), number, self._block_tokens))
+            for number, row in enumerate(bypass.rows if bypass else (), len(jobs))
+        )
+        for job, key in zip(jobs, self._keys, strict=True):
+            while bypassing and bypassing[0].arrived_at <= job.arrived_at:
+                cluster.submit_bypassing(bypassing.popleft())
+            cluster.submit(job, key)
         cluster.finish()
         return Result(
             policy,

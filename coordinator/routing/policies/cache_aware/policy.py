@@ -2,10 +2,11 @@
 
 A score is in prompt tokens on a typical worker of the pool:
 
-    prefill cost x (pending tokens + 4 x uncached tokens) + decode weight x decode time with one more request
+    prefill cost x (pending tokens + outside tokens + uncached weight x uncached tokens)
+        + decode weight x decode time with one more request
 
 Uncached tokens count more than pending ones, because they also delay later requests and push prefixes out of
-the cache. The costs and the weight are learnt (`LatencyModel`).
+the cache. The costs and the weights are learnt (`LatencyModel`), and so is the outside work (`OutsideLoad`).
 
 Scores alone would keep a popular prefix on the worker that first got it. So the policy adds up what affinity to
 each prefix has cost, and replicates the prefix to an idler worker once that sum exceeds the cost of a copy.
@@ -20,12 +21,10 @@ from coordinator.routing.ledger import Reservation, WorkerLoad
 from coordinator.routing.policies.cache_aware.shortlist import SMALL_POOL, Shortlist
 from coordinator.routing.policies.cache_aware.slow_start import SlowStart
 
-_UNCACHED_WEIGHT = 4.0
 # The weight of a cached token on a decode worker, where it saves only a transfer.
 _TRANSFER_WEIGHT = 0.25
-# Affinity has a cost even on an idle worker, because it fills one cache while others stay empty. Each request
-# is charged this share of its new tokens, and at least `_MIN_AFFINITY_COST` of a copy.
-_CACHE_IMBALANCE_WEIGHT = 0.125
+# Affinity has a cost even on an idle worker, because it fills one cache while others stay empty. So each request is
+# charged at least this share of a copy.
 _MIN_AFFINITY_COST = 1 / 64
 # The sums are cleared after this many charges per worker, so that only a prefix that is popular now is replicated.
 _CHARGES_PER_WORKER = 64
@@ -37,6 +36,7 @@ class CacheAware:
         self._slow_start = SlowStart()
         self._affinity_costs: dict[int, float] = {}  # by a prefix's last block, in copies of that prefix
         self._charges = 0
+        self._last_prefix = 0
 
     def choose(self, reservation: Reservation, workers: Sequence[WorkerLoad], now: float) -> WorkerLoad:
         pool = reservation.pool
@@ -51,7 +51,8 @@ class CacheAware:
         key = reservation.key
         blocks = reservation.blocks
         decode_weight = pool.decode_weight
-        prompt_cost = _UNCACHED_WEIGHT * key.num_tokens
+        uncached_weight = pool.uncached_weight
+        prompt_cost = uncached_weight * key.num_tokens
         candidate_scores: list[Any] = []
         match_depths: list[int] = []  # of the workers that hold any of the prompt
         # A cold score leaves the worker's cache out. The idlest worker is the one with the lowest cold score.
@@ -72,7 +73,9 @@ class CacheAware:
             if pending < 0.0:
                 awaited = worker.streaming_prefill_tokens
                 pending = awaited if awaited < -pending else -pending
-            score = cold_score = (pending + prompt_cost) * worker.prefill_cost + decode_weight * worker.next_decode_cost
+            score = cold_score = (
+                pending + worker.outside_tokens + prompt_cost
+            ) * worker.prefill_cost + decode_weight * worker.next_decode_cost
             if guess:
                 index = worker.index
                 young = index.young
@@ -94,7 +97,7 @@ class CacheAware:
                 if depth:
                     match_depths.append(depth)
                     score -= cached_tokens * (
-                        _TRANSFER_WEIGHT if worker.has_remote_prefill else _UNCACHED_WEIGHT * worker.prefill_cost
+                        _TRANSFER_WEIGHT if worker.has_remote_prefill else uncached_weight * worker.prefill_cost
                     )
             candidate_scores += (worker, depth, worker.in_flight, pending, score)
             if score < best_score:
@@ -125,24 +128,25 @@ class CacheAware:
     def _should_replicate(
         self, reservation: Reservation, best: WorkerLoad, depth: int, idlest_depth: int, imbalance: float
     ) -> bool:
-        """True once affinity to the prefix has cost a whole copy. Until then, adds this request's cost to the sum.
+        """Adds this request's cost to what affinity to the prefix has cost, and returns True once that is a copy.
 
         `imbalance` is how much better than `best` the idlest worker would score if it held the prefix too.
         """
+        key = reservation.key
         prefix = reservation.blocks[depth - 1]
-        affinity_cost = self._affinity_costs.get(prefix, 0.0)
-        if affinity_cost >= 1:
-            self._affinity_costs[prefix] = 0.5  # The prefix has proved popular, so its next copy comes sooner.
+        copy_tokens = tokens_in(key, depth) - tokens_in(key, idlest_depth)
+        weight = _TRANSFER_WEIGHT if best.has_remote_prefill else reservation.pool.uncached_weight
+        earlier_cost = self._affinity_costs.get(prefix, 0.0)
+        total_cost = earlier_cost + max(imbalance / weight / (copy_tokens or 1), _MIN_AFFINITY_COST)
+        # A copy pays only if the prefix is used again. So it waits for the next use, unless two have come in a row.
+        is_repeat = prefix == self._last_prefix
+        self._last_prefix = prefix
+        if (total_cost if is_repeat else earlier_cost) >= 1:
+            self._affinity_costs.pop(prefix, None)
             return True
         self._charges += 1
         if self._charges > _CHARGES_PER_WORKER * len(reservation.pool.members):
             self._affinity_costs = {}
             self._charges = 0
-        key = reservation.key
-        cached_tokens = tokens_in(key, depth)
-        copy_tokens = cached_tokens - tokens_in(key, idlest_depth) if idlest_depth else cached_tokens
-        lost_tokens = imbalance / (_TRANSFER_WEIGHT if best.has_remote_prefill else _UNCACHED_WEIGHT)
-        lost_tokens += _CACHE_IMBALANCE_WEIGHT * (key.num_tokens - cached_tokens)
-        cost = lost_tokens / (copy_tokens or 1)
-        self._affinity_costs[prefix] = affinity_cost + (cost if cost > _MIN_AFFINITY_COST else _MIN_AFFINITY_COST)
+        self._affinity_costs[prefix] = total_cost
         return False

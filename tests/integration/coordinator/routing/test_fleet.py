@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
+from ipc.rundir import ROUTING_FILE
 from tests.support.engine import Engine
 from tests.support.fleet import Fleet, wait_until
 from tests.support.tiny_model import write_tiny_model
@@ -16,6 +17,12 @@ def chat(fleet, *contents, headers=None, **fields):
     messages = [{"role": ("user", "assistant")[n % 2], "content": content} for n, content in enumerate(contents)]
     body = {"model": fleet.status()["models"][0], "messages": messages, "max_tokens": 2, **fields}
     return httpx.post(f"{fleet.url}/v1/chat/completions", json=body, headers=headers, timeout=60, trust_env=False)
+
+
+def selections(fleet, *contents, **fields):
+    """None if a frontend placed the request by itself."""
+    reply = chat(fleet, *contents, **fields)
+    return fleet.admin.get(f"/explain/{reply.headers['x-fleet-request-id']}").json().get("selections")
 
 
 def essay(name):
@@ -50,17 +57,14 @@ def test_follow_ups_hit_the_cache_as_predicted_and_explain_says_so(generators):
 def test_a_new_coordinator_learns_the_generators_caches_from_their_events(generators):
     first = chat(generators, essay("e"), cache_salt="s")
     (coordinator,) = (process for process in generators.tree() if process.pid in generators.pids("coordinator"))
+    coordinator.suspend()
+    (generators.run_dir / ROUTING_FILE).unlink(missing_ok=True)
     coordinator.kill()
     wait_until(lambda: generators.pids("coordinator") not in ([], [coordinator.pid]), "a new coordinator")
     home = first.headers["x-fleet-worker"]
     wait_until(lambda: any(w["index_entries"] for w in generators.status()["workers"] if w["id"] == home), "a replay")
-
-    def explained(*contents, **fields):
-        reply = chat(generators, *contents, **fields)
-        return generators.admin.get(f"/explain/{reply.headers['x-fleet-request-id']}").json().get("selections")
-
-    wait_until(lambda: all(explained("hi") for _ in range(12)), "both frontends to be back")
-    chosen = explained(essay("e"), cache_salt="s")[0]["candidates"][0]
+    wait_until(lambda: all(selections(generators, "hi") for _ in range(12)), "both frontends to be back")
+    chosen = selections(generators, essay("e"), cache_salt="s")[0]["candidates"][0]
     assert (chosen["worker"], chosen["cached_share"] > 0.9) == (home, True)
 
 
@@ -92,3 +96,20 @@ def test_limits_hold_across_frontends_and_conversations_stay_put(tmp_path):
         finally:
             release.set()
         assert [reply.result().status_code for reply in replies] == [200] * 5
+
+
+def test_conversations_stay_on_their_engines_when_the_coordinator_is_killed(tmp_path):
+    with Engine() as one, Engine() as two, Fleet(tmp_path, "--upstream", one.url, "--upstream", two.url) as fleet:
+        homes = {name: chat(fleet, essay(name)).headers["x-fleet-worker"] for name in "ab"}
+        fleet.wait_idle()
+        path = fleet.run_dir / ROUTING_FILE
+        for _ in range(2):  # The first save may have begun before the last request.
+            path.unlink(missing_ok=True)
+            wait_until(path.exists, "the index to be saved")
+        (coordinator,) = (process for process in fleet.tree() if process.pid in fleet.pids("coordinator"))
+        coordinator.kill()
+        wait_until(lambda: fleet.pids("coordinator") not in ([], [coordinator.pid]), "a new coordinator")
+        wait_until(lambda: all(selections(fleet, "hi") for _ in range(12)), "both frontends to be back")
+        for name, home in homes.items():
+            chosen = selections(fleet, essay(name), "yes", "go on")[0]["candidates"][0]
+            assert (chosen["worker"], chosen["cached_share"] > 0.9) == (home, True)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from fleet.bench.simulate.cluster import Bypass
 from fleet.bench.simulate.engine import EngineModel
 from fleet.bench.simulate.replay import Replay
 from fleet.bench.trace import Row, synthetic_trace
@@ -30,6 +31,7 @@ CASES = {
     "decode-heavy chats, steep slow-down": (engines(*[1] * 8, slowdown=0.15), 2, {**DECODE_HEAVY, "turns": 5}),
     "no shared prefixes": (engines(*[1] * 8), 10, {"input_tokens": 4000}),
     "no shared prefixes, prefill stalls decode": (engines(*[1] * 4, prefill_chunk=512), 4, {"input_tokens": 4000}),
+    "a new system prompt on 32 workers": (engines(*[1] * 32), 30, {"input_tokens": 300, "prefix_tokens": 2048}),
     "unequal speeds": (engines(0.5, 0.5, 1, 1, 2, 2), 6, {}),
     "unequal speeds, decode-heavy": (engines(0.3, 1, 1, 3), 6, DECODE_HEAVY),
     "unequal prefill": (engines((2, 1), (2, 1), (0.6, 1), (0.6, 1)), 5, {}),
@@ -59,6 +61,22 @@ def test_documents_that_fit_only_all_caches_together_stay_cached():
     models = engines(*[1] * 8, cache_tokens=120_000)
     ours, _ = compare(models, 20, input_tokens=300, output_tokens=100, prefix_tokens=8192, prefixes=64)
     assert ours["cache_hits"] > 0.85
+
+
+def test_light_traffic_with_one_system_prompt_uses_every_workers_cache():
+    traffic = {"input_tokens": 1000, "output_tokens": 10, "turns": 6, "think_seconds": 600, "prefix_tokens": 4096}
+    ours, _ = compare(engines(*[1] * 4, cache_tokens=200_000), 0.1, **traffic)
+    assert ours["cache_hits"] > 0.85
+
+
+def test_the_engines_reports_make_up_for_traffic_that_bypasses_the_router():
+    replay = Replay(synthetic_trace(1000, 3, input_tokens=4000))
+    outside = synthetic_trace(70, 0.175, input_tokens=20_000, seed=1)  # half of the first engine's capacity
+    blind, reported, informed = (
+        replay.run("cache_aware", engines(*[1] * 4), bypass=Bypass(rows=outside, router_sees=sees)).summary()
+        for sees in ("nothing", "load", "everything")
+    )
+    assert reported["ttft_mean"] < 1.15 * informed["ttft_mean"] < blind["ttft_mean"]
 
 
 def test_the_engine_model_matches_a_case_worked_by_hand():

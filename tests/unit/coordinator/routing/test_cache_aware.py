@@ -141,7 +141,7 @@ def test_one_system_prompt_makes_no_hot_spot(first_tokens):
 
 def test_one_system_prompt_spreads_even_over_an_idle_fleet():
     rig = Rig(4)
-    chosen = [rig.serve(prompt(SYSTEM, text(n, 1000))).worker for n in range(100)]
+    chosen = [rig.serve(prompt(SYSTEM, text(n, 1000))).worker for n in range(250)]
     assert set(Counter(chosen[-40:]).values()) == {10}
 
 
@@ -176,6 +176,22 @@ def test_cache_capacity_is_learnt_from_replies(capacity):
         rig.finish(answer, prompt_tokens=700, cached_tokens=688 * hit)
         wrong += number >= 1000 and bool(answer.cached_tokens) != hit
     assert wrong < 50
+
+
+def test_a_worker_is_taken_to_have_its_pools_cache_until_it_shows_more():
+    rig = Rig(2)
+
+    def serve_twice(names, exclude, cached_tokens):
+        for cached in (0, cached_tokens):
+            for name in names:
+                answer = rig.select(prompt(text(name, 1000)), exclude=(exclude,))
+                rig.wait(1)
+                rig.finish(answer, prompt_tokens=1000, cached_tokens=cached)
+
+    serve_twice(range(10), "w1", 0)
+    assert rig.stat("cache_tokens", "w1") == rig.stat("cache_tokens", "w0") < 10_000
+    serve_twice(range(100, 130), "w0", 1000)
+    assert rig.stat("cache_tokens", "w0") < 10_000 < 28_000 < (rig.stat("cache_tokens", "w1") or inf)
 
 
 def test_the_index_is_bounded_keeps_the_recent_and_is_hidden_from_the_garbage_collector():
@@ -227,6 +243,7 @@ def play_mixed_traffic(rig):
         key = prompt(*(text(path[: depth + 1], 600) for depth in range(len(path))))
         answer = rig.select(key, stream=random.random() < 0.8)
         choices.append(answer.worker)
+        rig.router.report_load("w1", 2, 0, rig.now)
         slowness = 3 if answer.worker == "w0" else 1
         rig.wait(key.num_tokens / 5000 * slowness)
         if random.random() < 0.8:
@@ -255,8 +272,10 @@ def test_the_inlined_scoring_loop_equals_the_plain_formula(monkeypatch, decode_w
 
     def plain_score(worker, reservation, now):
         cached = tokens_in(reservation.key, worker.match_blocks(reservation))
-        prefill = worker.prefill_cost * (worker.pending_tokens(now) + 4 * reservation.key.num_tokens)
-        saved = cached * (0.25 if worker.has_remote_prefill else 4 * worker.prefill_cost)
+        weight = reservation.pool.uncached_weight
+        ahead = worker.pending_tokens(now) + worker.outside.prompt_tokens
+        prefill = worker.prefill_cost * (ahead + weight * reservation.key.num_tokens)
+        saved = cached * (0.25 if worker.has_remote_prefill else weight * worker.prefill_cost)
         return prefill - saved + reservation.pool.decode_weight * worker.next_decode_cost
 
     def checked(policy, reservation, workers, now):
@@ -270,6 +289,7 @@ def test_the_inlined_scoring_loop_equals_the_plain_formula(monkeypatch, decode_w
         covered["unequal matches"] += len({worker.match_blocks(reservation) for worker in workers}) > 1
         covered["unequal speeds"] += len({worker.prefill_cost for worker in workers}) > 1
         covered["evictions"] += any(worker.index.estimated_capacity_tokens < inf for worker in workers)
+        covered["outside work"] += any(worker.outside_tokens for worker in workers)
         covered["pending work"] += any(worker.pending_tokens(now) for worker in workers)
         return chosen
 
