@@ -6,7 +6,7 @@ import itertools
 import json
 import socket
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from functools import partial
 from math import inf
 from typing import Any
@@ -44,7 +44,7 @@ def _rendered(content: Any) -> Iterator[str]:
 
 
 class _LiveEngine:
-    """It publishes nothing but its replies. A stream has two writes, the first token and all the rest."""
+    """It publishes no cache events. A stream has two writes, the first token and all the rest."""
 
     def __init__(self, model: EngineModel, speed: float, block_tokens: int, jobs: list[Job] | None) -> None:
         self._engine = SimulatedEngine(model, block_tokens)
@@ -80,6 +80,12 @@ class _LiveEngine:
             await progress.get()
             await reply.write_eof(events(job, True))
         return reply
+
+    async def metrics(self, _: web.Request) -> web.Response:
+        self._catch_up()
+        gauges = zip(("running", "waiting"), self._engine.load(), strict=True)
+        lines = (f'vllm:num_requests_{name}{{engine="0",model_name="{MODEL}"}} {count}.0\n' for name, count in gauges)
+        return web.Response(text="".join(lines))
 
     def _catch_up(self) -> float:
         now = time.monotonic() * self._speed
@@ -139,8 +145,9 @@ _EVENTS: dict[str, Callable[[Job, bool], bytes]] = {
 }
 
 
-async def _models(_: web.Request) -> web.Response:
-    return web.json_response({"object": "list", "data": [{"id": MODEL, "object": "model", "owned_by": "vllm"}]})
+async def _models(names: Sequence[str], _: web.Request) -> web.Response:
+    cards = [{"id": name, "object": "model", "owned_by": "vllm"} for name in names]
+    return web.json_response({"object": "list", "data": cards})
 
 
 async def _health(_: web.Request) -> web.Response:
@@ -149,7 +156,14 @@ async def _health(_: web.Request) -> web.Response:
 
 @contextlib.asynccontextmanager
 async def live_engines(
-    count: int, model: EngineModel, speed: float, block_tokens: int = BLOCK_TOKENS, jobs: list[Job] | None = None
+    count: int,
+    model: EngineModel,
+    speed: float,
+    block_tokens: int = BLOCK_TOKENS,
+    jobs: list[Job] | None = None,
+    *,
+    models: Sequence[str] = (MODEL,),
+    reports_load: bool = True,
 ) -> AsyncIterator[list[str]]:
     """Yields their URLs. `jobs` gets every request, in the order of arrival."""
     async with contextlib.AsyncExitStack() as stack:
@@ -159,7 +173,9 @@ async def live_engines(
             engine = _LiveEngine(model, speed, block_tokens, jobs)
             for path in _EVENTS:
                 app.router.add_post(path, engine.complete)
-            app.router.add_get("/v1/models", _models)
+            app.router.add_get("/v1/models", partial(_models, models))
+            if reports_load:
+                app.router.add_get("/metrics", engine.metrics)
             app.router.add_get("/health", _health)
             runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
             await runner.setup()

@@ -1,9 +1,13 @@
 """The CPU time of a select and its finish, under the default policy, with prompts of 1 KB."""
 
 import asyncio
+import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, islice
 from random import Random
+from typing import Any
 
 import aiohttp
 
@@ -20,14 +24,16 @@ from tests.benchmarks.routing.live_engine import live_engines
 
 PAIRS = 40_000
 _BATCH = 32  # the selections of one turn of a busy frontend's loop
+_PACED_BATCH = 10
+_WARM_UP_SECONDS = 10
 _IN_FLIGHT_PER_WORKER = 8
 
 
-def _pairs(workers: int, first_id: int) -> Iterator[tuple[Select, Finish]]:
+def _pairs(workers: int, first_id: int, count: int) -> Iterator[tuple[Select, Finish]]:
     """Prompts that open with one of eight shared prefixes. Each finish is that of an earlier selection."""
     shared, own = Random(0), Random(first_id)
     prefixes = [shared.randbytes(768) for _ in range(8)]
-    for req_id in range(first_id, first_id + PAIRS):
+    for req_id in range(first_id, first_id + count):
         key = text_key(namespace(MODEL), memoryview(own.choice(prefixes) + own.randbytes(256)))
         finish = Finish(req_id - _IN_FLIGHT_PER_WORKER * workers, "any", Outcome.OK, 257, 192, 60)
         yield Select(req_id, "any", 0, MODEL, key, stream=False), finish
@@ -41,7 +47,7 @@ def router_seconds(workers: int, rounds: int) -> Iterator[float]:
     router.set_workers([Worker(spec=spec, state="healthy", models=(MODEL,)) for spec in specs], time.monotonic())
     session = router.open(lambda _: None)
     for number in range(rounds + 1):
-        pairs = list(_pairs(workers, (number + 1) * PAIRS))
+        pairs = list(_pairs(workers, (number + 1) * PAIRS, PAIRS))
         started = time.process_time()
         for select, finish in pairs:
             now = time.monotonic()
@@ -52,37 +58,85 @@ def router_seconds(workers: int, rounds: int) -> Iterator[float]:
 
 
 async def link_seconds(workers: int, rounds: int) -> list[float]:
-    """Per pair, of a real coordinator's whole process, with this process as a frontend."""
-    async with live_engines(workers, EngineModel(), 1) as urls, Gateway(fleet_template(1), urls) as fleet:
-        async with aiohttp.ClientSession() as session, session.get(f"{fleet.admin_url}/status") as reply:
-            status = await reply.json()
-        if sum(worker["state"] == "healthy" for worker in status["workers"]) != workers:
-            raise GatewayError(f"not all {workers} workers are healthy")
-        (pid,) = (process["pid"] for process in status["processes"] if process["role"] == "coordinator")
-        path = RunDir(fleet.directory / "run").socket_path(COORDINATOR_SOCKET)
-        reader, writer = await asyncio.open_unix_connection(path)
-        writer.write(upgrade_request() + frame([Declare([])]))
-        await asyncio.wait_for(reader.readuntil(b"\r\n\r\n"), 10)
-        answers, results = FrameReader[list[ToFrontend]](list[ToFrontend]), []
+    """Per pair, of a real coordinator's whole process, with this process as a frontend that keeps it busy."""
+    async with _linked_coordinator(workers) as link:
+        results = []
         for number in range(rounds + 1):
-            messages = [message for pair in _pairs(workers, (number + 1) * PAIRS) for message in pair]
-            frames = [frame(messages[start : start + 2 * _BATCH]) for start in range(0, len(messages), 2 * _BATCH)]
-            started = cpu_seconds(pid)
-            async with asyncio.timeout(120):
-                for batch in frames:
-                    writer.write(batch)
-                    await _expect(reader, answers, _BATCH)
-            results.append((cpu_seconds(pid) - started) / PAIRS)
-        writer.close()
+            frames = list(_frames(_pairs(workers, (number + 1) * PAIRS, PAIRS), _BATCH))
+            started = cpu_seconds(link.pid)
+            for batch in frames:
+                await link.exchange(batch, _BATCH)
+            results.append((cpu_seconds(link.pid) - started) / PAIRS)
         return results[1:]
 
 
-async def _expect(reader: asyncio.StreamReader, answers: FrameReader[list[ToFrontend]], count: int) -> None:
-    while count:
-        if not (data := await reader.read(2**16)):
-            raise GatewayError("the coordinator closed the link")
-        for batch in answers.feed(data):
-            for answer in batch:
+async def paced_link_seconds(fleet_sizes: Sequence[int], rate: int, seconds: int) -> list[float]:
+    """Like `link_seconds`, but at `rate` pairs a second, so that what the coordinator does by the clock counts too."""
+    async with contextlib.AsyncExitStack() as stack:
+        links = [await stack.enter_async_context(_linked_coordinator(workers)) for workers in fleet_sizes]
+        paces = (_pace(link, workers, rate, seconds) for link, workers in zip(links, fleet_sizes, strict=True))
+        return await asyncio.gather(*paces)
+
+
+@dataclass
+class _Link:
+    pid: int  # the coordinator's
+    reader: asyncio.StreamReader
+    writer: asyncio.StreamWriter
+    answers: FrameReader[list[ToFrontend]]
+
+    async def exchange(self, batch: bytes, selections: int) -> None:
+        self.writer.write(batch)
+        while selections:
+            async with asyncio.timeout(30):
+                data = await self.reader.read(2**16)
+            if not data:
+                raise GatewayError("the coordinator closed the link")
+            for answer in chain.from_iterable(self.answers.feed(data)):
                 if isinstance(answer, Refused):
                     raise GatewayError(f"the coordinator refused a selection: {answer.message}")
-                count -= isinstance(answer, Selected)
+                selections -= isinstance(answer, Selected)
+
+
+async def _pace(link: _Link, workers: int, rate: int, seconds: int) -> float:
+    pairs = _pairs(workers, PAIRS, rate * (_WARM_UP_SECONDS + seconds))
+    started_at = time.monotonic()
+    warm_up_batches = rate * _WARM_UP_SECONDS // _PACED_BATCH
+    cpu_after_warm_up = 0.0
+    for number, batch in enumerate(_frames(pairs, _PACED_BATCH)):
+        if number == warm_up_batches:
+            cpu_after_warm_up = cpu_seconds(link.pid)
+        await asyncio.sleep(started_at + number * _PACED_BATCH / rate - time.monotonic())
+        await link.exchange(batch, _PACED_BATCH)
+    return (cpu_seconds(link.pid) - cpu_after_warm_up) / (rate * seconds)
+
+
+def _frames(pairs: Iterator[tuple[Select, Finish]], size: int) -> Iterator[bytes]:
+    while len(batch := list(islice(pairs, size))) == size:
+        yield frame(list(chain.from_iterable(batch)))
+
+
+@contextlib.asynccontextmanager
+async def _linked_coordinator(workers: int) -> AsyncIterator[_Link]:
+    async with live_engines(workers, EngineModel(), 1) as urls, Gateway(fleet_template(1), urls) as fleet:
+        deadline = time.monotonic() + 60
+        while any(worker["state"] != "healthy" for worker in (await _status(fleet))["workers"]):
+            if time.monotonic() > deadline:
+                raise GatewayError(f"not all {workers} workers are healthy")
+            await asyncio.sleep(1)
+        path = RunDir(fleet.directory / "run").socket_path(COORDINATOR_SOCKET)
+        reader, writer = await asyncio.open_unix_connection(path)
+        with contextlib.closing(writer):
+            writer.write(upgrade_request() + frame([Declare([])]))
+            await asyncio.wait_for(reader.readuntil(b"\r\n\r\n"), 10)
+            yield _Link(await coordinator_pid(fleet), reader, writer, FrameReader(list[ToFrontend]))
+
+
+async def coordinator_pid(fleet: Gateway) -> int:
+    processes = (await _status(fleet))["processes"]
+    return next(int(one["pid"]) for one in processes if (one["role"], one["state"]) == ("coordinator", "ready"))
+
+
+async def _status(fleet: Gateway) -> Any:
+    async with aiohttp.ClientSession() as session, session.get(f"{fleet.admin_url}/status") as reply:
+        return await reply.json()
