@@ -20,6 +20,7 @@ HISTORY_FILE = "history.msgpack"
 QUOTAS_FILE = "quotas.msgpack"
 NODE_STATES_FILE = "nodes.msgpack"
 DISCOVERY_FILE = "discovered.msgpack"
+ROUTING_FILE = "routing.snapshot"
 COORDINATOR_FILES = (
     TOPOLOGY_FILE,
     WORKER_OVERRIDES_FILE,
@@ -29,6 +30,7 @@ COORDINATOR_FILES = (
     QUOTAS_FILE,
     NODE_STATES_FILE,
     DISCOVERY_FILE,
+    ROUTING_FILE,
 )
 
 _MAX_SOCKET_PATH = 107

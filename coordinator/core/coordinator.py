@@ -15,9 +15,11 @@ from coordinator.core.authority import Authority, LocalAuthority
 from coordinator.core.gate import AdmissionGate
 from coordinator.core.link import FrontendLink, open_link
 from coordinator.core.publisher import TopologyPublisher
+from coordinator.core.routing_store import RoutingStore
 from coordinator.keys.service import KeyService
 from coordinator.routing.router import Router
 from coordinator.workers import handover
+from coordinator.workers.load_poller import LoadPoller
 from coordinator.workers.models import model_statuses, unlisted_status
 from coordinator.workers.overrides import OverrideStore
 from coordinator.workers.prober import Prober
@@ -77,6 +79,8 @@ class Coordinator:
         self.cache_events = CacheEvents(self.router, child.run_dir, self.changed, session)
         self.registry = Registry(self.changed, self.router, self.topology)
         self.prober = Prober(session, self.registry)
+        self._load_poller = LoadPoller(session, self.registry, self.router)
+        self._routing_store = RoutingStore(self.router, child.run_dir)
         self.gate = AdmissionGate(self._has_limits)
         self.local_authority = LocalAuthority(self.router, self.registry, self.prober, self.gate)
         self.local_authority.on_declared = self.keys.count_local_admissions
@@ -113,6 +117,8 @@ class Coordinator:
     async def start(self) -> None:
         await self.keys.start()
         self.publish()
+        self._routing_store.start()
+        self._load_poller.start()
         self._timer = self._loop.call_later(TICK_SECONDS, self._tick)
 
     def configure(self, settings: CoordinatorSettings) -> None:
@@ -166,6 +172,8 @@ class Coordinator:
         self.shut_down = True
         self._timer.cancel()
         self.prober.close()
+        self._load_poller.close()
+        self._routing_store.close()
         self.cache_events.close()
         self.publisher.close_links()
         for callback in self.on_shutdown:
