@@ -2,14 +2,14 @@
 
 import re
 from contextlib import suppress
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 import msgspec
 from msgspec import Struct
 
 from frontends.api.usage import Usage, UsageHolder
 from frontends.http import json_body
-from frontends.http.sse import DONE, data_of, split_events
+from frontends.http.sse import DONE, data_of, event_of, split_events
 
 Json = dict[str, Any]
 # The relay reads a delta as a map, to see every field that it has. A translation reads it as a `ChatMessage`.
@@ -65,7 +65,31 @@ class Chunk(Struct, Generic[Delta], gc=False):
     meta_info: Usage | None = None
 
 
+class TextDelta(Struct, gc=False, forbid_unknown_fields=True):
+    role: str | None = None
+    content: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    # Some engines put these in every event.
+    tool_calls: None = None
+    refusal: None = None
+
+
+class TextChoice(Struct, gc=False):
+    delta: TextDelta
+    index: Literal[0] = 0
+    text: None = None
+    finish_reason: str | None = None
+
+
+class _TextChunk(Struct, gc=False):
+    choices: tuple[TextChoice]
+    usage: None = None
+
+
 _decoder = msgspec.json.Decoder(Chunk[Json])
+_text_decoder = msgspec.json.Decoder(_TextChunk)
+_DONE_EVENT = event_of(DONE)
 _EVENT_NAME = re.compile(rb"\nevent:[^\r\n]*")
 
 
@@ -77,9 +101,19 @@ def read_chunk(data: bytes) -> Chunk[Json]:
         return Chunk()
 
 
+def read_text_choices(events: bytes) -> list[TextChoice] | None:
+    """A quicker reading, for a chat's events that hold only one choice's reasoning or text. None for any others."""
+    lines = b"\n" + events.removesuffix(_DONE_EVENT)
+    try:
+        chunks = _text_decoder.decode_lines(lines.replace(b"\ndata:", b"\n"))
+    except (ValueError, RecursionError):
+        return None
+    return [chunk.choices[0] for chunk in chunks] if len(chunks) == lines.count(b"\ndata:") else None
+
+
 def read_chunks(events: bytes) -> list[Chunk[Json]]:
     """The chunks of any number of whole events."""
-    lines = b"\n" + events
+    lines = b"\n" + events.removesuffix(_DONE_EVENT)
     if events.startswith(b"event:"):
         lines = _EVENT_NAME.sub(b"", lines)
     # Most streams have one line of JSON for each event, and are read in one call.

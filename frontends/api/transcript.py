@@ -1,10 +1,13 @@
 """What a stream has told its client so far. Events are kept raw, and parsed only when an answer is needed."""
 
-from frontends.api.chunks import Chunk, Json, read_chunks
+from operator import attrgetter
+
+from frontends.api.chunks import Chunk, Json, read_chunk, read_chunks, read_text_choices
 
 _MAX_RAW_BYTES = 32 * 2**10
 # The beginnings of the event types of APIs whose streams have a final event.
 _TYPED_FAMILIES = ("message_", "content_block_", "transcript.", "speech.", "image_", "response.")
+_finish_reason_of = attrgetter("finish_reason")
 _NO_EVENTS: frozenset[str] = frozenset()
 _PLAIN_FIELDS = ("role", "reasoning_content", "reasoning")
 
@@ -53,9 +56,14 @@ class Transcript:
                 self.parse_buffered()
 
     def parse_buffered(self) -> None:
-        chunks = read_chunks(b"".join(self._raw))
+        events = b"".join(self._raw)
         self._raw = []
         self._raw_bytes = 0
+        if events:
+            self._parse(events)
+
+    def _parse(self, events: bytes) -> None:
+        chunks = read_chunks(events)
         self.events += len(chunks)
         for chunk in chunks:
             self._output_events += _has_output(chunk)
@@ -132,6 +140,29 @@ class TextTranscript(Transcript):
         self.is_plain = False
         self.parse_buffered()
 
+    def _parse(self, events: bytes) -> None:
+        choices = read_text_choices(events)
+        if not choices:
+            super()._parse(events)
+            return
+        texts = [text for choice in choices if (text := choice.delta.content)]
+        thoughts = [text for choice in choices if (text := choice.delta.reasoning_content or choice.delta.reasoning)]
+        if texts and thoughts:  # Their order matters.
+            super()._parse(events)
+            return
+        if not self.identity:
+            self._note_identity(read_chunk(events.partition(b"data:")[2].partition(b"\n")[0]))
+        self.events += len(choices)
+        self._output_events += len(texts) + len(thoughts)
+        self._open.add(0)
+        if any(map(_finish_reason_of, choices)):
+            self._finished.add(0)
+        self._note_output("".join(thoughts), "".join(texts), len(texts))
+
+    def _note_identity(self, chunk: Chunk[Json]) -> None:
+        names = {"id": chunk.id, "created": chunk.created, "model": chunk.model}
+        self.identity = {name: value for name, value in names.items() if value is not None}
+
     def _note(self, chunk: Chunk[Json]) -> None:
         if not chunk.choices:
             super()._note(chunk)
@@ -139,8 +170,7 @@ class TextTranscript(Transcript):
             self.is_plain = False
             return
         if not self.identity:
-            names = {"id": chunk.id, "created": chunk.created, "model": chunk.model}
-            self.identity = {name: value for name, value in names.items() if value is not None}
+            self._note_identity(chunk)
         for choice in chunk.choices:
             (self._finished if choice.finish_reason else self._open).add(choice.index)
             text = choice.text
@@ -154,7 +184,7 @@ class TextTranscript(Transcript):
         if chunk.usage:
             self.reported_tokens = chunk.usage.completion_tokens
 
-    def _note_output(self, reasoning: object, text: object) -> None:
+    def _note_output(self, reasoning: object, text: object, events: int = 1) -> None:
         if reasoning:
             if isinstance(reasoning, str) and not self.text:
                 self.reasoning += reasoning.encode()
@@ -163,7 +193,7 @@ class TextTranscript(Transcript):
         if text:
             if isinstance(text, str):
                 self.text += text.encode()
-                self.content_events += 1
+                self.content_events += events
                 self.reported_tokens = None
             else:
                 self.is_plain = False

@@ -14,6 +14,7 @@ UNREPORTED: Counts = (-1, -1, -1)
 
 _USAGE_FIELD = re.compile(rb'"usage"\s*:\s*\{(?:[^{}]++|\{[^{}]*+\})*+\}')
 _MAX_USAGE_BYTES = 2048
+_MAX_COUNT = 2**40
 
 
 class UsageDetails(Struct, gc=False):
@@ -46,11 +47,15 @@ class Usage(Struct, gc=False):
             return _count(prompt), _count(cached), _count(self.completion_tokens or self.output_tokens)
         details = self.prompt_tokens_details
         cached = details.cached_tokens if details else self.cached_tokens
-        return _count(self.prompt_tokens), _count(cached), _count(self.completion_tokens)
+        prompt = self.prompt_tokens
+        completion = self.completion_tokens
+        if completion is not None and 0 <= prompt | completion | (cached or 0) < _MAX_COUNT:  # the ordinary case
+            return prompt, -1 if cached is None else cached, completion
+        return _count(prompt), _count(cached), _count(completion)
 
 
 def _count(value: int | None) -> int:
-    return value if value is not None and 0 <= value < 2**40 else -1
+    return value if value is not None and 0 <= value < _MAX_COUNT else -1
 
 
 class UsageHolder(Struct, gc=False):

@@ -19,7 +19,7 @@ from frontends.api.usage import UNREPORTED, Counts, counts_in_reply
 from frontends.http.headers import answer_headers, worker_header
 from frontends.http.messages import JSON_HEADERS, Sink, WholeReply
 from frontends.memory.budget import REQUEST_BYTES, Claim
-from frontends.memory.subprocess import is_heavy
+from frontends.memory.subprocess import LIGHT_BYTES, is_heavy
 from frontends.proxy import fallback
 from frontends.proxy.editing import Edit, edit_forked, edit_request
 from frontends.proxy.event_stream import ErrorEvent
@@ -53,6 +53,7 @@ from ipc.link import Outcome, Refusal
 from ipc.workers import DECODE, Worker
 
 _UNCOUNTED_BYTES = REQUEST_BYTES // 4  # The request's own claim covers the copies of so small a body.
+_OK = Outcome.OK  # Reading a member from its class is slow.
 _NO_SUCH_ROUTE = (404, 405, 501)
 _ABORTED = Failure(Fault.ABORTED, "it aborted the request")
 _ENDED_EARLY = Failure(Fault.BROKEN, "its stream ended early")
@@ -157,12 +158,12 @@ class Exchange:
             if request.endpoint.translation and not request.pinned and self._translates(worker, resumer is not None):
                 translation = request.endpoint.translation
                 request = to_chat_route(request)
-            if resumer or is_heavy(request.body):
-                self._run(EDITING, partial(self._edit_and_send, request, worker, translation, resumer))
-            elif len(request.body) > _UNCOUNTED_BYTES:
-                self._send(self._counted(self._edited(request, worker, translation, is_last=True)), worker, now)
-            else:
+            if len(request.body) <= _UNCOUNTED_BYTES and not resumer:
                 self._send(for_worker(request, worker, self._deps.relay, translation), worker, now)
+            elif resumer or is_heavy(request.body):
+                self._run(EDITING, partial(self._edit_and_send, request, worker, translation, resumer))
+            else:
+                self._send(self._counted(self._edited(request, worker, translation, is_last=True)), worker, now)
         except ApiError as error:
             self.fail(refused_resumption(error.message) if resumer else error.reply())
 
@@ -284,7 +285,7 @@ class Exchange:
     def _read(self, parse: Edit) -> None:
         """Reads from the body what routing needs, and then routes."""
         request = self.request
-        if is_heavy(request.body):
+        if len(request.body) > LIGHT_BYTES and is_heavy(request.body):
             self._run(PREPARING, partial(self._read_forked, parse))
             return
         try:
@@ -471,7 +472,7 @@ class Exchange:
             self.on_failure(_ABORTED)
         else:
             writer.reply(body)
-            self._close(status, Outcome.OK, counts or UNREPORTED)
+            self._close(status, _OK, counts or UNREPORTED)
 
     # After a failed attempt.
 

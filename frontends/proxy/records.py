@@ -23,8 +23,7 @@ _CAUSE_BY_STATUS = {
 
 def client_id_of(request: ProxyRequest) -> str:
     """The client's own `x-request-id`; empty if it sent none."""
-    value = (b"\n" + request.headers).partition(b"\nx-request-id: ")[2].partition(b"\r")[0]
-    return "" if value == b"%d" % request.id else value[:MAX_CLIENT_ID_BYTES].decode(errors="replace")
+    return request.client_id[:MAX_CLIENT_ID_BYTES].decode(errors="replace")
 
 
 def record_of(request: ProxyRequest, worker: Worker | None) -> RequestRecord:

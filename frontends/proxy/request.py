@@ -119,6 +119,7 @@ class ProxyRequest(Struct, frozen=True):
     conversation: str | None = None  # from a session header
     rules: RequestRules | None = None
     claim: Claim = field(default_factory=unlimited_claim)  # It covers the body, until the client's reply ends.
+    client_id: bytes = b""  # the client's own `x-request-id`
     pinned: str | None = None  # the only worker that may serve it; never retried elsewhere
     is_internal: bool = False  # Fleet sends it for its own sake, so its failure is no client's.
 

@@ -167,9 +167,7 @@ class RequestStats:
             telemetry.usage.count(request, counts)
         if cut:
             telemetry.counters.add(metrics.CUT_STREAMS, request.model)
-        # The gateway puts the line with the request's id last. Where it has been moved, the request gets a record.
-        has_own_id = not request.headers.endswith(b"%d\r\n" % request.id)
-        if status >= 400 or failures or has_own_id or seconds >= _RECORDED_SECONDS:
+        if status >= 400 or failures or request.client_id or seconds >= _RECORDED_SECONDS:
             record = self._record(request, worker)
             record.status = status
             record.failed_attempts = failures

@@ -64,6 +64,7 @@ class TopologyView:
         self.aliases = aliases
         self.current = Topology()
         self.workers: dict[str, Worker] = {}
+        self.capabilities: dict[str, Capabilities] = {}  # of those workers
         self.models: dict[str, ModelView] = {}
         self.unresponsive: set[str] = set()
         # Worker ids, each with a route that the worker has just answered with a 404.
@@ -87,6 +88,7 @@ class TopologyView:
         self.current = topology
         self.missing_routes.clear()  # A worker may have been replaced by a later release.
         self.workers = {worker.spec.id: worker for worker in topology.workers}
+        self.capabilities = {name: capabilities_of(worker) for name, worker in self.workers.items()}
         self.unresponsive = {worker.spec.id for worker in topology.workers if worker.unresponsive}
         self.forwards_keys = any(worker.spec.forward_client_key for worker in topology.workers)
         self.models = {

@@ -109,7 +109,8 @@ class CoordinatorClient:
         reservation.listener = None
         select = reservation.select
         if self._live.pop(select.attempt, None):
-            self._send(Finish(select.req_id, select.role, outcome, *counts))
+            prompt, cached, completion = counts
+            self._send(Finish(select.req_id, select.role, outcome, prompt, cached, completion))
 
     # As the listener of the link.
 
@@ -179,7 +180,10 @@ class CoordinatorClient:
             elif (worker := self._topology.workers.get(answer.worker)) is None:
                 self.finish(reservation, Outcome.CANCELLED)
                 listener.on_refused(Refusal.NO_WORKER, _refusal(Refusal.NO_WORKER, "The chosen worker has gone.", 1))
-            elif meets(worker, reservation.select.requires) or reservation.select.pinned:
+            elif (
+                not reservation.select.requires & ~self._topology.capabilities[answer.worker]
+                or reservation.select.pinned
+            ):
                 reservation.listener = None
                 reservation.worker = worker
                 reservation.cached_tokens = answer.cached_tokens

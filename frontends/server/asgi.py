@@ -51,17 +51,17 @@ class AsgiCycle:
         return self._reply
 
     async def _run(self, app: ASGIApp, scheme: str, request: ProxyRequest) -> None:
-        incoming = self._reply.request
+        head = self._reply.request.head
         scope = {
             "type": "http",
             "asgi": {"version": "3.0", "spec_version": "2.4"},
-            "http_version": "1.0" if incoming.is_http_10 else "1.1",
+            "http_version": "1.0" if head.is_http_10 else "1.1",
             "scheme": scheme,
             "method": request.method.decode(),
             "path": unquote(request.path.decode("latin-1")),
             "raw_path": request.path,
             "query_string": request.query[1:],
-            "headers": [*pairs(request.headers), (b"host", incoming.special_headers.get(b"host", b"localhost"))],
+            "headers": [*pairs(request.headers), (b"host", head.special_headers.get(b"host", b"localhost"))],
             "tenant": request.tenant,
             "proxy_request": request,
             "take_client": self._take_client,

@@ -19,8 +19,9 @@ from frontends.api.errors import ApiError
 from frontends.http.messages import ConnectTunnel
 from frontends.memory.budget import Claim
 from frontends.server.gateway import Gateway
+from frontends.server.parser import RequestParser
 from frontends.server.reply import Reply
-from frontends.server.request import IncomingRequest, RequestParser
+from frontends.server.request import IncomingRequest, RequestHead
 
 # Reading never pauses for pipelined requests, because a hang-up behind them would go unseen.
 _MAX_PIPELINED = 1024
@@ -110,6 +111,8 @@ class ClientConnection(asyncio.Protocol):
             self._parser.feed(data)
             if self._parser.in_head:
                 self._wait_for_head(len(data))
+            elif self._reading and not self._reading.rejection:
+                self._deadline = time.monotonic() + self._timeouts.client
         except ApiError as error:
             self._refuse_the_rest(error)
         if self._queue:
@@ -134,48 +137,45 @@ class ClientConnection(asyncio.Protocol):
 
     # As a `RequestListener`.
 
-    def on_request_head(self, request: IncomingRequest) -> None:
+    def on_request_head(self, head: RequestHead, length: int) -> None:
         if self._head_claim:
             self._head_claim.release()
             self._head_claim = None
-        request.claim = Claim(self.server.budget)
-        self._reading = request
-        if self._queue and (len(self._queue) >= _MAX_PIPELINED or self.server.budget.room < 0):
+        budget = self.server.budget
+        self._reading = request = IncomingRequest(head, Claim(budget), head.keep_alive, head.expects_continue)
+        if self._queue and (len(self._queue) >= _MAX_PIPELINED or budget.room < 0):
             raise ApiError(503, "Too many requests are pipelined.", code="overloaded", retry_after=1)
-        self._deadline = time.monotonic() + self._timeouts.client
-        waits = b"expect" in request.special_headers and not request.is_http_10
         try:
-            self._gateway.admit(request)
+            self._gateway.admit(request, length)
         except ApiError as error:
-            request.keep_alive &= not waits  # Close afterwards: the client may or may not send its body.
+            request.keep_alive &= not head.expects_continue  # The client may or may not send its body.
             self._reject(request, error)
             return
-        if waits and not (self._reply or self._queue):
-            del request.special_headers[b"expect"]
-            self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        if head.expects_continue and not (self._reply or self._queue):
+            self._ask_for_body(request)
 
     def on_request_body(self, data: bytes) -> None:
         request = self._reading
         if request and not request.rejection:
-            self._deadline = time.monotonic() + self._timeouts.client
-            self._body = self._body or io.BytesIO()
-            if self._admit(request, self._body.tell() + len(data), len(data)):
-                self._body.write(data)
+            self._body = body = self._body or io.BytesIO()
+            if self._admit(request, body.tell() + len(data), len(data)):
+                body.write(data)
 
     def on_request_end(self, data: bytes) -> None:
         request = self._reading
         assert request
-        earlier = self._body
-        size = len(data) + (earlier.tell() if earlier else 0)
-        if not request.rejection and (not data or self._admit(request, size, len(data))):
-            if earlier:
-                earlier.write(data)
-                data = earlier.getvalue()  # This hands the buffer over, and copies nothing.
+        if self._body and not request.rejection:
+            self.on_request_body(data)
+            data = self._body.getvalue() if self._body else b""  # This hands the buffer over, and copies nothing.
+            self._body = None
+        elif data and not request.rejection:
+            self._admit(request, len(data), len(data))
+        self._reading = None
+        if not request.rejection:
             request.body = data
             self._queue.append(request)
         elif not self._reply:
             self._deadline = time.monotonic() + self._timeouts.keep_alive
-        self._reading = self._body = None
 
     # For the reply, the gateway and the clock.
 
@@ -195,8 +195,8 @@ class ClientConnection(asyncio.Protocol):
         self._deadline = time.monotonic() + (self._timeouts.client if reading else self._timeouts.keep_alive)
         if self._queue:
             self._advance()
-        elif reading and not reading.rejection and reading.special_headers.pop(b"expect", None):
-            self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        elif reading and reading.awaits_continue and not reading.rejection:
+            self._ask_for_body(reading)
 
     def reset(self) -> None:
         """Ends with a TCP reset, which even a reply with no framing cannot mistake for its end."""
@@ -227,6 +227,10 @@ class ClientConnection(asyncio.Protocol):
             self._reject(request, error)
             return False
         return True
+
+    def _ask_for_body(self, request: IncomingRequest) -> None:
+        request.awaits_continue = False
+        self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     def _wait_for_head(self, read_bytes: int) -> None:
         if self._head_claim is None:
@@ -287,16 +291,13 @@ class ClientConnection(asyncio.Protocol):
     def _reject(self, request: IncomingRequest, error: ApiError) -> None:
         """Answers at once, and discards the body as it comes: closing on it would reset the answer away."""
         request.rejection = error.with_traceback(None)  # Drop the traceback, which holds the body.
-        request.claim.resize(request.head_bytes)
+        request.claim.resize(request.head.size)
         self._body = None
         self._queue.append(request)
 
     def _refuse_the_rest(self, error: ApiError) -> None:
         self._discard_input = True
-        request = self._reading
-        if request is None:
-            request = IncomingRequest(b"", b"", b"", {})
-            request.claim = Claim(self.server.budget)
+        request = self._reading or IncomingRequest(RequestHead(), Claim(self.server.budget), False)
         request.keep_alive = False
         if not request.rejection:
             self._reject(request, error)

@@ -7,7 +7,7 @@ from starlette.types import ASGIApp
 from frontends.api.endpoint import Endpoint
 from frontends.api.errors import ApiError
 from frontends.api.registry import relayed_endpoints
-from frontends.http.headers import CONVERSATION_IDS, CREDENTIALS, lines_of
+from frontends.http.headers import CREDENTIALS, lines_of
 from frontends.http.messages import WholeReply
 from frontends.memory.budget import REQUEST_BYTES
 from frontends.proxy.proxy import Proxy
@@ -15,12 +15,11 @@ from frontends.proxy.request import ProxyRequest
 from frontends.server.access import Cors, Keys
 from frontends.server.asgi import AsgiCycle
 from frontends.server.reply import Reply
-from frontends.server.request import IncomingRequest
+from frontends.server.request import IncomingRequest, RequestHead
 from frontends.server.state import ServerState
 from ipc.settings.cluster import REGISTRATION_PATHS
 from ipc.settings.frontend import FrontendSettings
 
-_CONVERSATION_IDS = frozenset(CONVERSATION_IDS)
 # For a request that the ASGI app gets. A handler that sends it on names its real endpoint.
 _NOT_RELAYED = Endpoint("")
 
@@ -43,57 +42,59 @@ class Gateway:
         self._open_paths = {path.encode() for path in ("/health", *registration)}
         self._cors = Cors(settings.http.cors_origins) if settings.http.cors_origins else None
 
-    def admit(self, request: IncomingRequest) -> None:
+    def admit(self, request: IncomingRequest, length: int) -> None:
         """Judges a request by its head, before any of its body is kept. Raises `ApiError`."""
-        headers = request.special_headers
+        head = request.head
         state = self.state
-        needs_key = self.keys.are_required and request.path not in self._open_paths
-        if needs_key and (error := self.keys.check(request)) and not self._is_preflight(request):
+        needs_key = self.keys.are_required and head.path not in self._open_paths
+        if needs_key and (error := self.keys.check(request)) and not self._is_preflight(head):
             raise error
-        size = int(headers.get(b"content-length", 0))
-        if size > state.max_body_bytes or (size and size > state.budget.room):
-            raise state.body_refusal(size)
-        if b"content-encoding" in headers and headers[b"content-encoding"].strip().lower() != b"identity":
+        if length or head.path != b"/health":  # A probe is answered even when the budget is used up.
+            budget = state.budget
+            if length > state.max_body_bytes or budget.held + length > budget.limit:
+                raise state.body_refusal(length)
+            request.claim.require(REQUEST_BYTES + 2 * head.size)
+        if head.is_compressed:
             raise ApiError(415, "Compressed request bodies are not supported; send it without `Content-Encoding`.")
-        if size or request.path != b"/health":  # A probe is answered even when the budget is used up.
-            request.claim.require(REQUEST_BYTES + 2 * request.head_bytes)
 
     def serve(self, reply: Reply) -> None:
         incoming = reply.request
-        headers = incoming.special_headers
+        head = incoming.head
         request_id = self._next_id()
         digits = b"%d" % request_id
-        id_line = b"x-request-id: %b\r\n" % (headers.get(b"x-request-id") or digits)
+        id_line = b"x-request-id: %b\r\n" % (head.client_id or digits)
         reply.own_headers = b"%bx-fleet-request-id: %b\r\n" % (id_line, digits)
         if self._cors:
-            reply.own_headers += self._cors.headers(incoming)
-            if self._is_preflight(incoming):
+            reply.own_headers += self._cors.headers(head)
+            if self._is_preflight(head):
                 reply.reply(204, b"", b"")
                 return
-        endpoint = self._endpoints.get(incoming.path, _NOT_RELAYED)
+        proxy = self._proxy
+        endpoint = self._endpoints.get(head.path, _NOT_RELAYED)
         request = ProxyRequest(
             request_id,
             endpoint,
             endpoint.route,
-            incoming.method,
-            incoming.path,
-            incoming.query,
-            incoming.lines + id_line,
+            head.method,
+            head.path,
+            head.query,
+            head.lines + id_line,
             incoming.body,
             incoming.tenant,
-            _credentials(headers) if self._proxy.topology.forwards_keys else b"",
-            None if _CONVERSATION_IDS.isdisjoint(headers) else _conversation(headers),
+            _credentials(head.special_headers) if proxy.topology.forwards_keys else b"",
+            head.conversation,
             incoming.rules,
             incoming.claim,
+            head.client_id,
         )
         incoming.body = b""  # The request may give its body up before the reply ends.
         error = incoming.rejection
-        if endpoint is not _NOT_RELAYED and incoming.method == endpoint.method:
+        if endpoint is not _NOT_RELAYED and head.method == endpoint.method:
             if endpoint.is_websocket:
-                error = error or self._check_handshake(incoming)
-                reply.producer = exchange = self._proxy.open_websocket(request, reply)
+                error = error or self._check_handshake(head)
+                reply.producer = exchange = proxy.open_websocket(request, reply)
             else:
-                reply.producer = exchange = self._proxy.open(request, reply)
+                reply.producer = exchange = proxy.open(request, reply)
             if error:
                 exchange.fail(error.reply())
             else:
@@ -110,10 +111,10 @@ class Gateway:
         self._proxy.telemetry.count_refusal(request, error)
         reply.reply(*request.endpoint.error_reply(error))
 
-    def _check_handshake(self, request: IncomingRequest) -> ApiError | None:
-        headers = request.special_headers
+    def _check_handshake(self, head: RequestHead) -> ApiError | None:
+        headers = head.special_headers
         if headers.get(b"upgrade", b"").strip().lower() != b"websocket":
-            return ApiError(400, f"{request.path.decode()} is a WebSocket, and needs `Upgrade: websocket`.")
+            return ApiError(400, f"{head.path.decode()} is a WebSocket, and needs `Upgrade: websocket`.")
         # A browser lets any page open a WebSocket, and leaves the check of its origin to the server.
         origin = headers.get(b"origin")
         is_foreign = origin and origin.partition(b"://")[2].lower() != headers.get(b"host", b"").lower()
@@ -121,14 +122,9 @@ class Gateway:
             return ApiError(403, "The request's origin is not in `http.cors_origins`.")
         return None
 
-    def _is_preflight(self, request: IncomingRequest) -> bool:
-        return self._cors is not None and request.method == b"OPTIONS"
+    def _is_preflight(self, head: RequestHead) -> bool:
+        return self._cors is not None and head.method == b"OPTIONS"
 
 
 def _credentials(headers: dict[bytes, bytes]) -> bytes:
     return lines_of((name, headers[name]) for name in CREDENTIALS if name in headers)
-
-
-def _conversation(headers: dict[bytes, bytes]) -> str | None:
-    names = (headers.get(name, b"").strip() for name in CONVERSATION_IDS)
-    return next((name.decode("latin-1") for name in names if name), None)

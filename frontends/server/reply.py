@@ -11,6 +11,7 @@ from frontends.server.state import ServerState
 _PHRASES = {status.value: status.phrase for status in HTTPStatus}
 _STATUS_LINES = {code: f"HTTP/1.1 {code} {_PHRASES.get(code, 'Unknown')}\r\n".encode() for code in range(100, 1000)}
 _NO_BODY = (204, 304)
+_COPIED_BYTES = 16384  # Up to this size, a copy is cheaper than a gathering write.
 
 
 class ReplyConnection(Protocol):
@@ -35,17 +36,22 @@ class Reply:
         self.producer: Producer | None = None  # told of back-pressure and of a hang-up
         self._connection = connection
         self._transport = connection.transport
-        self._head_only = request.method == b"HEAD"
+        self._head_only = request.head.method == b"HEAD"
 
     def reply(self, status: int, headers: bytes, body: bytes) -> None:
         framing = b"" if status in _NO_BODY else b"content-length: %d\r\n" % len(body)
         head = self._make_head(status, headers, framing)
         if not self._transport.is_closing():
-            self._transport.writelines((head,) if self._head_only else (head, body))
+            if self._head_only:
+                self._transport.write(head)
+            elif len(body) < _COPIED_BYTES:
+                self._transport.write(head + body)
+            else:
+                self._transport.writelines((head, body))
         self._connection.on_reply_end(self)
 
     def start(self, status: int, headers: bytes, length: int | None) -> None:
-        self._chunked = length is None and not (self.request.is_http_10 or self._head_only)
+        self._chunked = length is None and not (self.request.head.is_http_10 or self._head_only)
         if self._chunked:
             framing = b"transfer-encoding: chunked\r\n"
         else:

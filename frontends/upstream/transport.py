@@ -1,7 +1,6 @@
 """The proxy's `Transport`: it sends a request to a worker of either kind."""
 
-from typing import NamedTuple
-
+from msgspec import Struct
 from msgspec.structs import replace
 
 from frontends.proxy.request import Attempt, ProxyRequest, Receiver
@@ -16,7 +15,7 @@ from ipc.engines import TOKEN_API, profile_of
 from ipc.workers import Worker
 
 
-class _Target(NamedTuple):
+class _Target(Struct, frozen=True):
     """What every request to one HTTP worker needs."""
 
     worker: Worker
@@ -33,6 +32,9 @@ class WorkerTransport:
         self._pools: dict[tuple[str, str | None], ConnectionPool] = {}
 
     def fit(self, request: ProxyRequest, worker: Worker) -> ProxyRequest:
+        target = self._targets.get(worker.spec.id)
+        if target and target.worker is worker and not (request.may_have_kv_fields or target.edits_every_request):
+            return request
         return replace(_for_engine(request, worker), is_fitted=True)
 
     def send(self, request: ProxyRequest, worker: Worker, receiver: Receiver) -> Attempt:

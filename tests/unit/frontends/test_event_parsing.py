@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from frontends.api.completions import CHAT
 from frontends.api.registry import relayed_endpoints
+from frontends.api.transcript import TextTranscript, Transcript
 from frontends.http.sse import SseFramer, data_of, split_events
 from frontends.proxy.event_stream import EventStream
 
@@ -146,3 +147,31 @@ def test_an_error_event_of_any_shape_is_held_back_in_the_shape_that_clients_rais
 def test_an_event_with_infinite_logprobs_is_still_read():
     transcript = fed(b'{"choices": [{"text": "NaN", "logprobs": [-Infinity], "finish_reason": "stop"}]}').transcript
     assert (transcript.is_finished(1, clean_eof=False), transcript.text) == (True, b"NaN")
+
+
+DELTAS = [
+    {"content": "é"},
+    {"reasoning": "r"},
+    {"role": "assistant", "content": ""},
+    {"content": "b", "tool_calls": None},
+]
+ODD_CHOICES = [
+    {"delta": {}, "finish_reason": "stop"},
+    {"index": 1, "delta": {}},
+    {"delta": {"audio": 1}},
+    {"text": "t"},
+]
+
+
+@settings(derandomize=True, max_examples=300, deadline=None)
+@given(st.lists(st.sampled_from([{"delta": delta} for delta in DELTAS] * 3 + ODD_CHOICES), max_size=6), st.booleans())
+def test_the_quick_reading_of_text_events_agrees_with_the_general_one(choices, done):
+    events = [b"data: %b\n\n" % json.dumps({"id": at, "choices": [each]}).encode() for at, each in enumerate(choices)]
+    events = b"".join(events) + b"data: [DONE]\n\n" * done
+    quick, general = TextTranscript(), TextTranscript()
+    quick._parse(events)
+    Transcript._parse(general, events)
+    for name in (*Transcript.__slots__, *TextTranscript.__slots__):
+        if name != "_open":
+            assert getattr(quick, name) == getattr(general, name)
+    assert quick.is_finished(1, clean_eof=True) == general.is_finished(1, clean_eof=True)

@@ -7,10 +7,9 @@ from frontends.api import multipart
 from frontends.api.errors import ApiError
 from frontends.api.request_fields import read_fields, with_model
 from frontends.http.sse import SseFramer, data_of, split_events
-from frontends.server.request import RequestParser
 from frontends.upstream.connection import UpstreamConnection
 from tests.support.fuzzing import damaged, fuzz, pieces
-from tests.unit.frontends.test_http_parsing import Requests
+from tests.unit.frontends.test_http_parsing import requests_in
 
 REQUESTS = (
     b"POST /v1/a?b=1 HTTP/1.1\r\nHost: h\r\nX-A: 1\r\nContent-Length: 4\r\nConnection: keep-alive, x-a\r\n\r\nbody",
@@ -29,17 +28,6 @@ FORM_TYPE = b'multipart/form-data; boundary="b0"'
 FORM_HEADERS = b"content-type: %b\r\n" % FORM_TYPE
 
 
-def requests_in(parts):
-    listener = Requests()
-    parser = RequestParser(listener)
-    try:
-        for part in parts:
-            parser.feed(part)
-    except ApiError as error:
-        return listener.whole, error.status
-    return listener.whole, None
-
-
 @fuzz
 def test_damaged_requests_are_refused_or_read_with_headers_that_are_safe_to_relay(rng):
     data = damaged(rng, b"".join(rng.choices(REQUESTS, k=2)))
@@ -49,6 +37,13 @@ def test_damaged_requests_are_refused_or_read_with_headers_that_are_safe_to_rela
     for path, query, lines, _ in requests:
         assert not re.search(rb"[\0\r\n ]", path + query)
         assert HEADER_LINES.fullmatch(lines)
+
+
+@fuzz
+def test_a_damaged_repetition_of_a_request_is_read_as_if_it_had_been_pipelined(rng):
+    first = damaged(rng, REQUESTS[0]) if rng.random() < 0.5 else REQUESTS[0]
+    second = rng.choice((first, damaged(rng, first)))
+    assert requests_in([first, second, first]) == requests_in([first + second + first])
 
 
 def test_any_number_of_upgrade_offers_in_one_read_is_served():

@@ -104,7 +104,12 @@ def test_a_replica_that_is_removed_meanwhile_ends_the_wait(world):
 
 @pytest.mark.parametrize(
     ("name", "cause"),
-    [("thre-1", "did you mean three-1"), ("rare", "not running"), ("three-7", "not running"), ("supervisor", "upgrade")],
+    [
+        ("thre-1", "did you mean three-1"),
+        ("rare", "not running"),
+        ("three-7", "not running"),
+        ("supervisor", "upgrade"),
+    ],
 )
 def test_what_cannot_be_restarted_is_refused(world, name, cause):
     with pytest.raises(CommandError, match=cause):
