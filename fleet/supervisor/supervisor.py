@@ -6,17 +6,13 @@ import os
 import signal
 import time
 from functools import partial
-from math import inf
 from pathlib import Path
-from typing import Any
 
 from fleet.settings.sources import Sources
 from fleet.supervisor.control.server import ControlServer, Respond
-from fleet.supervisor.control.status import describe_activity, status_report
-from fleet.supervisor.core.process_table import build_process_table
 from fleet.supervisor.core.reconcile import Reconciler
 from fleet.supervisor.core.scaler import Scaler
-from fleet.supervisor.core.slots import CallEngine, Exit, Phase, Process, Send
+from fleet.supervisor.core.slots import Action, CallEngine, Exit, Phase, Process
 from fleet.supervisor.core.specs import Plan
 from fleet.supervisor.dispatch import Dispatcher
 from fleet.supervisor.errors import StartError
@@ -25,6 +21,7 @@ from fleet.supervisor.model_commands import ModelCommands
 from fleet.supervisor.planner.client import run_planner
 from fleet.supervisor.planner.messages import BoundAddresses, PlanRequest
 from fleet.supervisor.process_commands import ProcessCommands
+from fleet.supervisor.reporter import Reporter
 from fleet.supervisor.rollout_queue import RolloutQueue
 from fleet.supervisor.system.awake_clock import TICK_SECONDS, AwakeClock
 from fleet.supervisor.system.children import Children
@@ -45,7 +42,6 @@ from ipc.child import (
     Heartbeat,
     Leaving,
     NeedsTokenizers,
-    ProcessTable,
     Progress,
     Ready,
     SetLogging,
@@ -58,8 +54,6 @@ from ipc.rundir import SUPERVISOR_SOCKET
 from ipc.version import process_start_time, running_version
 
 _PROCESS_NAME = Path("/proc/self/comm")
-# Once every child is up, the time that outside workers get to pass a probe before systemd is told that we have started.
-_FIRST_PROBE_SECONDS = 5
 
 log = logging.getLogger(__name__)
 
@@ -84,9 +78,6 @@ class Supervisor:
         self._processes = ProcessCommands(
             self._scaler, self._core, partial(self._lifecycle.say, text="is restarting, as an operator asked")
         )
-        started_at = saved.made_at if saved else process_start_time()
-        self._info = SupervisorInfo(pid=os.getpid(), started_at=started_at, version=running_version(started_at))
-        self._notifier = Notifier(saved.systemd_state if saved else "")
         self._spawner = Spawner(saved.spawner if saved else None)
         self._children = Children(self._spawner, resources, output, self, saved.children.counters if saved else None)
         self._control = ControlServer(self._on_call)
@@ -102,6 +93,17 @@ class Supervisor:
         )
         self._rollouts = RolloutQueue(sources, bound, self._run_planner, self._apply)
         self._upgrader = Upgrader(self, self._rollouts, self._spawner, self._signals, output)
+        started_at = saved.made_at if saved else process_start_time()
+        self._reporter = Reporter(
+            core=self._core,
+            scaler=self._scaler,
+            rollouts=self._rollouts,
+            upgrader=self._upgrader,
+            lifecycle=self._lifecycle,
+            output=output,
+            notifier=Notifier(saved.systemd_state if saved else ""),
+            info=SupervisorInfo(pid=os.getpid(), started_at=started_at, version=running_version(started_at)),
+        )
         self._dispatcher = Dispatcher(
             core=self._core,
             rollouts=self._rollouts,
@@ -110,16 +112,11 @@ class Supervisor:
             processes=self._processes,
             run_dir_watcher=self._watcher,
             log_files=output.files,
-            status=self._status,
+            status=lambda: self._reporter.status(self._plan),
             stop=self._stop,
         )
         self._tasks: list[asyncio.Task[None]] = []  # those that end when the fleet begins to stop
         self._plan: Plan | None = None
-        self._fleet = FleetState(ready=False)
-        self._table_sent: tuple[Process, ProcessTable] | None = None
-        self._planner_progress = ""
-        self._announced = False
-        self._children_up_at = inf
         self._stopped_at = 0.0
         self._error: BaseException | None = None
         if saved:
@@ -144,7 +141,7 @@ class Supervisor:
                 if self._clock() - checked_at >= HEARTBEAT_SECONDS / 2:
                     checked_at = self._clock()
                     self._check_silent()
-                    self._control.report_progress(self._activity())
+                    self._control.report_progress(self._reporter.activity())
                 self._step()
         finally:
             block_signals()
@@ -173,18 +170,18 @@ class Supervisor:
             reconciler=self._core.snapshot(),
             scaler=self._scaler.snapshot(),
             rollouts=self._rollouts.snapshot(),
-            fleet=self._fleet,
+            fleet=self._reporter.fleet,
             restarts=list(self._lifecycle.restarts),
             listed_models=self._processes.listed_models,
-            systemd_state=self._notifier.state,
-            is_announced=self._announced,
+            systemd_state=self._reporter.notifier.state,
+            is_announced=self._reporter.is_announced,
         )
 
     def _restore(self, saved: Handover) -> None:
         _PROCESS_NAME.write_text(saved.process_name)
         self._plan = saved.rollouts.plan
-        self._fleet = saved.fleet
-        self._announced = saved.is_announced
+        self._reporter.fleet = saved.fleet
+        self._reporter.is_announced = saved.is_announced
         self._lifecycle.restarts.extend(saved.restarts)
         self._processes.listed_models = saved.listed_models
         self._core.restore(saved.reconciler)
@@ -217,11 +214,7 @@ class Supervisor:
             case Demand():
                 self._scaler.on_demand(message)
             case FleetState():
-                if not (message.ready or self._core.stopping) and (
-                    self._fleet.ready or message.summary != self._fleet.summary
-                ):
-                    log.info("not ready: %s", message.summary)
-                self._fleet = message
+                self._reporter.on_fleet_state(message)
                 self._core.on_drained(message.drained)
                 self._core.on_verdicts(message.verdicts)
                 self._processes.on_engine_reports(message.engines)
@@ -249,56 +242,28 @@ class Supervisor:
         if core.failure and not self._rollouts.failed(core.failure):
             self._fail(StartError(core.failure))
         calls = self._scaler.step(self._clock())
-        if not (self._announced or core.stopping) and (failure := self._scaler.fatal_failure()):
+        if not (self._reporter.is_announced or core.stopping) and (failure := self._scaler.fatal_failure()):
             self._fail(StartError(failure))
         actions = [*calls, *core.step(self._clock())]
         # A model whose only replica now drains must be `loading` in the same table, or it refuses requests.
         if any(process.phase is Phase.DRAINING for process in core.processes()):
             actions += self._scaler.step(self._clock())
         for action in actions:
-            assert self._plan
-            self._children.perform(action, self._plan)
-        self._send_process_table()
+            self._perform(action)
+        for update in self._reporter.table_updates():
+            self._perform(update)
         self._commands.answer_finished()
         if not core.stopping:
             self._rollouts.retry_problems(self._clock())
         if not core.pending_slots:
             self._rollouts.succeeded()
-            if self._plan:
-                self._children_up_at = min(self._children_up_at, self._clock())
-        if self._plan and self._ready and not self._announced:
-            self._announced = True
-            log.info("serving on %s", self._plan.url)
-            self._output.announce(f"\nFleet is serving on {self._plan.url}. Try it:\n\n  {self._plan.example}\n\n")
-        self._notify()
+        if self._plan:
+            self._reporter.announce_once_ready(self._plan, self._clock())
+        self._reporter.notify_systemd(self._clock())
 
-    @property
-    def _ready(self) -> bool:
-        return self._fleet.ready and self._core.accepting and not self._core.stopping
-
-    def _notify(self) -> None:
-        refused = f"; the last change was refused: {self._rollouts.last_error}" if self._rollouts.last_error else ""
-        looping = [slot.spec.name for slot in self._core.slots.values() if slot.failures > 1]
-        state = self._activity() or self._fleet.summary or ("serving" if self._ready else "starting")
-        self._notifier.update(
-            ready=self._ready or self._clock() - self._children_up_at >= _FIRST_PROBE_SECONDS,
-            reloading=self._rollouts.busy or self._upgrader.busy,
-            stopping=self._core.stopping,
-            status=state + (f"; failing: {', '.join(looping)}" if looping else "") + refused,
-        )
-
-    def _activity(self) -> str:
-        return describe_activity(self._core, self._planner_progress) or self._upgrader.activity or self._watcher.problem
-
-    def _send_process_table(self) -> None:
-        for coordinator in self._core.processes("coordinator"):
-            table = build_process_table(
-                self._core, self._lifecycle.restarts, self._scaler.statuses, self._info, self._rollouts.recent_reloads
-            )
-            update = coordinator, table
-            if update != self._table_sent and self._plan:
-                self._table_sent = update
-                self._children.perform(Send(*update), self._plan)
+    def _perform(self, action: Action) -> None:
+        assert self._plan
+        self._children.perform(action, self._plan)
 
     def _check_silent(self) -> None:
         now = self._clock()
@@ -309,13 +274,13 @@ class Supervisor:
 
     async def _run_planner(self, request: PlanRequest) -> Plan:
         def on_progress(text: str) -> None:
-            self._planner_progress = text
+            self._reporter.planner_progress = text
             log.info("%s", text)
 
         try:
             return await run_planner(self._spawner, request, on_progress)
         finally:
-            self._planner_progress = ""
+            self._reporter.planner_progress = ""
 
     def _apply(self, plan: Plan, rollback_on_failure: bool) -> None:
         if self._core.stopping:
@@ -341,7 +306,7 @@ class Supervisor:
     def _on_call(self, call: control.ControlRequest, respond: Respond) -> None:
         self._dispatcher.dispatch(call, respond, self._clock())
         self._wake.set()
-        self._notify()
+        self._reporter.notify_systemd(self._clock())
 
     def _on_run_dir_repair(self, unreachable: list[Process]) -> None:
         for process in unreachable:
@@ -352,11 +317,6 @@ class Supervisor:
                 self._core.retire(process, self._clock())
         self._wake.set()
         self._control.listen(self._resources.run_dir.listeners[SUPERVISOR_SOCKET])
-
-    def _status(self) -> dict[str, Any]:
-        report = status_report(self._core, self._lifecycle.restarts, self._info)
-        url = self._plan.url if self._plan else ""
-        return {"ready": self._ready, "summary": self._activity(), "url": url, **report}
 
     def _on_signal(self, number: int) -> None:
         if number == signal.SIGHUP:

@@ -9,6 +9,7 @@ from math import inf
 
 from fleet.supervisor.core import sleep
 from fleet.supervisor.core.hangs import HangDetector, ProcStat
+from fleet.supervisor.core.liveness import hang_cause
 from fleet.supervisor.core.rollout import WORKERS, assign_listeners, due_for_replacement, may_start, served_listeners
 from fleet.supervisor.core.shards import free_shard
 from fleet.supervisor.core.slots import (
@@ -29,7 +30,6 @@ from ipc.child import Drain, EngineVerdict, ProcessRole, Reconfigure
 
 _STOP_ORDER: tuple[tuple[ProcessRole, ...], ...] = (("frontend",), WORKERS, ("proxy", "coordinator"))
 _RECONFIGURED = ("coordinator", "frontend")
-_GENERATOR_WORK_WEIGHT = 1 / 6
 
 
 class Reconciler:
@@ -195,25 +195,11 @@ class Reconciler:
 
     def on_proc_stat(self, process: Process, stat: ProcStat, now: float) -> None:
         """Takes a sample of a process that has been silent for a while, and kills the process if it hangs."""
-        spec = process.spec
         verdict = self._verdicts.get(process.spawn_serial)
         if verdict and verdict.state == "busy":
             self.on_heartbeat(process, now)
-            return
-        if verdict and verdict.state == "stopped":
-            stat = stat._replace(state="stopped")
-        detector = process.hang_detector
-        detector.observe(stat, now, _GENERATOR_WORK_WEIGHT if spec.role == "generator" else 1)
-        # An engine stops answering probes as it shuts down, but our own children send heartbeats until they exit.
-        heartbeat_expected = process.ready_at < inf and (
-            spec.command is None or (spec.command.probe.kind != "none" and process.phase is not Phase.STOPPING)
-        )
-        if detector.stopped >= self._hang_timeout:
-            self._kill(process, f"hung: it was stopped by a signal for {detector.stopped:.0f} s")
-        elif heartbeat_expected and detector.weighted_seconds >= spec.silence_timeout:
-            sign = "passed no liveness probe" if spec.command else "sent no heartbeat"
-            cause = f" ({verdict.cause})" if verdict else ""
-            self._kill(process, f"hung: it {sign} for {now - detector.since:.0f} s{cause}")
+        elif cause := hang_cause(process, stat, verdict, self._hang_timeout, now):
+            self._kill(process, cause)
 
     def on_exit(self, process: Process, end: Exit, now: float) -> float | None:
         """Returns the wait before the slot's next start, or None if the exit was one that we asked for."""
