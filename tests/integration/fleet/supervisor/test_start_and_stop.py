@@ -127,6 +127,17 @@ def test_no_descendant_survives_a_killed_supervisor_and_the_next_start_binds(tmp
             assert stream(fleet.http, "again", 3) == expected_text("again", 3)
 
 
+def test_no_descendant_survives_when_the_guardian_is_killed_with_the_supervisor(tmp_path):
+    config = {"http_workers": 1, "engines": [stand_in(), stubborn_engine(tmp_path / "pids")]}
+    with Fleet(tmp_path, config=config) as fleet:
+        family = fleet.tree() + grandchildren(tmp_path / "pids")
+        guardian = next(process for process in family if process.name() == "fleet-guardian")
+        guardian.suspend()
+        fleet.process.kill()
+        guardian.kill()
+        wait_until(lambda: not any(map(is_running, family)), "every descendant to end")
+
+
 @pytest.mark.parametrize(("number", "children"), [(signal.SIGINT, 2), (signal.SIGTERM, 5), (signal.SIGKILL, 4)])
 def test_an_interrupted_start_leaves_no_process(tmp_path, number, children):
     with Fleet(tmp_path, config={"engines": [stand_in("--load-seconds", "600")]}, wait=False) as fleet:
