@@ -9,11 +9,20 @@ import subprocess
 import psutil
 import pytest
 
+from fleet.supervisor.system.run_directory import try_lock
 from ipc.control import ControlReply, ControlResult, Status
 from ipc.wire import FrameReader, frame
-from tests.support.cluster import streamed_text, workers_of
+from tests.support.cluster import (
+    cluster_of,
+    free_cluster_port,
+    streamed_text,
+    wait_for_role,
+    wait_for_workers,
+    workers_of,
+)
 from tests.support.engine import Engine
-from tests.support.fleet import wait_until
+from tests.support.fleet import Fleet, wait_until
+from tests.support.releases import Installation
 from tests.support.supervised_fleet import Traffic, is_running, model_entry, replaced, replicas_of, rows, succeeds
 from tests.support.upgraded_fleet import UpgradedFleet
 
@@ -152,3 +161,27 @@ def test_a_stop_between_the_supervisors_is_clean(fleet):
     assert not any(map(is_running, family))
     assert [path.name for path in fleet.run_dir.iterdir()] == ["lock"]
     assert "supervisor: | Traceback" not in fleet.log()
+
+
+def test_a_node_upgrades_to_a_wire_version_that_its_leader_does_not_have(running, tmp_path):
+    port = free_cluster_port()
+    shared = {"model": running.generated_model, "engine": "sim", "http_workers": 1}
+    secret = {"secret": "the same on every node"}
+    old, new = running.builds
+    installation = Installation(old, tmp_path)
+    leading = shared | {"cluster": {"port": port, **secret}, "generators": 1}
+    following = shared | {"cluster": {"coordinator_url": f"127.0.0.1:{port}", **secret}, "generators": 0}
+    with (
+        Fleet(tmp_path / "host", config=leading, wait=False) as host,
+        Fleet(tmp_path / "guest", config=following, env=installation.env) as guest,
+    ):
+        host.wait_ready()
+        installation.upgrade(new.directory)
+        with Traffic(guest, running.generated_model, running.generated_text):
+            assert "upgraded to" in succeeds(guest.ctl("upgrade"))
+            wait_for_role(guest, "standby", degraded=False)
+        assert cluster_of(guest)["node"] == 1
+        wait_for_workers(guest, {"node-0/generator-0": "healthy"})
+        assert guest.status()["supervisor"]["version"] != host.status()["supervisor"]["version"]
+        with (guest.directory / "state/node.lock").open() as lock:
+            assert not try_lock(lock.fileno())

@@ -9,6 +9,7 @@ from fleet.supervisor.planner import plan as planner
 from fleet.supervisor.planner import replicas
 from fleet.supervisor.planner.messages import BoundAddresses, PlanRequest
 from fleet.supervisor.planner.plan import build_plan
+from ipc.control import UPGRADE_COUNTS
 from ipc.settings.generator import GeneratorSettings
 from tests.support.tiny_model import write_tiny_model
 
@@ -136,3 +137,24 @@ def test_a_kv_transport_s_missing_extra_is_named(generated, transport, monkeypat
     assert plan(text).processes
     with pytest.raises(SettingsError, match=f"fleet.yaml:3: .*install Fleet with its `{transport}` extra$"):
         plan(text + "prefill_generators: 1\ndecode_generators: 1\n")
+
+
+def test_an_upgrade_replaces_all_of_fleets_own_processes_once(generated):
+    text = generated + "generators: 1\nengines: [{name: e, command: [sh, '{port}']}]\n"
+    first = plan(text, plan(text), {"http_workers": 1})
+    upgraded = plan(text, first, UPGRADE_COUNTS)
+    assert changed(first, upgraded) == {"coordinator", "proxy", "generator-0", "frontend-0"}
+    assert changed(upgraded, plan(text, upgraded, {})) == set()
+    assert changed(upgraded, plan(text, upgraded)) == {"frontend-0"}
+
+
+def test_a_command_that_only_a_new_release_has_changed_waits_for_a_reload(monkeypatch):
+    text = "engines: [{name: e, command: [sh, '{port}']}]\n"
+    first = plan(text)
+    monkeypatch.setattr(replicas, "digest_of", lambda command: "another command")
+    upgraded = plan(text, first, UPGRADE_COUNTS)
+    assert "e-0" not in changed(first, upgraded)
+    assert "this release has another command for e; `fleetctl reload` applies it" in upgraded.warnings
+    scaled = plan(text, upgraded, {"http_workers": 1})
+    assert "e-0" not in changed(upgraded, scaled)
+    assert "e-0" in changed(scaled, plan(text, scaled))
