@@ -8,7 +8,7 @@ ARGS ?=
 # Tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: up test test-unit test-real engines agents check format bench chaos clean
+.PHONY: up test test-unit test-real engines agents check format bench chaos upgrades clean
 
 up: .venv/.run
 	$(BIN)/fleetctl up $(ARGS)
@@ -53,6 +53,9 @@ bench: .venv/.test-real $(CONDA)/.installed .tools/peers/.installed .tools/vllm/
 
 chaos: .venv/.dev
 	$(BIN)/python -m tests.chaos $(ARGS)
+
+upgrades: .venv/.dev
+	$(BIN)/python -m tests.upgrades $(ARGS)
 
 clean:
 	rm -rf .venv .tools dist

@@ -164,3 +164,7 @@ class HttpServer:
                 await asyncio.sleep(0.05)
                 while tasks := [task for listener in self._listeners for task in listener.state.tasks]:
                     await asyncio.wait(tasks)
+        # A later request on a kept connection would be cancelled halfway, and get a 500. Its client now reconnects.
+        for listener in self._listeners:
+            for connection in list(listener.state.connections):
+                connection.shutdown()
