@@ -8,7 +8,7 @@ ARGS ?=
 # Tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: up test test-unit test-real engines agents check format bench chaos upgrades clean
+.PHONY: up test test-unit test-real engines agents check format bench chaos soak upgrades clean
 
 up: .venv/.run
 	$(BIN)/fleetctl up $(ARGS)
@@ -53,6 +53,9 @@ bench: .venv/.test-real $(CONDA)/.installed .tools/peers/.installed .tools/vllm/
 
 chaos: .venv/.dev
 	$(BIN)/python -m tests.chaos $(ARGS)
+
+soak: .venv/.dev
+	$(BIN)/python -m tests.soak $(ARGS)
 
 upgrades: .venv/.dev
 	$(BIN)/python -m tests.upgrades $(ARGS)

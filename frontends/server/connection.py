@@ -290,7 +290,8 @@ class ClientConnection(asyncio.Protocol):
 
     def _reject(self, request: IncomingRequest, error: ApiError) -> None:
         """Answers at once, and discards the body as it comes: closing on it would reset the answer away."""
-        request.rejection = error.with_traceback(None)  # Drop the traceback, which holds the body.
+        error.__context__ = None  # Drop the tracebacks, which hold the body and this connection.
+        request.rejection = error.with_traceback(None)
         request.claim.resize(request.head.size)
         self._body = None
         self._queue.append(request)
