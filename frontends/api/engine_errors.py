@@ -1,8 +1,11 @@
 """Reads an engine's error, in any of the shapes that engines use."""
 
+import contextlib
 import json
 import re
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
+
+import msgspec
 
 from frontends.api.chunks import Json
 from frontends.api.errors import CONTEXT_OVERFLOW
@@ -26,6 +29,28 @@ _OVERFLOW = re.compile(
 )
 
 
+_LARGE_BYTES = 2**16
+
+
+class _Ending(TypedDict, total=False):
+    finish_reason: Any
+
+
+class _Outline(TypedDict, total=False):
+    """The fields that can report an error."""
+
+    error: Any
+    object: Any
+    message: Any
+    type: Any
+    code: Any
+    meta_info: _Ending | None
+    choices: list[_Ending] | None
+
+
+_decode_outline = msgspec.json.Decoder(_Outline | list[_Outline]).decode
+
+
 class EngineError(NamedTuple):
     """An error that came under the status 200."""
 
@@ -45,7 +70,7 @@ def error_in(document: bytes) -> EngineError | None:
     """The error that a whole reply or an event's data reports, if any."""
     if not any(marker in document for marker in ERROR_MARKERS):
         return None
-    parsed = _parse(document)
+    parsed = _outline(document) if len(document) > _LARGE_BYTES else _parse(document)
     items = parsed if isinstance(parsed, list) else [parsed]
     return next(filter(None, map(_error_in_item, items)), None)
 
@@ -94,6 +119,13 @@ def _status_of(details: Json) -> int:
     if type(code) is int and 400 <= code < 600:
         return code
     return _STATUS_BY_TYPE.get(str(details.get("type")), 500)
+
+
+def _outline(document: bytes) -> Any:
+    """Builds no tree of the output. Long log-probabilities often have a marker, as "error" is a token."""
+    with contextlib.suppress(ValueError, RecursionError):
+        return _decode_outline(document)
+    return _parse(document)
 
 
 def _parse(document: bytes) -> Any:

@@ -18,14 +18,14 @@ from frontends.api.usage import UNREPORTED, counts_in_reply
 from frontends.disagg.dialects import dialect_of
 from frontends.disagg.merge import Merge
 from frontends.disagg.pair import Pair
+from frontends.disagg.plan import Plan, forked_plan_of, is_slow_to_plan, plan_of, unreadable
 from frontends.disagg.prefill import PrefillError, outcome_for, reply_for
-from frontends.disagg.split import MAX_PARTS, Part, split
+from frontends.disagg.split import MAX_PARTS, Part
 from frontends.http.messages import WholeReply
-from frontends.proxy.ports import AttemptReceiver, ProxyDeps, Reservation
-from frontends.proxy.request import Attempt, Failure, Fault, ProxyRequest
+from frontends.proxy.ports import ProxyDeps, Reservation
+from frontends.proxy.request import Attempt, Failure, Fault, ProxyRequest, Receiver
 from frontends.proxy.retry import UNRESPONSIVE_SECONDS, Decision, FailedAttempt, RetryState, queue_timeout
 from frontends.proxy.topology import any_healthy, meets
-from frontends.upstream.kv_fields import fields_to_strip, strip_for_legs
 from ipc import metrics
 from ipc.engines import TOKEN_API, profile_of
 from ipc.link import Outcome, Refusal
@@ -40,7 +40,7 @@ class PrefillDecodeAttempt(Attempt):
         deps: ProxyDeps,
         request: ProxyRequest,
         decode: Reservation,
-        receiver: AttemptReceiver,
+        receiver: Receiver,
         *,
         next_id: Callable[[], int],
         max_local_prefill: int,
@@ -56,7 +56,7 @@ class PrefillDecodeAttempt(Attempt):
         self._pairs: list[Pair] = []
         self._merge: Merge | None = None
         self._local: Attempt | None = None  # the decode worker's request, when it does its own prefill
-        self._refusal: asyncio.Handle | None = None
+        self._first_step: asyncio.Handle | asyncio.Task[None] | None = None  # set if it could not be taken at once
         self._retries = RetryState(deps.relay.attempts, deps.timeouts.worker_wait, deps.retry_budget)
         self._last_error: WholeReply | None = None
         self._suspect: tuple[str, ...] = ()  # the prefill worker whose KV the decode worker could not get
@@ -65,17 +65,18 @@ class PrefillDecodeAttempt(Attempt):
         self._is_first_transfer = not decode.select.retry  # Only the first may be named by the request's own id.
         self._awaits_restart = False  # No prefill worker is left, but one is expected.
         self._paused = False
+        self._prefers_local = 0 < max_local_prefill >= request.key.num_tokens - decode.cached_tokens
         try:
-            uncached_tokens = request.key.num_tokens - decode.cached_tokens
-            self._begin(prefers_local=0 < max_local_prefill >= uncached_tokens)
+            self._begin()
         except ApiError as error:
-            self._refusal = asyncio.get_running_loop().call_soon(receiver.fail, error.reply())
+            self._first_step = asyncio.get_running_loop().call_soon(receiver.fail, error.reply())
 
     # As an `Attempt`.
 
     def cancel(self) -> None:
-        if self._refusal:
-            self._refusal.cancel()
+        if self._first_step:
+            self._first_step.cancel()
+            self._first_step = None
         if self._local:
             self._local.cancel()
             self._local = None
@@ -127,18 +128,18 @@ class PrefillDecodeAttempt(Attempt):
 
     def on_selected(self, reservation: Reservation, worker: Worker) -> None:
         dialect = dialect_of(self._decode, worker) or self._dialect
-        self._merge = Merge(self._parts, self._receiver) if len(self._parts) > 1 else None
+        self._merge = Merge(self._parts, self._receiver, self._request.claim) if len(self._parts) > 1 else None
         self._since = self._deps.now()
         may_repeat = self._profile.local_prefill or self._may_transfer_again
         for index, part in enumerate(self._parts):
             transfer_id = self._request.id if self._is_first_transfer else self._next_id()
             self._is_first_transfer = False
             receiver = self._merge.branches[index] if self._merge else self._receiver
-            transfer = dialect(self._request, part.fields, transfer_id, worker, self._decode)
+            transfer = dialect(self._request, part.fields, transfer_id, worker, self._decode, part.batch_size)
             try:
                 self._pairs.append(Pair(self._deps.transport, transfer, self, receiver, may_repeat=may_repeat))
-            except (ValueError, RecursionError):
-                self._receiver.fail(_unreadable().reply())
+            except (ApiError, ValueError, RecursionError) as error:
+                self._receiver.fail((error if isinstance(error, ApiError) else unreadable()).reply())
                 return
         if self._paused:
             self.pause()
@@ -205,33 +206,38 @@ class PrefillDecodeAttempt(Attempt):
 
     # The steps.
 
-    def _begin(self, prefers_local: bool) -> None:
-        """Sends the request to the decode worker alone, or asks for a prefill worker. Raises `ApiError`."""
-        fields = None if meets(self._decode, TOKEN_API) else fields_to_strip(self._request.body)
-        if fields is not None:
-            self._request, fields = strip_for_legs(self._request, fields)
-        endpoint = self._request.endpoint
-        peers = self._peers()
-        dialect = dialect_of(self._decode, *peers)
+    def _begin(self) -> None:
+        """Raises `ApiError`."""
+        dialect = dialect_of(self._decode, *self._peers())
         if dialect is None:
             worker_id = self._decode.spec.id
             raise ApiError(503, f"The engine of {worker_id} was not recognised; start the fleet with --dialect.")
         self._dialect = dialect
-        can_prefill_locally = self._profile.local_prefill
-        if endpoint not in dialect.endpoints:
-            self._send_locally()
-            return
+        if meets(self._decode, TOKEN_API):
+            self._follow(Plan(self._request, [Part({})], True))
+        elif is_slow_to_plan(self._request):
+            self._first_step = asyncio.get_running_loop().create_task(self._follow_forked_plan())
+        else:
+            self._follow(plan_of(self._request, dialect))
+
+    async def _follow_forked_plan(self) -> None:
         try:
-            parts = split(endpoint, fields, dialect.carries_batches) if fields else [Part({})]
-            transferable = parts is not None and dialect.can_transfer(fields or {})
-        except (ValueError, RecursionError):
-            raise _unreadable() from None
-        if can_prefill_locally and (prefers_local or not transferable):
+            self._follow(await forked_plan_of(self._request, self._dialect))
+        except ApiError as error:
+            self._receiver.fail(error.reply())
+
+    def _follow(self, plan: Plan) -> None:
+        """Sends the request to the decode worker alone, or asks for a prefill worker. Raises `ApiError`."""
+        self._request, parts, is_transferable = plan
+        can_prefill_locally = self._profile.local_prefill
+        if self._request.endpoint not in self._dialect.endpoints:
+            self._send_locally()
+        elif can_prefill_locally and (self._prefers_local or not is_transferable):
             self._count_prefill("local")
             self._send_locally()
         elif parts is None:
             raise ApiError(400, f"`n` may be at most {MAX_PARTS} on this model.", param="n")
-        elif peers:
+        elif self._peers():
             self._parts = parts
             self._select()
         elif can_prefill_locally:
@@ -358,7 +364,3 @@ class PrefillDecodeAttempt(Attempt):
 
 def _no_prefill(request: ProxyRequest) -> ApiError:
     return ApiError(503, f"No prefill worker is available for {request.model!r}.", code="no_worker", retry_after=1)
-
-
-def _unreadable() -> ApiError:
-    return ApiError(400, "The request holds a value that is too long or nested too deeply.", code="invalid_json")

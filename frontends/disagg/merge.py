@@ -1,26 +1,37 @@
-"""Joins the replies to a split request into the one that an engine would have given. No I/O."""
+"""Joins the replies to a split request into the one that an engine would have given."""
 
+import asyncio
 import json
 from collections.abc import Iterable
 from typing import Any
 
 from frontends.api.chunks import Json
 from frontends.api.engine_errors import error_in
-from frontends.disagg.replies import PARSE_ERRORS, JsonReader
+from frontends.api.errors import ApiError
+from frontends.disagg.replies import PARSE_ERRORS, JsonReader, array_of, is_array, items_of
 from frontends.disagg.split import Part
-from frontends.http.messages import JSON_HEADERS
+from frontends.http.json_body import encode, fields_of, raw, value_of
+from frontends.http.messages import JSON_HEADERS, WholeReply
 from frontends.http.sse import DONE, event_of
+from frontends.memory.budget import Claim
+from frontends.memory.subprocess import run_forked
 from frontends.proxy.request import Failure, Fault, Receiver
+
+# Replies up to this size in all are joined on the event loop. A larger result is passed on in slices of this size.
+_SLICE_BYTES = 2**20
+_NOT_A_COMPLETION = Failure(Fault.BROKEN, "its reply is not a completion")
 
 
 class Merge:
     """`branches` holds a `Receiver` for each part. The first failure or error among them ends the whole."""
 
-    def __init__(self, parts: list[Part], receiver: Receiver) -> None:
+    def __init__(self, parts: list[Part], receiver: Receiver, claim: Claim) -> None:
         self.branches = [_Branch(self, part) for part in parts]
         self.answering = False
         self.closed = False
+        self.claim = claim
         self._receiver = receiver
+        self._joining: asyncio.Task[None] | None = None
         self._identity: Json = {}
         self._usage_event: Json | None = None
 
@@ -28,6 +39,15 @@ class Merge:
         """Also breaks the reference cycle with the branches, so that the replies are freed at once."""
         self.closed = True
         self.branches = []
+        if self._joining:
+            self._joining.cancel()
+            self._joining = None
+
+    def give_up(self, reply: WholeReply) -> None:
+        """Ends the request with an error that is no worker's."""
+        if not self.closed:
+            self.closed = True
+            self._receiver.fail(reply)
 
     def fail(self, failure: Failure) -> None:
         if not self.closed:
@@ -62,12 +82,36 @@ class Merge:
                 self.closed = True
                 self._receiver.on_end()
             return
-        try:
-            body = _encode(self._whole())
-        except PARSE_ERRORS:
-            self.fail(Failure(Fault.BROKEN, "its reply is not a completion"))
+        headers = branch.headers or JSON_HEADERS
+        size = sum(len(each.body) for each in self.branches)
+        if size > _SLICE_BYTES:
+            self._joining = asyncio.get_running_loop().create_task(self._reply_in_slices(headers, size))
+        elif slices := self._slices():
+            self.reply(200, headers, b"".join(slices))
         else:
-            self.reply(200, branch.headers or JSON_HEADERS, body)
+            self.fail(_NOT_A_COMPLETION)
+
+    async def _reply_in_slices(self, headers: bytes, size: int) -> None:
+        try:
+            slices = await run_forked(self._slices, self.claim, size)
+        except ApiError as error:
+            self.give_up(error.reply())
+            return
+        if not slices:
+            self.fail(_NOT_A_COMPLETION)
+            return
+        for branch in self.branches:
+            branch.body = b""
+        self.claim.shrink(size)
+        self.answering = True
+        self._receiver.on_head(200, headers, False, sum(map(len, slices)))
+        while slices and not self.closed:
+            self.claim.shrink(len(slices[0]))
+            self._receiver.on_body(slices.pop(0))
+            await asyncio.sleep(0)
+        if not self.closed:
+            self.closed = True
+            self._receiver.on_end()
 
     def _write(self, branch: "_Branch", documents: list[bytes]) -> None:
         if documents and not self.closed:
@@ -98,21 +142,25 @@ class Merge:
             branch.finished[index] = branch.finished.get(index) or bool(choice.get("finish_reason"))
         return _encode(event)
 
-    def _whole(self) -> Any:
-        replies = [json.loads(branch.body) for branch in self.branches]
-        if isinstance(replies[0], dict) and "choices" in replies[0]:
-            choices: list[Json] = []
-            for branch, reply in zip(self.branches, replies, strict=True):
-                branch.usage = reply.get("usage")
-                choices += map(branch.renumbered, reply["choices"])
-            usage = {"usage": self._usage()} if replies[0].get("usage") else {}
-            return {**replies[0], "choices": sorted(choices, key=lambda choice: choice["index"]), **usage}
-        placed = {
-            branch.part.first + place * branch.part.stride: item
-            for branch, reply in zip(self.branches, replies, strict=True)
-            for place, item in enumerate(reply if isinstance(reply, list) else [reply])
-        }
-        return [placed[index] for index in sorted(placed)]
+    def _slices(self) -> list[bytes]:
+        """The whole reply. Empty if a part's reply cannot be read."""
+        try:
+            body = self._whole()
+        except PARSE_ERRORS:
+            return []
+        return [body[start : start + _SLICE_BYTES] for start in range(0, len(body), _SLICE_BYTES)]
+
+    def _whole(self) -> bytes:
+        """It builds no tree of a choice, whose log-probabilities may be long."""
+        first = {} if is_array(self.branches[0].body) else fields_of(self.branches[0].body)
+        placed: list[tuple[int, bytes]] = []
+        for branch in self.branches:
+            placed += branch.choices() if "choices" in first else branch.items()
+        in_order = array_of(item for _, item in sorted(placed, key=lambda each: each[0]))
+        if "choices" not in first:  # /generate
+            return bytes(in_order)
+        usage = {"usage": raw(self._usage())} if value_of(first, "usage") else {}
+        return encode({**first, "choices": in_order, **usage})
 
     def _usage(self) -> Json:
         usage = _summed(
@@ -134,8 +182,23 @@ class _Branch:
         self._merge = merge
 
     def renumbered(self, choice: Json) -> Json:
-        choice["index"] = self.part.first + choice.get("index", 0) * self.part.stride
+        choice["index"] = self._place(choice.get("index", 0))
         return choice
+
+    def choices(self) -> list[tuple[int, bytes]]:
+        """Those of its whole reply, renumbered, each after its number. It also notes the usage."""
+        reply = fields_of(self.body)
+        self.usage = value_of(reply, "usage")
+        choices = (fields_of(bytes(choice)) for choice in items_of(reply["choices"]))
+        placed = ((self._place(value_of(choice, "index", 0)), choice) for choice in choices)
+        return [(place, encode(choice | {"index": raw(place)})) for place, choice in placed]
+
+    def items(self) -> list[tuple[int, bytes]]:
+        """The same for a reply of /generate, which is one item or a list."""
+        items = items_of(self.body if is_array(self.body) else b"[%b]" % self.body)
+        if not items and not is_array(self.body):
+            raise ValueError("the reply is empty")
+        return [(self._place(index), bytes(item)) for index, item in enumerate(items)]
 
     def on_head(self, status: int, headers: bytes, events: bool, length: int | None) -> None:
         self._status = status
@@ -144,7 +207,11 @@ class _Branch:
 
     def on_body(self, data: bytes) -> None:
         try:
+            if not self.reply.events:
+                self._merge.claim.grow(len(data))
             documents = self.reply.feed(data)
+        except ApiError as error:
+            self.fail(error.reply())
         except ValueError as error:
             self._merge.fail(Failure(Fault.BROKEN, str(error)))
         else:
@@ -168,6 +235,12 @@ class _Branch:
 
     def on_failure(self, failure: Failure) -> None:
         self._merge.fail(failure)
+
+    def fail(self, reply: WholeReply) -> None:
+        self._merge.give_up(reply)
+
+    def _place(self, index: int) -> int:
+        return self.part.first + index * self.part.stride
 
 
 def _summed(usages: Iterable[Json]) -> Json:

@@ -11,11 +11,12 @@ import asyncio
 from typing import NamedTuple, Protocol
 
 from frontends.api.engine_errors import error_in
+from frontends.api.errors import ApiError
 from frontends.disagg.dialects.base import BadPrefillReply, Dialect, Finished
 from frontends.disagg.prefill import PrefillError, PrefillListener
 from frontends.disagg.replies import PARSE_ERRORS, JsonReader
 from frontends.http import json_body
-from frontends.http.messages import JSON_HEADERS, SSE_HEADERS
+from frontends.http.messages import JSON_HEADERS, SSE_HEADERS, WholeReply
 from frontends.http.sse import DONE, event_of
 from frontends.proxy.ports import Transport
 from frontends.proxy.request import Attempt, Failure, Fault, ProxyRequest, Receiver
@@ -24,6 +25,7 @@ from ipc.workers import DECODE, PREFILL, Role
 # How long a prefill reply may trail the end of the decode reply. Closing its connection would be an abort.
 _LINGER_SECONDS = 5.0
 _MAX_HELD_BYTES = 2**20
+_LEG_BYTES = 4096  # for its objects and its connection
 
 
 class PairOwner(Protocol):
@@ -51,12 +53,14 @@ class Pair(Attempt):
     def __init__(
         self, transport: Transport, dialect: Dialect, owner: PairOwner, receiver: Receiver, *, may_repeat: bool
     ) -> None:
-        """Unless `may_repeat`, the decode worker's 500 goes to the receiver like any other reply."""
+        """Unless `may_repeat`, the decode worker's 500 goes to the receiver like any other reply. Raises `ApiError`."""
         self.dialect = dialect
         self.prefilled: list[bytes] | None = None  # the prefill worker's reply, once it is whole
         self.transferred = True  # False: the prefill worker kept no KV, so decode computes it again
         self.answering = False  # The receiver has the decode worker's head.
         self._transport = transport
+        self._claim = dialect.request.claim
+        self._claimed_bytes = 0  # of the decode worker's reply, which the receiver does not have yet
         self._owner = owner
         self._receiver = receiver
         self._awaits_proof = may_repeat and dialect.reports_loss_as_500  # that the KV has arrived
@@ -71,7 +75,9 @@ class Pair(Attempt):
         prefill_request = dialect.prefill_request()
         decode_request = dialect.decode_request()
         self._at_once = decode_request is not None
-        self._listener = PrefillListener(dialect.request.endpoint, self)
+        if prefill_request.body is not dialect.request.body:
+            self._claim.grow(2 * (_LEG_BYTES + len(prefill_request.body)))
+        self._listener = PrefillListener(dialect.request.endpoint, self, self._claim)
         self._prefill_leg: Attempt | None = transport.send(prefill_request, dialect.prefill, self._listener)
         self._decode_leg = self._send_decode(decode_request) if decode_request else None
 
@@ -154,9 +160,17 @@ class Pair(Attempt):
         else:
             self._receiver.on_failure(failure)
 
+    def fail(self, reply: WholeReply) -> None:
+        self._receiver.fail(reply)
+
     def _read(self, data: bytes) -> None:
         try:
+            self._claim.grow(len(data))
+            self._claimed_bytes += len(data)
             documents = self._reply.feed(data)
+        except ApiError as error:
+            self.fail(error.reply())
+            return
         except ValueError as error:
             self.cancel()
             self._receiver.on_failure(Failure(Fault.BROKEN, str(error)))
@@ -198,6 +212,9 @@ class Pair(Attempt):
             return
         held = self._held
         self._held = []
+        if held:
+            self._claim.shrink(self._claimed_bytes)
+            self._claimed_bytes = 0
         if self._merges_logprobs:
             try:
                 held = [self._with_prompt_logprobs(document) for document in held]

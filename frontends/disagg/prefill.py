@@ -4,10 +4,12 @@ from typing import Protocol
 
 from frontends.api.endpoint import Endpoint
 from frontends.api.engine_errors import error_in
+from frontends.api.errors import ApiError
 from frontends.disagg.replies import JsonReader, ReplyTooLarge, is_json
 from frontends.http.headers import worker_header
 from frontends.http.messages import WholeReply
 from frontends.http.sse import DONE
+from frontends.memory.budget import Claim
 from frontends.proxy.request import Failure, Fault
 from frontends.proxy.retry import failure_reply, outcome_of_fault, outcome_of_status
 from ipc.link import Outcome
@@ -32,14 +34,17 @@ class PrefillOwner(Protocol):
     def on_prefill_error(self, error: PrefillError) -> None:
         """The owner must cancel the leg."""
 
+    def fail(self, reply: WholeReply) -> None: ...
+
 
 class PrefillListener:
     """A `Receiver` that reports to its owner once."""
 
-    def __init__(self, endpoint: Endpoint, owner: PrefillOwner) -> None:
+    def __init__(self, endpoint: Endpoint, owner: PrefillOwner, claim: Claim) -> None:
         self.status = 0
         self.owner: PrefillOwner | None = owner  # None once nobody needs the report
         self._endpoint = endpoint
+        self._claim = claim
         self._documents: list[bytes] = []
         self._has_output = False  # The stream has shown that the prompt was read.
 
@@ -51,7 +56,10 @@ class PrefillListener:
 
     def on_body(self, data: bytes) -> None:
         try:
+            self._claim.grow(len(data))
             self._take(self._reply.feed(data))
+        except ApiError as error:
+            self.fail(error.reply())
         except ReplyTooLarge as error:
             self._report(Failure(Fault.BROKEN, str(error)))
 
@@ -73,6 +81,10 @@ class PrefillListener:
 
     def on_failure(self, failure: Failure) -> None:
         self._report(failure)
+
+    def fail(self, reply: WholeReply) -> None:
+        if self.owner:
+            self.owner.fail(reply)
 
     def _take(self, documents: list[bytes]) -> bool:
         """Keeps the documents. Returns False if one of them is an error."""

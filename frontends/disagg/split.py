@@ -9,11 +9,10 @@ from msgspec import Raw
 from frontends.api.completions import CHAT
 from frontends.api.endpoint import Endpoint
 from frontends.api.registry import GENERATE
+from frontends.disagg.replies import items_of
 from frontends.http.json_body import Fields, raw, value_of
 
 MAX_PARTS = 128
-
-_decode_items = msgspec.json.Decoder(list[Raw]).decode
 
 
 @dataclass(slots=True, frozen=True)
@@ -23,6 +22,7 @@ class Part:
     fields: Fields
     first: int = 0
     stride: int = 1
+    batch_size: int = 0  # how many prompts it has, if they come as a batch
 
     @property
     def reads_prompt(self) -> bool:
@@ -30,31 +30,30 @@ class Part:
         return self.first % self.stride == 0
 
 
-def batch_of(endpoint: Endpoint, fields: Fields) -> list[Raw]:
+def _batch_of(endpoint: Endpoint, fields: Fields) -> list[Raw]:
     """The prompts, if they come as a batch, even one of one. Empty for a single prompt."""
     for name in ("text", "input_ids", "input_embeds") if endpoint is GENERATE else ("prompt",):
-        value = bytes(fields.get(name, b""))
+        value = fields.get(name, Raw())
         # One prompt may itself be a list: of token ids, or of embeddings.
-        depth = value[:256].translate(None, b" \t\r\n")
+        depth = bytes(memoryview(value)[:256]).translate(None, b" \t\r\n")
         if depth.startswith(b"[[[" if name == "input_embeds" else (b'["', b"[[")):
-            try:
-                return _decode_items(value)
-            except msgspec.DecodeError:
-                return [raw(item) for item in value_of(fields, name)]
+            return items_of(value)
     return []
 
 
 def split(endpoint: Endpoint, fields: Fields, keep_batches: bool) -> list[Part] | None:
     """None if there would be too many parts. Values of the wrong type are left for the engine to refuse."""
     samples = _sample_count(endpoint, fields)
-    prompts = [] if keep_batches or endpoint is CHAT else batch_of(endpoint, fields)
+    batch = _batch_of(endpoint, fields) if keep_batches or endpoint is not CHAT else []
+    prompts = [] if keep_batches else batch
+    batch_size = len(batch) - len(prompts)
     if samples * max(len(prompts), 1) > MAX_PARTS:
         return None
     wholes = [{**fields, "prompt": prompt} for prompt in prompts] or [fields]
     if samples == 1:
-        return [Part(whole, place) for place, whole in enumerate(wholes)]
+        return [Part(whole, place, 1, batch_size) for place, whole in enumerate(wholes)]
     return [
-        Part(_one_sample(endpoint, whole, sample), place * samples + sample, samples)
+        Part(_one_sample(endpoint, whole, sample), place * samples + sample, samples, batch_size)
         for place, whole in enumerate(wholes)
         for sample in range(samples)
     ]

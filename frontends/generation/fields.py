@@ -13,7 +13,7 @@ from frontends.http import json_body
 T = TypeVar("T")
 _NULL = Raw(b"null")
 _FIELD_NAMES: set[str] = set()
-# Limits a field's size, because parsing a long list holds the interpreter's lock and stalls other streams.
+# Limits a field's size, because its value is kept, or copied for each choice.
 _MAX_FIELD_BYTES = 2**20
 _WHOLE_NUMBER = re.compile(rb"(-?\d{1,20})\.0+")  # Clients that keep every number as a float write 40.0.
 _NOT_A_NUMBER = re.compile(rb'"(\w{1,64})"\s*+:\s*+(NaN|-?Infinity)')

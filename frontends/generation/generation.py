@@ -5,12 +5,15 @@ parser, so after a failure the next attempt submits the tokens so far and the re
 """
 
 from array import array
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 
-from frontends.generation.replies import ChatFormat, CompletionFormat, Format, Scored
+from frontends.generation.footprint import output_token_bytes
+from frontends.generation.replies import ChatFormat, CompletionFormat, Format
 from frontends.generation.request import GenerationRequest
+from frontends.generation.scores import Scored, Scores
 from frontends.generation.text.detokenizer import Detokenizer, Pieces
 from frontends.generation.text.parser import ReplyParser, ReplyParts
 from frontends.generation.text.stops import StopFilter
@@ -52,7 +55,7 @@ class Choice:
         if request.echo:
             self._parts.add_content(given if prompt.text is None else prompt.text)
         self._parser = ReplyParser(request.syntax, self._parts) if any(request.syntax) else None
-        self._scored: list[Scored] | None = None if self.sampling.logprobs is None else []
+        self.scores = None if self.sampling.logprobs is None else Scores()
         self._offset = 0
         self._started = False
 
@@ -66,11 +69,7 @@ class Choice:
                 events = self._format.opening_event(self.index)
         for position, token in enumerate(delta.tokens):
             text = self._advance(token, delta.logprobs[position] if delta.logprobs else None)
-            if (
-                self._stream
-                and self._scored is None
-                and not (self.finish_reason or self._parser or self._parts.content)
-            ):
+            if self._stream and self.scores is None and not (self.finish_reason or self._parser or self._parts.content):
                 events += self._before_text + _encode(text) + self._after_text
                 continue
             events += self._emit(text)
@@ -85,7 +84,7 @@ class Choice:
         return self._unsent(whole=True)
 
     def _unsent(self, *, whole: bool) -> dict[str, Any]:
-        choice = self._format.choice(self.index, self._parts, self._scored, self.finish_reason, whole=whole)
+        choice = self._format.choice(self.index, self._parts, self.finish_reason, whole=whole)
         if self._stops and self._stops.stopped:
             choice["stop_reason"] = self._stops.stopped
         return choice
@@ -100,8 +99,8 @@ class Choice:
             text = self._detokenizer.add(token)
             if len(self.tokens) >= self.sampling.max_tokens:
                 self.finish_reason = "length"
-        if logprobs is not None and self._scored is not None:
-            self._scored.append(self._format.score(token, logprobs, self._offset))
+        if logprobs is not None and self.scores is not None:
+            self.scores.add(Scored(token, logprobs, self._offset))
             self._offset += len(text)
         if self._stops:
             text = self._stops.add(text, may_stop=len(self.tokens) > self._min_tokens)
@@ -118,10 +117,8 @@ class Choice:
             self._parts.add_content(text)
         if not self._stream:
             return b""
-        event = self._format.event(self._unsent(whole=False))
+        event = self._format.event(self._unsent(whole=False), self.scores.take() if self.scores else None)
         self._parts.mark_sent()
-        if self._scored:
-            self._scored.clear()
         return event
 
     def _parse(self, parser: ReplyParser, text: str) -> None:
@@ -140,6 +137,7 @@ class Generation:
     def __init__(self, request_id: int, model: str, request: GenerationRequest, pieces: Pieces) -> None:
         self.stream = request.stream
         self.corrupted = False  # A bug lost some of its output, so that going on would leave a gap.
+        self.token_bytes = output_token_bytes(request)
         self._id = request_id
         self._n = request.n
         self._cache_salt = request.cache_salt
@@ -168,8 +166,8 @@ class Generation:
             payload=self._constraints,
         )
 
-    def ending(self) -> bytes:
-        """Once every choice has finished: a stream's last events, or else the whole reply."""
+    def ending(self) -> Iterator[bytes]:
+        """Once every choice has finished: a stream's last events, or else the whole reply in pieces."""
         once_per_prompt = self._choices[:: self._n]
         prompt_tokens = sum(len(choice.prompt) for choice in once_per_prompt)
         completion_tokens = self.output_tokens
@@ -183,5 +181,5 @@ class Generation:
             reasoning_tokens = sum(choice.reasoning_tokens for choice in self._choices)
             usage["completion_tokens_details"] = {"reasoning_tokens": reasoning_tokens}
         if self.stream:
-            return self._format.closing_events(usage)
-        return self._format.whole([choice.whole() for choice in self._choices], usage)
+            return iter([self._format.closing_events(usage)])
+        return self._format.whole(((choice.whole(), choice.scores) for choice in self._choices), usage)

@@ -1,6 +1,11 @@
-"""From a body's `messages` or `prompt` to token ids. It may run on a worker thread."""
+"""From a body's `messages` or `prompt` to token ids, in two steps.
+
+The first makes drafts. It uses no tokenizer, so it can run in a forked process. The second runs on a worker thread.
+"""
 
 import contextlib
+import sys
+from array import array
 from math import inf
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -16,7 +21,7 @@ from frontends.generation.text.template import TemplateError
 from frontends.generation.tools import TOOLS, ToolUse, as_plain_text, for_template
 
 MAX_SEQUENCES = 128
-# More JSON than this for each token that could fit is refused unread, as parsing it would stall other streams.
+# More JSON than this for each token that could fit is refused unread.
 _BYTES_PER_TOKEN = 64
 _SPARE_BYTES = 4 * 2**20
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
@@ -65,6 +70,38 @@ class Prompt(NamedTuple):
     reasoning: ReasoningSyntax | None = None  # where a chat's reply may begin with reasoning
 
 
+class PromptDraft(NamedTuple):
+    """A prompt that has been checked and rendered."""
+
+    param: str
+    limit: int  # of its tokens
+    text: str | None
+    add_special_tokens: bool = False
+    token_ids: bytes = b""  # an array of them, where there is no text
+    reasoning: ReasoningSyntax | None = None
+
+    @property
+    def size(self) -> int:
+        return len(self.token_ids) if self.text is None else sys.getsizeof(self.text)
+
+
+def most_tokens(draft: PromptDraft, model: TextModel) -> int:
+    """For a draft with text. Refuses one that is far too long to be worth tokenizing."""
+    tokens = model.most_tokens(draft.text or "", draft.limit)
+    if tokens is None:
+        raise too_long(draft.param, draft.limit)
+    return tokens
+
+
+def tokenized(draft: PromptDraft, model: TextModel) -> Prompt:
+    if draft.text is None:
+        return Prompt(array("I", draft.token_ids).tolist())
+    tokens = model.encode(draft.text, add_special_tokens=draft.add_special_tokens)
+    if len(tokens) > draft.limit:
+        raise too_long(draft.param, draft.limit, len(tokens))
+    return Prompt(tokens, draft.text if draft.param == PROMPT.name else None, draft.reasoning)
+
+
 def too_long(param: str, limit: int, length: int | None = None) -> ApiError:
     found = f"has {length} tokens" if length else "is longer than that"
     message = f"This model's maximum context length is {limit} tokens, the reply included, and the prompt {found}."
@@ -75,7 +112,7 @@ def max_prompt_bytes(limit: int) -> int:
     return _SPARE_BYTES + _BYTES_PER_TOKEN * limit
 
 
-def chat_prompt(body: Body, model: TextModel, limit: int, tools: ToolUse | None) -> Prompt:
+def chat_prompt(body: Body, model: TextModel, limit: int, tools: ToolUse | None) -> PromptDraft:
     """The prompt for generators."""
     messages = _messages(body, limit)
     variables = _template_variables(body)
@@ -85,15 +122,15 @@ def chat_prompt(body: Body, model: TextModel, limit: int, tools: ToolUse | None)
     else:
         messages = as_plain_text(messages, tools)
     text = _render(body, model, messages, variables)
-    tokens = _encode(text, model, limit, "messages", bool(body[_ADD_SPECIAL_TOKENS]))
     continued = messages[-1]["content"] if body[CONTINUE_FINAL_MESSAGE] else None
-    return Prompt(tokens, reasoning=_reasoning(body, model, text, continued, variables))
+    reasoning = _reasoning(body, model, text, continued, variables)
+    return PromptDraft(MESSAGES.name, limit, text, bool(body[_ADD_SPECIAL_TOKENS]), reasoning=reasoning)
 
 
-def engine_prompt(body: Body, model: TextModel, limit: int) -> Prompt:
+def engine_prompt(body: Body, model: TextModel, limit: int) -> PromptDraft:
     """The prompt of an HTTP engine, which gives the tools and messages to the template as they are."""
     text = _render(body, model, _messages(body, limit), _template_variables(body) | {"tools": body[TOOLS] or None})
-    return Prompt(_encode(text, model, limit, "messages", bool(body[_ADD_SPECIAL_TOKENS])))
+    return PromptDraft(MESSAGES.name, limit, text, bool(body[_ADD_SPECIAL_TOKENS]))
 
 
 def _messages(body: Body, limit: int) -> list[Json]:
@@ -149,7 +186,7 @@ def _reasoning(
     return ReasoningSyntax(markers, is_open, is_shown)
 
 
-def completion_prompts(body: Body, model: TextModel, limit: int) -> list[Prompt]:
+def completion_prompts(body: Body, model: TextModel, limit: int) -> list[PromptDraft]:
     _require(body, PROMPT, limit)
     given = body[PROMPT]
     if isinstance(given, str) or not given or isinstance(given[0], int):
@@ -158,9 +195,9 @@ def completion_prompts(body: Body, model: TextModel, limit: int) -> list[Prompt]
         raise invalid("prompt", f"`prompt` holds {len(given)} prompts, and the limit is {MAX_SEQUENCES}.")
     special = body[_ADD_SPECIAL_TOKENS] is not False
     return [
-        Prompt(_encode(item, model, limit, "prompt", special), item)
+        PromptDraft(PROMPT.name, limit, item, special)
         if isinstance(item, str)
-        else Prompt(_token_prompt(item, model, limit))
+        else PromptDraft(PROMPT.name, limit, None, token_ids=array("I", _token_prompt(item, model, limit)).tobytes())
         for item in given
     ]
 
@@ -176,13 +213,6 @@ def _require(body: Body, field: Field[Any], limit: int) -> None:
         raise invalid(field.name, f"`{field.name}` is required.", "missing_required_parameter")
     if body.size(field) > max_prompt_bytes(limit):
         raise too_long(field.name, limit)
-
-
-def _encode(text: str, model: TextModel, limit: int, param: str, special: bool) -> list[int]:
-    tokens = model.encode(text, add_special_tokens=special, limit=limit)
-    if tokens is None or len(tokens) > limit:
-        raise too_long(param, limit, len(tokens or ()))
-    return tokens
 
 
 def _token_prompt(item: object, model: TextModel, limit: int) -> list[int]:

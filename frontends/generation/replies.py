@@ -2,22 +2,20 @@
 
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import msgspec
-from msgspec import Raw
 
+from frontends.generation.scores import Scored, Scores
 from frontends.generation.text.detokenizer import Pieces
 from frontends.generation.text.parser import CallPart, ReplyParts
-from ipc.generation.messages import Logprobs
 
 _encode = msgspec.json.Encoder().encode
 _IMPOSSIBLE = -9999.0  # JSON has no infinity, and this is what OpenAI writes.
 
-
-# A token's log-probabilities, as its format keeps them. The bulk is JSON already, since encoding a long reply's all
-# at once would stall other streams.
-Scored = tuple[Any, ...]
+# The lists of a choice's `logprobs`, each with what makes a token's entry.
+_Columns = dict[str, Callable[[Scored], object]]
 
 
 class Format(ABC):
@@ -48,30 +46,41 @@ class Format(ABC):
     def opening_event(self, index: int) -> bytes:
         return b""
 
-    def event(self, choice: dict[str, Any]) -> bytes:
-        return self._event_start + _encode(choice) + b"]}\n\n"
+    def event(self, choice: dict[str, Any], scores: list[Scored] | None) -> bytes:
+        logprobs = None
+        if scores is not None:
+            logprobs = {name: list(map(entry_of, scores)) for name, entry_of in self._columns().items()}
+        return self._event_start + _encode(choice | {"logprobs": logprobs}) + b"]}\n\n"
 
     def closing_events(self, usage: dict[str, Any]) -> bytes:
         return self._event_start + b'],"usage":' + _encode(usage) + b"}\n\ndata: [DONE]\n\n"
 
-    def whole(self, choices: list[dict[str, Any]], usage: dict[str, Any]) -> bytes:
-        return _encode({**self._head, "object": self._WHOLE, "choices": choices, "usage": usage})
+    def whole(self, choices: Iterable[tuple[dict[str, Any], Scores | None]], usage: dict[str, Any]) -> Iterator[bytes]:
+        """The reply in pieces, each of which is quick to make, since log-probabilities can come to gigabytes."""
+        yield _encode({**self._head, "object": self._WHOLE})[:-1] + b',"choices":['
+        for index, (choice, scores) in enumerate(choices):
+            yield b'%b%b,"logprobs":' % (b"," if index else b"", _encode(choice)[:-1])
+            yield from (b"null",) if scores is None else self._whole_logprobs(scores)
+            yield b"}"
+        yield b'],"usage":%b}' % _encode(usage)
 
-    def choice(
-        self, index: int, parts: ReplyParts, scored: list[Scored] | None, finish_reason: str | None, *, whole: bool
-    ) -> dict[str, Any]:
-        logprobs = None if scored is None else self._logprobs(scored)
-        return {"index": index, **self._content(parts, whole), "logprobs": logprobs, "finish_reason": finish_reason}
+    def choice(self, index: int, parts: ReplyParts, finish_reason: str | None, *, whole: bool) -> dict[str, Any]:
+        """All of it but its `logprobs`."""
+        return {"index": index, **self._content(parts, whole), "finish_reason": finish_reason}
 
-    @abstractmethod
-    def score(self, token: int, logprobs: Logprobs, offset: int) -> Scored:
-        """`offset` is that of the token's text, in characters."""
+    def _whole_logprobs(self, scores: Scores) -> Iterator[bytes]:
+        for place, (name, entry_of) in enumerate(self._columns().items()):
+            yield b'%b"%b":[' % (b"," if place else b"{", name.encode())
+            for number, batch in enumerate(scores.batches()):
+                yield (b"," if number else b"") + _encode(list(map(entry_of, batch)))[1:-1]
+            yield b"]"
+        yield b"}"
 
     @abstractmethod
     def _content(self, parts: ReplyParts, whole: bool) -> dict[str, Any]: ...
 
     @abstractmethod
-    def _logprobs(self, scored: list[Scored]) -> dict[str, Any]: ...
+    def _columns(self) -> _Columns: ...
 
 
 class ChatFormat(Format):
@@ -85,10 +94,6 @@ class ChatFormat(Format):
         before, after = self.plain_event(index)
         return before + b'"","role":"assistant"' + after
 
-    def score(self, token: int, logprobs: Logprobs, offset: int) -> Scored:
-        others = list(map(self._entry, logprobs.top_tokens, logprobs.top_logprobs))
-        return (Raw(_encode({**self._entry(token, logprobs.logprob), "top_logprobs": others})),)
-
     def _content(self, parts: ReplyParts, whole: bool) -> dict[str, Any]:
         text = "".join(parts.content)
         fields: dict[str, Any] = {}
@@ -101,8 +106,13 @@ class ChatFormat(Format):
             return {"message": {"role": "assistant", "content": content, "refusal": None, **fields}}
         return {"delta": {"content": text, **fields} if text or not fields else fields}
 
-    def _logprobs(self, scored: list[Scored]) -> dict[str, Any]:
-        return {"content": [entry for (entry,) in scored]}
+    def _columns(self) -> _Columns:
+        return {"content": self._with_alternatives}
+
+    def _with_alternatives(self, scored: Scored) -> dict[str, Any]:
+        token, logprobs, _ = scored
+        others = list(map(self._entry, logprobs.top_tokens, logprobs.top_logprobs))
+        return {**self._entry(token, logprobs.logprob), "top_logprobs": others}
 
     def _entry(self, token: int, logprob: float) -> dict[str, Any]:
         piece = self._pieces[token]
@@ -123,16 +133,20 @@ class CompletionFormat(Format):
     _CHUNK = "text_completion"
     _BEFORE_TEXT = b'"text":'
     _AFTER_TEXT = b""
-    _COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
-
-    def score(self, token: int, logprobs: Logprobs, offset: int) -> Scored:
-        # The sampled token is always among the alternatives.
-        pairs = [*zip(logprobs.top_tokens, logprobs.top_logprobs, strict=True), (token, logprobs.logprob)]
-        others = {self._pieces[other].label: max(_IMPOSSIBLE, logprob) for other, logprob in pairs}
-        return self._pieces[token].label, max(_IMPOSSIBLE, logprobs.logprob), Raw(_encode(others)), offset
 
     def _content(self, parts: ReplyParts, whole: bool) -> dict[str, Any]:
         return {"text": "".join(parts.content)}
 
-    def _logprobs(self, scored: list[Scored]) -> dict[str, Any]:
-        return {name: [entry[column] for entry in scored] for column, name in enumerate(self._COLUMNS)}
+    def _columns(self) -> _Columns:
+        return {
+            "tokens": lambda scored: self._pieces[scored.token].label,
+            "token_logprobs": lambda scored: max(_IMPOSSIBLE, scored.logprobs.logprob),
+            "top_logprobs": self._alternatives,
+            "text_offset": lambda scored: scored.offset,
+        }
+
+    def _alternatives(self, scored: Scored) -> dict[str, float]:
+        """The sampled token is always among them."""
+        token, logprobs, _ = scored
+        pairs = [*zip(logprobs.top_tokens, logprobs.top_logprobs, strict=True), (token, logprobs.logprob)]
+        return {self._pieces[other].label: max(_IMPOSSIBLE, logprob) for other, logprob in pairs}

@@ -1,4 +1,4 @@
-"""A chat or completion request, checked and tokenized. It may run on a worker thread."""
+"""A chat or completion request, checked in two steps: before and after its prompts are tokenized."""
 
 import random
 from dataclasses import dataclass
@@ -17,6 +17,7 @@ from frontends.generation.prompts import (
     CONTINUE_FINAL_MESSAGE,
     MAX_SEQUENCES,
     Prompt,
+    PromptDraft,
     chat_prompt,
     check_tokens,
     completion_prompts,
@@ -51,7 +52,7 @@ _STREAM_OPTIONS = Field("stream_options", _StreamOptions, _StreamOptions())
 _N = Field("n", Annotated[int, Meta(ge=1, le=MAX_SEQUENCES)], 1)
 _MAX_TOKENS = Field("max_tokens", _Count, 0)
 _MAX_COMPLETION_TOKENS = Field("max_completion_tokens", _Count, 0)
-_MIN_TOKENS = Field("min_tokens", Annotated[int, Meta(ge=0)], 0)
+_MIN_TOKENS = Field[int | None]("min_tokens", Annotated[int, Meta(ge=0)], None)
 _TEMPERATURE = Field("temperature", Annotated[float, Meta(ge=0, le=2)], 1.0)
 _TOP_P = Field("top_p", Share, 1.0)
 _TOP_K = Field("top_k", TopK, 0)
@@ -96,16 +97,62 @@ class GenerationRequest:
         return len(self.samplings) // len(self.prompts)
 
 
-def parse_request(raw: bytes, model: TextModel, *, chat: bool) -> GenerationRequest:
-    """Raises `ApiError`."""
+class RequestDraft(Struct, kw_only=True):
+    """All that can be read of a request without a tokenizer. Fields that `GenerationRequest` has too mean the same."""
+
+    chat: bool
+    stream: bool
+    prompts: list[PromptDraft]
+    n: int
+    sampling: Sampling
+    seed: int
+    max_tokens: int  # 0 if the client gave none
+    max_tokens_param: str
+    min_tokens: int | None
+    stops: list[str]
+    keep_stop: bool
+    skip_special_tokens: bool
+    echo: bool
+    starts_text: bool
+    cache_salt: str
+    syntax: ReplySyntax
+    grammar: Grammar | None
+
+
+def read_request(raw: bytes, model: TextModel, *, chat: bool) -> RequestDraft:
+    """It can run in a forked process. Raises `ApiError`."""
     try:
-        return _parse(Body(raw), model, chat)
+        return _read(Body(raw), model, chat)
     except RecursionError as error:  # A schema can be just shallow enough to be read, and too deep to be written.
         raise unreadable_body(error, raw) from None
 
 
-def _parse(body: Body, model: TextModel, chat: bool) -> GenerationRequest:
-    """The cheap checks come before the tokenizing."""
+def with_prompts(draft: RequestDraft, prompts: list[Prompt], model: TextModel) -> GenerationRequest:
+    """Raises `ApiError`."""
+    n = draft.n
+    if n * sum(len(prompt.tokens) for prompt in prompts) > max(MAX_PROMPT_TOKENS, model.max_context):
+        raise invalid("n", f"`n` times the prompts' length is over the limit of {MAX_PROMPT_TOKENS} tokens.")
+    lengths = [_max_tokens(draft, model, len(prompt.tokens)) for prompt in prompts]
+    min_tokens = _min_tokens(draft, model, min(lengths))
+    seeds = [(most, _seed(draft.seed, choice)) for most in lengths for choice in range(n)]
+    return GenerationRequest(
+        chat=draft.chat,
+        stream=draft.stream,
+        prompts=prompts,
+        samplings=[replace(draft.sampling, max_tokens=most, seed=seed) for most, seed in seeds],
+        stops=draft.stops,
+        keep_stop=draft.keep_stop,
+        skip_special_tokens=draft.skip_special_tokens,
+        echo=draft.echo,
+        starts_text=draft.starts_text,
+        cache_salt=draft.cache_salt,
+        syntax=draft.syntax,
+        min_tokens=min_tokens,
+        constraints=_constraints(min_tokens, draft.grammar, n * len(prompts)),
+    )
+
+
+def _read(body: Body, model: TextModel, chat: bool) -> RequestDraft:
     n = body[_N]
     stop = body[_STOP]
     echo = body[_ECHO]
@@ -124,20 +171,21 @@ def _parse(body: Body, model: TextModel, chat: bool) -> GenerationRequest:
     prompts = [chat_prompt(body, model, limit, tools)] if chat else completion_prompts(body, model, limit)
     if n * len(prompts) > MAX_SEQUENCES:
         raise invalid("n", f"`n` times the number of prompts is {n * len(prompts)}, and the limit is {MAX_SEQUENCES}.")
-    if n * sum(len(prompt.tokens) for prompt in prompts) > max(MAX_PROMPT_TOKENS, limit):
-        raise invalid("n", f"`n` times the prompts' length is over the limit of {MAX_PROMPT_TOKENS} tokens.")
-    lengths = [_max_tokens(body, model, len(prompt.tokens), chat) for prompt in prompts]
-    min_tokens = _min_tokens(body, model, min(lengths))
     syntax = ReplySyntax(prompts[0].reasoning, tools and _call_syntax(model, tools, has_answer=answer is not None))
     grammar = reply_grammar(model, syntax, tools, answer)
     if grammar:  # Nothing can follow a grammar's end, so `ignore_eos` does not apply.
         sampling = replace(sampling, stop_token_ids=sorted({*sampling.stop_token_ids, *model.end_tokens}))
-    seed = body[_SEED]
-    return GenerationRequest(
+    max_tokens = _MAX_COMPLETION_TOKENS if _MAX_COMPLETION_TOKENS in body else _MAX_TOKENS
+    return RequestDraft(
         chat=chat,
         stream=stream,
         prompts=prompts,
-        samplings=[replace(sampling, max_tokens=most, seed=_seed(seed, i)) for most in lengths for i in range(n)],
+        n=n,
+        sampling=sampling,
+        seed=body[_SEED],
+        max_tokens=body[max_tokens],
+        max_tokens_param=max_tokens.name,
+        min_tokens=body[_MIN_TOKENS],
         stops=[text for text in ([stop] if isinstance(stop, str) else stop) if text],
         keep_stop=body[_KEEP_STOP],
         skip_special_tokens=body[_SKIP_SPECIAL_TOKENS],
@@ -145,8 +193,7 @@ def _parse(body: Body, model: TextModel, chat: bool) -> GenerationRequest:
         starts_text=chat and not (body[CONTINUE_FINAL_MESSAGE] or answer),
         cache_salt=body[CACHE_SALT],
         syntax=syntax,
-        min_tokens=min_tokens,
-        constraints=_constraints(min_tokens, grammar, n * len(prompts)),
+        grammar=grammar,
     )
 
 
@@ -203,28 +250,27 @@ def _logprobs(body: Body, chat: bool) -> int | None:
     return None
 
 
-def _max_tokens(body: Body, model: TextModel, prompt_length: int, chat: bool) -> int:
+def _max_tokens(draft: RequestDraft, model: TextModel, prompt_length: int) -> int:
     limit = model.max_context
-    param = "messages" if chat else "prompt"
+    param = "messages" if draft.chat else "prompt"
     room = limit - prompt_length
     if not prompt_length:
         raise invalid(param, f"`{param}` is empty: the model needs at least one token.")
     if room < 1:
         raise too_long(param, limit, prompt_length)
-    field = _MAX_COMPLETION_TOKENS if _MAX_COMPLETION_TOKENS in body else _MAX_TOKENS
-    wanted = body[field]
+    wanted = draft.max_tokens
     if wanted > room:
         message = (
             f"This model's maximum context length is {limit} tokens. The prompt has {prompt_length}, "
-            f"which leaves {room} for the reply, and `{field.name}` is {wanted}."
+            f"which leaves {room} for the reply, and `{draft.max_tokens_param}` is {wanted}."
         )
-        raise invalid(field.name, message, "context_length_exceeded")
-    default = model.defaults.max_new_tokens or (room if chat else _DEFAULT_COMPLETION_TOKENS)
-    return wanted or min(room, max(default, body[_MIN_TOKENS]))
+        raise invalid(draft.max_tokens_param, message, "context_length_exceeded")
+    default = model.defaults.max_new_tokens or (room if draft.chat else _DEFAULT_COMPLETION_TOKENS)
+    return wanted or min(room, max(default, draft.min_tokens or 0))
 
 
-def _min_tokens(body: Body, model: TextModel, max_tokens: int) -> int:
-    wanted = body.get(_MIN_TOKENS, min(model.defaults.min_new_tokens, max_tokens))
+def _min_tokens(draft: RequestDraft, model: TextModel, max_tokens: int) -> int:
+    wanted = min(model.defaults.min_new_tokens, max_tokens) if draft.min_tokens is None else draft.min_tokens
     if wanted > max_tokens:
         raise invalid("min_tokens", f"`min_tokens` is {wanted}, and the reply can have only {max_tokens} tokens.")
     return wanted

@@ -1,10 +1,9 @@
 """The proxy's `Tokenizer`, and the frontend's only user of models' tokenizers."""
 
-import asyncio
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -20,23 +19,28 @@ from frontends.api.request_fields import namespace_of, read_fields
 from frontends.generation.attempts import GeneratorRequest
 from frontends.generation.engine_chat import engine_chat, is_predictable
 from frontends.generation.fields import Body, Field, invalid
+from frontends.generation.footprint import sending_bytes
 from frontends.generation.generation import Generation
 from frontends.generation.model_cache import ModelCache
 from frontends.generation.prompts import (
     MESSAGES,
     Prompt,
+    PromptDraft,
     chat_prompt,
     completion_prompts,
     engine_prompt,
     max_prompt_bytes,
 )
 from frontends.generation.refusals import refusal, task_for
-from frontends.generation.request import parse_request
+from frontends.generation.request import RequestDraft, read_request, with_prompts
 from frontends.generation.tasks.encoder_model import EncoderModel
 from frontends.generation.tasks.encoding import encoding_request
 from frontends.generation.tasks.rendering import PipelineModel, rendering_request
 from frontends.generation.text.model import TextModel
+from frontends.generation.threads import TokenizerThreads
 from frontends.generation.tools import read_tools
+from frontends.memory.budget import Claim
+from frontends.memory.offload import offload
 from frontends.proxy.request import ProxyRequest
 from ipc.engines import ChatStyle
 from ipc.generation.messages import GENERATE
@@ -48,10 +52,9 @@ from ipc.settings.generator import BLOCK_TOKENS
 
 T = TypeVar("T")
 
-# A body up to this size is tokenized on the event loop, because a hop to a thread can cost more.
-_INLINE_BYTES = 2048
 # People call /tokenize to learn whether a text fits, so the count goes on past the context length.
 _MAX_TOKENIZE_TOKENS = 2**18
+_SPELLED_TOKEN_BYTES = 128
 _RETURN_TOKEN_STRS = Field("return_token_strs", bool, False)
 
 
@@ -65,15 +68,23 @@ def load_model(model: LocalModel) -> TextModel | EncoderModel | PipelineModel:
     return TextModel(model)
 
 
+class _EnginePrompts(NamedTuple):
+    """What an HTTP engine is expected to make of a request."""
+
+    seed: int
+    is_exact: bool
+    prompts: list[PromptDraft]
+
+
 class LocalTokenizer:
     def __init__(self, models: Iterable[LocalModel], proxies: Proxies) -> None:
         self._proxies = proxies
-        self._threads = ThreadPoolExecutor(2, "tokenizer")
-        self.models = ModelCache(models, load_model, self._threads)
+        self._threads = TokenizerThreads()
+        self.models = ModelCache(models, load_model, self._threads.executor)
 
     def close(self) -> None:
         self._proxies.close()
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._threads.executor.shutdown(wait=False, cancel_futures=True)
 
     async def for_generators(self, request: ProxyRequest) -> ProxyRequest | bytes:
         model = await self.models.get(request.model)
@@ -83,44 +94,79 @@ class LocalTokenizer:
             return await self._for_text_model(request, model)
         if task_for(request.endpoint) != model.task:
             raise refusal(request, model.task)
-        prepare = encoding_request if isinstance(model, EncoderModel) else rendering_request
-        return await self._run(prepare, request, model, self._proxies)
+        if isinstance(model, EncoderModel):
+            return await encoding_request(request, model, self._proxies, self._threads)
+        return await rendering_request(request, model, self._proxies)
 
     async def token_key(self, request: ProxyRequest, block_tokens: int, styles: list[ChatStyle]) -> RoutingKey | None:
         if not (isinstance(request.endpoint, PromptEndpoint) and task_for(request.endpoint) == GENERATE):
             return None
+        claim = Claim(request.claim.budget)  # Only the key is kept.
         try:
             model = await self.models.get(request.model)
             if not isinstance(model, TextModel):
                 return None
-            return await self._run(_engine_key, request, model, block_tokens, styles)
-        except (ApiError, ValueError, RecursionError):
+            read = partial(_engine_prompts, request, model, styles)
+            expected = await self._read(read, _EnginePrompts | None, replace(request, claim=claim))
+            if expected is None:
+                return None
+            prompts = await self._threads.tokenize(expected.prompts, model, claim)
+            key = await self._threads.run(partial(_key, expected.seed, prompts, block_tokens), claim, len(request.body))
+        except ApiError:
             return None  # What is wrong with the body is for the engine to say.
+        finally:
+            claim.release()
+        key.approximate = not expected.is_exact
+        return key
 
     async def _for_text_model(self, request: ProxyRequest, model: TextModel) -> ProxyRequest | bytes:
-        if request.endpoint is TOKENIZE:
-            return await self._run(_tokenize_reply, request, model)
-        if request.endpoint is COUNT_TOKENS:
-            return await self._run(_count_tokens_reply, request, model)
+        if request.endpoint is TOKENIZE or request.endpoint is COUNT_TOKENS:
+            return await self._count(request, model)
         if task_for(request.endpoint) != GENERATE:
             raise refusal(request, GENERATE)
-        return await self._run(self._tokenized, request, model)
+        is_chat = request.endpoint is not COMPLETIONS
+        draft = await self._read(
+            lambda: read_request(_openai_body(request), model, chat=is_chat), RequestDraft, request
+        )
+        prompts = await self._threads.tokenize(draft.prompts, model, request.claim)
+        work = partial(self._tokenized, request, model, draft, prompts)
+        tokenized, size = await self._threads.run(work, request.claim, len(request.body))
+        request.claim.require(size)
+        return tokenized
 
-    def _tokenized(self, request: ProxyRequest, model: TextModel) -> ProxyRequest:
-        parsed = parse_request(_openai_body(request), model, chat=request.endpoint is not COMPLETIONS)
-        key = _key(namespace(request.model, "", parsed.cache_salt), parsed.prompts, BLOCK_TOKENS)
+    def _tokenized(
+        self, request: ProxyRequest, model: TextModel, draft: RequestDraft, prompts: list[Prompt]
+    ) -> tuple[ProxyRequest, int]:
+        """The request, and the memory that sending it takes."""
+        parsed = with_prompts(draft, prompts, model)
+        key = _key(namespace(request.model, "", parsed.cache_salt), prompts, BLOCK_TOKENS)
         generation = Generation(request.id, model.name, parsed, model.pieces)
-        return replace(request, key=key, tokenized=GeneratorRequest(self._proxies, generation))
+        return replace(request, key=key, tokenized=GeneratorRequest(self._proxies, generation)), sending_bytes(parsed)
 
-    async def _run(self, work: Callable[..., T], request: ProxyRequest, *arguments: object) -> T:
-        if len(request.body) <= _INLINE_BYTES:
-            return work(request, *arguments)
-        return await asyncio.get_running_loop().run_in_executor(self._threads, work, request, *arguments)
+    async def _count(self, request: ProxyRequest, model: TextModel) -> bytes:
+        draft, spells = await self._read(partial(_counted_prompt, request, model), tuple[PromptDraft, bool], request)
+        (prompt,) = await self._threads.tokenize([draft], model, request.claim)
+        if request.endpoint is COUNT_TOKENS:
+            return token_count_reply(len(prompt.tokens))
+        work = partial(_tokenize_reply, prompt.tokens, model, spells)
+        return await self._threads.run(
+            work, request.claim, len(request.body), _SPELLED_TOKEN_BYTES * len(prompt.tokens)
+        )
+
+    async def _read(self, read: Callable[[], T], kind: Any, request: ProxyRequest) -> T:
+        """Reads the body, with no use of a tokenizer."""
+        value, _ = await offload(lambda: (read(), []), kind, request.claim, request.body)
+        return value
 
 
-def _engine_key(
-    request: ProxyRequest, model: TextModel, block_tokens: int, styles: list[ChatStyle]
-) -> RoutingKey | None:
+def _engine_prompts(request: ProxyRequest, model: TextModel, styles: list[ChatStyle]) -> _EnginePrompts | None:
+    try:
+        return _read_as_engine(request, model, styles)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _read_as_engine(request: ProxyRequest, model: TextModel, styles: list[ChatStyle]) -> _EnginePrompts | None:
     body = with_stand_ins(request.body)
     if len(body) > max_prompt_bytes(model.max_context):
         return None
@@ -136,9 +182,7 @@ def _engine_key(
     fields = Body(body)
     limit = model.max_context
     prompts = [engine_prompt(fields, model, limit)] if MESSAGES in fields else completion_prompts(fields, model, limit)
-    key = _key(seed, prompts, block_tokens)
-    key.approximate = not is_exact
-    return key
+    return _EnginePrompts(seed, is_exact, prompts)
 
 
 def _openai_body(request: ProxyRequest) -> bytes:
@@ -146,25 +190,21 @@ def _openai_body(request: ProxyRequest) -> bytes:
     return msgspec.json.encode(translation.to_chat(request.body)) if translation else request.body
 
 
-def _count_tokens_reply(request: ProxyRequest, model: TextModel) -> bytes:
-    (prompt,) = _prompts(Body(_openai_body(request)), model, max(model.max_context, _MAX_TOKENIZE_TOKENS))
-    return token_count_reply(len(prompt.tokens))
-
-
-def _tokenize_reply(request: ProxyRequest, model: TextModel) -> bytes:
-    body = Body(request.body)
-    prompt, *others = _prompts(body, model, max(model.max_context, _MAX_TOKENIZE_TOKENS))
+def _counted_prompt(request: ProxyRequest, model: TextModel) -> tuple[PromptDraft, bool]:
+    """The prompt, and whether the reply is to spell its tokens."""
+    body = Body(_openai_body(request) if request.endpoint is COUNT_TOKENS else request.body)
+    limit = max(model.max_context, _MAX_TOKENIZE_TOKENS)
+    if MESSAGES in body:
+        return chat_prompt(body, model, limit, read_tools(body)), body[_RETURN_TOKEN_STRS]
+    prompt, *others = completion_prompts(body, model, limit)
     if others:
         raise invalid("prompt", "`prompt` must be a single string.")
-    reply = {"count": len(prompt.tokens), "max_model_len": model.max_context, "tokens": prompt.tokens}
-    spellings = list(map(model.spelling, prompt.tokens)) if body[_RETURN_TOKEN_STRS] else None
-    return msgspec.json.encode({**reply, "token_strs": spellings})
+    return prompt, body[_RETURN_TOKEN_STRS]
 
 
-def _prompts(body: Body, model: TextModel, limit: int) -> list[Prompt]:
-    if MESSAGES in body:
-        return [chat_prompt(body, model, limit, read_tools(body))]
-    return completion_prompts(body, model, limit)
+def _tokenize_reply(tokens: list[int], model: TextModel, spells: bool) -> bytes:
+    reply = {"count": len(tokens), "max_model_len": model.max_context, "tokens": tokens}
+    return msgspec.json.encode({**reply, "token_strs": list(map(model.spelling, tokens)) if spells else None})
 
 
 def _key(seed: int, prompts: list[Prompt], block_tokens: int) -> RoutingKey:

@@ -46,9 +46,10 @@ class Images:
         seen: set[str] = set()
         tail = b""
         async for chunk in reply:
-            text = tail + chunk
-            tail = text[-_LONGEST_LINK:]
-            for name in {found.decode("latin-1") for found in _LINK.findall(text)} - seen:
+            # A link may begin in the chunk before. Look there apart, since a chunk may be a whole large reply.
+            links = _LINK.findall(tail + chunk[:_LONGEST_LINK]) + _LINK.findall(chunk)
+            tail = (tail + chunk[-_LONGEST_LINK:])[-_LONGEST_LINK:]
+            for name in {found.decode("latin-1") for found in links} - seen:
                 seen.add(name)
                 if reply.worker and is_valid_id(name):
                     await self._record(Record("image", tenant, name, b"{}", reply.worker, name))

@@ -10,16 +10,21 @@ from starlette.types import Send
 
 from frontends.api.endpoint import Endpoint
 from frontends.api.errors import ApiError
+from frontends.memory.budget import Claim
 from frontends.proxy import inprocess
 from frontends.proxy.proxy import Proxy
 from frontends.proxy.request import ProxyRequest
 from frontends.routes.handlers import CallbackResponse, not_found, proxy_request_of, send_stream, to_endpoint
 from frontends.store.store import Kind, Record, Store
 
+# A job's state is parsed on the event loop, and a page lists a hundred of them.
+_MAX_JOB_BYTES = 2**20
+
 
 async def find_job(store: Store, kind: Kind, request: Request) -> Record:
     name = request.path_params["id"]
-    if job := await store.get(kind, proxy_request_of(request).tenant, name):
+    proxy_request = proxy_request_of(request)
+    if job := await store.get(kind, proxy_request.tenant, name, claim=proxy_request.claim):
         return job
     raise not_found(kind, name)
 
@@ -38,6 +43,17 @@ def ask_owner(
     model = named if named in worker.models else worker.models[0]
     pinned = replace(to_endpoint(proxy_request, endpoint), path=path, pinned=job.worker, model=model)
     return inprocess.relay(proxy, pinned)
+
+
+async def read_reply(reply: inprocess.InProcessReply, claim: Claim) -> bytes:
+    """A worker's whole reply about a job, which `claim` then covers. Raises `ApiError`."""
+    body = bytearray()
+    async for chunk in reply:
+        if len(body) + len(chunk) > _MAX_JOB_BYTES:
+            raise ApiError(502, f"The worker's reply about a job is over {_MAX_JOB_BYTES} bytes.", code="worker_failed")
+        claim.grow(len(chunk))
+        body += chunk
+    return bytes(body)
 
 
 def download(proxy: Proxy, proxy_request: ProxyRequest, job: Record, endpoint: Endpoint) -> Response:

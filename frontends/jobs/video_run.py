@@ -20,6 +20,7 @@ from frontends.api.engine_errors import error_details, error_in
 from frontends.api.errors import ApiError, internal_error
 from frontends.api.video_events import Accepted, Completed, Content, Progress, VideoEvent
 from frontends.http.sse import DONE, data_of, split_events
+from frontends.memory.budget import Claim
 from frontends.proxy.inprocess import InProcessReply
 from frontends.store.database import StoreError
 from frontends.store.store import Record, Store
@@ -88,11 +89,14 @@ class VideoRun:
         record: Record,
         attached: Attached | None,
         send_again: Callable[[], AbstractAsyncContextManager[InProcessReply]],
+        claim: Claim,
     ) -> None:
+        """`claim` covers the request. It grows with the file, and the run releases it at its end."""
         self.record = record
         self._store = store
         self._attached = attached
         self._send_again = send_again
+        self._claim = claim
         self._video = msgspec.convert(record.read_body(), Video)
         self._file = bytearray()
         self._starts = 0
@@ -109,6 +113,14 @@ class VideoRun:
         self._stopped.set()
 
     async def execute(self) -> None:
+        try:
+            await self._work_until_stopped()
+        finally:
+            self._claim.release()
+            if self._attached:  # It was stopped before its first step.
+                await self._attached.open_relay.aclose()
+
+    async def _work_until_stopped(self) -> None:
         work = asyncio.create_task(self._work())
         work.add_done_callback(lambda _: self._stopped.set())
         await self._stopped.wait()
@@ -147,6 +159,7 @@ class VideoRun:
                     raise
             self._video.status = "queued"
             self._video.progress = 0
+            self._drop_file()
             await self._save()
             await asyncio.sleep(pause)
             pause = min(2 * pause, _LAST_PAUSE_SECONDS)
@@ -177,7 +190,7 @@ class VideoRun:
                 raise ApiError(502, f"The job lost its generator {self._submissions} times, and is given up.")
             self._submissions += 1
             video.status = "queued"
-            self._file.clear()
+            self._drop_file()
             video.model = event.model
             video.seed = event.seed
         elif isinstance(event, Progress):
@@ -186,6 +199,7 @@ class VideoRun:
                 video.status = "in_progress"
             video.progress = event.percent
         elif isinstance(event, Content):
+            self._claim.grow(len(event.data))
             self._file += event.data
         elif isinstance(event, Completed):
             video.status = "completed"
@@ -195,6 +209,10 @@ class VideoRun:
             video.seconds = event.seconds
         else:
             raise ApiError(400, event.reason, code="invalid_value")
+
+    def _drop_file(self) -> None:
+        self._claim.shrink(len(self._file))
+        self._file.clear()
 
     async def _save(self) -> None:
         """A change that comes too soon is saved with the generator's next report, within a second."""

@@ -9,6 +9,7 @@ import dataclasses
 import secrets
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -22,8 +23,9 @@ from frontends.api.registry import VIDEOS
 from frontends.api.request_fields import read_fields
 from frontends.http import json_body
 from frontends.jobs.generated_videos import GeneratedVideos
-from frontends.jobs.owner import ask_owner, download, find_job
+from frontends.jobs.owner import ask_owner, download, find_job, read_reply
 from frontends.jobs.video_run import is_from_generator
+from frontends.memory.offload import offload, offload_bytes
 from frontends.proxy import inprocess
 from frontends.proxy.proxy import Proxy
 from frontends.proxy.request import ProxyRequest
@@ -52,14 +54,14 @@ class Videos:
     async def create(self, request: Request) -> Response:
         proxy_request = to_endpoint(proxy_request_of(request), VIDEOS)
         await self._store.page("video", proxy_request.tenant, None, 0, True)  # A broken store fails before work starts.
-        return await self._submit(proxy_request, inprocess.relay(self._proxy, proxy_request))
+        return await self._submit(proxy_request, self._generated.relay(proxy_request))
 
     async def remix(self, request: Request) -> Response:
         proxy_request = proxy_request_of(request)
         source = await find_job(self._store, "video", request)
         if not source.worker:
             raise ApiError(400, "Generators cannot remix a video.", code="unsupported_route")
-        if proxy_request.rules and (model := read_fields(proxy_request.headers, proxy_request.body).model):
+        if proxy_request.rules and (model := await _model_named(proxy_request)):
             proxy_request.rules.check(model, self._proxy.topology)
         return await self._submit(proxy_request, ask_owner(self._proxy, proxy_request, source, REMIX))
 
@@ -81,7 +83,7 @@ class Videos:
         # Delete on the worker first, so that the client can ask again if the worker fails.
         if job.worker in self._proxy.topology.workers:
             async with ask_owner(self._proxy, proxy_request_of(request), job, VIDEO) as reply:
-                body = await reply.read()
+                body = await read_reply(reply, proxy_request_of(request).claim)
             if reply.status >= 300 and reply.status != 404:
                 return json_response(body, reply.status, reply.headers)
         await self._store.delete(job)
@@ -93,11 +95,16 @@ class Videos:
         after = await self._store.get("video", proxy_request.tenant, paging.after) if paging.after else None
         if paging.after and not after:
             raise not_found("video", paging.after, "after")
-        jobs = await self._store.page("video", proxy_request.tenant, after, paging.limit + 1, paging.ascending)
-        if unfinished := [job for job in jobs if job.read_body().get("status") not in _ENDED]:
-            await self._refresh(proxy_request, unfinished)
-            jobs = await self._store.page("video", proxy_request.tenant, after, paging.limit + 1, paging.ascending)
-        return listing([job.read_body() for job in jobs[: paging.limit]], len(jobs) > paging.limit)
+        claim = proxy_request.claim
+        read = partial(
+            self._store.page, "video", proxy_request.tenant, after, paging.limit + 1, paging.ascending, claim
+        )
+        jobs = await read()
+        unfinished, _ = await offload(lambda: (_unfinished(jobs), []), set[str], claim, *(job.body for job in jobs))
+        if unfinished:
+            await self._refresh(proxy_request, [job for job in jobs if job.id in unfinished])
+            jobs = await read()
+        return json_response(await offload_bytes(partial(_page, jobs, paging), claim, *(job.body for job in jobs)))
 
     async def _submit(
         self, proxy_request: ProxyRequest, relay: AbstractAsyncContextManager[inprocess.InProcessReply]
@@ -106,7 +113,7 @@ class Videos:
             reply = await open_relay.enter_async_context(relay)
             if is_from_generator(reply):
                 return await self._generated.create(proxy_request, reply, open_relay)
-            body = await reply.read()
+            body = await read_reply(reply, proxy_request.claim)
         if reply.status >= 300 or reply.worker is None:
             return json_response(body, reply.status, reply.headers)
         name = _read_job(body)["id"]
@@ -127,7 +134,7 @@ class Videos:
 
     async def _poll(self, proxy_request: ProxyRequest, job: Record) -> tuple[bytes, int, bytes]:
         async with ask_owner(self._proxy, proxy_request, job, VIDEO) as reply:
-            body = await reply.read()
+            body = await read_reply(reply, proxy_request.claim)
         if reply.status == 200:
             _read_job(body)
             body = _as_shown(job, body)
@@ -158,6 +165,21 @@ class Videos:
     def _internal_request(self, proxy_request: ProxyRequest, method: bytes) -> ProxyRequest:
         internal = replace(proxy_request, id=self._next_id(), is_internal=True)
         return replace(internal, method=method, query=b"", body=b"", stream=False)
+
+
+async def _model_named(request: ProxyRequest) -> str | None:
+    def work() -> tuple[str | None, list[bytes]]:
+        return read_fields(request.headers, request.body).model, []
+
+    return (await offload(work, str | None, request.claim, request.body))[0]
+
+
+def _unfinished(jobs: list[Record]) -> set[str]:
+    return {job.id for job in jobs if job.read_body().get("status") not in _ENDED}
+
+
+def _page(jobs: list[Record], paging: Paging) -> bytes:
+    return listing([job.read_body() for job in jobs[: paging.limit]], len(jobs) > paging.limit)
 
 
 def _read_job(body: bytes) -> dict[str, Any]:

@@ -1,12 +1,12 @@
-"""The client's end of a response: one whole reply, or a stream of the builder's events. No I/O."""
+"""The client's end of a response: one whole reply, or a stream of the builder's events."""
 
+import asyncio
 from math import inf
 
-import msgspec
-
-from frontends.api.chunks import Json
 from frontends.http.messages import JSON_HEADERS, SSE_HEADERS, UNBUFFERED_HEADER, Sink, WholeReply
-from frontends.responses.builder import ResponseBuilder
+from frontends.responses.builder import Ending, ResponseBuilder
+
+_SLICE_BYTES = 2**18
 
 
 class Answer:
@@ -14,6 +14,9 @@ class Answer:
         self.stream = stream
         self.begun = False  # The client has the response's id, and the status can no longer change.
         self.headers = b""  # those of the chat reply that the client gets too
+        self.is_ending = False  # Its last events are being made or sent, and nothing may come between them.
+        self.writable = asyncio.Event()
+        self.writable.set()
         self._builder = builder
         self._client: Sink | None = client
         self._wrote = False  # since the last tick
@@ -33,7 +36,7 @@ class Answer:
 
     def keep_alive(self, now: float, interval: float) -> None:
         """Breaks a silence with an event, because Codex's idle timer takes no notice of comments."""
-        if self._wrote or now < self._quiet_since:
+        if self._wrote or self.is_ending or now < self._quiet_since:
             self._quiet_since = now
         elif self.stream and now - self._quiet_since >= interval:
             self._quiet_since = now
@@ -43,14 +46,23 @@ class Answer:
             self.flush()
         self._wrote = False
 
-    def finish(self, response: Json) -> None:
+    def send_whole(self, response: bytes) -> None:
+        self.begun = True
+        self.reply(WholeReply(200, JSON_HEADERS + self.headers, response))
+
+    async def finish(self, ending: Ending) -> None:
+        """The client's connection has the deadline for a client that does not read."""
         if not self.stream:
-            self.begun = True
-            self.reply(WholeReply(200, JSON_HEADERS + self.headers, msgspec.json.encode(response)))
+            self.send_whole(ending.body)
             return
-        self._builder.announce(response)
+        self.is_ending = True
         self.open_stream()
-        self.flush()
+        self._builder.announce(ending)
+        pieces = self._builder.take_pieces()
+        if sum(map(len, pieces)) > _SLICE_BYTES:
+            await self._write_in_slices(pieces)
+        elif self._client:
+            self._client.write(b"".join(pieces))
         if client := self.detach():
             client.end()
 
@@ -63,4 +75,14 @@ class Answer:
         client = self._client
         self._client = None
         self._builder.mute()
+        self.writable.set()
         return client
+
+    async def _write_in_slices(self, pieces: list[bytes]) -> None:
+        for piece in pieces:
+            for start in range(0, len(piece), _SLICE_BYTES):
+                await asyncio.sleep(0)
+                await self.writable.wait()
+                if self._client is None:
+                    return
+                self._client.write(piece[start : start + _SLICE_BYTES])

@@ -5,9 +5,12 @@ and keep it in their history, as soon as it is marked as done, whatever its stat
 """
 
 import secrets
+import sys
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import msgspec
+from msgspec import Raw
 
 from frontends.api.chunks import ChatMessage, Chunk, Json, ToolCall
 from frontends.api.errors import CONTEXT_OVERFLOW, ApiError
@@ -15,8 +18,12 @@ from frontends.api.translation import logprobs_of
 from frontends.api.usage import Usage, UsageDetails
 from frontends.http.sse import named_event
 from frontends.responses.items import item_id
-from frontends.responses.tools import Toolbox, is_truncated, parse_arguments
+from frontends.responses.tools import Tool, find_tool, is_truncated, parse_arguments
 
+# The events that end a response repeat its output four times. Past this size, that is too slow for the event loop.
+LARGE_OUTPUT_BYTES = 2**20
+_PIECE_BYTES = 96  # what a small object takes beside its content
+_ITEM_BYTES = 1024
 _INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
 # For each kind of content part: the type of its item, and the field that holds its text.
 _PARTS = {
@@ -37,7 +44,7 @@ class _OpenText:
     item: Json
     place: Json  # the fields that locate it in an event
     pieces: list[str] = field(default_factory=list)
-    logprobs: list[Json] = field(default_factory=list)
+    logprobs: list[Raw] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -45,6 +52,18 @@ class _Call:
     id: str
     name: str
     pieces: list[str] = field(default_factory=list)
+
+
+class Ending(NamedTuple):
+    """A response in its last state."""
+
+    status: str
+    error: Json | None
+    body: bytes
+
+    @classmethod
+    def of(cls, response: Json) -> "Ending":
+        return cls(response["status"], response["error"], msgspec.json.encode(response))
 
 
 def failed(response: Json, error: ApiError) -> Json:
@@ -59,12 +78,13 @@ def failed(response: Json, error: ApiError) -> Json:
 
 
 class ResponseBuilder:
-    def __init__(self, response: Json, toolbox: Toolbox, *, streaming: bool) -> None:
+    def __init__(self, response: Json, tools: dict[str, Tool], *, streaming: bool) -> None:
         self.response = response  # as it began
         self.streaming = streaming
-        self._toolbox = toolbox
+        self.output_bytes = 0  # the memory that the output takes, roughly
+        self.sequence = 0  # the number of the next event
+        self._tools = tools
         self._events: list[bytes] = []
-        self._sequence = 0
         self._output: list[Json] = []
         self._text: _OpenText | None = None
         self._calls: list[_Call] = []
@@ -85,9 +105,19 @@ class ResponseBuilder:
         self._events.clear()
 
     def take_events(self) -> bytes:
-        events = b"".join(self._events)
-        self._events.clear()
-        return events
+        return b"".join(self.take_pieces())
+
+    def take_pieces(self) -> list[bytes]:
+        """Like `take_events`, with no copy."""
+        pieces = self._events
+        self._events = []
+        return pieces
+
+    def add_pieces(self, pieces: list[bytes], sequence: int) -> None:
+        """Goes on after the events that a copy of this builder has written."""
+        self.sequence = sequence
+        if self.streaming:
+            self._events += pieces
 
     def feed(self, completion: Chunk[ChatMessage]) -> None:
         self._usage = completion.usage or self._usage
@@ -112,8 +142,8 @@ class ResponseBuilder:
                 self._add_call(call.index if choice.delta and call.index is not None else position, call)
 
     def report_progress(self) -> None:
-        """An event that changes nothing. Some clients take its response for their own, so it holds all the output."""
-        self._emit("in_progress", response=self._so_far())
+        """An event that changes nothing. Some clients take its response for their own, so it holds the output."""
+        self._emit("in_progress", response=self._so_far() if self.output_bytes <= LARGE_OUTPUT_BYTES else self.response)
 
     def complete(self, now: float) -> Json:
         """The response, once the engine's reply has ended well."""
@@ -146,30 +176,38 @@ class ResponseBuilder:
             self._text.item["status"] = "incomplete"
         return self._so_far()
 
-    def announce(self, response: Json) -> None:
+    def announce(self, ending: Ending) -> None:
         """The stream's last event. It is apart from `complete`, as it must wait until the response is stored."""
-        if response["status"] == "failed":
-            self._emit("failed", response=response)
+        if not self.streaming:
+            return
+        # No event is defined for a cancelled response.
+        event = f"response.{ending.status if ending.status in ('completed', 'failed') else 'incomplete'}"
+        self._write(event, {"response": None})
+        # Put the response in as a piece of its own, so that a large one is not copied.
+        before, _, after = self._events.pop().rpartition(b"null")
+        self._events += (before, ending.body, after)
+        if ending.error:
             # Clients raise on `error` alone, and a failure must not pass for a short answer.
-            error = {**response["error"], "param": None}
+            error = {**ending.error, "param": None}
             self._write("error", {**error, "error": {**error, "type": "server_error"}})
-        else:  # No event is defined for a cancelled response.
-            self._emit("completed" if response["status"] == "completed" else "incomplete", response=response)
 
     def _so_far(self) -> Json:
         if self._text:
             self._text.item["content"] = [_part(self._text)]
         return self.response | {"output": self._output, "usage": _usage(self._usage) if self._usage else None}
 
-    def _add_text(self, kind: str, piece: str, logprobs: list[Json]) -> None:
+    def _add_text(self, kind: str, piece: str, logprobs: list[Raw]) -> None:
         text = self._text
         if text is None or text.kind != kind:
             self._close_text("completed")
             text = self._text = self._open_text(kind)
         text.pieces.append(piece)
+        self.output_bytes += sys.getsizeof(piece)
         fields = {**text.place, "delta": piece}
         if kind == "output_text":
-            text.logprobs += logprobs
+            if logprobs:
+                text.logprobs += logprobs
+                self.output_bytes += sum(_PIECE_BYTES + len(entry) for entry in logprobs)
             fields["logprobs"] = logprobs
         self._write(f"response.{kind}.delta", fields)
 
@@ -181,13 +219,15 @@ class ResponseBuilder:
         if current is None or (name and call.id and call.id != current.id):
             current = self._call_at[index] = _Call(call.id or f"call_{secrets.token_hex(12)}", name or "")
             self._calls.append(current)
+            self.output_bytes += _ITEM_BYTES
         elif name and name != current.name:
             current.name += name
         if arguments:
             current.pieces.append(arguments if isinstance(arguments, str) else msgspec.json.encode(arguments).decode())
+            self.output_bytes += sys.getsizeof(current.pieces[-1])
 
     def _put_call(self, call: _Call, arguments: str, is_whole: bool) -> None:
-        tool = self._toolbox.find(call.name)
+        tool = find_tool(self._tools, call.name)
         fields = {"call_id": call.id, **tool.call_fields(arguments)}
         events, input_field = _CALL_INPUTS.get(tool.call_type, ("", ""))
         item, place = self._open(tool.call_type, fields | {input_field: ""} if events else fields)
@@ -207,6 +247,7 @@ class ResponseBuilder:
         own_id = item_id(item_type, self.response["id"], str(index))
         item = {"id": own_id, "type": item_type, "status": "in_progress", **fields}
         self._output.append(item)
+        self.output_bytes += _ITEM_BYTES
         self._emit("output_item.added", output_index=index, item=item)
         return item, {"item_id": own_id, "output_index": index}
 
@@ -238,9 +279,9 @@ class ResponseBuilder:
 
     def _write(self, event: str, fields: Json) -> None:
         if self.streaming:
-            data = msgspec.json.encode({"type": event, "sequence_number": self._sequence, **fields})
+            data = msgspec.json.encode({"type": event, "sequence_number": self.sequence, **fields})
             self._events.append(named_event(event, data))
-            self._sequence += 1
+            self.sequence += 1
 
 
 def _part(source: _OpenText) -> Json:
@@ -248,8 +289,10 @@ def _part(source: _OpenText) -> Json:
     return part | {"annotations": [], "logprobs": source.logprobs} if source.kind == "output_text" else part
 
 
-def _logprob(entry: Json) -> Json:
-    return entry | {"bytes": entry.get("bytes") or [], "top_logprobs": entry.get("top_logprobs") or []}
+def _logprob(entry: Json) -> Raw:
+    """As JSON, which takes a tenth of the memory of a tree."""
+    whole = entry | {"bytes": entry.get("bytes") or [], "top_logprobs": entry.get("top_logprobs") or []}
+    return Raw(bytes(memoryview(msgspec.json.encode(whole))))  # The copy has none of the encoder's spare room.
 
 
 def _usage(usage: Usage) -> Json:

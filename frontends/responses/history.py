@@ -1,14 +1,14 @@
 """Stored responses, as one tenant may read them."""
 
-import asyncio
-from collections import Counter
+from functools import partial
 
 import msgspec
 
-from frontends.api.chunks import Json
 from frontends.api.errors import ApiError
+from frontends.memory.budget import Claim
+from frontends.memory.offload import offload_bytes
 from frontends.responses.builder import failed
-from frontends.responses.items import read_input, response_of, too_large
+from frontends.responses.translation import Needs, Stored, items_named, read_new_response
 from frontends.routes.handlers import not_found
 from frontends.store.store import Record, Store
 
@@ -16,15 +16,19 @@ _ABANDONED = ApiError(500, "The frontend that was making this response died, or 
 
 
 class History:
-    def __init__(self, store: Store, tenant: str) -> None:
+    """`claim` covers whatever it returns. Every call can raise `ApiError`."""
+
+    def __init__(self, store: Store, tenant: str, claim: Claim) -> None:
         self._store = store
         self._tenant = tenant
+        self._claim = claim
 
     async def find(self, response_id: str, *, with_input: bool = False) -> Record | None:
-        record = await self._store.get("response", self._tenant, response_id, with_input=with_input)
+        get = partial(self._store.get, "response", self._tenant, response_id, claim=self._claim)
+        record = await get(with_input=with_input)
         if record and record.abandoned:
-            await self._store.finish(record, msgspec.json.encode(failed(record.read_body(), _ABANDONED)))
-            return await self._store.get("response", self._tenant, response_id, with_input=with_input)
+            await self._store.finish(record, msgspec.json.encode(failed(read_new_response(record.body), _ABANDONED)))
+            return await get(with_input=with_input)
         return record
 
     async def require(self, response_id: str, *, with_input: bool = False) -> Record:
@@ -32,31 +36,27 @@ class History:
             return record
         raise not_found("response", response_id)
 
-    async def up_to(self, response_id: str) -> tuple[int, list[Json]]:
-        """A response's serial, and the items of the conversation that ends with it."""
+    async def read(self, needs: Needs) -> Stored:
+        referenced = [await self._items(response_id, names) for response_id, names in needs.references.items()]
+        turns = await self._up_to(needs.previous_response_id) if needs.previous_response_id else []
+        return Stored(turns, referenced)
+
+    async def _up_to(self, response_id: str) -> list[Record]:
+        """The conversation that ends with this response."""
         record = await self.find(response_id)
         if record and record.running:
             raise ApiError(400, f"The response {response_id!r} is still in progress.", param="previous_response_id")
-        turns = await self._store.lineage(record) if record else []
+        turns = await self._store.lineage(record, self._claim) if record else []
         if not turns:
             raise not_found("previous response", response_id, "previous_response_id")
-        return turns[-1].serial, await asyncio.to_thread(lambda: [item for turn in turns for item in _items_of(turn)])
+        return turns
 
-    async def resolve_references(self, items: list[Json], max_bytes: int) -> list[Json]:
-        """A short request can name a large item many times, so what it brings in has a bound."""
-        wanted = Counter(item["id"] for item in items if item["type"] == "item_reference")
-        known: dict[str, Json] = {}
-        size = 0
-        for name in wanted:
-            if name not in known and (record := await self.find(response_of(name), with_input=True)):
-                known |= {item["id"]: read_input([item], "")[0] for item in _items_of(record) if item["id"] in wanted}
-            if name not in known:
-                raise not_found("item", name, "input")
-            size += wanted[name] * len(msgspec.json.encode(known[name]))
-            if size > max_bytes:
-                raise too_large(max_bytes)
-        return [known[item["id"]] if item["type"] == "item_reference" else item for item in items]
-
-
-def _items_of(record: Record) -> list[Json]:
-    return [*record.read_input(), *record.read_body()["output"]]
+    async def _items(self, response_id: str, names: list[str]) -> bytes:
+        """Keeps only the items, since a request may refer to many responses that each hold a long conversation."""
+        before = self._claim.size
+        record = await self.find(response_id, with_input=True)
+        if record is None:
+            raise not_found("item", names[0], "input")
+        items = await offload_bytes(partial(items_named, record, names), self._claim, record.input, record.body)
+        self._claim.resize(before + len(items))
+        return items

@@ -41,7 +41,7 @@ _IGNORED = frozenset(
         "stream_options",
     }
 )
-# Parsing holds the interpreter's lock, for a time that goes by the number of values and not by their bytes.
+# The time and the memory of a translation go by the number of values, and not by their bytes.
 _MAX_VALUES = 2**20
 _decoder = msgspec.json.Decoder(Json)
 

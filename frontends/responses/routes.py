@@ -1,11 +1,11 @@
 """The routes of the Responses API."""
 
-import asyncio
 import contextlib
 import secrets
 import time
 from functools import partial
 
+from msgspec import Struct
 from msgspec.json import encode
 from msgspec.structs import replace
 from starlette.requests import Request
@@ -17,14 +17,17 @@ from frontends.api.errors import ApiError
 from frontends.api.usage import UNREPORTED
 from frontends.http.headers import without_prefixed
 from frontends.http.messages import JSON_HEADERS
+from frontends.memory.budget import Claim
+from frontends.memory.offload import offload, offload_bytes
 from frontends.proxy.proxy import Proxy
+from frontends.proxy.request import ProxyRequest
 from frontends.proxy.topology import ModelNotListedYet
 from frontends.responses.builder import ResponseBuilder
 from frontends.responses.history import History
-from frontends.responses.items import read_input, too_large, unsupported
-from frontends.responses.request import chat_request, new_response, read_request
+from frontends.responses.items import unsupported
 from frontends.responses.run import Run
 from frontends.responses.runs import Runs
+from frontends.responses.translation import Needs, Translated, read_new_response, translate
 from frontends.routes.handlers import (
     Paging,
     json_response,
@@ -32,11 +35,13 @@ from frontends.routes.handlers import (
     not_found,
     proxy_request_of,
 )
-from frontends.store.store import Record, Store
+from frontends.store.store import WRITE_COPIES, Record, Store, read_json
 
 ROUTE = "/v1/responses"
-# Background responses hold no connection, so nothing else bounds them.
+# Background responses hold no connection, so the limit on descriptors does not bound them.
 _MAX_RUNS = 8192
+# A run holds the new response as a record, as fields, and in up to three events that wait for the stream to begin.
+_RESPONSE_COPIES = 5
 _UNSUPPORTED_ROUTES = {
     "input_tokens": "Each response's `usage` has the count.",
     "compact": "Ask the model for a summary, and send that in place of the earlier turns.",
@@ -78,7 +83,9 @@ class _Responses:
     async def retrieve(self, request: Request) -> Response:
         if request.query_params.get("stream", "").lower() == "true":
             raise unsupported("stream", "replaying the events of a stored response")
-        return json_response(encode((await self._find(request)).read_body()))
+        record = await self._find(request)
+        await _read_summary(request, record)  # A damaged record is an error, and no reply.
+        return json_response(record.body)
 
     async def delete(self, request: Request) -> Response:
         record = await self._find(request)
@@ -87,68 +94,96 @@ class _Responses:
 
     async def cancel(self, request: Request) -> Response:
         record = await self._find(request)
-        response = record.read_body()
-        if not response["background"]:
+        if not (await _read_summary(request, record)).background:
             raise ApiError(
                 400, "Only a response created with `background` can be cancelled; hang up to stop any other."
             )
         if record.running:
-            await self._store.finish(record, encode(response | {"status": "cancelled"}))
-            response = (await self._find(request)).read_body()  # It may have ended otherwise just before.
-        return json_response(encode(response))
+            await self._store.finish(record, encode(read_new_response(record.body) | {"status": "cancelled"}))
+            record = await self._find(request)  # It may have ended otherwise just before.
+        return json_response(record.body)
 
     async def input_items(self, request: Request) -> Response:
         paging = Paging.of(request, default_limit=20)
-        items = (await self._find(request, with_input=True)).read_input()[:: 1 if paging.ascending else -1]
-        if paging.after:
-            # The last match, so that paging ends even if a client gave two items one id.
-            places = [place for place, item in enumerate(items) if item["id"] == paging.after]
-            if not places:
-                raise not_found("item", paging.after, "after")
-            items = items[places[-1] + 1 :]
-        return listing(items[: paging.limit], len(items) > paging.limit)
+        record = await self._find(request, with_input=True)
+        claim = proxy_request_of(request).claim
+        return json_response(await offload_bytes(partial(_page_of_input, record, paging), claim, record.input))
 
     async def _find(self, request: Request, *, with_input: bool = False) -> Record:
-        history = History(self._store, proxy_request_of(request).tenant)
+        proxy_request = proxy_request_of(request)
+        history = History(self._store, proxy_request.tenant, proxy_request.claim)
         return await history.require(request.path_params["id"], with_input=with_input)
 
-    def _model(self, name: str | None) -> str:
+    def _model(self, request: ProxyRequest, name: str | None) -> str:
         """The model that a response names until a worker has answered. Raises `ApiError`."""
+        if request.rules:
+            request.rules.check(name, self._proxy.topology)
         with contextlib.suppress(ModelNotListedYet):
             return self._proxy.topology.resolve(name).name
         return name or ""
 
     async def _prepare(self, request: Request) -> Run:
-        """The work that grows with the conversation is done on a thread, so that other streams go on."""
         proxy_request = proxy_request_of(request)
-        asked, options = await asyncio.to_thread(read_request, proxy_request.body)
-        if asked.background and len(self._runs) >= _MAX_RUNS:
-            raise ApiError(429, "Too many background responses are running.", code="overloaded", retry_after=1)
-        if proxy_request.rules:
-            proxy_request.rules.check(asked.model, self._proxy.topology)
-        model = self._model(asked.model)
         response_id = f"resp_{secrets.token_hex(16)}"
-        limit = self._max_body_bytes
-        history = History(self._store, proxy_request.tenant)
-        given = await asyncio.to_thread(read_input, [] if asked.input is None else asked.input, response_id)
-        items = await history.resolve_references(given, limit)
-        parent, earlier = await history.up_to(asked.previous_response_id) if asked.previous_response_id else (None, [])
-        chat, toolbox = await asyncio.to_thread(chat_request, asked, options, [*earlier, *items])
-        body = encode(chat | {"model": asked.model or model})
-        if len(body) > limit:
-            raise too_large(limit)
-        # The content type is replaced, because clients such as curl label their JSON as a form.
-        headers = without_prefixed(proxy_request.headers, (b"content-type:",)) + JSON_HEADERS
-        as_chat = replace(
-            proxy_request, endpoint=CHAT, route=ROUTE, path=CHAT.path, query=b"", headers=headers, body=body
-        )
-        response = new_response(asked, response_id, model, time.time())
+        translated, parent, (body, new_response, items) = await self._translate(proxy_request, response_id)
+        response = read_new_response(new_response) | {"model": self._model(proxy_request, translated.model)}
+        if response["background"] and len(self._runs) >= _MAX_RUNS:
+            raise ApiError(429, "Too many background responses are running.", code="overloaded", retry_after=1)
+        proxy_request.claim.shrink(len(proxy_request.body))  # It is freed when the handler returns.
+        # The store copies the input whenever it writes the record, so also at the run's end.
+        proxy_request.claim.require(_RESPONSE_COPIES * len(new_response) + WRITE_COPIES * len(items))
         record = None
-        if asked.store:
-            record = Record(
-                "response", proxy_request.tenant, response_id, encode(response), parent=parent, input=encode(items)
-            )
-        builder = ResponseBuilder(response, toolbox, streaming=asked.stream)
+        if response["store"]:
+            record = Record("response", proxy_request.tenant, response_id, encode(response), parent=parent, input=items)
+        builder = ResponseBuilder(response, translated.tools, streaming=translated.stream)
+        claim = proxy_request.claim.transfer()
+        as_chat = _as_chat(proxy_request, body, claim)
         open_exchange = partial(self._proxy.open, as_chat)
         count_failure = partial(self._proxy.telemetry.count_refusal, replace(as_chat, path=ROUTE.encode(), body=b""))
-        return Run(self._store, record, builder, open_exchange, request.scope["take_client"], count_failure)
+        return Run(self._store, record, builder, open_exchange, request.scope["take_client"], count_failure, claim)
+
+    async def _translate(self, request: ProxyRequest, response_id: str) -> tuple[Translated, int | None, list[bytes]]:
+        """What `translate` gives, with the serial of the response that this one continues."""
+        work = partial(translate, request.body, response_id, time.time(), self._max_body_bytes)
+        result, bulk = await offload(partial(work, None), Needs | Translated, request.claim, request.body)
+        if isinstance(result, Translated):
+            return result, None, bulk
+        self._model(request, result.model)
+        history_claim = Claim(request.claim.budget)
+        try:
+            stored = await History(self._store, request.tenant, history_claim).read(result)
+            documents = (request.body, *stored.documents)
+            result, bulk = await offload(partial(work, stored), Translated, request.claim, *documents)
+        finally:
+            history_claim.release()
+        assert isinstance(result, Translated)
+        return result, stored.turns[-1].serial if stored.turns else None, bulk
+
+
+def _as_chat(request: ProxyRequest, body: bytes, claim: Claim) -> ProxyRequest:
+    # The content type is replaced, because clients such as curl label their JSON as a form.
+    headers = without_prefixed(request.headers, (b"content-type:",)) + JSON_HEADERS
+    return replace(
+        request, endpoint=CHAT, route=ROUTE, path=CHAT.path, query=b"", headers=headers, body=body, claim=claim
+    )
+
+
+class _Summary(Struct):
+    background: bool
+
+
+async def _read_summary(request: Request, record: Record) -> _Summary:
+    claim = proxy_request_of(request).claim
+    summary, _ = await offload(lambda: (read_json(record.body, _Summary), []), _Summary, claim, record.body)
+    return summary
+
+
+def _page_of_input(record: Record, paging: Paging) -> bytes:
+    items = record.read_input()[:: 1 if paging.ascending else -1]
+    if paging.after:
+        # The last match, so that paging ends even if a client gave two items one id.
+        places = [place for place, item in enumerate(items) if item["id"] == paging.after]
+        if not places:
+            raise not_found("item", paging.after, "after")
+        items = items[places[-1] + 1 :]
+    return listing(items[: paging.limit], len(items) > paging.limit)

@@ -57,18 +57,11 @@ class Toolbox:
 
     def __init__(self, tools: list[Json], items: list[Json]) -> None:
         """Some `items` bring further tools: those that a search found, and `additional_tools`."""
-        self._tools: dict[str, Tool] = {}
+        self.tools: dict[str, Tool] = {}
         self._functions: dict[str, Json] = {}
         self._add_all(tools, "tools")
         for item in items:
             self._add_all(item.get("tools", []), f"input.{item['type']}.tools")
-
-    def find(self, called: str) -> Tool:
-        """The tool that a model means. Instructions often name a tool without its namespace, so that counts too."""
-        if tool := self._tools.get(called):
-            return tool
-        meant = [tool for tool in self._tools.values() if called in (tool.name, f"{tool.namespace}.{tool.name}")]
-        return meant[0] if len(meant) == 1 else Tool("function_call", called)
 
     def chat_options(self, choice: str | Json | None, parallel: bool | None) -> Json:
         names = list(self._functions)
@@ -119,7 +112,7 @@ class Toolbox:
             case kind:
                 raise unsupported(f"{where}.type", f"a tool of type {shown(kind)}")
         name = chat_name(tool.name, tool.namespace)
-        if self._tools.setdefault(name, tool) != tool:
+        if self.tools.setdefault(name, tool) != tool:
             raise invalid(f"{where}.name", f"unique, but another tool also becomes the function {shown(name)}")
         self._functions[name] = {"name": name, **function}
         return self._functions[name]
@@ -128,11 +121,19 @@ class Toolbox:
         if _is_hosted(choice) or choice.get("type") not in ("function", "custom"):
             raise unsupported("tool_choice", f"demanding a tool of type {shown(choice.get('type'))}")
         namespace = text_at(choice, "namespace", "tool_choice") if choice.get("namespace") else None
-        tool = self.find(chat_name(text_at(choice, "name", "tool_choice"), namespace))
+        tool = find_tool(self.tools, chat_name(text_at(choice, "name", "tool_choice"), namespace))
         name = chat_name(tool.name, tool.namespace)
-        if name not in self._tools:
+        if name not in self.tools:
             raise invalid("tool_choice.name", "the name of a tool in `tools`")
         return name
+
+
+def find_tool(tools: dict[str, Tool], called: str) -> Tool:
+    """The tool that a model means. Instructions often name a tool without its namespace, so that counts too."""
+    if tool := tools.get(called):
+        return tool
+    meant = [tool for tool in tools.values() if called in (tool.name, f"{tool.namespace}.{tool.name}")]
+    return meant[0] if len(meant) == 1 else Tool("function_call", called)
 
 
 def chat_name(name: str, namespace: str | None) -> str:
@@ -163,7 +164,7 @@ def chat_call(item: Json) -> Json:
 
 def search_result(item: Json) -> str:
     """What the model reads of a `tool_search_output`. The definitions themselves join the request's tools."""
-    names = ", ".join(Toolbox([], [item])._tools)
+    names = ", ".join(Toolbox([], [item]).tools)
     return f"These tools can now be called: {names}" if names else "No tool was found."
 
 

@@ -78,11 +78,11 @@ class Paging(NamedTuple):
         return cls(query.get("after") or None, int(limit), order == "asc")
 
 
-def listing(entries: list[dict[str, Any]], has_more: bool) -> Response:
+def listing(entries: list[dict[str, Any]], has_more: bool) -> bytes:
     first = entries[0]["id"] if entries else None
     last = entries[-1]["id"] if entries else None
     page = {"object": "list", "data": entries, "first_id": first, "last_id": last, "has_more": has_more}
-    return json_response(msgspec.json.encode(page))
+    return msgspec.json.encode(page)
 
 
 def not_found(what: str, name: str, param: str | None = None) -> ApiError:

@@ -1,14 +1,19 @@
 """The store's database as a frontend uses it: a fault is an error for the client."""
 
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeVar
 
 from frontends.api.errors import ApiError
+from frontends.memory.budget import Claim
 from ipc.database import interface
 from ipc.database.interface import FULL, DatabaseError, Sql
 from ipc.database.thread import DatabaseThread
 
 T = TypeVar("T")
+
+# A read up to this size is claimed afterwards, which saves it a turn of the database's thread.
+_SMALL_READ_BYTES = 2**16
 
 
 class StoreError(ApiError):
@@ -28,10 +33,34 @@ class StoreDatabase:
         self._thread = thread
 
     async def transact(self, work: Callable[[Sql], T], *, write: bool) -> T:
+        # The thread's queue holds the work through this list. Work may hold a large record, which must go as soon as
+        # its caller has given up, even while a hung disk keeps the queue from moving.
+        wanted = [work]
         try:
-            return await self._thread.transact(work, write=write)
+            return await self._thread.transact(lambda sql: wanted[0](sql), write=write)
         except DatabaseError as error:
             raise StoreError(error) from error
+        finally:
+            wanted.clear()
+
+    async def read_claimed(self, rows: str, sizes: str, values: Sequence[object], claim: Claim) -> list[Any]:
+        """The result of the query `rows`, which `claim` then covers. The query `sizes` gives each row's bytes.
+
+        Raises `ApiError` rather than read what the budget has no room for.
+        """
+
+        def work(allowed: int, sql: Sql) -> tuple[int, list[Any] | None]:
+            size = sum(length for (length,) in sql(sizes, *values))
+            return size, sql(rows, *values) if size <= allowed else None
+
+        claimed = 0
+        while True:  # A row may grow between two turns.
+            size, found = await self.transact(partial(work, max(claimed, _SMALL_READ_BYTES)), write=False)
+            if size > claimed:
+                claim.require(size - claimed)
+                claimed = size
+            if found is not None:
+                return found
 
     async def close(self) -> None:
         await self._thread.close()

@@ -18,6 +18,7 @@ from typing import Any, Literal, TypeVar
 import msgspec
 
 from frontends.api.errors import ApiError
+from frontends.memory.budget import Claim
 from frontends.store import retention
 from frontends.store.database import StoreDatabase, StoreError, damaged
 from ipc.database.interface import Sql
@@ -28,10 +29,11 @@ Kind = Literal["response", "video", "image"]
 T = TypeVar("T")
 
 LEASE_SECONDS = 15.0
+WRITE_COPIES = 2  # of a record, which the database makes while it writes it
 _SWEEP_SECONDS = 600
 _SWEEP_SHARE = 256  # A frontend also sweeps whenever it has written this part of the size bound.
 _ROW_BYTES = 256  # a record's keys and index entries, roughly
-_FILE_PART_BYTES = 2**20
+FILE_PART_BYTES = 2**20
 _ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:-]{0,199}")
 
 _COLUMNS = "kind, tenant, id, body, worker, worker_job, parent, r.serial"  # in the order of `Record`
@@ -60,10 +62,10 @@ class Record:
     abandoned: bool = False  # It is running, but its frontend has stopped renewing the lease.
 
     def read_body(self) -> dict[str, Any]:
-        return _read_json(self.body, dict[str, Any])
+        return read_json(self.body, dict[str, Any])
 
     def read_input(self) -> list[dict[str, Any]]:
-        return _read_json(self.input, list[dict[str, Any]])
+        return read_json(self.input, list[dict[str, Any]])
 
 
 def is_valid_id(text: str) -> bool:
@@ -117,22 +119,31 @@ class Store:
 
         return await self._write(work, size)
 
-    async def get(self, kind: Kind, tenant: str, record_id: str, *, with_input: bool = False) -> Record | None:
+    async def get(
+        self, kind: Kind, tenant: str, record_id: str, *, with_input: bool = False, claim: Claim | None = None
+    ) -> Record | None:
+        """Pass a `claim` for a record that may be large. It then covers the record."""
         if not is_valid_id(record_id):
             return None
         found = await self._select(
-            f"WHERE {_VISIBLE} AND id = ?", tenant, kind, self._oldest(), record_id, with_input=with_input
+            f"WHERE {_VISIBLE} AND id = ?", tenant, kind, self._oldest(), record_id, with_input=with_input, claim=claim
         )
         return found[0] if found else None
 
-    async def page(self, kind: Kind, tenant: str, after: Record | None, limit: int, ascending: bool) -> list[Record]:
+    async def page(
+        self, kind: Kind, tenant: str, after: Record | None, limit: int, ascending: bool, claim: Claim | None = None
+    ) -> list[Record]:
         beyond, order, start = (">", "ASC", 0) if ascending else ("<", "DESC", 2**63 - 1)
         clause = f"WHERE {_VISIBLE} AND r.serial {beyond} ? ORDER BY r.serial {order} LIMIT ?"
-        return await self._select(clause, tenant, kind, self._oldest(), after.serial if after else start, limit)
+        return await self._select(
+            clause, tenant, kind, self._oldest(), after.serial if after else start, limit, claim=claim
+        )
 
-    async def lineage(self, record: Record) -> list[Record]:
+    async def lineage(self, record: Record, claim: Claim | None = None) -> list[Record]:
         """The record and all that it continues, oldest first, with their input. Empty if it has been deleted."""
-        return await self._select(f"WHERE r.serial IN ({_CHAIN}) ORDER BY r.serial", record.serial, with_input=True)
+        return await self._select(
+            f"WHERE r.serial IN ({_CHAIN}) ORDER BY r.serial", record.serial, with_input=True, claim=claim
+        )
 
     async def open_file(self, record: Record) -> tuple[int, AsyncIterator[bytes]] | None:
         """The size of the record's file and its parts, which raise `ApiError` after a delete. None if it has none."""
@@ -228,9 +239,15 @@ class Store:
                 raise ApiError(404, "The file was deleted while it was being read.")
             yield found[0].body
 
-    async def _select(self, clause: str, *values: object, with_input: bool = False) -> list[Record]:
+    async def _select(
+        self, clause: str, *values: object, with_input: bool = False, claim: Claim | None = None
+    ) -> list[Record]:
         statement = f"SELECT expires_at, {_COLUMNS}{', input' if with_input else ''} FROM {_TABLES} {clause}"
-        rows = await self._database.transact(lambda sql: sql(statement, *values), write=False)
+        if claim:
+            sizes = f"SELECT length(body){' + length(input)' if with_input else ''} FROM {_TABLES} {clause}"
+            rows = await self._database.read_claimed(statement, sizes, values, claim)
+        else:
+            rows = await self._database.transact(lambda sql: sql(statement, *values), write=False)
         self._keep_bounded(0)
         now = self._clock()
         return [Record(*row, running=lease is not None, abandoned=(lease or now) < now) for lease, *row in rows]
@@ -263,8 +280,8 @@ def _set_body(sql: Sql, serial: int, body: bytes) -> bool:
 
 def _attach_file(sql: Sql, record: Record, file: bytes | bytearray, now: float) -> None:
     parent = None
-    for start in range(0, len(file), _FILE_PART_BYTES):
-        part = bytes(file[start : start + _FILE_PART_BYTES])
+    for start in range(0, len(file), FILE_PART_BYTES):
+        part = bytes(file[start : start + FILE_PART_BYTES])
         name = f"{record.serial}:{start}"
         sql(
             """INSERT INTO fleet_records
@@ -277,7 +294,7 @@ def _attach_file(sql: Sql, record: Record, file: bytes | bytearray, now: float) 
     sql("UPDATE fleet_records SET parent = ? WHERE serial = ?", parent, record.serial)
 
 
-def _read_json(stored: bytes, shape: type[T]) -> T:
+def read_json(stored: bytes, shape: type[T]) -> T:
     # Report unreadable JSON as damage: SQLite checks its pages' structure, but not their contents.
     try:
         return msgspec.json.decode(stored, type=shape)

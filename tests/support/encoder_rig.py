@@ -1,10 +1,11 @@
 """The embedding and rerank path in one process and with no sockets, from a request's JSON to its reply."""
 
+import asyncio
 import json
 from pathlib import Path
 
 from fleet.generator.loading import load_runner
-from frontends.generation.tasks.encoding import encoding_request
+from frontends.generation.tasks.encoding import read_encoding, tokenized_encoding
 from frontends.generation.tokenizer import load_model
 from ipc.generation.messages import Delta
 from ipc.generation.tasks import task_of
@@ -53,7 +54,8 @@ class EncoderRig:
         return self.streams[-1]
 
     def prepare(self, **body):
-        return encoding_request(proxy_request("/v1/embeddings", **body), self.model, self)
+        request = proxy_request("/v1/embeddings", **body)
+        return tokenized_encoding(request, self.model, self, *read_encoding(request.body, self.model))
 
     def send(self, request):
         reply = Reply()
@@ -68,8 +70,11 @@ class EncoderRig:
         return step.size if step else 0
 
     def finish(self, reply):
-        while self.step():
-            pass
+        async def run():
+            while self.step() or (reply.status and not reply.ended):  # noqa: ASYNC110
+                await asyncio.sleep(0)  # A large reply takes several turns of the event loop.
+
+        asyncio.run(run())
         assert (reply.status, reply.ended) == (200, True)
         return json.loads(reply.body)
 

@@ -10,6 +10,8 @@ import msgspec
 
 from fleet.proxy.server import Proxy
 from frontends.api.registry import relayed_endpoints
+from frontends.generation.prompts import most_tokens, tokenized
+from frontends.generation.request import RequestDraft, read_request, with_prompts
 from frontends.generation.tokenizer import LocalTokenizer
 from frontends.proxy.request import ProxyRequest
 from ipc.generation.messages import PROXY_SOCKET, Sampling, Submit
@@ -109,6 +111,10 @@ class Reply:
     def on_end(self):
         self.ended = True
 
+    def fail(self, reply):
+        self.status = reply.status
+        self.ended = True
+
     def on_failure(self, failure):
         self.failures.append(failure.fault)
 
@@ -120,6 +126,14 @@ def submit(**fields):
 def events(body):
     assert body.endswith(b"data: [DONE]\n\n")
     return [json.loads(event.removeprefix(b"data: ")) for event in body.split(b"\n\n")[:-2]]
+
+
+def parse_request(raw, model, *, chat):
+    """The steps of a frontend in one call. The draft goes through JSON, as it does from a forked process."""
+    draft = msgspec.json.decode(msgspec.json.encode(read_request(raw, model, chat=chat)), type=RequestDraft)
+    for prompt in draft.prompts:
+        most_tokens(prompt, model)
+    return with_prompts(draft, [tokenized(prompt, model) for prompt in draft.prompts], model)
 
 
 def proxy_request(path="/v1/completions", model="tiny", **body):

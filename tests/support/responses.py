@@ -25,7 +25,7 @@ def translate(**fields):
     """The chat request for a request with these fields, and the builder of its response."""
     request, options = read_request(json.dumps({"model": MODEL, "input": "Hi", **fields}).encode())
     chat, toolbox = chat_request(request, options, read_input(request.input, "resp_1"))
-    return chat, ResponseBuilder(new_response(request, "resp_1", MODEL, 5), toolbox, streaming=request.stream)
+    return chat, ResponseBuilder(new_response(request, "resp_1", MODEL, 5), toolbox.tools, streaming=request.stream)
 
 
 def to_chat(**fields):
@@ -61,7 +61,9 @@ class ResponsesClient(Client):
         body = json.dumps(chat).encode()
         request = ProxyRequest(rig.next_id(), CHAT, "/v1/responses", b"POST", CHAT.path, b"", b"", body)
         count_failure = partial(rig.proxy.telemetry.count_refusal, request)
-        self.run = Run(None, None, builder, partial(rig.proxy.open, request), lambda _: self, count_failure)
+        self.run = Run(
+            None, None, builder, partial(rig.proxy.open, request), lambda _: self, count_failure, request.claim
+        )
         self.exchange = self.run
         self.task = asyncio.create_task(self.run.execute())
 

@@ -15,6 +15,18 @@ from frontends.proxy.request import ProxyRequest
 from ipc.workers import Worker
 
 DEFAULT_BOOTSTRAP_PORT = 8998
+# Up to this size each leg has a whole body of its own. Beyond it, the legs share all but the short values.
+_COPIED_BODY_BYTES = 2**16
+_COPIED_VALUE_BYTES = 2**10
+
+
+def with_fields(request: ProxyRequest, fields: Fields) -> ProxyRequest:
+    """The request with this body. Large values are not copied, since a request can have hundreds of legs."""
+    if sum(map(len, fields.values())) <= _COPIED_BODY_BYTES:
+        return replace(request, body=json_body.encode(fields), shared_fields=None)
+    shared = {name: value for name, value in fields.items() if len(value) > _COPIED_VALUE_BYTES}
+    own = {name: value for name, value in fields.items() if name not in shared}
+    return replace(request, body=json_body.encode(own), shared_fields=shared)
 
 
 class BadPrefillReply(ValueError):
@@ -37,6 +49,7 @@ class Dialect(ABC):
     transfer_id: int
     prefill: Worker
     decode: Worker
+    batch_size: int  # how many prompts it has, if they come as a batch
 
     endpoints: ClassVar[tuple[Endpoint, ...]] = (COMPLETIONS, CHAT)  # those that have a prefill leg
     carries_batches: ClassVar[bool] = False  # one pair of legs can hold several prompts
@@ -76,7 +89,7 @@ class Dialect(ABC):
         fields = {**self.fields, **{name: json_body.raw(value) for name, value in changes.items()}}
         for name in remove:
             fields.pop(name, None)
-        return replace(self.request, body=json_body.encode(fields), non_idempotent=True)
+        return replace(with_fields(self.request, fields), non_idempotent=True)
 
     def unstreamed(self, changes: Mapping[str, object], remove: Iterable[str] = ()) -> ProxyRequest:
         return replace(self.shaped({**changes, "stream": False}, (*remove, "stream_options")), stream=False)

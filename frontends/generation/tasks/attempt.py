@@ -3,6 +3,7 @@
 from abc import abstractmethod
 
 from frontends.generation.attempts import GeneratorAttempt
+from frontends.memory.budget import Claim
 from frontends.proxy.request import Receiver
 from ipc.generation.messages import Delta, End, Submit
 from ipc.generation.proxies import Proxies
@@ -12,8 +13,8 @@ from ipc.workers import Worker
 class TaskAttempt(GeneratorAttempt):
     """It is its stream's listener. The pieces say when the result is whole, so a normal end means nothing."""
 
-    def __init__(self, proxies: Proxies, worker: Worker, submit: Submit, receiver: Receiver) -> None:
-        super().__init__(receiver)
+    def __init__(self, proxies: Proxies, worker: Worker, submit: Submit, receiver: Receiver, claim: Claim) -> None:
+        super().__init__(receiver, claim)
         self._streams[0] = proxies.open(worker.spec, submit, self)
 
     @abstractmethod

@@ -8,7 +8,7 @@ from msgspec import Meta
 from frontends.api.errors import CONTEXT_OVERFLOW, ApiError
 from frontends.generation.fields import Body, Field, invalid
 from frontends.generation.tasks.encoder_model import EncoderModel
-from ipc.generation.tasks import EncoderInput
+from ipc.generation.tasks import RERANK, EncoderInput
 
 MAX_INPUTS = 2048
 _MAX_REQUEST_TOKENS = 2**20
@@ -25,10 +25,22 @@ class _Limit(NamedTuple):
     truncates: bool
 
 
-def embedding_inputs(body: Body, model: EncoderModel, texts: list[str | list[int]]) -> list[EncoderInput]:
+class InputRules(NamedTuple):
+    """What a request says of how its texts are read."""
+
+    limit: _Limit
+    prompt: str
+    document_limit: int | None
+
+
+def read_rules(body: Body, model: EncoderModel) -> InputRules:
+    document_limit = body[_MAX_TOKENS_PER_DOC] if model.task == RERANK else None
+    return InputRules(_read_limit(body, model), _read_prompt(body, model), document_limit)
+
+
+def embedding_inputs(rules: InputRules, model: EncoderModel, texts: Iterable[str | list[int]]) -> list[EncoderInput]:
     """Token ids are taken as they are, with no prompt and no special tokens."""
-    limit = _read_limit(body, model)
-    prompt = _read_prompt(body, model)
+    limit, prompt, _ = rules
 
     def inputs() -> Iterator[EncoderInput]:
         for index, text in enumerate(texts):
@@ -43,10 +55,9 @@ def embedding_inputs(body: Body, model: EncoderModel, texts: list[str | list[int
     return _within_request_limit(inputs(), "input")
 
 
-def rerank_inputs(body: Body, model: EncoderModel, query: str, documents: list[str]) -> list[EncoderInput]:
-    limit = _read_limit(body, model)
-    document_limit = body[_MAX_TOKENS_PER_DOC]
-    query_tokens, is_query_whole = model.tokenize(_read_prompt(body, model) + query)
+def rerank_inputs(rules: InputRules, model: EncoderModel, query: str, documents: Iterable[str]) -> list[EncoderInput]:
+    limit, prompt, document_limit = rules
+    query_tokens, is_query_whole = model.tokenize(prompt + query)
 
     def inputs() -> Iterator[EncoderInput]:
         for index, document in enumerate(documents):

@@ -15,7 +15,7 @@ T = TypeVar("T", bound=Struct)
 
 _UNKNOWN_CONTEXT = 512
 _CHARACTERS_PER_TOKEN = 8  # a generous first guess at how much of a text fills the context
-_MAX_CHARACTERS = 2**20
+_MAX_CHARACTERS = 2**17  # unless the context is long
 # The most by which a cut through a text can change the tokens before it.
 _TOKENS_PER_CUT = 64
 
@@ -55,6 +55,8 @@ class EncoderModel:
         sentence_config = _read(folder / "sentence_bert_config.json", _SentenceConfig)
         self._lower_case = sentence_config.do_lower_case
         self.max_context: int = model.max_context or sentence_config.max_seq_length or _own_context(folder)
+        self._first_characters = _CHARACTERS_PER_TOKEN * (self.max_context + _TOKENS_PER_CUT)
+        self.max_characters = max(_MAX_CHARACTERS, 2 * self._first_characters)  # No more of a text is ever read.
         prompts = _read(folder / "config_sentence_transformers.json", _Prompts)
         self.prompts = {name: text or "" for name, text in prompts.prompts.items()}
         self.default_prompt_name = prompts.default_prompt_name
@@ -66,16 +68,16 @@ class EncoderModel:
 
         It stops soon after the context is full, so its cost depends on the context and not on the text.
         """
-        characters = _CHARACTERS_PER_TOKEN * (self.max_context + _TOKENS_PER_CUT)
+        characters = self._first_characters
         while True:
             start = text[:characters].lower() if self._lower_case else text[:characters]
             # Use the batch call: unlike `encode`, it releases the interpreter's lock.
             tokens = self._tokenizer.encode_batch_fast([start], add_special_tokens=False)[0].ids
             if len(text) <= characters:
                 return tokens, True
-            if len(tokens) > self.max_context + _TOKENS_PER_CUT or characters >= _MAX_CHARACTERS:
+            if len(tokens) > self.max_context + _TOKENS_PER_CUT or characters == self.max_characters:
                 return tokens, False
-            characters *= 4
+            characters = min(4 * characters, self.max_characters)
 
     def single(self, tokens: list[int]) -> EncoderInput:
         return EncoderInput([*self._before, *tokens, *self._after])

@@ -1,6 +1,5 @@
 """Images and videos on generators. An attempt takes the whole result first, so no failure can cut its reply short."""
 
-import asyncio
 import base64
 import io
 import logging
@@ -17,6 +16,7 @@ from frontends.generation.tasks.attempt import TaskAttempt
 from frontends.generation.tasks.render_request import read_render_request
 from frontends.http.messages import JSON_HEADERS
 from frontends.http.sse import DONE, event_of
+from frontends.memory.offload import offload
 from frontends.proxy.request import Attempt, Fault, ProxyRequest, Receiver
 from ipc.generation.messages import Delta, End
 from ipc.generation.proxies import Proxies
@@ -25,8 +25,9 @@ from ipc.generation.tasks import VIDEO, Rendered, RenderPiece, RenderProgress, R
 from ipc.routing_key import RoutingKey
 from ipc.workers import Worker
 
-# What one turn of the event loop encodes. As a multiple of 3, its base64 needs no padding.
+# What is read of the result at a time. As a multiple of 3, its base64 needs no padding.
 _CHUNK_BYTES = 3 * 2**16
+_UPLOAD_COPIES = 3  # the request's payload, its message, and ZMQ's copy of that
 _EVENT_HEADERS = b"content-type: %b\r\n" % video_events.CONTENT_TYPE
 
 _decode_piece = msgspec.msgpack.Decoder(RenderPiece).decode
@@ -41,9 +42,18 @@ class PipelineModel(NamedTuple):
     task: str
 
 
-def rendering_request(request: ProxyRequest, model: PipelineModel, proxies: Proxies) -> ProxyRequest:
+async def rendering_request(request: ProxyRequest, model: PipelineModel, proxies: Proxies) -> ProxyRequest:
     """The request as generators take it. Raises `ApiError`."""
-    return replace(request, key=RoutingKey(1), tokenized=_Rendering(proxies, model, read_render_request(request)))
+
+    def read() -> tuple[RenderRequest, list[bytes]]:
+        render = read_render_request(request)
+        return replace(render, images=[], mask=None), [render.mask or b"", *render.images]
+
+    render, files = await offload(read, RenderRequest, request.claim, request.body)
+    request.claim.require(_UPLOAD_COPIES * sum(map(len, files)))
+    render.mask = files[0] or None
+    render.images = files[1:]
+    return replace(request, key=RoutingKey(1), tokenized=_Rendering(proxies, model, render))
 
 
 class _Rendering(NamedTuple):
@@ -66,10 +76,9 @@ class _RenderAttempt(TaskAttempt):
         self._model = rendering.model
         self._rendered: Rendered | None = None
         self._file: BinaryIO = io.BytesIO()
-        self._chunks: Iterator[bytes] | None = None  # the rest of the reply, once the result is whole
-        self._paused = False
+        self._file_bytes = 0  # claimed
         submit = task_submit(self._model.task, self._render, request.id, request.priority)
-        super().__init__(rendering.proxies, worker, submit, receiver)
+        super().__init__(rendering.proxies, worker, submit, receiver, request.claim)
 
     @abstractmethod
     def _on_progress(self, progress: RenderProgress) -> None: ...
@@ -83,6 +92,9 @@ class _RenderAttempt(TaskAttempt):
         if isinstance(piece, RenderProgress):
             self._on_progress(piece)
         elif isinstance(piece, Rendered):
+            if not self._grow(sum(piece.file_sizes)):
+                return
+            self._file_bytes = sum(piece.file_sizes)
             self._rendered = piece
             if piece.shared and self._render.is_local:
                 self._open(piece.shared, piece)
@@ -95,16 +107,9 @@ class _RenderAttempt(TaskAttempt):
 
     def cancel(self) -> None:
         super().cancel()
-        self._chunks = None
         self._file.close()
-
-    def pause(self) -> None:
-        self._paused = True
-
-    def resume(self) -> None:
-        if self._paused:
-            self._paused = False
-            asyncio.get_running_loop().call_soon(self._send_chunk)
+        self._claim.shrink(self._file_bytes)
+        self._file_bytes = 0
 
     def _open(self, shared: SharedFile, rendered: Rendered) -> None:
         try:
@@ -118,18 +123,7 @@ class _RenderAttempt(TaskAttempt):
 
     def _on_whole(self, rendered: Rendered) -> None:
         self._drop_streams()  # This lets the generator close its copy.
-        self._chunks = self._start_reply(rendered)
-        self._send_chunk()
-
-    def _send_chunk(self) -> None:
-        if self._chunks is None or self._paused or self._cancelled:
-            return
-        if chunk := next(self._chunks, None):
-            self._receiver.on_body(chunk)
-            asyncio.get_running_loop().call_soon(self._send_chunk)
-        else:
-            self._chunks = None
-            self._end(b"")
+        self._send_rest(self._start_reply(rendered))
 
     def _read_file(self, size: int) -> Iterator[bytes]:
         for start in range(0, size, _CHUNK_BYTES):

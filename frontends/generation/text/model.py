@@ -17,6 +17,7 @@ from ipc.settings.generation import LocalModel
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 _UNKNOWN_CONTEXT = 2**17
 _SAMPLE_CHARACTERS = 2**15
+_LONG_CHARACTERS = 2**19  # A longer text is always counted in samples first, since it may take much memory.
 # The most by which a cut through a text can raise its count of tokens.
 _TOKENS_PER_CUT = 64
 
@@ -57,23 +58,26 @@ class TextModel:
             token for end in ends for token in (end if isinstance(end, list) else [end]) if type(token) is int
         )
 
-    def encode(self, text: str, *, add_special_tokens: bool, limit: int) -> list[int] | None:
-        """None for a text far beyond `limit` tokens, at a cost that depends on the limit and not on the text."""
-        if len(text) > max(_SAMPLE_CHARACTERS, 6 * limit):
-            at_least = 0
-            for start in range(0, len(text), _SAMPLE_CHARACTERS):
-                at_least += len(self._encode(text[start : start + _SAMPLE_CHARACTERS], False)) - _TOKENS_PER_CUT
-                if at_least > limit:
-                    return None
-        return self._encode(text, add_special_tokens)
+    def most_tokens(self, text: str, limit: int) -> int | None:
+        """A bound on the text's tokens. None for a text far beyond `limit`, at a cost that depends on the limit."""
+        if len(text) <= max(_SAMPLE_CHARACTERS, min(6 * limit, _LONG_CHARACTERS)):
+            return len(text.encode())
+        at_least = at_most = 0
+        for start in range(0, len(text), _SAMPLE_CHARACTERS):
+            count = len(self.encode(text[start : start + _SAMPLE_CHARACTERS], add_special_tokens=False))
+            at_least += count - _TOKENS_PER_CUT
+            at_most += count + _TOKENS_PER_CUT
+            if at_least > limit:
+                return None
+        return at_most
 
-    def spelling(self, token: int) -> str:
-        return self._tokenizer.id_to_token(token) or ""
-
-    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         # Use the batch call: unlike `encode`, it releases the interpreter's lock.
         ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return ids
+
+    def spelling(self, token: int) -> str:
+        return self._tokenizer.id_to_token(token) or ""
 
     def _load_defaults(self, generation_config: dict[str, Any]) -> SamplingDefaults:
         try:

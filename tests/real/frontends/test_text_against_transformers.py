@@ -7,7 +7,7 @@ import pytest
 
 from fleet.generator.fetch import fetch_model
 from frontends.generation.fields import Body
-from frontends.generation.prompts import chat_prompt, engine_prompt
+from frontends.generation.prompts import chat_prompt, engine_prompt, tokenized
 from frontends.generation.text.detokenizer import Detokenizer
 from frontends.generation.text.model import TextModel
 from frontends.generation.tools import read_tools
@@ -57,8 +57,12 @@ def test_chat_prompts_have_the_same_tokens(tmp_path, template, flag):
     tools, switch = [{"type": "function", "function": {"name": "é<b>"}}], {"enable_thinking": False}
     body = {"messages": CONVERSATION, "tools": tools, "chat_template_kwargs": switch, flag: True}
     fields, options = Body(json.dumps(body).encode()), {"return_dict": False, flag: True, **switch}
-    assert engine_prompt(fields, model, 8192).tokens == reference.apply_chat_template(CONVERSATION, tools, **options)
-    assert chat_prompt(fields, model, 8192, None).tokens == reference.apply_chat_template(CONVERSATION, **options)
+    assert tokenized(engine_prompt(fields, model, 8192), model).tokens == reference.apply_chat_template(
+        CONVERSATION, tools, **options
+    )
+    assert tokenized(chat_prompt(fields, model, 8192, None), model).tokens == reference.apply_chat_template(
+        CONVERSATION, **options
+    )
 
 
 @pytest.mark.parametrize("family", ["qwen", "llama", "mistral_list", "mistral_named"])
@@ -72,13 +76,13 @@ def test_a_chat_with_tools_and_a_call_has_the_same_tokens(tmp_path, family):
     ]
     fields = Body(json.dumps({"messages": messages, "tools": TOOLS}).encode())
     expected = reference.apply_chat_template(messages, TOOLS, add_generation_prompt=True, return_dict=False)
-    assert chat_prompt(fields, model, 8192, read_tools(fields)).tokens == expected
+    assert tokenized(chat_prompt(fields, model, 8192, read_tools(fields)), model).tokens == expected
 
 
 @pytest.mark.parametrize("name", [CHAT_MODEL, "google-t5/t5-small"], ids=["byte-level", "sentencepiece"])
 def test_any_tokens_give_the_same_text(name):
     model, reference = load(fetch_model(name, weights=False))
-    randomly, (letter,) = random.Random(0), model.encode("a", add_special_tokens=False, limit=9)[-1:]
+    randomly, (letter,) = random.Random(0), model.encode("a", add_special_tokens=False)[-1:]
     for _ in range(300):
         # Half come from the start of the vocabulary, where the single bytes are.
         tokens = [letter, *(randomly.randrange(randomly.choice([300, len(reference)])) for _ in range(20)), letter]

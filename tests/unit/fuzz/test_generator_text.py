@@ -5,12 +5,12 @@ import json
 import pytest
 
 from frontends.api.errors import ApiError
-from frontends.generation.request import parse_request
 from frontends.generation.text import markup
 from frontends.generation.text.model import TextModel
 from frontends.generation.text.parser import CallSyntax, ReasoningSyntax, ReplyParser, ReplyParts, ReplySyntax
 from ipc.settings.generation import LocalModel
 from tests.support.fuzzing import bad_json, damaged, fuzz, pieces
+from tests.support.generator_wire import parse_request
 from tests.support.tool_models import write_tool_model
 from tests.unit.fuzz import samples
 

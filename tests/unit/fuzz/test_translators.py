@@ -9,7 +9,7 @@ from frontends.api.errors import ApiError
 from frontends.api.messages.reply import MessageFilter
 from frontends.api.messages.request import to_chat
 from frontends.api.translation import read_completion, read_completions
-from frontends.responses.builder import ResponseBuilder
+from frontends.responses.builder import Ending, ResponseBuilder
 from frontends.responses.items import read_input
 from frontends.responses.request import chat_request, new_response, read_request
 from tests.support.fuzzing import bad_json, fuzz
@@ -120,7 +120,7 @@ def test_a_damaged_chat_reply_fails_or_becomes_a_message(rng):
 @fuzz
 def test_a_damaged_chat_fails_or_becomes_a_response_that_its_events_add_up_to(streamed, rng):
     _, response, toolbox = responses_to_chat(msgspec.json.encode(samples.RESPONSES))
-    builder = ResponseBuilder(response, toolbox, streaming=True)
+    builder = ResponseBuilder(response, toolbox.tools, streaming=True)
     try:
         if streamed:
             for event in damaged_chunks(rng):
@@ -128,7 +128,7 @@ def test_a_damaged_chat_fails_or_becomes_a_response_that_its_events_add_up_to(st
                     builder.feed(chunk)
         else:
             builder.feed(read_completion(bad_json(rng, samples.CHAT_REPLY)))
-        builder.announce(builder.complete(0))
+        builder.announce(Ending.of(builder.complete(0)))
     except ApiError as error:
         assert_is_clear(error, range(400, 600))
         msgspec.json.encode(builder.interrupt())

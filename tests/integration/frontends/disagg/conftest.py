@@ -2,6 +2,7 @@ import pytest
 
 from tests.support.disagg_fleet import Deployment
 from tests.support.fleet import Fleet
+from tests.support.held_memory import wait_until_nothing_is_held
 from tests.support.standins import Vllm
 
 
@@ -11,6 +12,7 @@ def fleet(request, tmp_path_factory):
     config = getattr(request.module, "CONFIG", {})
     with Vllm() as plain, Fleet(tmp_path_factory.mktemp("fleet"), "--upstream", plain.url, config=config) as running:
         yield running
+        wait_until_nothing_is_held(running)
         assert "Traceback" not in running.log()
 
 

@@ -42,6 +42,28 @@ def test_samples_and_batches_each_get_their_own_kv(deployment, dialect):
 
 
 @every_dialect
+def test_legs_that_share_a_large_body_each_get_all_of_it(deployment, dialect):
+    deployment.start(dialect)
+    # The first is read on the event loop, and the second in a forked process.
+    for user in ("é" * 20_000, "é" * 400_000):
+        texts, _ = deployment.complete(prompt=["ab", "cde"], n=2, seed=7, max_tokens=4, user=user)
+        assert texts == [expected_text(prompt, 4, seed) for prompt in ("ab", "cde") for seed in (7, 8)]
+        for server in (*deployment.prefills, *deployment.decodes):
+            assert server.requests[-1].body["user"] == user
+
+
+def test_a_request_whose_legs_would_be_slow_to_make_is_refused(deployment):
+    deployment.start("sglang")
+    for fields, cause in [
+        ({f"field{number}": 0 for number in range(300)}, "at most 256 fields"),
+        ({"echo": [[]] * 20_000}, "`echo` is over the limit"),
+        ({"prompt": ["a"] * 200, "n": 100}, "at most 16384"),
+    ]:
+        reply = deployment.post(**{"prompt": "a"} | fields)
+        assert (reply.status_code, cause in reply.text) == (400, True), reply.text
+
+
+@every_dialect
 def test_a_request_that_ends_during_prefill_has_its_text_reason_and_usage(deployment, dialect):
     deployment.start(dialect)
     for stream in BOTH:

@@ -9,9 +9,11 @@ from msgspec.structs import replace
 
 from frontends.api.engine_errors import error_in
 from frontends.api.errors import ApiError
+from frontends.generation.attempts import TURN_BYTES
+from frontends.memory.budget import Claim, MemoryBudget
 from frontends.proxy.request import Fault, KvLeg
 from ipc.engines import ChatStyle
-from ipc.generation.messages import End, Transfer
+from ipc.generation.messages import End, Logprobs, Transfer
 from ipc.routing_key import namespace, token_key
 from ipc.workers import Worker, WorkerSpec
 from tests.support.generator_wire import (
@@ -23,6 +25,7 @@ from tests.support.generator_wire import (
     started_tokenizer,
     until,
 )
+from tests.support.held_memory import PADDING
 
 
 def worker(name="generator-0", **spec):
@@ -53,7 +56,7 @@ def send(request, worker, receiver):
 
 @pytest.mark.parametrize("stream", [True, False])
 async def test_a_second_leg_goes_on_from_inside_a_character_and_a_stop_string(path, endpoint, model, stream):
-    said = model.encode("a🙂 the fox", add_special_tokens=False, limit=99)
+    said = model.encode("a🙂 the fox", add_special_tokens=False)
     with path() as (tokenizer, generator):
         request, reply = await prepared(tokenizer, prompt="p", n=3, stop="the fo", stream=stream), Reply()
         with Generator(endpoint, "generator-1") as doomed:
@@ -180,3 +183,68 @@ async def test_the_loop_runs_while_a_long_prompt_is_tokenized(path):
             await asyncio.sleep(0)
             turns += 1
         assert task.result().key.num_tokens == 100000 and turns > 10
+
+
+def with_budget(limit, *route, **body):
+    return replace(proxy_request(*route, **body), claim=Claim(MemoryBudget(limit)))
+
+
+@pytest.mark.parametrize(
+    "prompt", [{"prompt": [[5, 6], [7]], "echo": True}, {"messages": [{"role": "user", "content": "é"}]}]
+)
+async def test_a_heavy_body_submits_what_a_light_one_does(path, prompt):
+    body = {**prompt, "n": 2, "seed": 2**70, "logit_bias": {"5": 1}, "min_tokens": 2, "guided_regex": "a+"}
+    route = "/v1/completions" if "prompt" in prompt else "/v1/chat/completions"
+    with path() as (tokenizer, generator):
+        submits = []
+        for padding in ({}, PADDING):
+            send(await prepared(tokenizer, route, **body, **padding), worker(), Reply())
+            streams = await generator.take(4 if "prompt" in prompt else 2)
+            submits.append([replace(stream.submit, stream=0) for stream in streams])
+    assert submits[0] == submits[1]
+
+
+async def test_a_prompt_is_tokenized_only_with_the_memory_for_it_but_is_too_long_with_any(path):
+    with path() as (tokenizer, _):
+        request = with_budget(2**26, prompt=" the" * 20_000)
+        await tokenizer.for_generators(request)
+        assert 20_000 * 40 < request.claim.size < 2**21
+        with pytest.raises(ApiError, match="body_budget_bytes"):
+            await tokenizer.for_generators(with_budget(2**22, prompt=" the" * 20_000))
+        with pytest.raises(ApiError, match="maximum context length"):
+            await tokenizer.for_generators(with_budget(2**22, prompt="a" * 10**6))
+
+
+async def test_a_reply_that_outgrows_the_budget_ends_its_request_and_blames_no_generator(path):
+    with path() as (tokenizer, generator):
+        request = await tokenizer.for_generators(with_budget(2**20, prompt="p", n=2, max_tokens=200))
+        reply = Reply()
+        send(request, worker(), reply)
+        first, second = await generator.take(2)
+        request.claim.budget.held = request.claim.budget.ceiling - 1000
+        generator.say(first, [70] * 100)
+        await until(lambda: generator.poll() and second.ended)
+    assert (reply.status, reply.failures) == (503, [])
+
+
+async def test_a_large_reply_is_made_only_as_fast_as_it_is_read(path):
+    class SlowReader(Reply):
+        def on_body(self, data):
+            super().on_body(data)
+            attempt.pause()
+
+    with path() as (tokenizer, generator):
+        body = {"messages": [{"role": "user", "content": "a"}], "logprobs": True, "top_logprobs": 20, "n": 2}
+        reply = SlowReader()
+        attempt = send(await prepared(tokenizer, "/v1/chat/completions", **body, max_tokens=200), worker(), reply)
+        for stream in await generator.take(2):
+            for _ in range(200):
+                stream.emit(70, Logprobs(-1.0, list(range(70, 90)), [-2.0] * 20))
+        generator.poll()
+        await until(lambda: reply.body)
+        for _ in range(10):
+            await asyncio.sleep(0)
+        assert len(reply.body) < 2 * TURN_BYTES
+        await until(lambda: attempt.resume() or reply.ended)
+    assert len(reply.body) > 2 * TURN_BYTES
+    assert [len(choice["logprobs"]["content"]) for choice in json.loads(reply.body)["choices"]] == [200, 200]

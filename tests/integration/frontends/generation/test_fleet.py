@@ -14,6 +14,7 @@ from tokenizers import Tokenizer
 
 from fleet.generator.engines.sim import continuation
 from tests.support.fleet import Fleet, wait_until
+from tests.support.held_memory import wait_until_nothing_is_held
 from tests.support.supervised_fleet import ROOT
 from tests.support.tiny_model import write_tiny_model
 
@@ -31,6 +32,7 @@ def fleet(tmp_path_factory, model_dir):
     with start(tmp_path_factory.mktemp("fleet"), model_dir, "--generators", 2) as fleet:
         fleet.model = fleet.openai().models.list().data[0].id
         yield fleet
+        wait_until_nothing_is_held(fleet)
 
 
 @pytest.fixture(scope="module")

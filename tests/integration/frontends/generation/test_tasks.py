@@ -16,6 +16,7 @@ import pytest
 
 from tests.support.encoder_rig import EncoderRig
 from tests.support.fleet import Fleet, wait_until
+from tests.support.held_memory import PADDING, wait_until_nothing_is_held
 from tests.support.paths import ROOT
 from tests.support.state_clients import as_bob, client_per_frontend, config_for
 from tests.support.task_engines import noise, write_pipeline_index
@@ -47,6 +48,7 @@ def running(tmp_path_factory):
         folder, config=config_for(None, engines=engines, drain_timeout=0.2), env={"PYTHONPATH": str(ROOT)}
     ) as fleet:
         yield fleet
+        wait_until_nothing_is_held(fleet)
 
 
 @pytest.fixture
@@ -113,6 +115,11 @@ class TestEmbeddings:
         expected = (EncoderRig(fleet.directory / "embed").embed(WORDS) * 100)[:2048]
         np.testing.assert_allclose([each["embedding"] for each in reply.json()["data"]], expected, atol=1e-5)
         wait_until(lambda: fleet.metric("fleet_prompt_tokens_total") == 2048 * 3, "the tokens to be counted")
+
+    def test_a_heavy_body_gives_the_same_embeddings(self, fleet):
+        body = {"model": "embed", "input": ["fox", "the " * 10**5], "truncate": True, "dimensions": 8}
+        light, heavy = (fleet.http.post("/v1/embeddings", json=body | more, headers=ALICE) for more in ({}, PADDING))
+        assert light.json() == heavy.json() and len(light.json()["data"]) == 2
 
     def test_a_refusal_says_why(self, fleet):
         for route, body, status, cause in [

@@ -10,6 +10,7 @@ from frontends.disagg.dialects.trtllm import signature
 from frontends.disagg.merge import Merge
 from frontends.disagg.split import split
 from frontends.http import json_body
+from frontends.memory.budget import unlimited_claim
 from tests.support.disagg_fleet import events_of
 from tests.support.standins.model import Completion
 
@@ -35,7 +36,7 @@ class Client:
 
 def merged(body, draw, spoil=lambda index, reply: reply):
     parts, client = split(COMPLETIONS, json_body.fields_of(json.dumps(body).encode()), draw.random() < 0.5), Client()
-    merge, pending = Merge(parts, client), []
+    merge, pending = Merge(parts, client, unlimited_claim()), []
     for index, (part, branch) in enumerate(zip(parts, merge.branches, strict=True)):
         completion, end = (
             Completion(PATH, json.loads(json_body.encode(part.fields)), index),

@@ -13,8 +13,8 @@ from pydantic import BaseModel
 from fleet.generator.grammar.matcher import GrammarMatcher, load_tokenizer, translate
 from fleet.generator.sampling import GrammarError, Sampler
 from frontends.generation.generation import Generation
-from frontends.generation.request import parse_request
 from ipc.generation.messages import Constraints, Delta
+from tests.support.generator_wire import parse_request
 from tests.support.tiny_model import EOS_TOKEN_ID
 from tests.support.tool_models import ARGUMENTS, FAMILIES, OSLO, TOOLS, Weather, hermes_call
 
@@ -53,7 +53,7 @@ class Run:
         generation = Generation(7, "tiny", self.request, self.model.pieces)
         (choice,) = generation.unfinished()
         random, sampler = np.random.default_rng(seed), self.sampler()
-        wanted = self.model.encode(start, add_special_tokens=False, limit=9999)
+        wanted = self.model.encode(start, add_special_tokens=False)
         while not choice.finish_reason:
             logits = random.normal(size=self.model.vocab_size).astype(np.float32)
             logits[[EOS_TOKEN_ID, *self.model.added_tokens.values()]] += 2
@@ -64,7 +64,7 @@ class Run:
 
     def accepts(self, text):
         try:
-            return self.matcher(self.model.encode(text, add_special_tokens=False, limit=10**6)).next_tokens()[1]
+            return self.matcher(self.model.encode(text, add_special_tokens=False)).next_tokens()[1]
         except GrammarError:
             return False
 
@@ -241,16 +241,16 @@ def test_a_grammar_that_gets_ever_slower_is_ended(run, monkeypatch):
     ticks = itertools.count()
     monkeypatch.setattr(time, "thread_time", lambda: next(ticks) * 0.1)
     request = run(guided_regex="[0-9]+")
-    request.matcher(request.model.encode("1" * 5, add_special_tokens=False, limit=99))
+    request.matcher(request.model.encode("1" * 5, add_special_tokens=False))
     with pytest.raises(GrammarError, match="25 ms a token"):
-        request.matcher(request.model.encode("1" * 60, add_special_tokens=False, limit=99))
+        request.matcher(request.model.encode("1" * 60, add_special_tokens=False))
 
 
 def test_a_long_output_can_be_resumed(run):
     request = run(**json_schema({"type": "array", "items": {"type": "string", "maxLength": 20000}}))
-    output = request.model.encode(json.dumps(["a" * 19000] + ["b"] * 4000)[:-1], add_special_tokens=False, limit=10**6)
+    output = request.model.encode(json.dumps(["a" * 19000] + ["b"] * 4000)[:-1], add_special_tokens=False)
     allowed, may_end = request.matcher(output).next_tokens()
-    assert allowed[request.model.encode("]", add_special_tokens=False, limit=9)] and not may_end
+    assert allowed[request.model.encode("]", add_special_tokens=False)] and not may_end
 
 
 @pytest.mark.parametrize(

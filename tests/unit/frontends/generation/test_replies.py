@@ -1,6 +1,5 @@
 """From tokens to OpenAI's replies, checked with the official client's own types."""
 
-import copy
 import json
 
 import pytest
@@ -8,16 +7,15 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from frontends.generation.generation import Generation
-from frontends.generation.request import parse_request
 from ipc.generation.messages import Delta, End, Logprobs
-from tests.support.generator_wire import events
+from tests.support.generator_wire import events, parse_request
 from tests.support.tiny_model import EOS_TOKEN_ID
 
 HI = [{"role": "user", "content": "hi"}]
 
 
 def ids(model, text):
-    return model.encode(text, add_special_tokens=False, limit=512)
+    return model.encode(text, add_special_tokens=False)
 
 
 def answer(model, outputs, **body):
@@ -29,7 +27,7 @@ def answer(model, outputs, **body):
             token = outputs[choice.index][len(choice.tokens)]
             scores = [Logprobs(-1.5, [EOS_TOKEN_ID, 0], [-0.5, float("-inf")])]
             sent += choice.take(Delta(0, [token], 2, None if choice.sampling.logprobs is None else scores))
-    sent += generation.ending()
+    sent += b"".join(generation.ending())
     return events(sent) if request.stream else json.loads(sent)
 
 
@@ -113,18 +111,25 @@ def test_completion_logprobs_give_offsets_and_always_the_sampled_token(model):
 
 
 @pytest.mark.parametrize("body", [{"prompt": "a", "logprobs": 2}, {"messages": HI, "logprobs": True}])
-def test_logprobs_are_rendered_as_they_come_and_not_all_at_the_end(model, body):
-    request = parse_request(json.dumps({"max_tokens": 1, **body}).encode(), model, chat="messages" in body)
-    pieces = copy.copy(model.pieces)
-    generation = Generation(7, "tiny", request, pieces)
-    generation.unfinished()[0].take(Delta(0, [5], 0, [Logprobs(-1.5, [EOS_TOKEN_ID], [-0.5])]))
-    pieces.clear()
-    assert b"<|im_end|>" in generation.ending() and not pieces
+def test_a_long_reply_comes_in_small_pieces_and_has_the_logprobs_of_its_stream(model, body):
+    def reply(stream):
+        fields = {"max_tokens": 300, "n": 2, "stream": stream, **body}
+        generation = Generation(
+            7, "tiny", parse_request(json.dumps(fields).encode(), model, chat="messages" in body), model.pieces
+        )
+        delta = Delta(0, [70] * 300, 0, [Logprobs(-place / 7, [71, 72], [-0.5, -place]) for place in range(300)])
+        return [choice.take(delta) for choice in generation.unfinished()], list(generation.ending())
+
+    _, pieces = reply(stream=False)
+    assert max(map(len, pieces)) < sum(map(len, pieces)) / 10
+    for choice, sent in zip(json.loads(b"".join(pieces))["choices"], reply(stream=True)[0], strict=True):
+        streamed = [json.loads(event[6:])["choices"][0]["logprobs"] for event in sent.split(b"\n\n")[-301:-1]]
+        assert choice["logprobs"] == {name: [each[name][0] for each in streamed] for name in streamed[0]}
 
 
 def test_an_engine_may_end_a_choice_by_a_limit_of_its_own(model):
     request = parse_request(b'{"prompt": "a", "stop": "the end"}', model, chat=False)
     generation = Generation(7, "tiny", request, model.pieces)
     generation.unfinished()[0].take(Delta(0, ids(model, " the"), end=End.LENGTH))
-    (choice,) = json.loads(generation.ending())["choices"]
+    (choice,) = json.loads(b"".join(generation.ending()))["choices"]
     assert (choice["text"], choice["finish_reason"]) == (" the", "length")

@@ -10,12 +10,11 @@ from hypothesis import strategies as st
 from frontends.api.errors import ApiError
 from frontends.generation import request as request_module
 from frontends.generation.fields import Field
-from frontends.generation.request import parse_request
 from frontends.generation.text.detokenizer import Detokenizer
 from frontends.generation.text.model import ModelFilesError, TextModel
 from ipc.generation.messages import Sampling
 from ipc.settings.generation import LocalModel
-from tests.support.generator_wire import over_the_wire, submit
+from tests.support.generator_wire import over_the_wire, parse_request, submit
 from tests.support.tiny_model import write_tiny_model
 
 HI = [{"role": "user", "content": "hi"}]

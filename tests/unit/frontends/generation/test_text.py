@@ -58,7 +58,7 @@ def test_a_vocabulary_with_no_decoder_is_joined_by_spaces():
 
 
 def test_bytes_that_form_no_character_are_never_held_back_for_long(model):
-    detokenizer, (lead, *_) = Detokenizer(model.pieces), model.encode("🙂", add_special_tokens=False, limit=9)
+    detokenizer, (lead, *_) = Detokenizer(model.pieces), model.encode("🙂", add_special_tokens=False)
     assert [detokenizer.add(lead) for _ in range(4)] == ["", "\ufffd", "\ufffd", "\ufffd"]
 
 
@@ -167,12 +167,12 @@ def test_a_models_facts_are_gathered_from_all_its_files(tmp_path):
 def test_truncation_saved_with_a_tokenizer_is_ignored(tmp_path, model_dir):
     tokenizer = Tokenizer.from_file(str(model_dir / "tokenizer.json"))
     tokenizer.enable_truncation(2)
-    assert len(load(tmp_path, tokenizer_json=tokenizer.to_str()).encode("12345", add_special_tokens=True, limit=9)) == 5
+    assert len(load(tmp_path, tokenizer_json=tokenizer.to_str()).encode("12345", add_special_tokens=True)) == 5
 
 
 def test_an_absurd_text_is_refused_after_reading_only_its_start(model, monkeypatch):
-    read, encode = [], model._encode
-    monkeypatch.setattr(model, "_encode", lambda text, special: read.append(len(text)) or encode(text, special))
-    assert model.encode("x" * 10**7, add_special_tokens=False, limit=1000) is None
+    read, encode = [], model.encode
+    monkeypatch.setattr(model, "encode", lambda text, **how: read.append(len(text)) or encode(text, **how))
+    assert model.most_tokens("x" * 10**7, 1000) is None
     assert sum(read) < 10**5
-    assert len(model.encode(" through" * 10**4, add_special_tokens=False, limit=10**4)) == 10**4
+    assert 10**4 <= model.most_tokens(" through" * 10**4, 10**4) < 1.1 * 10**4

@@ -10,14 +10,13 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from frontends.generation.generation import Generation
-from frontends.generation.request import parse_request
 from frontends.generation.text import markup
 from frontends.generation.text.detokenizer import Detokenizer
 from frontends.generation.text.model import TextModel
 from frontends.generation.text.parser import ReplyParser, ReplyParts
 from ipc.generation.messages import Delta
 from ipc.settings.generation import LocalModel
-from tests.support.generator_wire import events
+from tests.support.generator_wire import events, parse_request
 from tests.support.tiny_model import CHAT_TEMPLATE, EOS_TOKEN_ID, write_tiny_model
 from tests.support.tool_models import FAMILIES, OSLO, TOOLS, hermes_call
 
@@ -38,10 +37,10 @@ def prompt_text(model, **body):
 def answer(model, said, **body):
     generation, sent = Generation(7, "tiny", parse(model, **body), model.pieces), b""
     (choice,) = generation.unfinished()
-    for token in [*model.encode(said, add_special_tokens=False, limit=9999), EOS_TOKEN_ID]:
+    for token in [*model.encode(said, add_special_tokens=False), EOS_TOKEN_ID]:
         if not choice.finish_reason:
             sent += choice.take(Delta(0, [token]))
-    return sent + generation.ending()
+    return sent + b"".join(generation.ending())
 
 
 def summary(completion):
@@ -213,7 +212,7 @@ def test_a_parser_is_freed_without_the_cycle_collector(tool_models):
     gc.disable()
     try:
         (choice,) = Generation(7, "tiny", parse(model), model.pieces).unfinished()
-        choice.take(Delta(0, model.encode('<tool_call>{"name": "a', add_special_tokens=False, limit=99)))
+        choice.take(Delta(0, model.encode('<tool_call>{"name": "a', add_special_tokens=False)))
         parts = weakref.ref(choice._parts)
         del choice
         assert parts() is None

@@ -11,6 +11,7 @@ from frontends.api.video_events import Accepted, Completed, Content, Progress
 from frontends.http.sse import event_of
 from frontends.jobs import video_run
 from frontends.jobs.video_run import MAX_STARTS, MAX_SUBMISSIONS, Video, VideoRun
+from frontends.memory.budget import unlimited_claim
 from frontends.proxy.inprocess import InProcessReply
 from frontends.store.store import Record, open_store
 from ipc.settings.store import StoreSettings
@@ -48,7 +49,7 @@ async def run_job(tmp_path, monkeypatch):
 
         video = Video(id="v", model="tiny", created_at=0, prompt="a", seed=1, size="auto", seconds="auto")
         job = await store.add(Record("video", "", "v", msgspec.json.encode(video)), running=True)
-        await VideoRun(store, job, None, send_again).execute()
+        await VideoRun(store, job, None, send_again, unlimited_claim()).execute()
         assert not left
         file = await store.open_file(job)
         return (await store.get("video", "", "v")).read_body(), file and b"".join([part async for part in file[1]])

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from frontends.api.errors import ApiError
+from frontends.responses.builder import Ending
 from tests.support.responses import checked_events, feed, new_builder, to_chat
 
 SPAWN = {"type": "function", "name": "spawn", "description": "Starts one.", "parameters": {"type": "object"}}
@@ -26,7 +27,7 @@ def events_for(*calls, finish="tool_calls", tools=TOOLS):
         function = {"name": name, "arguments": arguments}
         feed(builder, delta={"tool_calls": [{"index": index, "id": f"c{index}", "function": function}]})
     feed(builder, delta={}, finish_reason=finish)
-    builder.announce(builder.complete(6))
+    builder.announce(Ending.of(builder.complete(6)))
     return checked_events(builder.take_events())
 
 

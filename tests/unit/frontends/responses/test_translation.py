@@ -11,7 +11,7 @@ from pydantic import TypeAdapter
 
 from frontends.api.errors import ApiError
 from frontends.api.translation import read_completion, read_error
-from frontends.responses.builder import failed
+from frontends.responses.builder import Ending, failed
 from frontends.responses.conversation import chat_messages
 from frontends.responses.items import read_input, response_of
 from frontends.responses.request import read_request
@@ -257,7 +257,7 @@ def test_a_text_stream_has_the_whole_event_sequence():
         feed(builder, delta=delta)
     usage = {"prompt_tokens": 9, "completion_tokens": 2, "prompt_tokens_details": {"cached_tokens": 4}}
     builder.feed(read_completion(json.dumps({"choices": [], "usage": usage}).encode()))
-    builder.announce(builder.complete(6))
+    builder.announce(Ending.of(builder.complete(6)))
     events = events_of(builder)
     assert [event.type.removeprefix("response.") for event in events] == [
         *("created", "in_progress", "output_item.added", "content_part.added"),
@@ -289,7 +289,7 @@ def test_however_a_reply_is_cut_it_streams_to_the_same_response(seed):
     pieces = [cut(text) for text in arguments]
     for n in rng.sample([0, 1] * 4, 8):
         feed(streamed, delta={"tool_calls": [{"index": n, "function": {"arguments": pieces[n].pop(0)}}]})
-    streamed.announce(streamed.complete(6))
+    streamed.announce(Ending.of(streamed.complete(6)))
     expected = Response.model_validate(whole.complete(6))
     assert events_of(streamed)[-1].response == expected
     assert [item.type for item in expected.output] == ["reasoning", "message", "function_call", "function_call"]
@@ -308,7 +308,7 @@ def test_a_reply_at_its_token_limit_is_incomplete_and_keeps_its_logprobs():
     builder = new_builder()
     logprobs = {"content": [{"token": "Hi", "logprob": -0.5, "bytes": None}]}
     feed(builder, delta={"content": "Hi"}, logprobs=logprobs, finish_reason="length")
-    builder.announce(builder.complete(6))
+    builder.announce(Ending.of(builder.complete(6)))
     last = events_of(builder)[-1]
     assert (last.type, last.response.incomplete_details.reason) == ("response.incomplete", "max_output_tokens")
     assert last.response.output[0].status == "incomplete"
@@ -320,7 +320,7 @@ def test_a_failure_keeps_the_text_so_far_and_ends_in_an_error_event():
     feed(builder, delta={"content": "Hal"}, finish_reason="abort")
     with pytest.raises(ApiError) as raised:
         builder.complete(6)
-    builder.announce(failed(builder.interrupt(), raised.value))
+    builder.announce(Ending.of(failed(builder.interrupt(), raised.value)))
     *before, failure, error = events_of(builder)
     assert not [event for event in before if event.type.endswith(".done")]
     assert (failure.type, failure.response.output_text, error.type) == ("response.failed", "Hal", "error")
