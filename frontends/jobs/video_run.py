@@ -136,7 +136,7 @@ class VideoRun:
             await self._finish(self._file)
             return
         except ApiError as error:
-            cause = error
+            cause = error.with_traceback(None)  # A traceback would keep the file in a cycle.
         except Exception:
             log.exception("video %s failed", self.record.id)
             cause = internal_error()
