@@ -11,6 +11,7 @@ from msgspec import Raw
 
 T = TypeVar("T")
 Fields = dict[str, Raw]
+Pieces = list[bytes | memoryview]
 
 _fields_decoder = msgspec.json.Decoder(Fields)
 # A surrogate pair, half of one, or any other escape.
@@ -92,6 +93,15 @@ def encode(fields: Fields) -> bytes:
     for name, value in fields.items():
         pieces += (b",", json.dumps(name).encode(), b":", value)
     return b"".join((b"{", *pieces[1:], b"}"))
+
+
+def continuation(start: bytes, fields: Fields) -> Pieces:
+    """What follows `start`, which is an object without its last brace, to give it these fields too. Copies no value."""
+    pieces: Pieces = []
+    for name, value in fields.items():
+        separator = b"," if pieces or start != b"{" else b""
+        pieces += (b"%b%b:" % (separator, json.dumps(name).encode()), memoryview(value))
+    return [*pieces, b"}"]
 
 
 def edit(body: bytes, changes: Mapping[str, object], remove: Iterable[str] = ()) -> bytes:

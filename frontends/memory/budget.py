@@ -10,20 +10,36 @@ from frontends.api.errors import ApiError
 
 # What an open request takes beside its head and body: its objects, its connections, and copies of a small body.
 REQUEST_BYTES = 16 * 2**10
+# Smaller claims come and go too quickly to tell which of them a forked process shares.
+_LARGE_BYTES = 2**20
 
 
 class MemoryBudget:
-    __slots__ = ("limit", "ceiling", "held")
+    __slots__ = ("limit", "ceiling", "held", "shared_with_fork", "_kept_by_fork")
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.ceiling = limit + limit // 8  # for running work
         self.held = 0
+        self.shared_with_fork = 0  # the most that a running forked process may yet keep of what the frontend frees
+        self._kept_by_fork = 0
 
     @property
     def room(self) -> int:
         """What new work may still take. It is negative while running work overdraws the budget."""
         return self.limit - self.held
+
+    def keep_for_fork(self, freed: int) -> None:
+        """Goes on counting freed memory, whose pages a forked process keeps until it ends."""
+        kept = min(freed, self.shared_with_fork)
+        self.shared_with_fork -= kept
+        self._kept_by_fork += kept
+        self.held += kept
+
+    def end_fork(self) -> None:
+        self.held -= self._kept_by_fork
+        self._kept_by_fork = 0
+        self.shared_with_fork = 0
 
     def refusal(self, needed: int) -> ApiError:
         """For a request that needs that many bytes in all."""
@@ -65,6 +81,8 @@ class Claim:
     def resize(self, size: int) -> None:
         """Counts memory that is already taken, so it never refuses."""
         if self._is_open:
+            if self.size - size > _LARGE_BYTES:
+                self.budget.keep_for_fork(self.size - size)
             self.budget.held += size - self.size
             self.size = size
 
@@ -76,6 +94,8 @@ class Claim:
         return successor
 
     def release(self) -> None:
+        if self.size > _LARGE_BYTES:
+            self.budget.keep_for_fork(self.size)
         self.budget.held -= self.size
         self.size = 0
         self._is_open = False

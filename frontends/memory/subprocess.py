@@ -71,6 +71,7 @@ async def run_forked(work: Work, claim: Claim, input_bytes: int) -> list[bytes]:
     async with _turns.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
         wanted = _EXPANSION * input_bytes
         loan = Claim(budget)
+        budget.shared_with_fork = budget.held
         loan.resize(max(min(wanted, budget.room * 3 // 4), 0))  # The rest stays free for other requests.
         try:
             results = await _run(work, max(budget.limit // 4, _LEAST_BYTES) + loan.size, loan, claim)
@@ -79,6 +80,7 @@ async def run_forked(work: Work, claim: Claim, input_bytes: int) -> list[bytes]:
             message = f"The frontend cannot start a process for a large request: {error.strerror}."
             raise ApiError(503, message, code="overloaded", retry_after=1) from None
         finally:
+            budget.end_fork()
             loan.release()
     if results is None:
         others_hold_much = budget.held - claim.size - input_bytes > budget.limit // 8
@@ -100,6 +102,7 @@ async def _run(work: Work, allowance: int, loan: Claim, claim: Claim) -> list[by
                 return None
             report = msgspec.msgpack.decode(encoded, type=_Report)
             _raise_its_error(report)
+            claim.budget.shared_with_fork = 0  # It is about to end, and the loan was never among those pages.
             loan.release()
             claim.grow(sum(report.sizes))
             results = [await _receive(ours, size) for size in report.sizes]
@@ -123,11 +126,16 @@ def _raise_its_error(report: _Report) -> None:
         log.error("the work on a large request failed\n%s", report.bug)
         raise internal_error()
     if refusal := report.refusal:
-        kind = next((each for each in ApiError.__subclasses__() if each.__name__ == refusal.kind), ApiError)
-        error = kind.__new__(kind)
-        details = {"code": refusal.code, "param": refusal.param}
-        ApiError.__init__(error, refusal.status, refusal.message, retry_after=refusal.retry_after, **details)
-        raise error
+        # A variable for the error would make a cycle with its traceback, and so keep the callers' large bodies.
+        raise _error_of(refusal)
+
+
+def _error_of(refusal: _Refusal) -> ApiError:
+    kind = next((each for each in ApiError.__subclasses__() if each.__name__ == refusal.kind), ApiError)
+    error = kind.__new__(kind)
+    details = {"code": refusal.code, "param": refusal.param}
+    ApiError.__init__(error, refusal.status, refusal.message, retry_after=refusal.retry_after, **details)
+    return error
 
 
 def _serve(work: Work, allowance: int, channel: socket.socket) -> NoReturn:

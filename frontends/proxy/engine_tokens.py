@@ -7,7 +7,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from frontends.api.chunks import Json
-from frontends.http.messages import JSON_HEADERS
+from frontends.http.messages import JSON_HEADERS, WholeReply
 from frontends.proxy.ports import Transport
 from frontends.proxy.request import Failure, ProxyRequest
 from ipc.engines import profile_of
@@ -47,6 +47,9 @@ class _Reply:
         self.ended.set()
 
     def on_failure(self, failure: Failure) -> None:
+        self.ended.set()
+
+    def fail(self, reply: WholeReply) -> None:
         self.ended.set()
 
 

@@ -6,7 +6,6 @@ from typing import Protocol
 
 from frontends.api.errors import ApiError
 from frontends.api.usage import UNREPORTED, Counts
-from frontends.http.messages import WholeReply
 from frontends.proxy.request import Attempt, ProxyRequest, Receiver
 from frontends.proxy.retry_budget import RetryBudget
 from frontends.proxy.stats import Telemetry
@@ -71,11 +70,6 @@ class Tokenizer(Protocol):
         """
 
 
-class AttemptReceiver(Receiver, Protocol):
-    def fail(self, reply: WholeReply) -> None:
-        """Ends the request with an error that is not the selected worker's."""
-
-
 @dataclass(slots=True, frozen=True, kw_only=True)
 class ProxyDeps:
     now: Callable[[], float]
@@ -84,7 +78,7 @@ class ProxyDeps:
     transport: Transport
     tokenizer: Tokenizer
     # Starts an attempt on a reserved decode worker, with a prefill worker of the attempt's own choice.
-    start_prefill_decode: Callable[["ProxyDeps", ProxyRequest, Reservation, AttemptReceiver], Attempt]
+    start_prefill_decode: Callable[["ProxyDeps", ProxyRequest, Reservation, Receiver], Attempt]
     telemetry: Telemetry
     retry_budget: RetryBudget
     timeouts: Timeouts

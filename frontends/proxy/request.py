@@ -16,6 +16,8 @@ from typing import Literal, NamedTuple, Protocol
 from msgspec import Struct, field
 
 from frontends.api.endpoint import Endpoint
+from frontends.http.json_body import Fields
+from frontends.http.messages import WholeReply
 from frontends.memory.budget import Claim, unlimited_claim
 from frontends.proxy.key_rules import RequestRules
 from ipc.engines import HTTP_API, Capabilities
@@ -53,6 +55,9 @@ class Receiver(Protocol):
     def on_end(self) -> None: ...
 
     def on_failure(self, failure: Failure) -> None: ...
+
+    def fail(self, reply: WholeReply) -> None:
+        """Ends the request with an error that is not the worker's."""
 
 
 class Attempt(ABC):
@@ -147,6 +152,7 @@ class ProxyRequest(Struct, frozen=True):
     # What a dialect adds for a leg of a KV transfer.
     non_idempotent: bool = False  # It names the transfer, so its bytes must never be sent twice.
     kv_leg: KvLeg | None = None
+    shared_fields: Fields | None = None  # large values that are sent with the body, and that all legs share
 
     is_fitted: bool = False  # `Transport.fit` has made it.
 

@@ -7,6 +7,7 @@ from typing import Protocol, cast
 import httptools
 
 from frontends.http.headers import STRIPPED_REPLY_HEADERS, without_named
+from frontends.http.json_body import Pieces
 from frontends.proxy.request import Receiver
 
 _MAX_HEAD_BYTES = 2**16
@@ -60,14 +61,15 @@ class UpstreamConnection(asyncio.Protocol):
         self.on_closed: Callable[[], None] | None = None
         self.source: asyncio.ReadTransport | None = None  # the client whose bytes an upgraded connection carries
         self._requester: Requester | None = None
-        self._unsent: memoryview | None = None  # the rest of a large body
+        self._unsent: list[memoryview] = []  # the slices of a large body, the next one last
         self._is_full = False
         self._parts: list[bytes] = []
         self.on_body = self._parts.append
         self._parser = httptools.HttpResponseParser(self)
         self._feed: Callable[[bytes], None] = self._parser.feed_data
 
-    def request(self, requester: Requester, head: bytes, body: bytes) -> None:
+    def request(self, requester: Requester, head: bytes, body: bytes, rest: Pieces | None = None) -> None:
+        """`rest` is more of the body."""
         self._requester = requester
         self._lines = b""
         self._special_headers: dict[bytes, bytes] = {}
@@ -75,14 +77,14 @@ class UpstreamConnection(asyncio.Protocol):
         self._status = 0
         self._head_sent = False
         self._complete = False
-        if len(body) < 16384:
+        if rest:
+            self._write_in_slices(head + body, rest)
+        elif len(body) < 16384:
             self.transport.write(head + body)
         elif len(body) <= _SLICE_BYTES:
             self.transport.writelines((head, body))
         else:
-            self.transport.write(head)
-            self._unsent = memoryview(body)
-            self._write_slice()
+            self._write_in_slices(head, [body])
 
     def abandon(self) -> None:
         """Closing the connection is how every engine is told to stop."""
@@ -143,7 +145,7 @@ class UpstreamConnection(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         del self._parser, self._feed  # Breaks the reference cycle with the parser.
-        self._unsent = None
+        self._unsent = []
         if self.on_closed:
             self.on_closed()
         requester = self._requester
@@ -187,11 +189,16 @@ class UpstreamConnection(asyncio.Protocol):
             self._complete = True
             self._reusable = self._parser.should_keep_alive()
 
+    def _write_in_slices(self, head: bytes, pieces: Pieces) -> None:
+        views = (memoryview(piece) for piece in pieces)
+        slices = [view[start : start + _SLICE_BYTES] for view in views for start in range(0, len(view), _SLICE_BYTES)]
+        self._unsent = slices[::-1]
+        self.transport.write(head)
+        asyncio.get_running_loop().call_soon(self._write_slice)
+
     def _write_slice(self) -> None:
-        rest = self._unsent
-        if rest and not (self._is_full or self.transport.is_closing()):
-            self._unsent = rest[_SLICE_BYTES:] or None
-            self.transport.write(rest[:_SLICE_BYTES])
+        if self._unsent and not (self._is_full or self.transport.is_closing()):
+            self.transport.write(self._unsent.pop())
             if self._unsent and not self._is_full:
                 asyncio.get_running_loop().call_soon(self._write_slice)
 

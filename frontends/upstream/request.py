@@ -7,6 +7,7 @@ import ssl
 import time
 from collections.abc import Callable
 
+from frontends.http.json_body import Pieces
 from frontends.proxy.request import Attempt, Failure, Fault, Receiver
 from frontends.upstream.connection import UpstreamConnection
 from frontends.upstream.pool import ConnectionPool
@@ -22,6 +23,7 @@ class HttpRequest(Attempt):
         "_pool",
         "_head",
         "_body",
+        "_rest",
         "_connect_seconds",
         "_non_idempotent",
         "_connection",
@@ -39,11 +41,14 @@ class HttpRequest(Attempt):
         receiver: Receiver,
         connect_seconds: float,
         non_idempotent: bool = False,
+        rest: Pieces | None = None,
     ) -> None:
+        """`rest`: further pieces of the body."""
         self.receiver = receiver
         self._pool = pool
         self._head = head
         self._body = body
+        self._rest = rest
         self._connect_seconds = connect_seconds
         self._non_idempotent = non_idempotent
         self._connecting: asyncio.Task[None] | None = None
@@ -51,7 +56,7 @@ class HttpRequest(Attempt):
         self._connection: UpstreamConnection | None = pool.take()
         if connection := self._connection:
             self._pooled_at = time.monotonic()
-            connection.request(self, head, body)
+            connection.request(self, head, body, rest)
         else:
             self._reconnect(Fault.UNREACHABLE)
 
@@ -75,6 +80,7 @@ class HttpRequest(Attempt):
 
     def on_answered(self) -> None:
         self._head = self._body = b""
+        self._rest = None
 
     def on_released(self) -> None:
         if self._paused:
@@ -116,7 +122,7 @@ class HttpRequest(Attempt):
             self.receiver.on_failure(Failure(Fault.PATH_LOST, "a kept connection was closed"))
             return
         self._connection = connection
-        connection.request(self, self._head, self._body)
+        connection.request(self, self._head, self._body, self._rest)
         if self._paused:
             self.pause()
 

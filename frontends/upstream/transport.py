@@ -3,6 +3,7 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
+from frontends.http import json_body
 from frontends.proxy.request import Attempt, ProxyRequest, Receiver
 from frontends.proxy.topology import meets
 from frontends.upstream.kv_fields import strip_kv_fields
@@ -46,6 +47,13 @@ class WorkerTransport:
             target = self._targets[spec.id] = self._target(worker)
         if (request.may_have_kv_fields or target.edits_every_request) and not request.is_fitted:
             request = _for_engine(request, worker)
+        body = request.body
+        length = len(body)
+        rest = None
+        if request.shared_fields:
+            body = body.removesuffix(b"}")
+            rest = json_body.continuation(body, request.shared_fields)
+            length = len(body) + sum(map(len, rest))
         head = b"%b %b%b%b HTTP/1.1\r\n%b%b%bcontent-length: %d\r\n\r\n" % (
             request.method,
             target.prefix,
@@ -54,10 +62,10 @@ class WorkerTransport:
             target.headers,
             request.client_key if spec.forward_client_key else b"",
             request.headers,
-            len(request.body),
+            length,
         )
         kind = UpgradeRequest if request.endpoint.is_websocket else HttpRequest
-        return kind(target.pool, head, request.body, receiver, self._connect_seconds, request.non_idempotent)
+        return kind(target.pool, head, body, receiver, self._connect_seconds, request.non_idempotent, rest)
 
     def on_topology(self) -> None:
         self._targets.clear()

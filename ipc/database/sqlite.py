@@ -42,7 +42,10 @@ class Sqlite:
             with contextlib.suppress(FileExistsError):
                 os.close(os.open(self._path, os.O_CREAT | os.O_EXCL, 0o600))
             self._opened = self._path.stat()
-            self._connection = sqlite3.connect(self._path, timeout=WAIT_SECONDS, isolation_level=None)
+            # Cache no statement, because a cached one keeps its copy of the last record that it wrote.
+            self._connection = sqlite3.connect(
+                self._path, timeout=WAIT_SECONDS, isolation_level=None, cached_statements=0
+            )
             self._configure()
         except OSError as error:
             no_room = error.errno in (errno.ENOSPC, errno.EDQUOT)
