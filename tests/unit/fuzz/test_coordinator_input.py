@@ -1,8 +1,9 @@
-"""What engines tell the coordinator: cache events, model cards and descriptions of themselves."""
+"""What engines tell the coordinator: cache events, model cards, load and descriptions of themselves."""
 
 import asyncio
 
 import msgspec
+from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
 from coordinator.cache_events.dialects.trtllm import Decoder
 from coordinator.cache_events.dialects.vllm.decoding import decode_batch
@@ -12,11 +13,11 @@ from coordinator.routing.index.prefix_filter import PrefixFilter
 from coordinator.routing.index.prefix_index import PrefixIndex
 from coordinator.workers.cards import adapters_in, list_models
 from coordinator.workers.client import EngineClient, ProbeError
-from coordinator.workers.probes import describe
+from coordinator.workers.probes import PROBES, describe
 from frontends.api.messages.models import anthropic_card
 from frontends.http import json_body
 from ipc.workers import WorkerSpec
-from tests.support.fuzzing import bad_json, bad_msgpack, fuzz
+from tests.support.fuzzing import bad_json, bad_msgpack, damaged, fuzz
 
 PREFIX_FILTER = PrefixFilter()
 STORED = {
@@ -102,3 +103,38 @@ def test_an_engines_damaged_answers_give_a_reason_or_facts_that_frontends_can_us
     msgspec.msgpack.encode([cards, adapters_in(cards), description])
     for name, card in cards.items():
         anthropic_card(json_body.edit(card, {"id": name}))
+
+
+GAUGES = b"".join(
+    b'vllm:num_requests_%b{engine="%d",model_name="m"} %d.0\n' % (state, rank, count)
+    for state, rank, count in ((b"running", 0, 3), (b"running", 1, 40), (b"waiting", 0, 0), (b"waiting", 1, 7))
+)
+RANK_LOADS = {"loads": [{"dp_rank": rank, "num_running_reqs": 3, "num_waiting_reqs": 1} for rank in (1, 0)]}
+SLOTS = [{"id": 0, "is_processing": True}, {"id": 1, "is_processing": False}]
+
+
+def load_read_by(engine, path, body):
+    return asyncio.run(PROBES[engine].read_load(CannedClient({path: body})))
+
+
+@fuzz
+def test_a_damaged_report_of_load_gives_whole_numbers_or_nothing(rng):
+    for engine, path, body in (
+        ("vllm", "/metrics", damaged(rng, GAUGES)),
+        ("sglang", "/v1/loads?include=core", bad_json(rng, RANK_LOADS)),
+        ("llamacpp", "/slots", bad_json(rng, SLOTS)),
+    ):
+        assert all(type(count) is int for load in load_read_by(engine, path, body) for count in load)
+
+
+@fuzz
+def test_vllms_load_is_read_as_prometheus_wrote_it_whatever_the_models_name(rng):
+    tricky = ('"', "\\", "\n", "}", "} 9", ',engine="7"', "engine=", "é", "\nvllm:num_requests_running{} 9")
+    name = "".join(rng.choices(tricky, k=rng.randint(0, 4)))
+    loads = [(rng.choice((0, 1, 999_999)), rng.randrange(50)) for _ in range(rng.randint(1, 12))]
+    registry = CollectorRegistry()
+    for column, state in enumerate(("running", "waiting")):
+        gauge = Gauge(f"vllm:num_requests_{state}", "Requests.", ("model_name", "engine"), registry=registry)
+        for rank, load in enumerate(loads):
+            gauge.labels(name, rank).set(load[column])
+    assert load_read_by("vllm", "/metrics", generate_latest(registry)) == loads
