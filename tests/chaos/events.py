@@ -6,17 +6,21 @@ import time
 
 import psutil
 
+from tests.chaos.faults import Faults
 from tests.support.fleet import wait_until
 
 _EXCUSE_SECONDS = 60
+_OWN_ROLES = ("frontend", "coordinator", "proxy", "generator")
 
 
-class Events:
-    def __init__(self, fleet, config, on_demand, rng):
-        self._fleet, self._config, self._on_demand, self._rng = fleet, config, on_demand, rng
+class Events(Faults):
+    def __init__(self, fleet, bulk_engine, config, on_demand, rng):
+        super().__init__(fleet, bulk_engine, on_demand)
+        self._config = config
+        self._rng = rng
         self._doomed = []  # (client port, when) of each connection that a killed frontend held
 
-    def excuses(self, loss):
+    def died_with_its_frontend(self, loss):
         return loss.connection and any(
             port == loss.port and -1 < loss.at - at < _EXCUSE_SECONDS for port, at in self._doomed
         )
@@ -44,6 +48,18 @@ class Events:
         self._config["engines"][0]["env"] = {"ROLLED": str(self._rng.random())}
         self._fleet.write_config(self._config)
         self._succeeds("reload")
+
+    def upgrade(self):
+        """The supervisor runs itself again under its pid, all our other processes are new, and the engines are not."""
+        ours = {pid for role in _OWN_ROLES for pid in self._fleet.pids(role)}
+        before = self._fleet.status()["supervisor"]
+        engines = self._steady_engines()
+        self._succeeds("upgrade")
+        self._fleet.wait_ready()
+        after = self._fleet.status()["supervisor"]
+        assert after["pid"] == before["pid"] and after["started_at"] > before["started_at"]
+        assert ours.isdisjoint(pid for role in _OWN_ROLES for pid in self._fleet.pids(role))
+        assert self._steady_engines() == engines
 
     def scale(self):
         self._succeeds("scale", "--http-workers", self._rng.randint(2, 4), "--generators", self._rng.randint(1, 3))

@@ -1,21 +1,29 @@
 """Runs the storm and audits the fleet afterwards."""
 
 import random
+import sys
 import time
 from collections import Counter
+from functools import partial
 
 import psutil
-from tokenizers import Tokenizer
 
-from fleet.generator.engines.sim import continuation
-from tests.chaos.clients import Clients
+from tests.chaos.clients import KEY, Clients, agent_question, text_question
 from tests.chaos.events import Events
-from tests.support.engine import MODEL, expected_text
+from tests.chaos.faults import BODY_BUDGET, BULK, CLIENT_TIMEOUT, KEY_LIMIT, LIMITED_KEY, LIVENESS_TIMEOUT
+from tests.support.engine import MODEL, Engine, expected_text
 from tests.support.fleet import Fleet, wait_until
+from tests.support.paths import ROOT
+from tests.support.sim_oracle import sim_oracle
 from tests.support.supervised_fleet import is_running, model_entry, stand_in
 from tests.support.tiny_model import write_tiny_model
 
 ROLES = ("frontend", "coordinator", "proxy", "generator", "engine")
+FAULTS = (
+    *[("delete_run_dir",), ("stop_supervisor",), ("send_large_bodies",), ("hang_up_behind_a_pipeline",)],
+    *[("read_slowly",), ("strain_key_limit", "freeze"), ("strain_key_limit", "kill")],
+    *[("starve_of_descriptors", role) for role in ("coordinator", "frontend", "supervisor")],
+)
 # The storm deals from shuffled copies of this, so that even a short one meets most kinds.
 DECK = (
     *[("reload",)] * 20,
@@ -23,6 +31,8 @@ DECK = (
     *[("reload_burst",), ("reload_broken",), ("reload_engines",), ("kill_two",), ("pause_coordinator",)],
     *[("scale",), ("scale_replicas",), ("unload",), ("load",)] * 2,
     ("hang", None),
+    *[("upgrade",)] * 3,
+    *FAULTS,
 )
 # They are loaded on demand, and only one fits at a time, so their requests evict each other all through the storm.
 IN_TURNS = ("red", "blue")
@@ -39,26 +49,36 @@ def run_storm(directory, seed, seconds=None, events=None, clients=24):
         "engine_options": {"decode_tokens_per_second": 50},
         "generators": 2,
         "engines": [
-            stand_in("--gap", "0.02", replicas=2, liveness_timeout=5),
+            stand_in("--gap", "0.02", replicas=2, liveness_timeout=LIVENESS_TIMEOUT),
             *(
-                model_entry(name, "--gap", "0.002", min_replicas=0, memory="1G", liveness_timeout=5)
+                model_entry(name, "--gap", "0.002", min_replicas=0, memory="1G", liveness_timeout=LIVENESS_TIMEOUT)
                 for name in IN_TURNS
             ),
+            *(_tool_caller(kind) for kind in ("vllm", "chat-only")),
         ],
         "memory_budget": "1G",
         "hang_timeout": 4,
+        "api_keys": [
+            {"name": "clients", "key": KEY},
+            {"name": "limited", "key": LIMITED_KEY, "max_in_flight": KEY_LIMIT},
+        ],
+        "http": {"max_body_bytes": BODY_BUDGET // 4, "body_budget_bytes": BODY_BUDGET},
+        "timeouts": {"client": CLIENT_TIMEOUT},
+        "log": {"access": True},
     }
     rng, done = random.Random(seed), Counter()
-    with Fleet(directory, config=config) as fleet:
+    with Engine(BULK) as bulk, Fleet(directory, "--upstream", bulk.url, config=config) as fleet:
         _settle(fleet)
-        oracles = {MODEL: _stand_in_oracle, str(model): _sim_oracle(model)}
-        actions, started = Events(fleet, config, IN_TURNS, rng), time.monotonic()
-        with Clients(fleet.port, oracles, clients, seed) as load:
+        texts = [partial(text_question, MODEL, _stand_in_oracle), partial(text_question, str(model), sim_oracle(model))]
+        taking_turns = [partial(text_question, name, _stand_in_oracle) for name in IN_TURNS]
+        actions, started = Events(fleet, bulk, config, IN_TURNS, rng), time.monotonic()
+        with Clients(fleet.port, [*texts, agent_question], clients, seed) as load:
             wait_until(lambda: load.whole > 5 * clients or load.losses, "the first replies", 120)
         before, seen = _footprint(fleet), set(fleet.tree())
         with (
-            Clients(fleet.port, oracles, clients, seed + 1) as stormy,
-            Clients(fleet.port, dict.fromkeys(IN_TURNS, _stand_in_oracle), clients // 4, seed + 2) as in_turns,
+            Clients(fleet.port, texts, clients, seed + 1) as stormy,
+            Clients(fleet.port, taking_turns, clients // 4, seed + 2) as in_turns,
+            Clients(fleet.port, [agent_question], clients // 4, seed + 3) as agents,
         ):
             for name, *arguments in events or _deal(rng, started + seconds):
                 goal = stormy.whole + clients // 2
@@ -70,8 +90,10 @@ def run_storm(directory, seed, seconds=None, events=None, clients=24):
         for name in IN_TURNS:
             fleet.ctl("models", "unload", name)
         _settle(fleet)
-        losses = load.losses + stormy.losses + in_turns.losses
-        problems = [loss.cause for loss in losses if not actions.excuses(loss)] + _audit(fleet, before, seen)
+        losses = load.losses + stormy.losses + in_turns.losses + agents.losses
+        survivors = [loss for loss in losses if not actions.died_with_its_frontend(loss)]
+        failures = [loss for loss in survivors if not actions.excuses_refusal(loss)]
+        problems = [loss.cause for loss in failures] + _audit(fleet, before, seen)
         figures = {
             "seconds": round(time.monotonic() - started),
             "reloads": sum(count for name, count in done.items() if name.startswith("reload")),
@@ -79,10 +101,14 @@ def run_storm(directory, seed, seconds=None, events=None, clients=24):
             "loads": sum(fleet.log().count(f"starting {name}-") for name in IN_TURNS),
             "evictions": fleet.log().count("needs the room"),
             "scalings": sum(count for name, count in done.items() if name.startswith("scale")),
-            "whole_replies": load.whole + stormy.whole + in_turns.whole,
+            "upgrades": done["upgrade"],
+            "other_faults": sum(done[" ".join(fault)] for fault in FAULTS),
+            "whole_replies": load.whole + stormy.whole + in_turns.whole + agents.whole,
+            "of_them_with_tool_calls": agents.whole,
             "wrong_or_silently_cut": sum(loss.silent for loss in losses),
-            "lost_with_their_frontend": sum(map(actions.excuses, losses)),
-            "other_failures": sum(not (loss.silent or actions.excuses(loss)) for loss in losses),
+            "lost_with_their_frontend": len(losses) - len(survivors),
+            "refused_in_a_shortage": len(survivors) - len(failures),
+            "other_failures": sum(not loss.silent for loss in failures),
             "resumptions": int(fleet.metric("fleet_resumptions_total")),
             "retries": int(fleet.metric("fleet_retries_total")),
             "descriptors": [before[0], _footprint(fleet)[0]],
@@ -108,14 +134,9 @@ def _stand_in_oracle(chat, prompt, tokens):
     return expected_text(prompt, tokens)
 
 
-def _sim_oracle(model):
-    tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
-
-    def oracle(chat, prompt, tokens):
-        text = f"<|im_start|>user\n{prompt}<|im_end|>\n<|im_start|>assistant\n" if chat else prompt
-        return tokenizer.decode(continuation(model, tokenizer.encode(text).ids, tokens))
-
-    return oracle
+def _tool_caller(kind):
+    command = [sys.executable, "-m", "tests.support.standins.tool_caller", "{port}", kind, "0.02"]
+    return {"name": f"coder-{kind}", "command": command, "working_dir": str(ROOT), "liveness_timeout": LIVENESS_TIMEOUT}
 
 
 def _all_up(fleet):
@@ -143,7 +164,7 @@ def _audit(fleet, before, seen):
     tree = set(fleet.tree())
     problems += [f"{process} has escaped the supervisor" for process in seen - tree if is_running(process)]
     roles = Counter(row["role"] for row in fleet.status()["processes"])
-    if roles != {"frontend": 3, "coordinator": 1, "proxy": 1, "generator": 2, "engine": 2}:
+    if roles != {"frontend": 3, "coordinator": 1, "proxy": 1, "generator": 2, "engine": 4}:
         problems.append(f"the processes are {dict(roles)}")
     if len(tree) != roles.total() + 2:  # with the supervisor and its guardian
         problems.append(f"the process tree is {tree}")
@@ -153,6 +174,8 @@ def _audit(fleet, before, seen):
         problems.append(f"descriptors grew from {before[0]} to {descriptors}")
     if memory > before[1] * MEMORY_GROWTH:
         problems.append(f"memory grew from {before[1]} to {memory} MB")
+    if held := fleet.metric("fleet_frontend_held_bytes"):
+        problems.append(f"frontends still hold {held:.0f} bytes for requests")
     if "Traceback" in fleet.log():
         problems.append("the log has a traceback")
     return problems
