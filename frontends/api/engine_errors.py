@@ -68,7 +68,7 @@ ABORTED = EngineError(503, {"message": "The worker aborted the request.", "type"
 
 def error_in(document: bytes) -> EngineError | None:
     """The error that a whole reply or an event's data reports, if any."""
-    if not any(marker in document for marker in ERROR_MARKERS):
+    if max(map(document.find, ERROR_MARKERS)) < 0:
         return None
     parsed = _outline(document) if len(document) > _LARGE_BYTES else _parse(document)
     items = parsed if isinstance(parsed, list) else [parsed]

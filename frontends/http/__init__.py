@@ -1,1 +1,1 @@
-"""HTTP's own formats: headers, JSON bodies, forms and server-sent events. No I/O."""
+"""What both sides of the relay share of HTTP: headers, JSON bodies, server-sent events and batched writes."""

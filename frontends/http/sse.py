@@ -22,6 +22,9 @@ class SseFramer:
             return b""
         line_feed = b"\n" if self.after_cr and data[:1] == b"\n" else b""
         pending = self.pending
+        if not (pending or line_feed) and data.endswith(b"\n\n"):  # the usual read, of whole events
+            self.after_cr = False
+            return data
         start = max(len(pending) - 1, 0)
         pending += data[len(line_feed) :]
         end = max(pending.rfind(blank, start) for blank in _BLANK_LINES) + 2
@@ -37,7 +40,7 @@ class SseFramer:
 
 def split_events(events: bytes) -> list[bytes]:
     """Each event with its closing blank line; joined, they are the input."""
-    if b"\r" in events:
+    if events.find(b"\r") >= 0:
         return _EVENT.findall(events)
     *whole, rest = events.split(b"\n\n")
     return [event + b"\n\n" for event in whole] + ([rest] if rest else [])
@@ -45,6 +48,8 @@ def split_events(events: bytes) -> list[bytes]:
 
 def data_of(event: bytes) -> bytes | None:
     """None for an event with no data, such as a comment."""
+    if event.startswith(b"data: ") and len(line := event.rstrip(b"\n").splitlines()) == 1:
+        return line[0][6:]  # the usual event, of one line
     lines = [line[5:].removeprefix(b" ") for line in event.splitlines() if line.startswith(b"data:")]
     return b"\n".join(lines) if lines else None
 

@@ -200,6 +200,7 @@ class ClientConnection(asyncio.Protocol):
 
     def reset(self) -> None:
         """Ends with a TCP reset, which even a reply with no framing cannot mistake for its end."""
+        self.server.writes.flush()
         with contextlib.suppress(OSError, AttributeError):
             linger = struct.pack("ii", 1, 0)
             self.transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
@@ -230,7 +231,7 @@ class ClientConnection(asyncio.Protocol):
 
     def _ask_for_body(self, request: IncomingRequest) -> None:
         request.awaits_continue = False
-        self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        self.server.writes.write(self.transport, b"HTTP/1.1 100 Continue\r\n\r\n")
 
     def _wait_for_head(self, read_bytes: int) -> None:
         if self._head_claim is None:
@@ -283,6 +284,7 @@ class ClientConnection(asyncio.Protocol):
             self._close()
 
     def _close(self) -> None:
+        self.server.writes.flush()
         # Limit the wait for a TLS close_notify, because an idle client sends none.
         grace = self._timeouts.client if self.transport.get_write_buffer_size() else _TLS_CLOSE_SECONDS
         self._deadline = time.monotonic() + grace
@@ -325,6 +327,7 @@ class ClientConnection(asyncio.Protocol):
             request.claim.release()
         self._queue.clear()
         self._discard_input = True
+        self.server.writes.flush()
         if self.transport.is_closing():
             return
         if self._tunnel:

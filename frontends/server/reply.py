@@ -5,13 +5,13 @@ from http import HTTPStatus
 from typing import Protocol
 
 from frontends.http.messages import ConnectTunnel, Producer
+from frontends.http.writes import SMALL_BYTES
 from frontends.server.request import IncomingRequest
 from frontends.server.state import ServerState
 
 _PHRASES = {status.value: status.phrase for status in HTTPStatus}
 _STATUS_LINES = {code: f"HTTP/1.1 {code} {_PHRASES.get(code, 'Unknown')}\r\n".encode() for code in range(100, 1000)}
 _NO_BODY = (204, 304)
-_COPIED_BYTES = 16384  # Up to this size, a copy is cheaper than a gathering write.
 
 
 class ReplyConnection(Protocol):
@@ -28,7 +28,17 @@ class ReplyConnection(Protocol):
 class Reply:
     """An `UpgradableSink`."""
 
-    __slots__ = ("request", "own_headers", "producer", "_connection", "_transport", "_head", "_chunked", "_head_only")
+    __slots__ = (
+        "request",
+        "own_headers",
+        "producer",
+        "_connection",
+        "_transport",
+        "_writes",
+        "_head",
+        "_chunked",
+        "_head_only",
+    )
 
     def __init__(self, connection: ReplyConnection, request: IncomingRequest) -> None:
         self.request = request
@@ -36,18 +46,17 @@ class Reply:
         self.producer: Producer | None = None  # told of back-pressure and of a hang-up
         self._connection = connection
         self._transport = connection.transport
+        self._writes = connection.server.writes
         self._head_only = request.head.method == b"HEAD"
 
     def reply(self, status: int, headers: bytes, body: bytes) -> None:
         framing = b"" if status in _NO_BODY else b"content-length: %d\r\n" % len(body)
         head = self._make_head(status, headers, framing)
-        if not self._transport.is_closing():
-            if self._head_only:
-                self._transport.write(head)
-            elif len(body) < _COPIED_BYTES:
-                self._transport.write(head + body)
-            else:
-                self._transport.writelines((head, body))
+        if len(body) < SMALL_BYTES or self._head_only:
+            self._writes.write(self._transport, head if self._head_only else head + body)
+        elif not self._transport.is_closing():
+            self._writes.flush()
+            self._transport.writelines((head, body))
         self._connection.on_reply_end(self)
 
     def start(self, status: int, headers: bytes, length: int | None) -> None:
@@ -73,12 +82,10 @@ class Reply:
         if self._head:
             data = self._head + data
             self._head = b""
-        if not self._transport.is_closing():
-            self._transport.write(data)
+        self._writes.write(self._transport, data)
 
     def end(self) -> None:
-        if not self._transport.is_closing():
-            self._transport.write(self._head + b"0\r\n\r\n" if self._chunked else self._head)
+        self._writes.write(self._transport, self._head + b"0\r\n\r\n" if self._chunked else self._head)
         self._connection.on_reply_end(self)
 
     def abort(self) -> None:

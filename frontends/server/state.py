@@ -4,6 +4,7 @@ import time
 from email.utils import formatdate
 
 from frontends.api.errors import ApiError
+from frontends.http.writes import WriteBatch
 from frontends.memory.budget import MemoryBudget
 from ipc.settings.frontend import HttpSettings
 
@@ -15,6 +16,7 @@ class ServerState:
     def __init__(self, settings: HttpSettings, slot: int) -> None:
         self.max_body_bytes = settings.max_body_bytes
         self.budget = MemoryBudget(max(settings.body_budget_bytes, self.max_body_bytes + _HEAD_ROOM_BYTES))
+        self.writes = WriteBatch()
         self.draining = False
         self.common_headers = b""
         self._slot = slot

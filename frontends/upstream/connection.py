@@ -8,6 +8,7 @@ import httptools
 
 from frontends.http.headers import STRIPPED_REPLY_HEADERS, without_named
 from frontends.http.json_body import Pieces
+from frontends.http.writes import SMALL_BYTES, WriteBatch
 from frontends.proxy.request import Receiver
 
 _MAX_HEAD_BYTES = 2**16
@@ -39,6 +40,7 @@ class UpstreamConnection(asyncio.Protocol):
         "on_idle",
         "on_closed",
         "source",
+        "_writes",
         "_parser",
         "_feed",
         "_requester",
@@ -56,7 +58,8 @@ class UpstreamConnection(asyncio.Protocol):
     transport: asyncio.Transport
     on_idle: Callable[["UpstreamConnection"], None]
 
-    def __init__(self) -> None:
+    def __init__(self, writes: WriteBatch) -> None:
+        self._writes = writes
         self.idle_since = 0.0
         self.on_closed: Callable[[], None] | None = None
         self.source: asyncio.ReadTransport | None = None  # the client whose bytes an upgraded connection carries
@@ -79,8 +82,8 @@ class UpstreamConnection(asyncio.Protocol):
         self._complete = False
         if rest:
             self._write_in_slices(head + body, rest)
-        elif len(body) < 16384:
-            self.transport.write(head + body)
+        elif len(body) < SMALL_BYTES:
+            self._writes.write(self.transport, head + body)
         elif len(body) <= _SLICE_BYTES:
             self.transport.writelines((head, body))
         else:

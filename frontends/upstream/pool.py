@@ -2,7 +2,9 @@
 
 import asyncio
 import time
+from functools import partial
 
+from frontends.http.writes import WriteBatch
 from frontends.upstream.connection import UpstreamConnection
 from ipc.addresses import Endpoint
 from ipc.tls import client_context
@@ -12,7 +14,8 @@ _IDLE_SECONDS = 3.5
 
 
 class ConnectionPool:
-    def __init__(self, endpoint: Endpoint, ca_file: str | None) -> None:
+    def __init__(self, endpoint: Endpoint, ca_file: str | None, writes: WriteBatch) -> None:
+        self._new_connection = partial(UpstreamConnection, writes)
         self._endpoint = endpoint
         self._ca_file = ca_file
         self._idle: list[UpstreamConnection] = []  # oldest first
@@ -36,7 +39,7 @@ class ConnectionPool:
         self._open += 1
         try:
             loop = asyncio.get_running_loop()
-            _, connection = await loop.create_connection(UpstreamConnection, endpoint.host, endpoint.port, ssl=tls)
+            _, connection = await loop.create_connection(self._new_connection, endpoint.host, endpoint.port, ssl=tls)
         finally:
             self._open -= 1
         if not connection.transport.is_closing():

@@ -4,6 +4,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from frontends.http import json_body
+from frontends.http.writes import WriteBatch
 from frontends.proxy.request import Attempt, ProxyRequest, Receiver
 from frontends.proxy.topology import meets
 from frontends.upstream.kv_fields import strip_kv_fields
@@ -29,6 +30,7 @@ class _Target(Struct, frozen=True):
 class WorkerTransport:
     def __init__(self, connect_seconds: float) -> None:
         self._connect_seconds = connect_seconds
+        self._writes = WriteBatch()
         self._targets: dict[str, _Target] = {}
         self._pools: dict[tuple[str, str | None], ConnectionPool] = {}
 
@@ -81,7 +83,7 @@ class WorkerTransport:
         spec = worker.spec
         address = Endpoint.of(spec.url)
         key = (spec.url, spec.ca_file)
-        pool = self._pools[key] = self._pools.get(key) or ConnectionPool(address, spec.ca_file)
+        pool = self._pools[key] = self._pools.get(key) or ConnectionPool(address, spec.ca_file, self._writes)
         is_default_port = address.port == (443 if address.tls else 80)
         headers = f"host: {address.authority.rpartition(':')[0] if is_default_port else address.authority}\r\n"
         if spec.api_key and not spec.forward_client_key:

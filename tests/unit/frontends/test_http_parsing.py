@@ -56,7 +56,7 @@ def test_pipelined_requests_are_read_alike_however_they_are_cut(requests, sizes)
 def test_a_reply_ends_well_only_if_all_of_it_came(parts, framing, informational, sizes, kept):
     head = b"HTTP/1.1 103 Early Hints\r\nLink: x\r\n\r\n" * informational + b"HTTP/1.1 200 OK\r\nX-Engine: 1\r\n"
     reply = head + framed(parts, framing)
-    connection, requester = UpstreamConnection(), Mock()
+    connection, requester = UpstreamConnection(Mock()), Mock()
     connection.on_idle = Mock()
     connection.connection_made(Mock(get_write_buffer_size=lambda: 0))
     connection.request(requester, b"", b"")

@@ -53,7 +53,7 @@ def test_any_number_of_upgrade_offers_in_one_read_is_served():
 
 @fuzz
 def test_a_damaged_reply_ends_once_and_has_a_head_that_is_safe_to_relay(rng):
-    connection = UpstreamConnection()
+    connection = UpstreamConnection(Mock())
     requester = Mock(offers_upgrade=False)
     connection.on_idle = Mock()
     connection.connection_made(Mock(get_write_buffer_size=lambda: 0))

@@ -85,6 +85,7 @@ async def post(rig, gateway, runs, path, body, ending):
                 ending = None
             elif rig.running and ending:
                 answer(rig.running[0], ending)
+    await rig.settle()
     if connection:
         assert transport.written
         connection.connection_lost(None)
