@@ -1,10 +1,8 @@
 """Decides from a process's samples whether it leaks. No I/O.
 
-The samples are split into quarters. The first is the warm-up, in which bounded caches fill. A leak raises the median
-memory from each later quarter to the next, which a single step of the allocator does not.
+The samples are split into quarters. The first is the warm-up, in which bounded caches fill. A leak raises the floor
+of the memory from each later quarter to the next, which a single step of the allocator does not.
 """
-
-from statistics import median
 
 STEADY_KB = 256  # from each quarter to the next
 SUDDEN_KB = 4096  # in all, however it came
@@ -16,7 +14,8 @@ def quarters(samples):
 
 
 def memory_levels(kilobytes):
-    return [round(median(quarter)) for quarter in quarters(kilobytes)]
+    """Each quarter's lowest tenth, since the allocator holds on to freed pages for much of the time."""
+    return [sorted(quarter)[len(quarter) // 10] for quarter in quarters(kilobytes)]
 
 
 def memory_leak(kilobytes):

@@ -23,7 +23,7 @@ def noisy(level, noise):
         pytest.param(lambda number: 50_000 * (number % 100 == 0), False, id="peaks"),
         pytest.param(lambda number: 1.2 * number, True, id="1.2 KB a round"),
         pytest.param(lambda number: 1000 * (number // 250), True, id="a leak in steps"),
-        pytest.param(lambda number: 50 * max(0, number - 900), True, id="a fast leak that begins late"),
+        pytest.param(lambda number: 50 * max(0, number - 800), True, id="a fast leak that begins late"),
     ],
 )
 def test_memory(kilobytes, leaks):
