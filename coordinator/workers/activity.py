@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import threading
 import time
 from collections.abc import Mapping
 
@@ -11,7 +12,8 @@ from ipc.addresses import Endpoint, is_loopback
 from ipc.workers import Activity, WorkerSpec
 
 _WINDOW_SECONDS = 0.5
-_SEARCH_SECONDS = 10.0  # between searches for a listener, each of which reads every open file of the machine
+# A search for listeners reads every open file of the machine. So one serves all ports, and they are spaced out.
+_SEARCH_TIME_SHARE = 0.01
 _COMPUTING_SHARE = 0.05  # of one core. It is low, because a loaded machine gives each process only a part.
 
 
@@ -26,7 +28,8 @@ class ActivityMonitor:
         self.pids: Mapping[str, int] = {}  # of this node's engines, by worker id
         self.reported: Mapping[str, Activity] = {}  # by worker id
         self._listeners: dict[int, psutil.Process] = {}  # by port
-        self._next_search_at: dict[int, float] = {}  # by port
+        self._search_lock = threading.Lock()
+        self._next_search_at = 0.0
 
     async def sample(self, spec: WorkerSpec) -> Activity | None:
         """None while the engine's node has yet to report."""
@@ -57,18 +60,25 @@ class ActivityMonitor:
 
     def _listener(self, port: int) -> psutil.Process | None:
         """The process that listens on the port, if we may see it."""
-        known = self._listeners.get(port)
-        if known and known.is_running():
-            return known
-        self._listeners.pop(port, None)
-        now = time.monotonic()
-        if now < self._next_search_at.get(port, 0):
-            return None
-        self._next_search_at[port] = now + _SEARCH_SECONDS
-        for connection in psutil.net_connections("tcp"):
-            if connection.status == psutil.CONN_LISTEN and connection.pid and connection.laddr[1:] == (port,):
-                self._listeners[port] = psutil.Process(connection.pid)
-        return self._listeners.get(port)
+        with self._search_lock:
+            known = self._listeners.get(port)
+            if known and known.is_running():
+                return known
+            if time.monotonic() < self._next_search_at:
+                return None
+            started = time.thread_time()
+            self._listeners = _find_listeners()
+            self._next_search_at = time.monotonic() + (time.thread_time() - started) / _SEARCH_TIME_SHARE
+            return self._listeners.get(port)
+
+
+def _find_listeners() -> dict[int, psutil.Process]:
+    listeners = {}
+    for connection in psutil.net_connections("tcp"):
+        if connection.status == psutil.CONN_LISTEN and connection.pid and connection.laddr:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                listeners[connection.laddr.port] = psutil.Process(connection.pid)
+    return listeners
 
 
 def _read(processes: list[psutil.Process]) -> tuple[dict[int, float], bool]:
