@@ -227,7 +227,7 @@ class WorkerLoad(PoolMember):
                     self.backlog_at = now
                     return
             if self.backlog > self.prefill_tokens:
-                self.backlog = min(self.pending_tokens(now), self.prefill_tokens)
+                self.backlog = min(self.pending_tokens(now), self.prefill_tokens) if self.prefill_tokens else 0.0
                 self.backlog_at = now
 
     def restart(self, incarnation: int) -> None:

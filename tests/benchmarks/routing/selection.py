@@ -24,7 +24,7 @@ from tests.benchmarks.routing.live_engine import live_engines
 
 PAIRS = 40_000
 _BATCH = 32  # the selections of one turn of a busy frontend's loop
-_PACED_BATCH = 10
+_PACED_BATCHES_PER_SECOND = 200
 _WARM_UP_SECONDS = 10
 _IN_FLIGHT_PER_WORKER = 8
 
@@ -101,13 +101,14 @@ class _Link:
 async def _pace(link: _Link, workers: int, rate: int, seconds: int) -> float:
     pairs = _pairs(workers, PAIRS, rate * (_WARM_UP_SECONDS + seconds))
     started_at = time.monotonic()
-    warm_up_batches = rate * _WARM_UP_SECONDS // _PACED_BATCH
+    batch_size = max(1, rate // _PACED_BATCHES_PER_SECOND)
+    warm_up_batches = rate * _WARM_UP_SECONDS // batch_size
     cpu_after_warm_up = 0.0
-    for number, batch in enumerate(_frames(pairs, _PACED_BATCH)):
+    for number, batch in enumerate(_frames(pairs, batch_size)):
         if number == warm_up_batches:
             cpu_after_warm_up = cpu_seconds(link.pid)
-        await asyncio.sleep(started_at + number * _PACED_BATCH / rate - time.monotonic())
-        await link.exchange(batch, _PACED_BATCH)
+        await asyncio.sleep(started_at + number * batch_size / rate - time.monotonic())
+        await link.exchange(batch, batch_size)
     return (cpu_seconds(link.pid) - cpu_after_warm_up) / (rate * seconds)
 
 

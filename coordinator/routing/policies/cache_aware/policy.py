@@ -28,6 +28,7 @@ _TRANSFER_WEIGHT = 0.25
 _MIN_AFFINITY_COST = 1 / 64
 # The sums are cleared after this many charges per worker, so that only a prefix that is popular now is replicated.
 _CHARGES_PER_WORKER = 64
+_DEPTHS = slice(1, None, 5)  # of the fields that `choose` lists for each candidate
 
 
 class CacheAware:
@@ -54,7 +55,6 @@ class CacheAware:
         uncached_weight = pool.uncached_weight
         prompt_cost = uncached_weight * key.num_tokens
         candidate_scores: list[Any] = []
-        match_depths: list[int] = []  # of the workers that hold any of the prompt
         # A cold score leaves the worker's cache out. The idlest worker is the one with the lowest cold score.
         best = idlest = workers[0]
         best_score = best_cold_score = idlest_cold_score = inf
@@ -71,8 +71,7 @@ class CacheAware:
         for worker in workers:
             pending = worker.backlog - (now - worker.backlog_at) * worker.prefill_rate
             if pending < 0.0:
-                awaited = worker.streaming_prefill_tokens
-                pending = awaited if awaited < -pending else -pending
+                pending = worker.pending_tokens(now) if worker.streaming_prefill_tokens else 0.0
             score = cold_score = (
                 pending + worker.outside_tokens + prompt_cost
             ) * worker.prefill_cost + decode_weight * worker.next_decode_cost
@@ -95,7 +94,6 @@ class CacheAware:
                 else:
                     depth = 0
                 if depth:
-                    match_depths.append(depth)
                     score -= cached_tokens * (
                         _TRANSFER_WEIGHT if worker.has_remote_prefill else uncached_weight * worker.prefill_cost
                     )
@@ -112,7 +110,8 @@ class CacheAware:
 
         if best_depth > idlest_depth:
             # Multiply by the prefix's holders, because a prefix that has many is likely to stay in demand.
-            imbalance = (best_cold_score - idlest_cold_score) * match_depths.count(best_depth)
+            holders = candidate_scores[_DEPTHS].count(best_depth)
+            imbalance = (best_cold_score - idlest_cold_score) * holders
             if self._should_replicate(reservation, best, best_depth, idlest_depth, imbalance):
                 best = idlest
                 best_depth = idlest_depth
