@@ -73,8 +73,9 @@ async def _hits_after(disturb: Disturbance, rows: Sequence[Row], engines: int) -
         disturbed_at = time.monotonic()
         await disturb(fleet)
         await load
-    if measurements.failures:
-        raise GatewayError(f"requests failed: {dict(measurements.failures)}")
+        if measurements.failures:
+            log = (fleet.directory / "log").read_text(errors="replace")[-4000:]
+            raise GatewayError(f"requests failed around {disturb.__name__}: {dict(measurements.failures)}\n{log}")
     measured = [job for job in jobs if 0 <= job.arrived_at - disturbed_at < _MEASURED_SECONDS]
     return sum(job.cached_tokens for job in measured) / sum(job.input_tokens for job in measured)
 

@@ -149,7 +149,7 @@ def test_a_bad_name_is_explained(name, cause):
 
 
 def test_the_manuals_example_policy_works(tmp_path, monkeypatch):
-    manual = (ROOT / "docs/design/routing.md").read_text()
+    manual = (ROOT / "docs/guides/routing.md").read_text()
     (tmp_path / "manual_policy.py").write_text(re.search(r"```python\n(.*?)```", manual, re.S)[1])
     monkeypatch.syspath_prepend(tmp_path)
     rig, key = Rig(2, policy="manual_policy:LeastWork"), prompt(text("a", 1000))
