@@ -127,12 +127,13 @@ class EngineHealth:
         """Recent output makes a probe needless."""
         return not self._started or self._probe_fault is not None or now - self._alive_at >= PROBE_SECONDS * 0.9
 
-    def needs_deep_check(self, now: float) -> bool:
+    def needs_deep_check(self, now: float, stretch: float = 1) -> bool:
+        """`stretch` lengthens only the pause for an engine that is under no suspicion."""
         if self._probe_fault is not Miss.PAUSED and (not self._started or self._server_is_away):
             return False
         if self._deep_fault or self._deep_misses or self._probe_fault:
             return True
-        interval = _WAITING_DEEP_CHECK_SECONDS if self.suspect(now) else _IDLE_DEEP_CHECK_SECONDS
+        interval = _WAITING_DEEP_CHECK_SECONDS if self.suspect(now) else _IDLE_DEEP_CHECK_SECONDS * stretch
         return now - max(self._deep_checked_at, self._streamed_at) >= interval
 
     def suspect(self, now: float) -> bool:

@@ -26,6 +26,7 @@ _MIN_PAUSE_SECONDS = 0.1
 # Beyond this many engines the pauses stretch, up to a limit, so that probing costs little in any fleet.
 _ENGINES_AT_FULL_PACE = 32
 _MAX_STRETCH = 4
+_MAX_ROUTINE_STRETCH = 6  # for the list of models, and for the deep checks of an engine that shows no fault
 _TEST_ROUNDS = 3
 _TEST_ROUND_SECONDS = 4.0
 _TEST_REQUESTS: dict[str, dict[str, object]] = {
@@ -49,7 +50,11 @@ class Prober:
 
     @property
     def stretch(self) -> float:
-        return min(max(len(self._probers) / _ENGINES_AT_FULL_PACE, 1), _MAX_STRETCH)
+        return min(self.routine_stretch, _MAX_STRETCH)
+
+    @property
+    def routine_stretch(self) -> float:
+        return min(max(len(self._probers) / _ENGINES_AT_FULL_PACE, 1), _MAX_ROUTINE_STRETCH)
 
     def sync_tasks(self) -> None:
         wanted = {host for host in self.registry.hosts.values() if host.running}
@@ -108,7 +113,7 @@ class _HostProber:
             await asyncio.sleep(PROBE_SECONDS * stretch)
             self._reassess()
             now = time.monotonic()
-            if self._host.health.needs_deep_check(now):
+            if self._host.health.needs_deep_check(now, self._owner.routine_stretch):
                 self._start(self._check_deeply)
             if self._host.health.needs_sample(now):
                 self._start(self._sample)
@@ -160,7 +165,9 @@ class _HostProber:
     async def _inspect(self) -> None:
         """Reads the engine's models and, unless it is known already, what the engine is."""
         host = self._host
-        self._refresh_at = time.monotonic() + REFRESH_SECONDS
+        # The pause is random, or a large fleet's engines would all be asked within the same seconds.
+        stretch = self._owner.routine_stretch
+        self._refresh_at = time.monotonic() + REFRESH_SECONDS * random.uniform(max(1, stretch / 2), stretch)
         try:
             cards = await list_models(self._client)
         except ProbeError:

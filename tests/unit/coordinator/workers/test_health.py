@@ -242,3 +242,11 @@ def test_an_engine_that_the_last_coordinator_found_unresponsive_stays_out_until_
     assert condition(health, IDLE, 1) is Condition.PAUSED
     health.deep_check_passed(2)
     assert condition(health, IDLE, 2) is Condition.HEALTHY
+
+
+def test_a_large_fleet_spaces_out_only_the_deep_checks_of_engines_under_no_suspicion():
+    health = running()
+    health.deep_check_passed(100)
+    assert [health.needs_deep_check(now, stretch=6) for now in (129, 130)] == [False, True]
+    health.update(ONE_STREAM, 101)
+    assert health.needs_deep_check(103, stretch=6)
