@@ -82,6 +82,7 @@ _AllFields = msgspec.defstruct("_AllFields", _RARE_FIELDS, bases=(RequestFields,
 _decoder: "msgspec.json.Decoder[RequestFields]" = msgspec.json.Decoder(_AllFields, strict=False)
 _any_decoder = msgspec.json.Decoder()
 kv_fields_of = attrgetter(*KV_FIELDS, *KV_FIELD_HOLDERS)
+NO_KV_FIELDS = (_ABSENT,) * (len(KV_FIELDS) + len(KV_FIELD_HOLDERS))
 constraints_of = attrgetter(*CONSTRAINT_FIELDS)
 reasoning_options_of = attrgetter(*_REASONING_FIELDS)
 

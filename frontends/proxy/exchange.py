@@ -1,34 +1,31 @@
 """One request from its arrival to its last byte, over as many attempts as that takes.
 
-`states` lists the states. `failover` says what follows a failed attempt, and `response_writer` talks to the
-client. Every way out passes through `_close`, which releases the reservation and counts the request, once.
+This module has the steps. `lifecycle` keeps the state and ends the request, `failover` says what follows a failed
+attempt, and `response_writer` talks to the client.
 """
 
-import asyncio
-import logging
-from collections.abc import Awaitable, Callable
 from functools import partial
-from math import inf
 
 from msgspec.structs import replace
 
 from frontends.api.completions import CHAT
-from frontends.api.errors import ApiError, internal_error
+from frontends.api.errors import ApiError
 from frontends.api.translation import Translation
-from frontends.api.usage import UNREPORTED, Counts, counts_in_reply
+from frontends.api.usage import UNREPORTED, counts_in_reply
 from frontends.http.headers import answer_headers, worker_header
-from frontends.http.messages import JSON_HEADERS, Sink, WholeReply
+from frontends.http.messages import JSON_HEADERS, WholeReply
 from frontends.memory.budget import REQUEST_BYTES, Claim
 from frontends.memory.subprocess import LIGHT_BYTES, is_heavy
 from frontends.proxy import fallback
-from frontends.proxy.editing import Edit, edit_forked, edit_request
+from frontends.proxy.editing import Edit, edit_forked
 from frontends.proxy.event_stream import ErrorEvent
 from frontends.proxy.failover import Failover, NextStep, refused_resumption
-from frontends.proxy.ports import ProxyDeps, Reservation
+from frontends.proxy.lifecycle import Lifecycle
+from frontends.proxy.outgoing import edit_outgoing, outgoing_request
+from frontends.proxy.ports import Reservation
 from frontends.proxy.preparation import for_worker, needs_chat, prepare, to_chat_route
 from frontends.proxy.request import Attempt, Failure, Fault, ProxyRequest
 from frontends.proxy.request_parser import parse_request, with_choices
-from frontends.proxy.response_writer import ResponseWriter
 from frontends.proxy.resume import Resumer
 from frontends.proxy.retry import UNRESPONSIVE_SECONDS, Decision, outcome_of_fault, outcome_of_status, queue_timeout
 from frontends.proxy.states import (
@@ -38,16 +35,12 @@ from frontends.proxy.states import (
     PREPARING,
     SELECTING,
     STREAMING,
-    TRANSITIONS,
     WAITING_FOR_WORKER,
-    State,
 )
-from frontends.proxy.stats import RequestStats
 from frontends.proxy.topology import ModelNotListedYet, ModelView, meets
 from frontends.proxy.usage_meter import counts_so_far
 from frontends.proxy.waits import flush_head, needs_keep_alive, silence_limit
 from ipc import metrics
-from ipc.causes import CLIENT_LEFT
 from ipc.engines import TOKEN_API
 from ipc.link import Outcome, Refusal
 from ipc.workers import DECODE, Worker
@@ -58,90 +51,15 @@ _NO_SUCH_ROUTE = (404, 405, 501)
 _ABORTED = Failure(Fault.ABORTED, "it aborted the request")
 _ENDED_EARLY = Failure(Fault.BROKEN, "its stream ended early")
 
-log = logging.getLogger(__name__)
 
-
-class Exchange:
-    __slots__ = (
-        "request",
-        "writer",
-        "worker",
-        "state",
-        "deadline",
-        "_deps",
-        "_open",
-        "_stats",
-        "_began_at",
-        "_since",
-        "_paused",
-        "_is_placed",
-        "_prepared_for",
-        "_task",
-        "_reservation",
-        "_attempt",
-        "_failover",
-        "_copies",
-    )
-
-    def __init__(self, deps: ProxyDeps, request: ProxyRequest, sink: Sink, open_exchanges: set["Exchange"]) -> None:
-        """The exchange is in `open_exchanges` until it closes."""
-        now = deps.now()
-        self._stats = stats = RequestStats(deps.telemetry, request.id, now)
-        self.request = stats.begin_span(request) if deps.telemetry.tracer else request
-        self.writer = ResponseWriter(sink, request.endpoint, deps.now, request.claim.budget)
-        self.worker: Worker | None = None  # of the latest attempt
-        self.state = PREPARING
-        self.deadline = now + deps.timeouts.first_token
-        self._deps = deps
-        self._open = open_exchanges
-        self._began_at = now  # with the present model
-        self._since = now  # when the attempt was sent, the wait began, or the client last held the reply back
-        self._paused = False
-        self._is_placed = False  # A worker of the present model has been selected.
-        self._prepared_for = 0  # the capabilities that the model had when the request was last tokenized
-        self._task: asyncio.Task[None] | None = None
-        self._reservation: Reservation | None = None
-        self._attempt: Attempt | None = None
-        self._failover: Failover | None = None
-        self._copies: Claim | None = None  # the versions of the body that the present attempt is sent from
-        open_exchanges.add(self)
-        deps.retry_budget.requests += 1
-
-    # What the client's side may do.
+class Exchange(Lifecycle):
+    __slots__ = ()
 
     def begin(self) -> None:
         if self.request.pinned:
             self._route()
         else:
             self._read(self._parsed)
-
-    def cancel(self) -> None:
-        stream = self.writer.stream
-        if stream and stream.done:  # Clients hang up on the last event, without waiting for the HTTP end.
-            self._close(200, Outcome.OK)
-        else:
-            self._close(CLIENT_LEFT, Outcome.CANCELLED)
-
-    def pause(self) -> None:
-        self._paused = True
-        if self._attempt:
-            self._attempt.pause()
-
-    def resume(self) -> None:
-        self._paused = False
-        if self._attempt:
-            self._since = self._deps.now()  # The silence so far was the client's doing.
-            self._attempt.resume()
-
-    def fail(self, reply: WholeReply) -> None:
-        """Ends with this error, with no retry and no blame."""
-        if self.state is not CLOSED:
-            self._close(reply.status, Outcome.CANCELLED, cut=self.writer.started, error=reply)
-            self.writer.fail(reply)
-
-    @property
-    def has_failed(self) -> bool:
-        return self._stats.has_failed
 
     # As a `SelectionListener`.
 
@@ -163,9 +81,13 @@ class Exchange:
             elif resumer or is_heavy(request.body):
                 self._run(EDITING, partial(self._edit_and_send, request, worker, translation, resumer))
             else:
-                self._send(self._counted(self._edited(request, worker, translation, is_last=True)), worker, now)
+                outgoing = outgoing_request(request, self._deps, worker, translation)
+                if outgoing.body is not request.body:
+                    self._copies = Claim(request.claim.budget)
+                    self._copies.grow(len(outgoing.body))
+                self._send(outgoing, worker, now)
         except ApiError as error:
-            self.fail(refused_resumption(error.message) if resumer else error.reply())
+            self.fail((refused_resumption(error.message) if resumer else error).reply())
 
     def on_refused(self, reason: Refusal, error: ApiError) -> None:
         self._reservation = None
@@ -251,33 +173,7 @@ class Exchange:
             self._release(Outcome.CANCELLED)
             self._route()
 
-    @property
-    def resume_bytes(self) -> int:
-        """The memory that a running stream takes only in case it must be resumed."""
-        stream = self.writer.stream
-        assert stream
-        return len(self.request.body) + stream.transcript.size + len(stream.held)
-
-    def drop_resume_state(self) -> None:
-        """Frees that memory. The stream goes on, but cannot be resumed from its text."""
-        stream = self.writer.stream
-        assert stream
-        self.request.claim.shrink(len(self.request.body))
-        self.request = replace(self.request, body=b"")
-        try:
-            self.writer.write_events(stream.stop_holding())
-        except ApiError as error:
-            self.fail(error.reply())
-        stream.transcript.forget_output()
-        self.writer.count_memory()
-
     # The steps of an attempt.
-
-    def _enter(self, state: State, deadline: float) -> None:
-        if state not in TRANSITIONS[self.state]:
-            raise RuntimeError(f"a request cannot go from {self.state.name} to {state.name}")
-        self.state = state
-        self.deadline = deadline
 
     def _parsed(self, request: ProxyRequest) -> ProxyRequest:
         return parse_request(request, self._deps.topology)
@@ -366,41 +262,17 @@ class Exchange:
             writer.translate(self.request)
         return writer.filter is not None
 
-    def _edited(
-        self, request: ProxyRequest, worker: Worker, translation: Translation | None, *, is_last: bool
-    ) -> ProxyRequest:
-        """`is_last`: no resumption edits the request afterwards. Raises `ApiError`."""
-        request = for_worker(request, worker, self._deps.relay, translation)
-        goes_as_it_is = is_last and worker.spec.role != DECODE and not (request.tokenized and meets(worker, TOKEN_API))
-        return self._deps.transport.fit(request, worker) if goes_as_it_is else request
-
-    def _counted(self, edited: ProxyRequest) -> ProxyRequest:
-        if edited.body is not self.request.body:
-            self._copies = Claim(edited.claim.budget)
-            self._copies.grow(len(edited.body))
-        return edited
-
     async def _edit_and_send(
         self, request: ProxyRequest, worker: Worker, translation: Translation | None, resumer: Resumer | None
     ) -> None:
-        self._copies = copies = Claim(request.claim.budget)
-        if not (request.tokenized and meets(worker, TOKEN_API)):
-            edit = partial(self._edited, worker=worker, translation=translation, is_last=resumer is None)
-            try:
-                request = await edit_request(request, edit, copies)
-            except ApiError as error:
-                if resumer is None:
-                    raise
-                self._task = None
-                self.fail(refused_resumption(error.message))
-                return
-        remainder = await resumer.remainder(request, worker, copies) if resumer else request
+        self._copies = Claim(request.claim.budget)
+        outgoing = await edit_outgoing(request, self._deps, worker, translation, resumer, self._copies)
         self._task = None
-        if isinstance(remainder, bytes):
-            self.writer.write_events(remainder)
+        if isinstance(outgoing, bytes):
+            self.writer.write_events(outgoing)
             self._complete_stream(Outcome.CANCELLED)
         else:
-            self._send(remainder, worker, self._deps.now())
+            self._send(outgoing, worker, self._deps.now())
 
     def _send(self, request: ProxyRequest, worker: Worker, now: float) -> None:
         self._since = now
@@ -609,61 +481,3 @@ class Exchange:
             self.deadline = now + timeouts.first_token
             if not self._attempt.on_first_token_timeout():
                 self.on_failure(Failure(Fault.TIMEOUT, f"it gave no first token in {self._silence_limit():g} s"))
-
-    # Tasks, and the end.
-
-    def _run(self, state: State, step: Callable[[], Awaitable[None]]) -> None:
-        self._enter(state, self._deps.now() + self._deps.timeouts.first_token)
-        self._task = asyncio.get_running_loop().create_task(self._run_step(step))
-
-    async def _run_step(self, step: Callable[[], Awaitable[None]]) -> None:
-        try:
-            await step()
-        except ApiError as error:
-            self._task = None
-            self.fail(error.reply())
-        except Exception:
-            log.exception("request %d failed", self.request.id)
-            self._task = None
-            self.fail(internal_error().reply())
-
-    def _release(self, outcome: Outcome, counts: Counts = UNREPORTED) -> None:
-        """Ends the attempt, and gives its reservation back."""
-        if attempt := self._attempt:
-            self._attempt = None
-            attempt.cancel()
-        if copies := self._copies:
-            self._copies = None
-            copies.release()
-        if reservation := self._reservation:
-            self._reservation = None
-            self._deps.selector.finish(reservation, outcome, counts)
-
-    def _close(
-        self,
-        status: int,
-        outcome: Outcome,
-        counts: Counts = UNREPORTED,
-        cut: bool = False,
-        error: WholeReply | None = None,
-    ) -> None:
-        if self.state is CLOSED:
-            return
-        self.state = CLOSED
-        self.deadline = inf
-        self._open.discard(self)
-        if task := self._task:
-            self._task = None
-            task.cancel()
-        if stream := self.writer.stream:
-            counts = stream.counts
-            if counts[2] < 0 or not stream.done:
-                counts = counts_so_far(self.request, stream, exact=True)
-        self._release(outcome, counts)
-        if self.writer.claim:
-            self.writer.claim.release()
-        failures = 0
-        if failover := self._failover:
-            failures = failover.failures
-            error = error or failover.last_error
-        self._stats.close(self.request, self._deps.now(), status, cut, counts, self.worker, failures, error)

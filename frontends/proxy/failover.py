@@ -22,9 +22,9 @@ NextStep = Decision | WholeReply
 log = logging.getLogger(__name__)
 
 
-def refused_resumption(message: str) -> WholeReply:
+def refused_resumption(message: str) -> ApiError:
     """An error that clients retry, since the request that was refused is Fleet's own."""
-    return CannotResume(f"the next worker cannot take it ({message.rstrip('.')})").api_error().reply()
+    return CannotResume(f"the next worker cannot take it ({message.rstrip('.')})").api_error()
 
 
 class Failover:
@@ -108,7 +108,7 @@ class Failover:
     def _after_refused_resumption(self, request: ProxyRequest, worker: Worker, reply: WholeReply) -> NextStep:
         """The client's own request was accepted before, so the next attempt is a replay of that request."""
         if self._must_replay:
-            return refused_resumption(error_details(reply.status, reply.body)["message"])
+            return refused_resumption(error_details(reply.status, reply.body)["message"]).reply()
         self._must_replay = True
         self._choose_resumer(request, worker, is_lost=False)
         return Decision.RETRY

@@ -7,6 +7,7 @@ from xxhash import xxh3_64_hexdigest
 
 from frontends.api.endpoint import PromptEndpoint
 from frontends.api.request_fields import (
+    NO_KV_FIELDS,
     FormFields,
     RequestFields,
     constraints_of,
@@ -73,7 +74,7 @@ def parse_request(request: ProxyRequest, topology: TopologyView, model: ModelVie
         lacks_usage=stream and endpoint.usage_on_request and not (options and small_value(options.include_usage)),
         key=key,
         priority=_priority(request, fields) if fields.priority or has_engine_header or rules else 0,
-        may_have_kv_fields=(is_json and any(kv_fields_of(fields))) or has_engine_header,
+        may_have_kv_fields=(is_json and kv_fields_of(fields) != NO_KV_FIELDS) or has_engine_header,
     )
 
 

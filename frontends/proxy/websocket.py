@@ -4,6 +4,7 @@ The session's state is in the engine, so no other worker can take it over. If th
 close frame that says why.
 """
 
+from typing import Any
 from urllib.parse import parse_qsl, urlencode
 
 from msgspec.structs import replace
@@ -36,9 +37,7 @@ class WebSocketExchange(Exchange):
 
     __slots__ = ("_sink", "_frames", "_counts")
 
-    def __init__(
-        self, deps: ProxyDeps, request: ProxyRequest, sink: UpgradableSink, open_exchanges: set[Exchange]
-    ) -> None:
+    def __init__(self, deps: ProxyDeps, request: ProxyRequest, sink: UpgradableSink, open_exchanges: set[Any]) -> None:
         super().__init__(deps, request, sink, open_exchanges)
         self._sink = sink
         self._frames = Protocol(Side.CLIENT, max_size=_MAX_MESSAGE_BYTES)  # It only reads the worker's frames.
