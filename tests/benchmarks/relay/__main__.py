@@ -59,6 +59,12 @@ class Bench:
             await asyncio.sleep(0.7)
             return await self._cpu_per(gateway, lambda: callers.answered)
 
+    async def lone_time(self, gateway: Gateway) -> float:
+        """The mean microseconds that a small request takes when it is the only one."""
+        async with Callers(gateway.url, chat_bodies(_KB, 4096), 1, REPLY_WORDS, 0) as callers:
+            await asyncio.sleep(1)
+            return 1e6 / callers.answered
+
     async def event_cost(
         self, gateway: Gateway, streams: int, events: int, gap: float, api: Api = CHAT
     ) -> tuple[float, float]:
@@ -95,8 +101,9 @@ async def _compare(bench: Bench, templates: dict[str, str], runs: int) -> None:
             async with bench.gateway(template) as gateway:
                 small = await bench.request_cost(gateway, _KB, 64)
                 large = await bench.request_cost(gateway, 128 * _KB, 16)
+                lone = await bench.lone_time(gateway)
                 event, _ = await bench.event_cost(gateway, 512, 100, 0.02)
-            costs[name].append({"request_1k": small, "request_128k": large, "event": event})
+            costs[name].append({"request_1k": small, "request_128k": large, "event": event, "lone": lone})
     for name, own in costs.items():
         micros = {f"{kind}_us": median(run[kind] for run in own) for kind in own[0]}
         pairs = list(zip(costs["fleet"], own, strict=True))
@@ -126,7 +133,7 @@ async def _scale(bench: Bench, template: str) -> None:
     report("bodies", request_128k_us=costs[0], request_1280k_us=costs[1], ratio=costs[1] / costs[0])
 
 
-async def _run(templates: dict[str, str], runs: int, seconds: float, only_apis: bool) -> None:
+async def _run(templates: dict[str, str], runs: int, seconds: float, only_apis: bool, only_peers: bool) -> None:
     cores = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, {cores[-1]})
     pace = Pace()
@@ -140,8 +147,10 @@ async def _run(templates: dict[str, str], runs: int, seconds: float, only_apis: 
         bench = Bench(upstreams, pace, seconds, cores[0])
         if not only_apis:
             await _compare(bench, templates, runs)
+        if not (only_apis or only_peers):
             await _scale(bench, templates["fleet"])
-        await _compare_apis(bench, templates["fleet"], runs)
+        if not only_peers:
+            await _compare_apis(bench, templates["fleet"], runs)
 
 
 @click.command(context_settings={"show_default": True})
@@ -151,7 +160,8 @@ async def _run(templates: dict[str, str], runs: int, seconds: float, only_apis: 
 @click.option("--runs", type=click.IntRange(1), default=3)
 @click.option("--seconds", type=click.FloatRange(0.1), default=3.0, help="The length of each measurement.")
 @click.option("--only-apis", is_flag=True, help="Only compare the events of Fleet's APIs with one another.")
-def main(peers: Path | None, runs: int, seconds: float, only_apis: bool) -> None:
+@click.option("--only-peers", is_flag=True, help="Only compare Fleet with its peers.")
+def main(peers: Path | None, runs: int, seconds: float, only_apis: bool, only_peers: bool) -> None:
     """Measure Fleet, with its defaults and an API key, beside the peers and any nginx on PATH."""
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
@@ -161,7 +171,7 @@ def main(peers: Path | None, runs: int, seconds: float, only_apis: bool) -> None
     if nginx := shutil.which("nginx"):
         templates["nginx"] = f"{nginx} -e stderr -c {{scratch}}/nginx.conf"
     try:
-        uvloop.run(_run(templates, runs, seconds, only_apis))
+        uvloop.run(_run(templates, runs, seconds, only_apis, only_peers))
     except GatewayError as error:
         raise click.ClickException(str(error)) from None
 
