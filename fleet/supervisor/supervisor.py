@@ -92,7 +92,8 @@ class Supervisor:
             node_file=resources.node_file,
         )
         self._rollouts = RolloutQueue(sources, bound, self._run_planner, self._apply)
-        self._upgrader = Upgrader(self, self._rollouts, self._spawner, self._signals, output)
+        notifier = Notifier(saved.systemd_state if saved else None)
+        self._upgrader = Upgrader(self, self._rollouts, self._spawner, self._signals, notifier, output)
         started_at = saved.made_at if saved else process_start_time()
         self._reporter = Reporter(
             core=self._core,
@@ -101,7 +102,7 @@ class Supervisor:
             upgrader=self._upgrader,
             lifecycle=self._lifecycle,
             output=output,
-            notifier=Notifier(saved.systemd_state if saved else ""),
+            notifier=notifier,
             info=SupervisorInfo(pid=os.getpid(), started_at=started_at, version=running_version(started_at)),
         )
         self._dispatcher = Dispatcher(

@@ -14,7 +14,7 @@ import logging
 import os
 import sys
 from collections.abc import Coroutine
-from typing import Protocol
+from typing import NoReturn, Protocol
 
 from msgspec.structs import replace
 
@@ -24,6 +24,7 @@ from fleet.supervisor.errors import StartError
 from fleet.supervisor.handover import Handover
 from fleet.supervisor.rollout_queue import Reply, RolloutQueue
 from fleet.supervisor.system.children import module_command
+from fleet.supervisor.system.notify import Notifier
 from fleet.supervisor.system.output import FleetLog, OutputPipe
 from fleet.supervisor.system.shortage import explain
 from fleet.supervisor.system.signals import Signals
@@ -54,13 +55,20 @@ class Upgrader:
     """Runs one upgrade at a time."""
 
     def __init__(
-        self, supervisor: Upgradable, rollouts: RolloutQueue, spawner: Spawner, signals: Signals, output: FleetLog
+        self,
+        supervisor: Upgradable,
+        rollouts: RolloutQueue,
+        spawner: Spawner,
+        signals: Signals,
+        notifier: Notifier,
+        output: FleetLog,
     ) -> None:
         self.activity = ""
         self._supervisor = supervisor
         self._rollouts = rollouts
         self._spawner = spawner
         self._signals = signals
+        self._notifier = notifier
         self._output = output
         self._task: asyncio.Task[None] | None = None
 
@@ -112,10 +120,12 @@ class Upgrader:
         await self._until_settled()
         await self._trial()
         await self._change(UPGRADE_COUNTS)
-        await self._until_settled()
-        if code_fingerprint() != code:
-            raise StartError("the installed code has changed since it was tried; upgrade again after the install")
-        self._execute()
+        while True:
+            await self._until_settled()
+            if await asyncio.to_thread(code_fingerprint) != code:
+                raise StartError("the installed code has changed since it was tried; upgrade again after the install")
+            if self._supervisor.settle():
+                self._execute()
 
     async def _until_settled(self) -> None:
         self.activity = "waiting for other changes to end"
@@ -158,9 +168,10 @@ class Upgrader:
             cause = last_lines[-1] if last_lines else f"it {describe_exit(code)}"
             raise StartError(f"the installed supervisor cannot take over, so nothing has changed: {cause}")
 
-    def _execute(self) -> None:
-        """Returns only by raising. From here until the new code runs, events wait in the kernel."""
+    def _execute(self) -> NoReturn:
+        """From here until the new code runs, events wait in the kernel."""
         log.info("executing the installed code")
+        self._notifier.extend_watchdog()
         self._signals.hold()
         try:
             self._output.flush()

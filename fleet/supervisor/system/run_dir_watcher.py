@@ -15,11 +15,13 @@ from fleet.supervisor.core.slots import Phase, Process
 from fleet.supervisor.errors import StartError
 from fleet.supervisor.system import shortage
 from fleet.supervisor.system.run_directory import RunDirectory
-from ipc.rundir import COORDINATOR_FILES, COORDINATOR_SOCKET
+from ipc.rundir import COORDINATOR_FILES, COORDINATOR_SOCKET, TOPOLOGY_FILE
 
 _CHECK_SECONDS = 0.25
 _REMOVAL_SECONDS = 0.1  # for a removal to finish, which would fail on finding new files
 _MAX_COPY_BYTES = 2**20  # A larger file is a cache, which the coordinator can do without.
+# An outdated topology could bring back a removed worker or a revoked key, and each coordinator writes its own.
+_KEPT_FILES = tuple(name for name in COORDINATOR_FILES if name != TOPOLOGY_FILE)
 
 log = logging.getLogger(__name__)
 
@@ -88,7 +90,7 @@ class RunDirWatcher:
             shortage.report(error)
 
     def _copy_files(self) -> None:
-        for name in COORDINATOR_FILES:
+        for name in _KEPT_FILES:
             path = self._run_dir.path / name
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):
                 info = path.stat()

@@ -48,6 +48,16 @@ def test_notifications_follow_a_fleets_life(tmp_path):
             assert fleet.admin.get("/health").status_code == 200
             manager.until("WATCHDOG=1")
 
+            with subprocess.Popen(
+                [FLEETCTL, "upgrade", "--run-dir", fleet.run_dir], stderr=subprocess.DEVNULL
+            ) as caller:
+                manager.until("RELOADING=1")
+                meanwhile = manager.until("READY=1")
+            assert caller.returncode == 0
+            # The watchdog allows for the exec, and no longer than that.
+            periods = [line for line in meanwhile if line.startswith("WATCHDOG_USEC=")]
+            assert periods == ["WATCHDOG_USEC=120000000", "WATCHDOG_USEC=1000000"]
+
             fleet.config_path.write_text("nonsense: 1")
             assert fleet.ctl("reload").returncode == 1
             assert any(line.startswith("MONOTONIC_USEC=") for line in manager.until("RELOADING=1"))
