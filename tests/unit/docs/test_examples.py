@@ -18,8 +18,8 @@ from tests.support.manual import page, pages
 SECRET = "a-secret-that-is-long-enough"
 # What ends a command's own words in a shell line. A comment is gone by then.
 SHELL_OPERATOR = re.compile(r"[|&;<>()]+")
-# A file and span attributes that look like a section's key.
-NOT_SETTINGS = {"store.sqlite", "http.request", "http.route", "http.response"}
+# Files and span attributes that look like a section's key.
+NOT_SETTINGS = {"routing.snapshot", "store.sqlite", "http.request", "http.route", "http.response"}
 
 
 def located(languages):
