@@ -31,6 +31,7 @@ _SPARKS = "▁▂▃▄▅▆▇█"
 _LINES_SHOWN = 3  # of each of problems, warnings and restarts
 _LEVEL_STYLES = {"critical": "red", "warning": "yellow"}
 _FIXED_LINES = 14
+_MIN_TABLE_ROWS = 6  # of models, workers and processes together
 
 
 @click.command()
@@ -102,8 +103,12 @@ def view(history: Sequence[Status], trouble: str = "", height: int = 10_000) -> 
         for restart in sorted(status["recent_restarts"], key=lambda restart: -restart["at"])[:_LINES_SHOWN]
     ]
     heading = Text("  ").join([Text("Fleet", "bold"), state, plain(status["summary"]), plain(status["url"], "dim")])
+    # In a low terminal the restarts give way first, and then the last notes. A blank line goes with the restarts.
+    spare = height - _FIXED_LINES - _MIN_TABLE_ROWS
+    notes = notes[: max(1, spare)]
+    restarts = restarts[: max(0, spare - len(notes) - 1)]
     # When the lists do not fit, what is wrong or busiest is shown first.
-    room = max(6, height - _FIXED_LINES - len(notes) - len(restarts) - bool(restarts))
+    room = max(_MIN_TABLE_ROWS, height - _FIXED_LINES - len(notes) - len(restarts) - bool(restarts))
     models, hidden_models = _cut(
         status["model_states"],
         room // 3,

@@ -181,13 +181,20 @@ def test_top_prints_one_view_without_a_terminal_and_shows_names_as_text(coordina
     assert re.search(r"^g +any +healthy +0 ", result.output, re.MULTILINE)
 
 
-def test_top_fits_a_small_terminal_and_shows_what_is_wrong_first(coordinator):
+@pytest.mark.parametrize("height", [21, 24, 30])
+@pytest.mark.parametrize("trouble", ["", "no answer"])
+@pytest.mark.parametrize("notes", [0, 1, 2, 5])
+def test_top_fits_a_small_terminal_and_shows_what_is_wrong_first(coordinator, height, trouble, notes):
     status = coordinator.status()
     status["workers"] = [{**status["workers"][0], "id": f"w{number}"} for number in range(500)]
     status["workers"][400].update(state="unhealthy", detail="a long cause " * 30)
     status["processes"] *= 10
-    status["warnings"] = []  # One comes after two seconds, as the generator has no cache events.
+    status["warnings"] = ["a long warning " * 30] * notes
+    status["problems"] = [{"level": "warning", "label": "degraded", "text": "a problem"}] * notes
+    status["recent_restarts"] *= 1 + notes
     console = Console(width=80)
     with console.capture() as captured:
-        console.print(view([status], "no answer", height=24))
-    assert len(captured.get().splitlines()) <= 24 and "w400" in captured.get()
+        console.print(view([status], trouble, height))
+    assert len(captured.get().splitlines()) <= height
+    assert "w400" in captured.get()
+    assert trouble in captured.get()
