@@ -72,6 +72,8 @@ class CoordinatorClient:
         self._attempts = 0
         self._ping_serial = 0
         self._pinged_at = inf  # when the unanswered ping was sent
+        self._attempts_at_ping = 0
+        self._attempts_heard = 0  # The coordinator has read the selections up to this attempt.
         self._paused_until: float | None = None  # While it is set, the local selector is asked for no worker.
 
     # As a `Selector`.
@@ -118,6 +120,8 @@ class CoordinatorClient:
         self._link = self._send = send
         self._is_local = False
         self._pinged_at = inf
+        self._attempts_at_ping = 0
+        self._attempts_heard = 0
         self._paused_until = None
         self._show_load()  # Other frontends may route by themselves for a moment longer.
         self._local_answers.clear()
@@ -139,6 +143,7 @@ class CoordinatorClient:
                 self.learn(message)
             elif type(message) is Pong and (message.asks_to_declare or message.serial == self._ping_serial):
                 self._pinged_at = inf
+                self._attempts_heard = self._attempts_at_ping
                 if self._is_local:
                     log.info("the coordinator is back")
                 if self._link and (self._is_local or message.asks_to_declare):
@@ -205,6 +210,7 @@ class CoordinatorClient:
     def _ping(self, now: float) -> None:
         self._ping_serial += 1
         self._pinged_at = now
+        self._attempts_at_ping = self._attempts
         if self._link:
             self._link(Ping(self._ping_serial, list(self.active)))
         self.active.clear()
@@ -232,7 +238,7 @@ class CoordinatorClient:
 
     def _send_locally(self, message: ToCoordinator) -> None:
         if type(message) is Select and self._paused_until is None:
-            self._local.select(message, self._now())
+            self._local.select(message, self._now(), was_queued=message.attempt <= self._attempts_heard)
         elif type(message) is Finish:
             self._local.finish(message, self._now())
 

@@ -110,26 +110,29 @@ class LocalSelector:
     def declare(self, held: Iterable[HeldReservation], now: float) -> None:
         """Replaces all that is held or waits, with no answer. `held` is running, so it counts whatever the limits."""
         self._answers.clear()
-        for name in list(self._session.held):
-            self._release(Finish(*name, Outcome.CANCELLED), now)
-        for item in held:
-            key = RoutingKey(item.num_tokens)
-            select = Select(item.req_id, item.role, 0, item.model, key, tenant=item.tenant)
-            worker = self._load(item.worker)
-            ticket = self._session.held[item.req_id, item.role] = _Ticket(select, key, self._empty_pool, worker)
-            self._admission.hold_quota(ticket)
-            self._admission.occupy(ticket, worker)
-        self._publish_load(now)
+        with self._deciding(now):
+            for name in list(self._session.held):
+                self._release(Finish(*name, Outcome.CANCELLED), now)
+            for item in held:
+                key = RoutingKey(item.num_tokens)
+                select = Select(item.req_id, item.role, 0, item.model, key, tenant=item.tenant)
+                worker = self._load(item.worker)
+                ticket = self._session.held[item.req_id, item.role] = _Ticket(select, key, self._empty_pool, worker)
+                self._admission.hold_quota(ticket)
+                self._admission.occupy(ticket, worker)
 
-    def select(self, select: Select, now: float) -> None:
-        """Replaces any earlier selection with the same request id and role."""
+    def select(self, select: Select, now: float, was_queued: bool = False) -> None:
+        """Replaces any earlier selection with the same request id and role.
+
+        A request that `was_queued` at the coordinator is in the coordinator's windows, so they cannot refuse it.
+        """
         self._release(Finish(select.req_id, select.role, Outcome.CANCELLED), now)
         name = (select.model, select.role) if select.pinned is None else select.pinned
         pool = self._healthy_pools.get(name, self._empty_pool)
         if not (pool.is_coming or pool.can_serve(select)):
             pool = self._last_resort_pools.get(name, self._empty_pool)
         ticket = self._session.held[select.req_id, select.role] = _Ticket(select, select.key, pool)
-        with self._deciding(now, select.tenant):
+        with self._deciding(now, select.tenant, was_queued):
             self._admission.dispatch(now)  # Room that another frontend has freed is for the queue first.
             if answer := self._admission.admit(self._session, ticket, now):
                 self._answers.append(answer)
@@ -147,14 +150,14 @@ class LocalSelector:
             self._admission.expire(now)
 
     @contextmanager
-    def _deciding(self, now: float, key: str | None = None) -> Iterator[None]:
+    def _deciding(self, now: float, key: str | None = None, was_queued: bool = False) -> Iterator[None]:
         """Counts the other frontends' use first. Afterwards it tells them the new load, and delivers the answers."""
         if self._node and self.shares_limits:
             with self._node.shared.locked():
                 others = self._node.shared.loads(now)
                 self._leave_room_for(others)
                 if key is not None:
-                    self._count_elsewhere(self._node, key, others, now)
+                    self._count_elsewhere(self._node, key, others, now, was_queued)
                 yield
                 self._publish_load(now)
         else:
@@ -170,15 +173,16 @@ class LocalSelector:
         for worker_id, limit in self._worker_limits.items():
             self._workers[worker_id].set_limit(room(limit, by_worker[worker_id], others))
 
-    def _count_elsewhere(self, node: NodeUse, key: str, others: list[Load], now: float) -> None:
+    def _count_elsewhere(self, node: NodeUse, key: str, others: list[Load], now: float, was_queued: bool) -> None:
         quota = self._admission.quotas.get(key)
         if quota is None:
             return
         quota.in_flight_elsewhere = sum(load.by_key.get(key, 0) for load in others)
+        uses = node.shared.frontends_uses if was_queued else node.uses
         if quota.limits.requests_per_minute:
-            quota.requests.set_elsewhere(node.uses(key, "requests", now))
+            quota.requests.set_elsewhere(uses(key, "requests", now))
         if quota.limits.tokens_per_minute:
-            quota.tokens.set_elsewhere(node.uses(key, "tokens", now))
+            quota.tokens.set_elsewhere(uses(key, "tokens", now))
         if quota.limits.tokens_per_day or quota.limits.tokens_per_month:
             quota.set_allowances(self._spent_keys.get(key, []) + node.allowances(key, now), now - time.time())
 
