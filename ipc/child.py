@@ -19,7 +19,7 @@ import msgspec
 from msgspec import Struct, field
 
 from ipc import metrics
-from ipc.child_output import stop_output_from_blocking
+from ipc.child_output import stop_output_from_blocking, take_over_output
 from ipc.counters import Counters
 from ipc.logs import LogSettings, configure_logging
 from ipc.plugins import add_plugin_dirs
@@ -226,7 +226,7 @@ class Child(Generic[S]):
         self.counters = Counters(boot.counters_fd, boot.shard)
         self._beat_due = 0.0
         self._heartbeat = Heartbeat(running_version())
-        stop_output_from_blocking(self.counters, boot.role)
+        take_over_output(self.counters, boot.role)
         configure_logging(boot.log)
         with open("/proc/self/comm", "w") as name:
             name.write(boot.name)
@@ -250,6 +250,8 @@ class Child(Generic[S]):
         return bool(channel.poll(0))
 
     def send(self, message: ToSupervisor) -> None:
+        if isinstance(message, Ready):
+            stop_output_from_blocking()
         try:
             self._socket.sendall(frame(message))
         except ConnectionError:

@@ -1,4 +1,4 @@
-"""A child's standard output and error, which never block: the supervisor that reads them may be frozen or slow."""
+"""A child's standard output and error. Once it is ready they never block, as the supervisor may be frozen or slow."""
 
 import atexit
 import io
@@ -24,18 +24,24 @@ class NonBlockingWriter(io.RawIOBase):
     """
 
     def __init__(self, descriptor: int, on_drop: Callable[[int], None]) -> None:
-        """`on_drop` gets a number of lines."""
-        os.set_blocking(descriptor, False)
+        """`on_drop` gets a number of lines. A write still blocks for as long as the descriptor is set to."""
         self._descriptor = descriptor
         self._on_drop = on_drop
+        self._reset()
+        self._start_thread()
+        os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        """A fork has no thread, must leave the backlog to its parent, and may have inherited the lock while held."""
         self._backlog = bytearray()
         self._is_dropping = False
         self._dropped = 0
         self._changed = threading.Condition()
-        # A fork must not inherit the lock from another thread, which would never release it there.
-        release = self._changed.release
-        os.register_at_fork(before=self._changed.acquire, after_in_parent=release, after_in_child=release)
+        self._has_thread = False
+
+    def _start_thread(self) -> None:
         threading.Thread(target=self._write_backlog, name="output", daemon=True).start()
+        self._has_thread = True
 
     def fileno(self) -> int:
         return self._descriptor
@@ -54,11 +60,16 @@ class NonBlockingWriter(io.RawIOBase):
             elif rest := content if self._backlog else content[self._try_write(content) :]:
                 self._backlog += rest
                 self._changed.notify_all()
+                if not self._has_thread:
+                    self._start_thread()
         return len(content)
 
-    def wait_until_written(self, timeout: float) -> None:
+    def finish(self, timeout: float) -> None:
+        """Waits for the backlog to be written, and drops what is left of it after `timeout`."""
         with self._changed:
             self._changed.wait_for(lambda: not self._backlog, timeout)
+            self._on_drop(self._backlog.count(b"\n"))
+            self._backlog.clear()
 
     def _try_write(self, content: bytes | bytearray) -> int:
         try:
@@ -85,13 +96,33 @@ class NonBlockingWriter(io.RawIOBase):
                 self._changed.notify_all()
 
 
-def stop_output_from_blocking(counters: Counters, role: str) -> None:
-    """Descriptors 1 and 2 are one pipe. Native code that writes to it directly gets EAGAIN when it is full."""
+_writer: NonBlockingWriter | None = None  # this process's
+
+
+def take_over_output(counters: Counters, role: str) -> None:
+    """Descriptors 1 and 2 are one pipe."""
+    global _writer
     index = counters.index(metrics.DROPPED_LOG_LINES, role)
 
     def count(lines: int) -> None:
         counters.values[index] += lines
 
-    writer = NonBlockingWriter(sys.stderr.fileno(), count)
-    sys.stdout = sys.stderr = io.TextIOWrapper(writer, "utf-8", "backslashreplace", line_buffering=True)
-    atexit.register(writer.wait_until_written, _EXIT_SECONDS)
+    _writer = NonBlockingWriter(sys.stderr.fileno(), count)
+    sys.stdout = sys.stderr = io.TextIOWrapper(_writer, "utf-8", "backslashreplace", line_buffering=True)
+    atexit.register(finish_output)
+
+
+def stop_output_from_blocking() -> None:
+    """From now on native code and subprocesses, which write to the pipe directly, get EAGAIN when it is full.
+
+    Call it only once requests can come, since EAGAIN would fail a compiler that an engine runs as it loads.
+    """
+    if _writer:
+        os.set_blocking(_writer.fileno(), False)
+
+
+def finish_output() -> None:
+    """Call it before `os._exit`, or the last lines may be lost, and they tell the cause."""
+    sys.stdout.flush()
+    if _writer:
+        _writer.finish(_EXIT_SECONDS)

@@ -38,7 +38,7 @@ def channel(tmp_path):
         mock.patch.object(sys, "argv", ["proxy", str(theirs.detach())]),
         mock.patch("signal.signal"),
         mock.patch("ipc.child.configure_logging"),
-        mock.patch("ipc.child.stop_output_from_blocking"),
+        mock.patch("ipc.child.take_over_output"),
         mock.patch("ipc.child.open", mock.mock_open(), create=True),
     ):
         child = Child(ProxySettings)
