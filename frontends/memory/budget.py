@@ -53,9 +53,11 @@ class MemoryBudget:
 class Claim:
     """One holder's part of the budget. A released claim takes nothing more, so a late step cannot leak."""
 
-    __slots__ = ("budget", "size", "_is_open")
+    __slots__ = ("budget", "size", "_beside", "_is_open")
 
-    def __init__(self, budget: MemoryBudget) -> None:
+    def __init__(self, budget: MemoryBudget, beside: int = 0) -> None:
+        """`beside` is what the same request holds in another claim, which tells whether it could ever fit."""
+        self._beside = beside
         self.budget = budget
         self.size = 0
         self._is_open = True
@@ -64,7 +66,7 @@ class Claim:
         """Takes more for new work. Raises `ApiError`."""
         budget = self.budget
         if budget.held + size > budget.limit:
-            raise budget.refusal(self.size + size)
+            raise budget.refusal(self._beside + self.size + size)
         if self._is_open:
             budget.held += size
             self.size += size
@@ -72,7 +74,7 @@ class Claim:
     def grow(self, size: int) -> None:
         """Takes more for running work. Raises `ApiError`."""
         if self.budget.held + size > self.budget.ceiling:
-            raise self.budget.refusal(self.size + size)
+            raise self.budget.refusal(self._beside + self.size + size)
         self.resize(self.size + size)
 
     def shrink(self, size: int) -> None:

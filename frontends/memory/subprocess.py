@@ -26,7 +26,7 @@ from frontends.api.errors import ApiError, internal_error
 from frontends.memory.budget import Claim
 
 # Work goes by a body's bytes and by its strings. Within these limits it takes about 20 ms at most.
-_HEAVY_BYTES = 2 * 2**20
+HEAVY_BYTES = 2 * 2**20
 LIGHT_BYTES = 2**18
 _HEAVY_QUOTES = 2**15
 # The most that a tree, and what is made from it, takes for each byte of JSON.
@@ -62,7 +62,7 @@ class _Report(Struct):
 def is_heavy(body: bytes) -> bool:
     """Whether reading or editing this body on the event loop would hold other requests up."""
     size = len(body)
-    return size > LIGHT_BYTES and (size > _HEAVY_BYTES or body.count(b'"') > _HEAVY_QUOTES)
+    return size > LIGHT_BYTES and (size > HEAVY_BYTES or body.count(b'"') > _HEAVY_QUOTES)
 
 
 async def run_forked(work: Work, claim: Claim, input_bytes: int) -> list[bytes]:

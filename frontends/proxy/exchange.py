@@ -83,7 +83,7 @@ class Exchange(Lifecycle):
             else:
                 outgoing = outgoing_request(request, self._deps, worker, translation)
                 if outgoing.body is not request.body:
-                    self._copies = Claim(request.claim.budget)
+                    self._copies = Claim(request.claim.budget, request.claim.size)
                     self._copies.grow(len(outgoing.body))
                 self._send(outgoing, worker, now)
         except ApiError as error:
@@ -265,7 +265,7 @@ class Exchange(Lifecycle):
     async def _edit_and_send(
         self, request: ProxyRequest, worker: Worker, translation: Translation | None, resumer: Resumer | None
     ) -> None:
-        self._copies = Claim(request.claim.budget)
+        self._copies = Claim(request.claim.budget, request.claim.size)
         outgoing = await edit_outgoing(request, self._deps, worker, translation, resumer, self._copies)
         self._task = None
         if isinstance(outgoing, bytes):

@@ -30,7 +30,7 @@ from frontends.proxy.stats import RequestStats
 from frontends.proxy.usage_meter import counts_so_far
 from ipc.causes import CLIENT_LEFT
 from ipc.link import Outcome
-from ipc.workers import Worker
+from ipc.workers import DECODE, Worker
 
 log = logging.getLogger(__name__)
 
@@ -108,7 +108,8 @@ class Lifecycle:
         """Frees that memory. The stream goes on, but cannot be resumed from its text."""
         stream = self.writer.stream
         assert stream
-        self.request.claim.shrink(len(self.request.body))
+        if not (self.worker and self.worker.spec.role == DECODE):  # The legs' attempt keeps the body to its end.
+            self.request.claim.shrink(len(self.request.body))
         self.request = replace(self.request, body=b"")
         try:
             self.writer.write_events(stream.stop_holding())

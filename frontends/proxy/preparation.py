@@ -10,6 +10,7 @@ from frontends.api.completions import CHAT, with_usage
 from frontends.api.endpoint import PromptEndpoint
 from frontends.api.errors import ApiError, unreadable_body
 from frontends.api.translation import Translation
+from frontends.memory.subprocess import HEAVY_BYTES
 from frontends.proxy.model_names import body_naming_model
 from frontends.proxy.ports import Tokenizer
 from frontends.proxy.replay import with_seed
@@ -100,6 +101,8 @@ def _needs_seed(request: ProxyRequest, worker: Worker) -> bool:
         return True
     if request.endpoint is not CHAT:
         return False
+    if len(request.body) > HEAVY_BYTES // 2:  # With its edits it may be too large for its reasoning to be continued.
+        return True
     if request.may_pause:  # Reasoning is continued only by some workers, and only after a prompt without media.
         return reasoning_prefill_of(worker) is None or b'"image_url"' in request.body
     return profile_of(worker).reasoning_prefill is None

@@ -80,7 +80,7 @@ def parse_request(request: ProxyRequest, topology: TopologyView, model: ModelVie
 
 def with_choices(request: ProxyRequest) -> ProxyRequest:
     """For a heavy request, whose body must not be read when its stream ends."""
-    return replace(request, choices=request.expected_choices()) if request.stream else request
+    return replace(request, choices=min(max(request.expected_choices(), 1), 2**31)) if request.stream else request
 
 
 def _within_rules(

@@ -10,7 +10,7 @@ from frontends.api.completions import CHAT
 from frontends.api.transcript import TextTranscript
 from frontends.http import json_body
 from frontends.memory.budget import Claim
-from frontends.memory.subprocess import is_heavy
+from frontends.memory.subprocess import HEAVY_BYTES, is_heavy
 from frontends.proxy.continuation import Continuation, Prefill, can_continue, extend_chat, extend_prompt
 from frontends.proxy.editing import edit_request
 from frontends.proxy.engine_tokens import EngineTokenizer
@@ -89,8 +89,9 @@ class TextResumer:
         reasoning = transcript.reasoning.decode()
         if not (text or reasoning) or (request.endpoint is CHAT and not meets(worker, CONTINUES_CHAT)):
             return None
-        # A heavy body is read only in `_continued`, off the event loop.
-        fields = None if is_heavy(request.body) else json_body.fields_or_none(request.body)
+        # A heavy body is read only in `_continued`, off the event loop. Reasoning needs its messages here.
+        is_too_large = len(request.body) > HEAVY_BYTES if reasoning else is_heavy(request.body)
+        fields = None if is_too_large else json_body.fields_or_none(request.body)
         if fields is not None and not can_continue(fields, has_text=bool(text)):
             return None
         engine = EngineTokenizer(self._transport, worker, request)

@@ -49,11 +49,13 @@ class Gateway:
         needs_key = self.keys.are_required and head.path not in self._open_paths
         if needs_key and (error := self.keys.check(request)) and not self._is_preflight(head):
             raise error
-        if length or head.path != b"/health":  # A probe is answered even when the budget is used up.
+        if length or b"transfer-encoding" in head.special_headers:
             budget = state.budget
             if length > state.max_body_bytes or budget.held + length > budget.limit:
                 raise state.body_refusal(length)
             request.claim.require(REQUEST_BYTES + 2 * head.size)
+        elif head.path != b"/health":  # A probe is answered even when the budget is used up.
+            request.claim.grow(REQUEST_BYTES + 2 * head.size)  # It may be a cancellation, which frees memory.
         if head.is_compressed:
             raise ApiError(415, "Compressed request bodies are not supported; send it without `Content-Encoding`.")
 

@@ -17,6 +17,7 @@ from frontends.api.registry import relayed_endpoints
 from frontends.disagg.attempt import PrefillDecodeAttempt
 from frontends.http.messages import JSON_HEADERS, SSE_HEADERS
 from frontends.http.sse import data_of, split_events
+from frontends.memory.budget import Claim
 from frontends.proxy.ports import ProxyDeps
 from frontends.proxy.proxy import Proxy
 from frontends.proxy.request import Attempt, Failure, ProxyRequest
@@ -304,10 +305,13 @@ class Rig:
         self.selector.learn(topology)
         self.coordinator.selector.set_topology(topology, self.now)
 
-    def start(self, body, path=CHAT, headers=b""):
+    def start(self, body, path=CHAT, headers=b"", budget=None):
         endpoint = self.endpoints[path.encode()]
         encoded = json.dumps(body).encode()
         request = ProxyRequest(self.next_id(), endpoint, path, b"POST", endpoint.path, b"", headers, encoded)
+        if budget:
+            request = replace(request, claim=Claim(budget))
+            request.claim.require(len(encoded))
         client = Client()
         client.exchange = self.proxy.open(request, client)
         client.exchange.begin()
