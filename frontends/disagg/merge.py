@@ -19,6 +19,7 @@ from frontends.proxy.request import Failure, Fault, Receiver
 
 # Replies up to this size in all are joined on the event loop. A larger result is passed on in slices of this size.
 _SLICE_BYTES = 2**20
+_CHECKED_AT_ONCE_BYTES = 2**16  # A longer reply is searched for an error only when the replies are joined.
 _NOT_A_COMPLETION = Failure(Fault.BROKEN, "its reply is not a completion")
 
 
@@ -86,25 +87,27 @@ class Merge:
         size = sum(len(each.body) for each in self.branches)
         if size > _SLICE_BYTES:
             self._joining = asyncio.get_running_loop().create_task(self._reply_in_slices(headers, size))
-        elif slices := self._slices():
-            self.reply(200, headers, b"".join(slices))
+        elif joined := self._joined():
+            self.reply(int(joined[0]), headers, b"".join(joined[1:]))
         else:
             self.fail(_NOT_A_COMPLETION)
 
     async def _reply_in_slices(self, headers: bytes, size: int) -> None:
         try:
-            slices = await run_forked(self._slices, self.claim, size)
+            joined = await run_forked(self._joined, self.claim, size)
         except ApiError as error:
             self.give_up(error.reply())
             return
-        if not slices:
+        if not joined:
             self.fail(_NOT_A_COMPLETION)
             return
+        status = int(joined.pop(0))
+        slices = joined
         for branch in self.branches:
             branch.body = b""
         self.claim.shrink(size)
         self.answering = True
-        self._receiver.on_head(200, headers, False, sum(map(len, slices)))
+        self._receiver.on_head(status, headers, False, sum(map(len, slices)))
         while slices and not self.closed:
             self.claim.shrink(len(slices[0]))
             self._receiver.on_body(slices.pop(0))
@@ -142,13 +145,15 @@ class Merge:
             branch.finished[index] = branch.finished.get(index) or bool(choice.get("finish_reason"))
         return _encode(event)
 
-    def _slices(self) -> list[bytes]:
-        """The whole reply. Empty if a part's reply cannot be read."""
+    def _joined(self) -> list[bytes]:
+        """The whole reply's status, and then its body in slices. Empty if a part's reply cannot be read."""
+        if error := next(filter(None, (error_in(branch.body) for branch in self.branches)), None):
+            return [b"%d" % error.status, error.reply().body]
         try:
             body = self._whole()
         except PARSE_ERRORS:
             return []
-        return [body[start : start + _SLICE_BYTES] for start in range(0, len(body), _SLICE_BYTES)]
+        return [b"200", *(body[start : start + _SLICE_BYTES] for start in range(0, len(body), _SLICE_BYTES))]
 
     def _whole(self) -> bytes:
         """It builds no tree of a choice, whose log-probabilities may be long."""
@@ -226,7 +231,7 @@ class _Branch:
                 merge.fail(Failure(Fault.BROKEN, "its stream ended early"))
         elif self._status != 200:
             merge.reply(self._status, self.headers, documents[0])
-        elif error := error_in(documents[0]):
+        elif len(documents[0]) <= _CHECKED_AT_ONCE_BYTES and (error := error_in(documents[0])):
             merge.reply(*error.reply())
         else:
             self.body = documents[0]

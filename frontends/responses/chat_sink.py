@@ -2,6 +2,8 @@
 
 import asyncio
 import io
+import re
+from collections import deque
 from urllib.parse import unquote
 
 from frontends.api.errors import ApiError
@@ -11,6 +13,10 @@ from frontends.http.messages import WholeReply
 from frontends.memory.budget import Claim
 from frontends.responses.answer import Answer
 from frontends.responses.builder import ResponseBuilder
+
+# How much of a stream one turn of the event loop translates. A tool call that was held back comes all at once.
+_TURN_BYTES = 2**16
+_BLANK_LINE = re.compile(rb"\n\r?\n")
 
 
 class ChatSink:
@@ -29,6 +35,8 @@ class ChatSink:
         self._headers = b""
         self._relaying_events = False
         self._body = io.BytesIO()
+        self._backlog: deque[bytes] = deque()  # events that wait for a later turn
+        self._is_complete = False
 
     def reply(self, status: int, headers: bytes, body: bytes) -> None:
         self.start(status, headers, len(body))
@@ -51,17 +59,20 @@ class ChatSink:
         if self.ended.is_set():
             return
         try:
-            if self._relaying_events:
-                self._translate(data)
-            else:
+            if not self._relaying_events:
                 self._claim.grow(len(data))
                 self._body.write(data)
+            elif self._backlog or len(data) > _TURN_BYTES:
+                self._postpone(data)
+            else:
+                self._translate(data)
         except ApiError as error:
             self.stop(error)
         self._answer.flush()
 
     def end(self) -> None:
-        if self.ended.is_set():
+        self._is_complete = True
+        if self.ended.is_set() or self._backlog:
             return
         if self._status != 200:
             self.refusal = WholeReply(self._status, self._headers, self._body.getvalue())
@@ -78,7 +89,34 @@ class ChatSink:
         if not self.ended.is_set():
             self.error = error and error.with_traceback(None)  # A traceback would keep this object in a cycle.
             self._body.close()
+            self._backlog.clear()
             self.ended.set()
+
+    def _postpone(self, events: bytes) -> None:
+        self._claim.grow(len(events))
+        if not self._backlog:
+            asyncio.get_running_loop().call_soon(self._translate_backlog)
+        start = 0
+        while start < len(events):
+            blank_line = _BLANK_LINE.search(events, start + _TURN_BYTES)
+            end = blank_line.end() if blank_line else len(events)
+            self._backlog.append(events[start:end])
+            start = end
+
+    def _translate_backlog(self) -> None:
+        if not self._backlog:
+            return
+        events = self._backlog.popleft()
+        self._claim.shrink(len(events))
+        try:
+            self._translate(events)
+        except ApiError as error:
+            self.stop(error)
+        if self._backlog:
+            asyncio.get_running_loop().call_soon(self._translate_backlog)
+        elif self._is_complete:
+            self.end()
+        self._answer.flush()
 
     def _translate(self, events: bytes) -> None:
         builder = self._builder

@@ -96,7 +96,9 @@ class MessageFilter:
         if text := message.content or message.refusal:
             content.append(_block("text", text))
         tool_uses = self._tool_uses()
-        return json.dumps(self._message(content + tool_uses) | self._stop(tool_uses)).encode()
+        whole = self._message(content + tool_uses) | self._stop(tool_uses)
+        # Only the slower `json` can write the lone surrogates that a call's input may hold.
+        return json.dumps(whole).encode() if tool_uses else _encode(whole)
 
     # Events.
 

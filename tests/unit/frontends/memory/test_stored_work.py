@@ -169,7 +169,9 @@ async def test_a_large_stream_ends_with_the_same_events_and_waits_for_its_reader
     async with serving() as frontend:
         call = frontend.start({"input": "Hello", "stream": True})
         sent = await frontend.sent()
-        sent.send(*scored_chunks(10))
+        sent.send(b"".join(scored_chunks(10)))
+        assert call.body.count(b"event: response.output_text.delta") == 0  # So much at once takes several turns.
+        await frontend.until(lambda: call.body.count(b"event: response.output_text.delta") == 10)
         assert frontend.budget.held > run.LARGE_OUTPUT_BYTES
         call.connection.pause_writing()
         size = len(call.body)
@@ -214,6 +216,19 @@ async def test_the_replies_of_a_split_request_are_claimed_and_joined_in_order(se
         assert [(each["index"], each["message"]["content"]) for each in choices] == [
             (n, str(n) * MIB) for n in range(3)
         ]
+
+
+async def test_an_abort_inside_a_large_reply_of_a_split_request_is_no_success(serving):
+    async with serving(engine("p", "sglang", role="context"), engine("d", "sglang", role="generation")) as frontend:
+        call = frontend.start(chat(n=2), CHAT)
+
+        def answer():
+            for sent in frontend.rig.running.copy():
+                sent.reply(completion("a" * MIB, "abort") if sent.worker == "d" else completion())
+            return call.ended
+
+        await frontend.until(answer)
+        assert call.status == 503 and b"aborted" in call.body
 
 
 @pytest.mark.parametrize("padding", [{}, PADDING], ids=["light", "heavy"])
