@@ -55,6 +55,15 @@ class Transcript:
             if size > _MAX_RAW_BYTES:
                 self.parse_buffered()
 
+    def add_last(self, events: bytes) -> None:
+        """For the events that end a stream. Nothing is resumed from them, so a long tool call is only counted."""
+        if len(events) <= _MAX_RAW_BYTES:
+            self.add(events)
+        elif self._recording:
+            count = events.count(b"data:")
+            self.events += count
+            self._output_events += count
+
     def parse_buffered(self) -> None:
         events = b"".join(self._raw)
         self._raw = []
@@ -129,6 +138,15 @@ class TextTranscript(Transcript):
         for name in ("events", "_output_events", *TextTranscript.__slots__):
             setattr(chat, name, getattr(self, name))
         return chat
+
+    def add_last(self, events: bytes) -> None:
+        """For the events that end a stream. Nothing is resumed from them, so a long tool call is only counted."""
+        if len(events) <= _MAX_RAW_BYTES:
+            self.add(events)
+        elif self._recording:
+            count = events.count(b"data:")
+            self.events += count
+            self._output_events += count
 
     def parse_buffered(self) -> None:
         super().parse_buffered()

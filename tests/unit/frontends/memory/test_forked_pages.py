@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import io
 import time
 import weakref
 
@@ -39,3 +40,15 @@ async def test_a_refusal_leaves_no_cycle_that_holds_the_work():
         assert work() is None
     finally:
         gc.enable()
+
+
+async def test_a_body_that_is_refused_as_it_arrives_makes_room_at_once_since_the_process_has_freed_it():
+    budget = MemoryBudget(64 * MIB)
+    other = Claim(budget)
+    other.require(30 * MIB)
+    body = io.BytesIO()
+    budget.arriving.add(body)
+    task = asyncio.create_task(run_forked(lambda: [b"closed" * body.closed], Claim(budget), 0))
+    await asyncio.sleep(0)
+    other.drop_arriving(30 * MIB)
+    assert (budget.held, await task, body.closed) == (0, [b"closed"], False)
