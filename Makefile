@@ -48,6 +48,7 @@ bench: .venv/.test-real $(CONDA)/.installed .tools/peers/.installed .tools/vllm/
 	$(BIN)/python -m tests.benchmarks.generator llamacpp $(Q8_GGUF) --llama-server $(CONDA)/bin/llama-server
 	$(BIN)/python -m tests.benchmarks.constrained
 	$(BIN)/python -m tests.benchmarks.models
+	$(BIN)/python -m tests.benchmarks.memory
 	$(BIN)/python -m tests.benchmarks.scrape
 	$(BIN)/python -m tests.benchmarks.embeddings --llama-server $(CONDA)/bin/llama-server
 

@@ -4,7 +4,9 @@ New work is admitted up to the limit. Past it, running work gives up what it hol
 an eighth more for what it cannot do without. `subprocess` has a quarter more, so the sum stays under 1.5 limits.
 """
 
+import io
 import sys
+from weakref import WeakSet
 
 from frontends.api.errors import ApiError
 
@@ -15,12 +17,13 @@ _LARGE_BYTES = 2**20
 
 
 class MemoryBudget:
-    __slots__ = ("limit", "ceiling", "held", "shared_with_fork", "_kept_by_fork")
+    __slots__ = ("limit", "ceiling", "held", "arriving", "shared_with_fork", "_kept_by_fork")
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.ceiling = limit + limit // 8  # for running work
         self.held = 0
+        self.arriving: WeakSet[io.BytesIO] = WeakSet()  # bodies that are not whole yet; a forked process frees them
         self.shared_with_fork = 0  # the most that a running forked process may yet keep of what the frontend frees
         self._kept_by_fork = 0
 
@@ -87,6 +90,12 @@ class Claim:
                 self.budget.keep_for_fork(self.size - size)
             self.budget.held += size - self.size
             self.size = size
+
+    def drop_arriving(self, size: int) -> None:
+        """Gives back a body that was still arriving. No forked process keeps it, so it makes room at once."""
+        if self._is_open:
+            self.budget.held -= size
+            self.size -= size
 
     def transfer(self) -> "Claim":
         """A new claim that owns these bytes, for work that outlives this claim's holder."""

@@ -23,7 +23,7 @@ import psutil
 from msgspec import Struct
 
 from frontends.api.errors import ApiError, internal_error
-from frontends.memory.budget import Claim
+from frontends.memory.budget import Claim, MemoryBudget
 
 # Work goes by a body's bytes and by its strings. Within these limits it takes about 20 ms at most.
 HEAVY_BYTES = 2 * 2**20
@@ -94,7 +94,7 @@ async def _run(work: Work, allowance: int, loan: Claim, claim: Claim) -> list[by
         with theirs:
             pid = os.fork()
             if not pid:
-                _serve(work, allowance, theirs)
+                _serve(work, allowance, theirs, claim.budget)
         try:
             header = await _receive(ours, _LENGTH.size)
             encoded = header and await _receive(ours, _LENGTH.unpack(header)[0])
@@ -138,10 +138,12 @@ def _error_of(refusal: _Refusal) -> ApiError:
     return error
 
 
-def _serve(work: Work, allowance: int, channel: socket.socket) -> NoReturn:
+def _serve(work: Work, allowance: int, channel: socket.socket, budget: MemoryBudget) -> NoReturn:
     """The forked process."""
     try:
         _detach(channel.fileno())
+        for body in budget.arriving:
+            body.close()
         limit = psutil.Process().memory_info().data + allowance
         if (own_limit := resource.getrlimit(resource.RLIMIT_DATA)[0]) != resource.RLIM_INFINITY:
             limit = min(limit, own_limit)

@@ -131,7 +131,10 @@ class EventStream:
         """Returns the events that were held back."""
         held = bytes(self.held)
         self.held.clear()
-        self.transcript.add(held)
+        if self.done:
+            self.transcript.add_last(held)
+        else:
+            self.transcript.add(held)
         return held
 
     def stop_holding(self) -> bytes:

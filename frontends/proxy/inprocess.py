@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager
 from frontends.api.errors import ApiError
 from frontends.http.headers import value_in
 from frontends.http.messages import Producer
+from frontends.memory.budget import Claim, unlimited_claim
 from frontends.proxy.proxy import Proxy
 from frontends.proxy.request import ProxyRequest
 
@@ -17,14 +18,15 @@ _HIGH_WATER_BYTES = 2**18
 class InProcessReply:
     """A `Sink`. The chunks of an event stream are always whole events."""
 
-    def __init__(self) -> None:
+    def __init__(self, claim: Claim | None = None) -> None:
+        """`claim` covers the chunks that have not been read."""
+        self._claim = claim or unlimited_claim()
         self.status = 0
         self.headers = b""
         self.length: int | None = None
         self.worker: str | None = None  # the id of the worker that answered
         self.producer: Producer | None = None
         self._chunks: deque[bytes] = deque()
-        self._buffered = 0
         self._changed = asyncio.Event()
         self._ended = False
         self._aborted = False
@@ -40,7 +42,7 @@ class InProcessReply:
         while self._chunks or not self._ended:
             if self._chunks:
                 chunk = self._chunks.popleft()
-                self._buffered -= len(chunk)
+                self._claim.shrink(len(chunk))
                 yield chunk
             elif self._paused and self.producer:
                 self._paused = False
@@ -57,6 +59,7 @@ class InProcessReply:
     def reply(self, status: int, headers: bytes, body: bytes) -> None:
         self.start(status, headers, len(body))
         self._chunks.append(body)
+        self._claim.resize(len(body))
         self.end()
 
     def start(self, status: int, headers: bytes, length: int | None) -> None:
@@ -68,9 +71,9 @@ class InProcessReply:
     def write(self, data: bytes) -> None:
         if data:
             self._chunks.append(data)
-            self._buffered += len(data)
+            self._claim.resize(self._claim.size + len(data))
             self._changed.set()
-            if self._buffered > _HIGH_WATER_BYTES and not self._paused and self.producer:
+            if self._claim.size > _HIGH_WATER_BYTES and not self._paused and self.producer:
                 self._paused = True
                 self.producer.pause()
 
@@ -89,7 +92,8 @@ async def relay(proxy: Proxy, request: ProxyRequest) -> AsyncIterator[InProcessR
 
     A pinned request is sent as it is, and needs its `model` set.
     """
-    reply = InProcessReply()
+    claim = Claim(request.claim.budget)
+    reply = InProcessReply(claim)
     reply.producer = exchange = proxy.open(request, reply)
     try:
         exchange.begin()
@@ -100,3 +104,4 @@ async def relay(proxy: Proxy, request: ProxyRequest) -> AsyncIterator[InProcessR
     finally:
         reply.producer = None  # Breaks the reference cycle, so that the request is freed at once.
         exchange.cancel()
+        claim.release()

@@ -160,14 +160,19 @@ class ResponseWriter:
     def body(self, data: bytes) -> None:
         """Takes a part of any other body. Raises `ApiError`."""
         parts = self._parts
-        if parts is not None:
-            self._size += len(data)
-            parts.append(data)
-            if self._size <= _UNCOUNTED_BYTES or self._gathers_more():
-                return
-            data = b"".join(parts)
+        if parts is None:
+            self._relay(data)
+            return
+        self._size += len(data)
+        parts.append(data)
+        if self._size > _UNCOUNTED_BYTES and not self._gathers_more():
             self._parts = None
             self.count_memory()
+            # Do not join the parts: that is a copy, and a write buffer keeps all of it until its last byte is sent.
+            for part in parts:
+                self._relay(part)
+
+    def _relay(self, data: bytes) -> None:
         if not self.started and b"json" in self.headers:
             self.usage = UsageScanner()
         if self.usage:

@@ -121,7 +121,8 @@ class ClientConnection(asyncio.Protocol):
     def pause_writing(self) -> None:
         self._blocked_at = time.monotonic()
         self._unsent_claim = self._unsent_claim or Claim(self.server.budget)
-        self._unsent_claim.resize(self.transport.get_write_buffer_size())
+        self._count_unsent()
+        asyncio.get_running_loop().call_soon(self._count_unsent)  # More may be written in this turn.
         if self._reply and self._reply.producer:
             self._reply.producer.pause()
 
@@ -157,7 +158,10 @@ class ClientConnection(asyncio.Protocol):
     def on_request_body(self, data: bytes) -> None:
         request = self._reading
         if request and not request.rejection:
-            self._body = body = self._body or io.BytesIO()
+            if self._body is None:
+                self._body = io.BytesIO()
+                self.server.budget.arriving.add(self._body)
+            body = self._body
             if self._admit(request, body.tell() + len(data), len(data)):
                 body.write(data)
 
@@ -239,6 +243,10 @@ class ClientConnection(asyncio.Protocol):
             self._deadline = time.monotonic() + self._timeouts.headers
         self._head_claim.require(read_bytes)
 
+    def _count_unsent(self) -> None:
+        if self._unsent_claim and self._blocked_at != inf and not self.transport.is_closing():
+            self._unsent_claim.resize(self.transport.get_write_buffer_size())
+
     def _yield_turn(self) -> None:
         if not self.transport.is_closing():
             self.transport.pause_reading()
@@ -294,7 +302,7 @@ class ClientConnection(asyncio.Protocol):
         """Answers at once, and discards the body as it comes: closing on it would reset the answer away."""
         error.__context__ = None  # Drop the tracebacks, which hold the body and this connection.
         request.rejection = error.with_traceback(None)
-        request.claim.resize(request.head.size)
+        request.claim.drop_arriving(request.claim.size - request.head.size)
         self._body = None
         self._queue.append(request)
 

@@ -14,12 +14,19 @@ from frontends.proxy.request import Receiver
 _MAX_HEAD_BYTES = 2**16
 # A larger body is written in slices, because TLS would encrypt and copy all of it at once.
 _SLICE_BYTES = 2**20
+# Hundreds of legs may each write a slice of the fields that they share in one turn of the event loop.
+_SHARED_SLICE_BYTES = 2**16
+# After a read this large the event loop would go on reading, up to 8 MB, before it serves anyone else.
+_FULL_READ_BYTES = 250_000
 _SPECIAL_HEADERS = STRIPPED_REPLY_HEADERS | {b"content-type"}
 
 
 class Requester(Protocol):
     receiver: Receiver
     offers_upgrade: bool
+
+    def yield_turn(self) -> None:
+        """Stops reading until the event loop's next turn."""
 
     def on_answered(self) -> None:
         """A reply has begun, so the request will not be sent again."""
@@ -81,13 +88,13 @@ class UpstreamConnection(asyncio.Protocol):
         self._head_sent = False
         self._complete = False
         if rest:
-            self._write_in_slices(head + body, rest)
+            self._write_in_slices(head + body, rest, _SHARED_SLICE_BYTES)
         elif len(body) < SMALL_BYTES:
             self._writes.write(self.transport, head + body)
         elif len(body) <= _SLICE_BYTES:
             self.transport.writelines((head, body))
         else:
-            self._write_in_slices(head, [body])
+            self._write_in_slices(head, [body], _SLICE_BYTES)
 
     def abandon(self) -> None:
         """Closing the connection is how every engine is told to stop."""
@@ -133,6 +140,8 @@ class UpstreamConnection(asyncio.Protocol):
         elif problem and self._requester is requester:
             self.abandon()
             requester.on_lost(problem, True, False)
+        elif len(data) > _FULL_READ_BYTES:
+            requester.yield_turn()
 
     def pause_writing(self) -> None:
         self._is_full = True
@@ -192,9 +201,9 @@ class UpstreamConnection(asyncio.Protocol):
             self._complete = True
             self._reusable = self._parser.should_keep_alive()
 
-    def _write_in_slices(self, head: bytes, pieces: Pieces) -> None:
+    def _write_in_slices(self, head: bytes, pieces: Pieces, size: int) -> None:
         views = (memoryview(piece) for piece in pieces)
-        slices = [view[start : start + _SLICE_BYTES] for view in views for start in range(0, len(view), _SLICE_BYTES)]
+        slices = [view[start : start + size] for view in views for start in range(0, len(view), size)]
         self._unsent = slices[::-1]
         self.transport.write(head)
         asyncio.get_running_loop().call_soon(self._write_slice)

@@ -78,6 +78,11 @@ class HttpRequest(Attempt):
         if self._connection and not self._connection.transport.is_closing():
             self._connection.transport.resume_reading()
 
+    def yield_turn(self) -> None:
+        if self._connection and not self._connection.transport.is_closing():
+            self._connection.transport.pause_reading()
+            asyncio.get_running_loop().call_soon(self._read_on)
+
     def on_answered(self) -> None:
         self._head = self._body = b""
         self._rest = None
@@ -94,6 +99,10 @@ class HttpRequest(Attempt):
             self._reconnect(Fault.BROKEN)
         else:
             self.receiver.on_failure(Failure(Fault.BROKEN, problem))
+
+    def _read_on(self) -> None:
+        if not self._paused:
+            self.resume()
 
     def _reconnect(self, fault: Fault) -> None:
         self._pooled_at = 0.0

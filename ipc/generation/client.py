@@ -19,6 +19,7 @@ from ipc.wire import WIRE_VERSION
 REJOIN_SECONDS = 3.0
 _REFUSED_PAUSE_SECONDS = 0.25
 _MESSAGES_PER_POLL = 16
+_BYTES_PER_POLL = 2**14  # of deltas. With log-probabilities, they take several milliseconds to turn into events.
 _decode = msgspec.msgpack.Decoder(list[Delta]).decode
 log = logging.getLogger(__name__)
 
@@ -171,6 +172,7 @@ class GeneratorClient:
                 self._schedule_poll()
 
     def _read(self, connection: ProxyConnection) -> None:
+        delivered = 0
         for _ in range(_MESSAGES_PER_POLL):
             message = connection.receive()
             if message is None:
@@ -178,6 +180,9 @@ class GeneratorClient:
                 return
             if isinstance(message, tuple):
                 self._deliver(message[1])
+                delivered += len(message[1])
+                if delivered > _BYTES_PER_POLL:
+                    break
             elif isinstance(message, Directory):
                 self._generators = message.generators
             elif isinstance(message, Gone):
