@@ -151,6 +151,28 @@ def test_a_reload_of_wrong_settings_fails_and_changes_nothing(unit):
     unit.check_that_it_serves()
 
 
+def test_an_upgrade_replaces_the_supervisor_under_the_same_pid_and_keeps_the_engine(unit):
+    def engine_pids(status):
+        return [row["pid"] for row in status["processes"] if row["role"] == "engine"]
+
+    before = json.loads(unit.admin("/status")[1])
+    old_pids = unit.pids()
+    unit.vm.run("echo '# another build' >> /opt/fleet/lib/*/site-packages/ipc/wire.py")
+    check_stream = unit.start_stream(tokens=300)
+    assert "The fleet has upgraded to" in unit.vm.run(f"{FLEETCTL} upgrade -c {CONFIG}")
+    check_stream()
+    after = json.loads(unit.admin("/status")[1])
+    assert after["supervisor"]["started_at"] > before["supervisor"]["started_at"]
+    assert after["supervisor"]["version"] not in (None, before["supervisor"]["version"])
+    assert engine_pids(after) == engine_pids(before)
+    kept = {unit.show("MainPID"), *map(str, engine_pids(before))}
+    wait_until(lambda: unit.pids() & old_pids == kept, "the old frontends to go", SLOW_SECONDS)
+    assert (unit.show("ActiveState"), unit.show("NRestarts")) == ("active", "0")
+    unit.check_that_it_serves()
+    fed_at = int(unit.show("WatchdogTimestampMonotonic"))
+    wait_until(lambda: int(unit.show("WatchdogTimestampMonotonic")) > fed_at, "the new supervisor's ping", 60)
+
+
 def test_the_watchdog_is_fed_and_replaces_a_frozen_supervisor(unit):
     supervisor = unit.show("MainPID")
     fed_at = int(unit.show("WatchdogTimestampMonotonic"))
