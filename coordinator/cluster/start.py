@@ -24,6 +24,7 @@ from coordinator.net.server import json_reply
 from coordinator.server.app import create_app
 from ipc.addresses import host_port
 from ipc.child import Child, ProcessTable
+from ipc.child_output import finish_output
 from ipc.rundir import DISCOVERY_FILE
 from ipc.settings.coordinator import CoordinatorSettings
 
@@ -112,6 +113,7 @@ def _exit_on_bug(task: asyncio.Task[None]) -> None:
     """Exits when a feed crashes, so that the supervisor replaces a coordinator that would miss all changes."""
     if not task.cancelled() and task.exception():
         log.error("following the cluster failed", exc_info=task.exception())
+        finish_output()
         os._exit(1)
 
 

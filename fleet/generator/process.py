@@ -21,6 +21,7 @@ from fleet.generator.errors import ModelError, first_line
 from fleet.generator.loading import load_engine, load_runner
 from fleet.generator.tasks.core import TaskCore
 from ipc.child import EXIT_CANNOT_BOOT, CannotBoot, Child, Drain, Leaving, Progress, Ready
+from ipc.child_output import finish_output
 from ipc.generation.messages import GENERATE
 from ipc.generation.tasks import IMAGE, VIDEO, task_of
 from ipc.settings.generator import GeneratorSettings
@@ -39,7 +40,7 @@ def main() -> NoReturn:
 def _exit(code: int) -> NoReturn:
     # Skip the interpreter's shutdown. It would destroy the runtime while the engine thread may still be using it.
     logging.shutdown()
-    sys.stdout.flush()
+    finish_output()
     os._exit(code)
 
 
