@@ -167,7 +167,9 @@ class RequestParser:
         del self._target, self._lines, self._special_headers
         if head.size > MAX_HEAD_BYTES:
             raise _head_too_large()
-        if length and head.keep_alive:
+        if not head.keep_alive:  # Nothing may follow it.
+            self._last = None
+        elif length:
             self._remember(first_read, head, length)
         self._listener.on_request_head(head, length)
 

@@ -115,3 +115,8 @@ def test_a_repeated_head_is_not_parsed_again():
         parser.feed(post(b"%d" % len(body), body))
         heads.append(listener.head)
     assert heads[0] is heads[1]
+
+
+def test_no_repeated_head_is_read_after_the_connections_last_request():
+    first, last = post(b"4", b"body"), post(b"4", b"body", b"Connection: close")
+    assert requests_in([first, last, first]) == requests_in([first + last + first])
