@@ -80,7 +80,7 @@ class Endpoint:
     def starts_tool_call(self, data: bytes) -> bool:
         return False
 
-    def hides_abort(self, last_events: bytes) -> bool:
+    def hides_abort(self, last_events: bytes | bytearray) -> bool:
         """Whether a stream's tool calls and its end show that the engine broke it off, though it reports no abort."""
         return False
 

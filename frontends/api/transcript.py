@@ -139,15 +139,6 @@ class TextTranscript(Transcript):
             setattr(chat, name, getattr(self, name))
         return chat
 
-    def add_last(self, events: bytes) -> None:
-        """For the events that end a stream. Nothing is resumed from them, so a long tool call is only counted."""
-        if len(events) <= _MAX_RAW_BYTES:
-            self.add(events)
-        elif self._recording:
-            count = events.count(b"data:")
-            self.events += count
-            self._output_events += count
-
     def parse_buffered(self) -> None:
         super().parse_buffered()
         if not self.is_plain:

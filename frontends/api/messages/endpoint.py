@@ -63,9 +63,9 @@ class MessagesEndpoint(AnthropicEndpoint, PromptEndpoint):
     def starts_tool_call(self, data: bytes) -> bool:
         return _field(read_chunk(data).content_block, "type") == "tool_use"
 
-    def hides_abort(self, last_events: bytes) -> bool:
+    def hides_abort(self, last_events: bytes | bytearray) -> bool:
         # Some engines end an aborted message with `end_turn`, even inside a tool call.
-        chunks = read_chunks(last_events)
+        chunks = read_chunks(bytes(last_events))
         if not any(_field(chunk.delta, "stop_reason") == "end_turn" for chunk in chunks):
             return False
         calls = [chunk for chunk in chunks if _field(chunk.content_block, "type") == "tool_use"]
