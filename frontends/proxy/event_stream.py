@@ -177,7 +177,7 @@ class EventStream:
             is_preamble = self._holds_preamble and not self._has_first_token
             if self._in_tool_calls or is_preamble or endpoint.is_framing(payload):
                 return self._hold(event)
-        elif self._in_tool_calls and endpoint.hides_abort(bytes(self.held)):
+        elif self._in_tool_calls and endpoint.hides_abort(self.held):
             self.done = False
             self.error = ErrorEvent(ABORTED, b"")
             return b""

@@ -11,6 +11,7 @@ from frontends.server.state import ServerState
 
 _PHRASES = {status.value: status.phrase for status in HTTPStatus}
 _STATUS_LINES = {code: f"HTTP/1.1 {code} {_PHRASES.get(code, 'Unknown')}\r\n".encode() for code in range(100, 1000)}
+_COPIED_BYTES = 2**20  # A larger chunk, such as a tool call that was held back, is framed without a copy.
 _NO_BODY = (204, 304)
 
 
@@ -75,6 +76,12 @@ class Reply:
         self.write(b"")
 
     def write(self, data: bytes) -> None:
+        if self._chunked and len(data) > _COPIED_BYTES:
+            for piece in (self._head + b"%x\r\n" % len(data), data, b"\r\n"):
+                self._writes.write(self._transport, piece)
+                self._writes.flush()
+            self._head = b""
+            return
         if self._chunked and data:
             data = b"%x\r\n%b\r\n" % (len(data), data)
         elif self._head_only:
