@@ -44,7 +44,7 @@ class TokenizerThreads:
             if draft.text is not None and size > INLINE_BYTES:
                 # Count first, so that a prompt which is far too long gets that error, and not one about memory.
                 tokens = await self.run(partial(most_tokens, draft, model), claim, draft.size)
-                working_bytes = tokenizing_bytes(draft.size, tokens)
+                working_bytes = tokenizing_bytes(len(draft.text.encode(errors="replace")), tokens)
             prompts.append(await self.run(partial(tokenized, draft, model), claim, size, working_bytes))
             claim.require(LISTED_TOKEN_BYTES * len(prompts[-1].tokens))
         return prompts

@@ -16,6 +16,7 @@ from frontends.responses.builder import ResponseBuilder
 
 # How much of a stream one turn of the event loop translates. A tool call that was held back comes all at once.
 _TURN_BYTES = 2**16
+_LONG_OUTPUT_BYTES = 2**18  # A stream with less is never ended because other requests have used the budget up.
 _BLANK_LINE = re.compile(rb"\n\r?\n")
 
 
@@ -123,4 +124,7 @@ class ChatSink:
         before = builder.output_bytes
         for chunk in read_completions(events):
             builder.feed(chunk)
-        self._claim.grow(builder.output_bytes - before)
+        if builder.output_bytes > _LONG_OUTPUT_BYTES:
+            self._claim.grow(builder.output_bytes - before)
+        else:
+            self._claim.resize(self._claim.size + builder.output_bytes - before)

@@ -57,7 +57,8 @@ class StoreDatabase:
         while True:  # A row may grow between two turns.
             size, found = await self.transact(partial(work, max(claimed, _SMALL_READ_BYTES)), write=False)
             if size > claimed:
-                claim.require(size - claimed)
+                # A small read may serve a cancellation, which frees memory.
+                (claim.require if size > _SMALL_READ_BYTES else claim.grow)(size - claimed)
                 claimed = size
             if found is not None:
                 return found

@@ -2,6 +2,7 @@
 
 import pytest
 
+from frontends.memory.budget import Claim
 from frontends.proxy.request import Fault
 from ipc.settings.routing import Limits
 from tests.support.proxy_rig import Rig, chat, chunk, completion, engine
@@ -27,6 +28,18 @@ async def test_an_event_is_passed_on_before_the_engines_read_callback_returns():
     sent.send(chunk("lo"))
     assert client.events()[-1]["delta"] == "lo"
     assert b"x-fleet-worker: a\r\n" in client.headers
+
+
+async def test_a_short_stream_goes_on_when_other_requests_have_used_the_budget_up():
+    rig = Rig(engine("a"))
+    client = ResponsesClient(rig)
+    sent = await rig.sent()
+    (exchange,) = rig.proxy.exchanges
+    budget = exchange.request.claim.budget
+    Claim(budget).resize(budget.ceiling + 1)
+    sent.finish(chunk("Hi"))
+    await client.task
+    assert checked_events(client.body)[-1].response.status == "completed"
 
 
 async def test_events_break_the_silence_of_a_queue_a_prefill_and_a_pause():
