@@ -44,6 +44,9 @@ bench: .venv/.test-real $(CONDA)/.installed .tools/peers/.installed .tools/vllm/
 	$(BIN)/python -m tests.benchmarks.routing
 	$(BIN)/python -m tests.benchmarks.routing replay --peers .tools/peers/bin $(ARGS)
 	$(BIN)/python -m tests.benchmarks.routing vllm --peers .tools/peers/bin
+	$(BIN)/python -m tests.benchmarks.routing.growth
+	$(BIN)/python -m tests.benchmarks.routing.bypass
+	$(BIN)/python -m tests.benchmarks.routing.restart
 	$(BIN)/python -m tests.benchmarks.generator
 	$(BIN)/python -m tests.benchmarks.generator llamacpp $(Q8_GGUF) --llama-server $(CONDA)/bin/llama-server
 	$(BIN)/python -m tests.benchmarks.constrained
