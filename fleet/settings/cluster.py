@@ -1,12 +1,15 @@
 """The `cluster` section: its URLs and secret, and the rule that nothing unauthenticated listens beyond loopback."""
 
 import ipaddress
+import os
+import re
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from fleet.schema.settings import Settings
 from fleet.schema.tree import ConfigNode
+from fleet.schema.workers import EngineCommand
 from fleet.settings.access import check_ca_file, check_key_pair
 from fleet.settings.yaml_file import read_text
 from ipc.addresses import AddressError, Endpoint, is_loopback, parse_addresses
@@ -16,6 +19,9 @@ from ipc.workers import WorkerSpec
 WILDCARDS = ("0.0.0.0", "::")
 _ETCD_PORT = 2379
 _MIN_SECRET = 16
+# What makes an engine require a key. The flag is vLLM's, SGLang's and llama.cpp's, and matches `--api-key-file` too.
+_KEY_FLAG = re.compile(r"--api[-_]key")
+_KEY_VARIABLES = {"vllm": "VLLM_API_KEY", "llamacpp": "LLAMA_API_KEY"}
 
 
 def resolve_cluster(
@@ -158,10 +164,37 @@ def _check_exposure(
             raise tree.find(key).error(f"other nodes cannot reach {worker.url}; give an address that they can")
     for index, entry in enumerate(settings.engines):
         node = tree.find("engines", index)
-        if entry.routed and is_loopback(entry.host):
+        if not entry.routed:
+            continue
+        if is_loopback(entry.host):
+            # A preset's 0.0.0.0 ends here too: Fleet reaches such an engine, and its cache events, on loopback.
             raise node.find("host").error(
-                f"other nodes cannot reach {entry.name} on {entry.host}; have it listen on this machine's address "
-                "or on 0.0.0.0, set its `host` to that, and give it an api_key"
+                f"other nodes cannot reach {entry.name}; set its `host` to this machine's address, and have it listen "
+                "there; 0.0.0.0 works only for an entry with no `preset`"
             )
-        if entry.routed and not (entry.api_key or entry.api_key_env or entry.forward_client_key):
+        if not (entry.api_key or entry.api_key_env or entry.forward_client_key):
             warnings.append(f"{node.where}: {entry.name} listens beyond loopback with no api_key")
+        elif not _is_told_to_require_key(entry):
+            warnings.append(
+                f"{node.where}: {entry.name} listens beyond loopback and may be open to anyone: Fleet sends it a key, "
+                f"but nothing in its entry makes it require one; {_key_advice(entry)}"
+            )
+
+
+def _is_told_to_require_key(entry: EngineCommand) -> bool:
+    """Whether the engine's arguments or variables turn its own key check on. `api_key` alone does not."""
+    words = (*entry.wrapper, *entry.command)
+    if any(_KEY_FLAG.search(word) for word in words):
+        return True
+    if entry.engine not in (None, "other"):
+        variable = _KEY_VARIABLES.get(entry.engine or "", "")
+        return bool(entry.env.get(variable, os.environ.get(variable)))
+    # An unknown program has its own flags and variables, so look for the key itself.
+    key = entry.api_key or os.environ.get(entry.api_key_env or "", "")
+    return bool(key) and any(key in text for text in (*words, *entry.env.values(), *entry.files.values()))
+
+
+def _key_advice(entry: EngineCommand) -> str:
+    if variable := _KEY_VARIABLES.get(entry.engine or ""):
+        return f"set {variable} in its `env`"
+    return "give it the key by its own flag or variable, or close its port to all but the nodes"

@@ -13,6 +13,8 @@ from fleet.settings.sources import Sources
 
 SECRET = "sixteen characters or more"
 FAR = {"etcd": ["192.0.2.1"], "secret": SECRET}
+VLLM = {"preset": "vllm", "model": "org/model", "accelerator": "cpu", "host": "192.0.2.2"}
+COMMAND = {"name": "e", "command": ["e", "{port}"], "host": "0.0.0.0"}
 
 
 def read(tmp_path, cluster, **others):
@@ -63,8 +65,38 @@ def test_mistakes_are_refused_with_their_place(tmp_path, cluster, others, messag
 
 
 def test_an_engine_beyond_loopback_with_no_key_gets_a_warning(tmp_path):
-    loaded = read(tmp_path, FAR, engines=[{"name": "e", "command": ["e", "{port}"], "host": "0.0.0.0"}])
+    loaded = read(tmp_path, FAR, engines=[COMMAND])
     assert any("no api_key" in warning for warning in loaded.warnings)
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", "127.0.0.1"])
+def test_a_preset_that_other_nodes_cannot_reach_gets_advice_that_works(tmp_path, host):
+    with pytest.raises(SettingsError, match=r"machine's address.*0\.0\.0\.0 works only for an entry with no `preset`"):
+        read(tmp_path, FAR, engines=[VLLM | {"host": host}])
+    assert read(tmp_path, FAR, engines=[VLLM]).settings.engines[0].host == "192.0.2.2"
+
+
+@pytest.mark.parametrize(
+    ("entry", "inherited", "is_open"),
+    [
+        (VLLM, {}, True),
+        (VLLM | {"env": {"VLLM_API_KEY": "hunter2"}}, {}, False),
+        (VLLM | {"args": ["--api-key", "hunter2"]}, {}, False),
+        (VLLM, {"VLLM_API_KEY": "hunter2"}, False),
+        (VLLM | {"preset": "llamacpp", "env": {"LLAMA_API_KEY": "hunter2"}}, {}, False),
+        (VLLM | {"preset": "sglang", "env": {"VLLM_API_KEY": "hunter2"}}, {}, True),
+        (VLLM | {"preset": "sglang", "args": ["--admin-api-key", "hunter2"]}, {}, True),
+        (VLLM | {"preset": "sglang", "args": ["--api-key=hunter2"]}, {}, False),
+        (VLLM | {"preset": "ollama"}, {"VLLM_API_KEY": "hunter2"}, True),
+        (COMMAND, {}, True),
+        (COMMAND | {"env": {"MY_TOKEN": "hunter2"}}, {}, False),
+    ],
+)
+def test_a_key_that_is_only_sent_does_not_pass_for_protection(tmp_path, monkeypatch, entry, inherited, is_open):
+    monkeypatch.setenv("VLLM_API_KEY", inherited.get("VLLM_API_KEY", ""))
+    warnings = read(tmp_path, FAR, engines=[entry | {"api_key": "hunter2"}]).warnings
+    assert ["may be open to anyone" in warning for warning in warnings] == [True] * is_open
+    assert "hunter2" not in str(warnings)
 
 
 def test_a_fleet_with_no_cluster_settings_imports_none_of_it():
