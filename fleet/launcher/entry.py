@@ -28,7 +28,7 @@ class PresetEntry(LaunchOptions, frozen=True, kw_only=True):
     name: Annotated[
         EntryName | None,
         Meta(
-            description="Its instances are `NAME-0`, `NAME-1` and so on. By default, the preset and the role or, "
+            description="Its replicas are `NAME-0`, `NAME-1` and so on. By default, the preset and the role or, "
             "if an earlier entry has that name, the served name."
         ),
     ] = None
@@ -36,9 +36,9 @@ class PresetEntry(LaunchOptions, frozen=True, kw_only=True):
         Literal["any", "prefill", "decode", "context", "generation", "master"],
         Meta(description="`context` and `generation` mean prefill and decode. `master` is LightLLM's `pd_master`."),
     ] = "any"
-    tp: Annotated[Count, Meta(description="Devices for each DP rank, in each pipeline stage.")] = 1
+    tp: Annotated[Count, Meta(description="Tensor-parallel size: the devices of one DP rank in one stage.")] = 1
     pp: Annotated[Count, Meta(description="Pipeline stages.")] = 1
-    dp: Annotated[Count, Meta(description="DP ranks in each server.")] = 1
+    dp: Annotated[Count, Meta(description="Data-parallel ranks in each server.")] = 1
     attention_dp: Annotated[bool, Meta(description="SGLang: the ranks are attention groups, not replicas.")] = False
     nodes: Annotated[Count, Meta(description="Machines that each server spans.")] = 1
     node_rank: Annotated[int, Meta(ge=0, description="This machine's rank, from 0. Only 0 gets requests.")] = 0
@@ -52,7 +52,7 @@ class PresetEntry(LaunchOptions, frozen=True, kw_only=True):
         Meta(description="The devices to use, in order, such as `0-3`. By default, the next free ones."),
     ] = ()
     host: Annotated[Text, Meta(description="The address that it listens on, and that peers connect to.")] = "127.0.0.1"
-    port: Annotated[Port | None, Meta(description="The first instance's HTTP port. The others count up.")] = None
+    port: Annotated[Port | None, Meta(description="The first replica's HTTP port. The others count up.")] = None
     cache_events: Annotated[bool, Meta(description="Have the engine publish its cache events, for routing.")] = False
     command: Annotated[
         tuple[str, ...], Meta(description="The program, in place of the preset's own.", extra=COMMAND)
