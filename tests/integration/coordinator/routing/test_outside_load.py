@@ -54,6 +54,12 @@ def test_each_engines_report_is_read_and_an_odd_one_counts_as_none(engine, route
         assert read_load(engine, server.url) == expected
 
 
+def test_a_sleeping_llamacpp_is_not_woken():
+    with Scripted({"/props": {"is_sleeping": True}, "/slots": [{"is_processing": False}]}) as server:
+        assert read_load("llamacpp", server.url) == [(0, 0)]
+        assert not server.hits["/slots"]
+
+
 def test_a_failing_route_is_no_sign_that_the_engine_lacks_it():
     with Scripted({"/metrics": 503}) as server, pytest.raises(ProbeError):
         read_load("vllm", server.url)
