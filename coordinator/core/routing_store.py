@@ -85,12 +85,13 @@ class RoutingStore:
         return seconds
 
     async def _save_forever(self) -> None:
-        seconds = 0.0
+        pause = _MIN_PAUSE_SECONDS
         while True:
-            await asyncio.sleep(min(max(seconds / _TIME_SHARE, _MIN_PAUSE_SECONDS), _MAX_PAUSE_SECONDS))
+            await asyncio.sleep(pause)
             try:
-                seconds = await self.save()
+                pause = min(max(await self.save() / _TIME_SHARE, _MIN_PAUSE_SECONDS), _MAX_PAUSE_SECONDS)
             except OSError as error:
+                pause = min(2 * pause, _MAX_PAUSE_SECONDS)  # A save that fails costs as much as one that succeeds.
                 # A file that has only vanished is written again in the next round.
                 if self._saved_selections is None and not self._has_warned:
                     self._has_warned = True

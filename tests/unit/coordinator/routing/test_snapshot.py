@@ -132,3 +132,18 @@ def test_selections_and_changes_of_workers_go_on_during_a_save(tmp_path):
     asyncio.run(serve_meanwhile())
     after = successor(2, tmp_path)
     assert after.stat("index_entries", "w0") + after.stat("index_entries", "w1") >= 400 * 64
+
+
+def test_saves_that_fail_are_tried_ever_more_rarely_and_logged_once(tmp_path, monkeypatch, caplog):
+    pauses = []
+
+    async def sleep(seconds):
+        if seconds:
+            pauses.append(seconds)
+        if len(pauses) == 6:
+            raise asyncio.CancelledError
+
+    monkeypatch.setattr(asyncio, "sleep", sleep)
+    with pytest.raises(asyncio.CancelledError):
+        asyncio.run(RoutingStore(Rig(1).router, RunDir(tmp_path / "missing"))._save_forever())
+    assert (pauses, len(caplog.messages)) == ([1, 2, 4, 8, 15, 15], 1)
