@@ -91,7 +91,7 @@ class WorkerLoad(PoolMember):
         *("group", "incarnation", "epoch", "has_remote_prefill", "last_turn", "index", "cache_capacity", "timings"),
         *("prefill_tokens", "streaming_prefill_tokens", "non_streaming_prefills", "backlog", "backlog_at"),
         *("prefill_rate", "prefill_cost", "decode_cost", "next_decode_cost", "outside", "outside_tokens"),
-        *("_idle_decode_cost", "_decode_cost_per_request", "_last_first_token_at", "_load_offset"),
+        *("_idle_decode_cost", "_decode_cost_per_request", "_last_first_token_at", "_load_offset", "streams"),
     )
 
     def __init__(self, worker_id: str, prefix_filter: PrefixFilter) -> None:
@@ -101,6 +101,7 @@ class WorkerLoad(PoolMember):
         self.epoch = 0  # Counts restarts. Unlike `incarnation`, it never repeats when an id is removed and comes back.
         self.has_remote_prefill = False  # A prefill worker does this worker's prompt work.
         self.last_turn = 0  # the number of the router's last selection that chose this worker
+        self.streams = 0  # the requests in flight that have had a first token
         self.index = PrefixIndex(prefix_filter)
         self.cache_capacity = CacheCapacityEstimator()
         self.timings = WorkerTimings()
@@ -154,13 +155,23 @@ class WorkerLoad(PoolMember):
             self._idle_decode_cost + self._decode_cost_per_request * self.in_flight + _TIE_BREAK * self.last_turn
         )
 
-    def report_load(self, outside_requests: int, queued_tokens: float, now: float) -> None:
-        """Takes the requests that the engine has beyond ours, and the prompt work that waits in its queue."""
+    def report_load(self, outside_requests: int, waiting: int, tokens_each: float, now: float) -> None:
+        """Takes the requests that the engine has beyond ours, all those in its queue, and their typical prompt work."""
         self.outside.add_report(outside_requests)
         self._update_costs()
-        if outside_requests and queued_tokens > self.pending_tokens(now):
-            self.backlog = queued_tokens
+        if self.has_remote_prefill:
+            return  # Its queue waits for KV transfers, and holds no prompt work.
+        pending = self.pending_tokens(now)
+        queued = waiting * tokens_each if outside_requests else 0.0
+        # Outside requests may be cancelled, and an engine that is avoided sends no first token to show that.
+        most = self.prefill_tokens + outside_requests * tokens_each
+        if (backlog := max(queued, min(pending, most))) != pending:
+            self.backlog = backlog
             self.backlog_at = now
+
+    def forget_outside_load(self) -> None:
+        self.outside = OutsideLoad()
+        self._update_costs()
 
     def reserve(self, reservation: Reservation, now: float) -> None:
         """Adds the request's prefixes to the index and its uncached tokens to the backlog."""
@@ -195,6 +206,7 @@ class WorkerLoad(PoolMember):
 
     def first_token(self, reservation: Reservation, now: float) -> None:
         reservation.first_token_at = now
+        self.streams += 1
         if sample := reservation.sample:
             sample.prefill_seconds = now - max(reservation.selected_at, self._last_first_token_at)
             sample.load_seconds = self.load_seconds(now)
@@ -238,8 +250,7 @@ class WorkerLoad(PoolMember):
         self.index.estimated_capacity_tokens = inf
         self.cache_capacity = CacheCapacityEstimator()
         self.timings.reset()
-        self.outside = OutsideLoad()
-        self._update_costs()
+        self.forget_outside_load()
 
     def _update_costs(self) -> None:
         self.outside_tokens = self.outside.prompt_tokens

@@ -195,18 +195,20 @@ class Router:
         if worker := self._pools.loads.get(worker_id):
             pools = (pool for pool in self._pools.by_name.values() if pool in worker.pools) if outside else ()
             tokens = max((pool.latency.uncached_tokens.value for pool in pools), default=0.0)
-            worker.report_load(outside, waiting * tokens, now)
+            worker.report_load(outside, waiting, tokens, now)
+
+    def forget_outside_load(self, worker_id: str) -> None:
+        if worker := self._pools.loads.get(worker_id):
+            worker.forget_outside_load()
 
     def in_flight(self, worker_id: str) -> int:
         worker = self._pools.loads.get(worker_id)
         return worker.in_flight if worker else 0
 
     def streams(self, worker_id: str) -> int:
-        """The worker's requests that have had a first token. It reads every reservation."""
-        held = (reservation for session in self._sessions for reservation in session.held.values())
-        return sum(
-            one.first_token_at is not None and one.worker is not None and one.worker.id == worker_id for one in held
-        )
+        """The worker's requests that have had a first token."""
+        worker = self._pools.loads.get(worker_id)
+        return worker.streams if worker else 0
 
     def prefix_index(self, worker_id: str) -> PrefixIndex | None:
         """The index that the worker's cache events write to."""
@@ -279,6 +281,8 @@ class Router:
                 worker.first_token(reservation, now)
             else:
                 worker.end_prefill(reservation, succeeded, now)
+        if reservation.first_token_at is not None:
+            worker.streams -= 1
         self.admission.release(reservation, finish, now)
         worker.load_changed(-1, now)
         if meter := reservation.pool.meter:

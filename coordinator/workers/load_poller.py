@@ -6,6 +6,7 @@ others take turns. Both have a limit per round, so polling costs the same in a f
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from math import inf
@@ -34,6 +35,8 @@ class LoadSink(Protocol):
     def has_outside_load(self, worker_id: str) -> bool: ...
 
     def report_load(self, worker_id: str, outside: int, waiting: int, now: float) -> None: ...
+
+    def forget_outside_load(self, worker_id: str) -> None: ...
 
 
 @dataclass
@@ -67,30 +70,50 @@ class LoadPoller:
 
     def _due(self, now: float) -> list[tuple[UpstreamHost, _Schedule]]:
         records = filter(None, map(self._registry.records.get, self._sink.contested_workers(now)))
-        hosts = {record.host for record in records}
-        known = self._schedules
-        self._schedules = {host: known.get(host) or _Schedule() for host in hosts if host}
+        self._follow({record.host for record in records if record.host})
         due = sorted((item for item in self._schedules.items() if item[1].due_at <= now), key=lambda i: i[1].due_at)
         busy = [item for item in due if item[1].has_outside_load]
         quiet = [item for item in due if not item[1].has_outside_load]
         return busy[:_BUSY_POLLS_PER_ROUND] + quiet[:_QUIET_POLLS_PER_ROUND]
 
+    def _follow(self, hosts: set[UpstreamHost]) -> None:
+        """Forgets the last report of an engine that is no longer asked, since nothing would correct that report."""
+        for host in hosts - self._schedules.keys():
+            self._schedules[host] = _Schedule()
+        for host in self._schedules.keys() - hosts:
+            if self._schedules[host].due_at < inf:
+                del self._schedules[host]
+                for worker_id in host.worker_ids:
+                    self._sink.forget_outside_load(worker_id)
+
     async def _poll(self, host: UpstreamHost, schedule: _Schedule) -> None:
         sink = self._sink
-        in_flight = {worker_id: sink.in_flight(worker_id) for worker_id in host.worker_ids}
+        before = self._own_requests(host)
         ranks = await self._read(host)
         now = time.monotonic()
-        for worker_id, before in in_flight.items():
-            if record := self._registry.records.get(worker_id):
-                load = _load_of(ranks or [], record.worker.spec.dp_rank)
-                # The engine counted at some moment during the poll, so give our own requests the benefit of the doubt.
-                ours = max(before, sink.in_flight(worker_id))
-                sink.report_load(worker_id, max(0, load.running + load.waiting - ours), load.waiting, now)
-        schedule.has_outside_load = any(map(sink.has_outside_load, in_flight))
+        # The engine counted at some moment during the poll, so take the larger of our own two counts.
+        own = before | self._own_requests(host)
+        for worker_id, dp_rank in self._dp_ranks(host).items():
+            load = _load_of(ranks or [], dp_rank)
+            ours = own.total() if dp_rank is None else own[dp_rank] + own[None]
+            sink.report_load(worker_id, max(0, load.running + load.waiting - ours), load.waiting, now)
+        schedule.has_outside_load = any(map(sink.has_outside_load, host.worker_ids))
         if schedule.has_outside_load:
             schedule.due_at = now
         else:
             schedule.due_at = now + (_UNSUPPORTED_POLL_SECONDS if ranks == [] else _QUIET_POLL_SECONDS)
+
+    def _dp_ranks(self, host: UpstreamHost) -> dict[str, int | None]:
+        """By worker id."""
+        records = filter(None, map(self._registry.records.get, host.worker_ids))
+        return {record.worker.spec.id: record.worker.spec.dp_rank for record in records}
+
+    def _own_requests(self, host: UpstreamHost) -> Counter[int | None]:
+        """By DP rank. Several workers share a rank if the engine is declared in several roles."""
+        requests: Counter[int | None] = Counter()
+        for worker_id, dp_rank in self._dp_ranks(host).items():
+            requests[dp_rank] += self._sink.in_flight(worker_id)
+        return requests
 
     async def _read(self, host: UpstreamHost) -> list[EngineLoad] | None:
         """Empty if the engine reports no load, and None if it gave no answer. Probes judge its health."""

@@ -176,3 +176,16 @@ def test_any_history_keeps_load_exact_and_within_limits_and_answers_each_waiter_
         rig.router.drop(session, rig.now)
     assert [rig.stat(stat, f"w{n}") for n in range(3) for stat in ("in_flight", "pending_tokens")] == [0] * 6
     assert len(rig.router.timelines()) <= 6
+
+
+@pytest.mark.parametrize("role", ["any", "context"])
+@pytest.mark.parametrize("outcome", [Outcome.OK, Outcome.CANCELLED])
+def test_streams_are_the_requests_in_flight_that_have_had_a_first_token(role, outcome):
+    rig = Rig(1)
+    answers = [rig.select(role=role) for _ in range(3)]
+    for answer in answers[:2] * 2:
+        rig.first_token(answer)
+    for answer, streams in zip(answers, (2, 1, 0), strict=True):
+        assert rig.router.streams("w0") == streams
+        rig.finish(answer, outcome)
+    assert rig.router.streams("w0") == 0
