@@ -15,6 +15,13 @@ _COMMANDS = (
 )
 
 
+def _require_working_directory() -> None:
+    try:
+        os.getcwd()
+    except FileNotFoundError:
+        raise click.ClickException("the current directory has been deleted; change to one that exists") from None
+
+
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
@@ -34,6 +41,9 @@ class _Commands(click.Group):
             given = (repr(os.fsencode(word))[1:] for word in sys.argv[1:] if re.search("[\udc80-\udcff]", word))
             culprit = next(given, "a FLEET_ variable, or the name of a directory,")
             raise click.UsageError(f"{culprit} is not valid UTF-8") from None
+        except FileNotFoundError:
+            _require_working_directory()
+            raise
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:

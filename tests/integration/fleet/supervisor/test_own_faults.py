@@ -147,3 +147,11 @@ def test_a_name_that_is_not_utf8_is_refused(fleet, words):
     result = fleet.ctl(*words, os.fsdecode(b"caf\xe9"))
     assert result.returncode == 2
     assert result.stderr.endswith("Error: 'caf\\xe9' is not valid UTF-8\n")
+
+
+@pytest.mark.parametrize("words", [["check"], ["status"], ["upgrade", "--run-dir", "run"]], ids=" ".join)
+def test_a_command_in_a_deleted_directory_fails_in_one_line(fleet, tmp_path, words):
+    command = ["sh", "-c", 'rmdir "$PWD" && exec "$@"', "sh", fleet.program, *words]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60)
+    assert result.returncode == 1
+    assert result.stderr == "Error: the current directory has been deleted; change to one that exists\n"
