@@ -18,6 +18,7 @@ from fleet.supervisor.planner.messages import PlanRequest
 from fleet.supervisor.planner.model_files import model_files
 from fleet.supervisor.planner.processes import describe_processes
 from fleet.supervisor.planner.replicas import describe_groups
+from fleet.supervisor.planner.trial import check_starts
 from fleet.supervisor.planner.upgrades import check_imports, for_upgrades, keep_engines
 from ipc.control import UPGRADE_COUNTS
 from ipc.version import code_fingerprint
@@ -92,7 +93,8 @@ def build_plan(request: PlanRequest, progress: Callable[[str], None]) -> Plan:
     files = model_files(loaded, progress)
     errors = unlaunchable | files.errors
     _refuse_failures(loaded, errors, may_fail)
-    if is_upgrade or before.code not in ("", state.code):
+    has_new_code = is_upgrade or before.code not in ("", state.code)
+    if has_new_code:
         check_imports(loaded, files.folders if is_upgrade else {})
     state.failing = list(errors)
     loaded.warnings.extend(map(str, errors.values()))
@@ -103,6 +105,8 @@ def build_plan(request: PlanRequest, progress: Callable[[str], None]) -> Plan:
     plan = describe_processes(
         loaded, groups, models, node, code=state.code, reloads=state.reloads, reconfigures_frontends=request.has_scaler
     )
+    if has_new_code:
+        check_starts(plan)
     plan = for_upgrades(plan, state.upgrades)
     return replace(plan, planner_state=asdict(state))
 

@@ -1,6 +1,7 @@
 """The planner's part in an upgrade: Fleet's own processes are replaced, and HTTP engines are not."""
 
 import importlib
+import pkgutil
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -16,21 +17,23 @@ from ipc.generation.tasks import task_of
 
 
 def check_imports(loaded: LoadedSettings, folders: Mapping[str, str]) -> None:
-    """Imports the code of the processes that stop before their successors start. A frontend's starts beside it.
+    """Imports what `check_starts` does not run: the cluster's code and the generators' engines.
 
     `folders` has the model's folder of each group whose engine is to be imported too.
     """
-    modules = ["coordinator.__main__"]
     if loaded.settings.cluster.active:
-        modules.append("coordinator.cluster.start")
-    if any(group.embedded for group in loaded.groups):
-        modules += ["fleet.proxy.__main__", "fleet.generator.__main__"]
-    for module in modules:
-        _try_import(module.removesuffix(".__main__"), partial(importlib.import_module, module))
+        _try_import("coordinator", partial(importlib.import_module, "coordinator.cluster.start"))
+    if loaded.settings.cluster.is_node:
+        _try_import("coordinator", partial(_import_package, "coordinator.cluster.nodes"))
     for group in loaded.groups:
         if group.embedded and group.name in folders:
             engine = group.embedded.engine
             _try_import(f"engine {engine}", partial(import_engine, engine, task_of(Path(folders[group.name]))))
+
+
+def _import_package(name: str) -> None:
+    for module in pkgutil.iter_modules(importlib.import_module(name).__path__, f"{name}."):
+        importlib.import_module(module.name)
 
 
 def _try_import(name: str, load: Callable[[], object]) -> None:

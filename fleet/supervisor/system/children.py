@@ -31,7 +31,7 @@ from ipc.logs import SUPERVISOR
 from ipc.rundir import COORDINATOR_SOCKET
 from ipc.wire import WIRE_VERSION
 
-_MODULES = {
+MODULES = {
     "frontend": "frontends",
     "coordinator": "coordinator",
     "proxy": "fleet.proxy",
@@ -184,7 +184,7 @@ class Children:
         if is_coordinator:
             sockets = resources.run_dir.listeners[COORDINATOR_SOCKET].fileno(), resources.admin.fileno()
         process.pid = self._spawner.spawn(
-            module_command(_MODULES[spec.role], descriptor),
+            module_command(MODULES[spec.role], descriptor),
             lambda code: self._exited(process, code),
             output=output,
             descriptors=(descriptor, self._counters, *sockets),

@@ -108,8 +108,26 @@ def test_an_upgrade_to_the_next_wire_version_loses_no_request_state_or_output(fl
         ("fleet/supervisor/handover.py", "FORMAT = ", "FORMAT = 98 + ", "has format 1, and this release reads 99"),
         ("fleet/generator/engines/sim.py", "\nclass ", "\nclss ", "engine sim cannot be imported: SyntaxError"),
         ("frontends/__main__.py", "\nimport ", "\nimport half_installed, ", "No module named 'half_installed'"),
+        (
+            "coordinator/core/coordinator.py",
+            "await self.keys.start()",
+            "await self.keys.begin()",
+            "the installed coordinator cannot start: it exited with code 1: AttributeError",
+        ),
+        (
+            "fleet/proxy/server.py",
+            "router.bind(endpoint)",
+            "router.bind('nowhere')",
+            "the installed proxy cannot start: cannot listen on",
+        ),
+        (
+            "fleet/generator/core.py",
+            "boot = child.boot",
+            "boot = child.shoe",
+            "the installed generator cannot start: the sim engine failed: AttributeError",
+        ),
     ],
-    ids=["supervisor", "state", "generator", "frontend"],
+    ids=["supervisor", "state", "engine", "frontend", "coordinator", "proxy", "generator"],
 )
 def test_code_that_cannot_start_changes_nothing(fleet, name, old, new, cause):
     before = fleet.own_pids(), fleet.status()["supervisor"]
@@ -177,6 +195,8 @@ def test_a_node_upgrades_to_a_wire_version_that_its_leader_does_not_have(running
     ):
         host.wait_ready()
         installation.upgrade(new.directory)
+        with new.edited("coordinator/cluster/nodes/election.py", "\nclass ", "\nclss "):
+            assert "coordinator cannot be imported: SyntaxError" in guest.ctl("upgrade").stderr
         with Traffic(guest, running.generated_model, running.generated_text):
             assert "upgraded to" in succeeds(guest.ctl("upgrade"))
             wait_for_role(guest, "standby", degraded=False)
