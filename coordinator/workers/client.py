@@ -9,12 +9,14 @@ import aiohttp
 
 from coordinator.net.client import describe, read_all
 from coordinator.workers.health import Miss
+from coordinator.workers.timeout import StallProofTimeout
 from ipc import shortage
 from ipc.tls import client_context
 from ipc.workers import WorkerSpec
 
 _MAX_REPLY_BYTES = 16 * 2**20
 _CONNECT_SECONDS = 3
+_CONNECT_TIMEOUT = aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS)
 
 
 class ProbeError(Exception):
@@ -67,20 +69,27 @@ class EngineClient:
         self, method: str, path: str, timeout: float, origin: str | None, body: object = None
     ) -> tuple[int, bytes]:
         key = None if origin else self.spec.api_key
+        limit = StallProofTimeout(timeout)
         try:
-            async with self._session.request(
-                method,
-                (origin or self.spec.url) + path,
-                headers={"authorization": f"Bearer {key}"} if key else None,
-                ssl=client_context(self.spec.ca_file) if self.spec.ca_file else True,
-                json=body,
-                allow_redirects=False,
-                timeout=aiohttp.ClientTimeout(total=timeout, sock_connect=_CONNECT_SECONDS, ceil_threshold=3600),
-            ) as reply:
+            async with (
+                limit.running(),
+                self._session.request(
+                    method,
+                    (origin or self.spec.url) + path,
+                    headers={"authorization": f"Bearer {key}"} if key else None,
+                    ssl=client_context(self.spec.ca_file) if self.spec.ca_file else True,
+                    json=body,
+                    allow_redirects=False,
+                    timeout=_CONNECT_TIMEOUT,
+                ) as reply,
+            ):
                 if reply.status not in range(200, 600):
                     raise ProbeError(f"{method} {path} answered {reply.status:03}, which is no final status of HTTP")
                 return reply.status, await read_all(reply, _MAX_REPLY_BYTES)
-        except TimeoutError:
+        except TimeoutError as error:
+            # aiohttp's limit on connecting runs on during a stall.
+            if isinstance(error, aiohttp.ServerTimeoutError) and limit.stalled_seconds > _CONNECT_SECONDS / 2:
+                raise ProbeError("the coordinator was stalled", Miss.UNSENT) from None
             raise ProbeError(f"{method} {path} got no answer in time", Miss.SILENT) from None
         except aiohttp.ClientConnectorCertificateError as error:
             raise ProbeError(f"{describe(error)}; check `ca_file`") from None

@@ -141,8 +141,7 @@ class Registry:
     def reassess(self, host: UpstreamHost, now: float) -> None:
         """Updates the engine's health, and reports a change if anything differs from the last `refresh`."""
         requests = sum(map(self._loads.in_flight, host.worker_ids))
-        # Counting streams reads every reservation, so it is done only where the count matters.
-        streams = sum(map(self._loads.streams, host.worker_ids)) if requests and not host.health.answers_probes else 0
+        streams = sum(map(self._loads.streams, host.worker_ids))
         host.health.update(Load(requests, streams), now)
         if host.findings() != self._findings.get(host):
             self._on_change()

@@ -13,6 +13,7 @@ from ipc.engines import PROFILES
 _READY_TIMEOUT = 30
 _READY_INTERVAL = 0.05  # short, because requests may be waiting for the engine
 _LIVENESS_INTERVAL = 5
+_LOAD_POLL_PATHS = ("/metrics", "/v1/loads?include=core", "/props", "/slots")
 
 
 async def watch(process: Process, on_ready: Callable[[], None], on_alive: Callable[[], None]) -> None:
@@ -47,7 +48,7 @@ async def _check_liveness(process: Process, on_alive: Callable[[], None]) -> Non
 
 def access_line_pattern(probe: Probe) -> re.Pattern[str]:
     """Matches the line that an engine logs for each of our probes, or for the coordinator's probes and polls."""
-    paths = {probe.ready_path, probe.live_path}
+    paths = {probe.ready_path, probe.live_path, *_LOAD_POLL_PATHS}
     for profile in PROFILES.values():
         paths.update(profile.probe_paths, profile.deep_check_paths, profile.idle_check_paths or ())
     any_path = "|".join(map(re.escape, paths))

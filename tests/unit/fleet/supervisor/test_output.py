@@ -72,4 +72,5 @@ def test_only_our_own_children_send_records():
 def test_only_the_access_lines_of_probes_are_ignored(line):
     ignored = access_line_pattern(engine(0).command.probe)
     assert all(ignored.search(line.format(path)) for path in ("/", "/health", "/slots", "/v1/models", "/api/version"))
+    assert all(ignored.search(line.format(path)) for path in ("/metrics", "/v1/loads?include=core", "/props"))
     assert not any(ignored.search(line.format(path)) for path in ("/healthy", "/v1/models/a", "/v1/responses/1"))
