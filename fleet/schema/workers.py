@@ -20,7 +20,7 @@ class WorkerOptions(Struct, frozen=True, kw_only=True):
     """The fields of `WorkerSpec` that a user may set, under the same names."""
 
     models: Annotated[tuple[str, ...], Meta(description="The models it serves. By default, the engine is asked.")] = ()
-    api_key: Annotated[str | None, Meta(description="The key that the engine expects.", extra=SECRET)] = None
+    api_key: Annotated[str | None, Meta(description="The key that Fleet sends to the engine.", extra=SECRET)] = None
     api_key_env: Annotated[str | None, Meta(description="The environment variable that holds that key.")] = None
     forward_client_key: Annotated[bool, Meta(description="Pass each client's own key on to the engine.")] = False
     ca_file: Annotated[

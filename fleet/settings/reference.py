@@ -32,7 +32,7 @@ def _reference() -> Iterator[str]:
             "See [supervised engines](supervisor.md#supervised-engines).",
             EngineCommand,
         ),
-        ("Entries of `engines` with a preset", "See [the launcher](presets.md).", PresetEntry),
+        ("Entries of `engines` with a preset", "See [engine presets](presets.md).", PresetEntry),
     ):
         own = [field for field in fields_of(struct).values() if shared.get(field.name) != field]
         yield from _table(title, note, own)

@@ -122,7 +122,10 @@ class RunDirectory(RunDir):
         """Removes only our own files and dead sockets, as the user may keep other things in the directory."""
         with contextlib.suppress(OSError):
             for path in self.path.iterdir():
-                if path.name in (*_SOCKETS, *COORDINATOR_FILES) or path.suffix == ".kv-address":
+                is_half_written = (
+                    path.name[0] == "." and path.stem[1:] in COORDINATOR_FILES and path.suffix[1:].isdigit()
+                )
+                if path.name in (*_SOCKETS, *COORDINATOR_FILES) or path.suffix == ".kv-address" or is_half_written:
                     path.unlink(missing_ok=True)
         self._remove_dead_sockets()
 

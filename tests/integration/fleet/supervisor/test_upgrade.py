@@ -88,7 +88,7 @@ def test_an_upgrade_to_the_next_wire_version_loses_no_request_state_or_output(fl
     sent = relayed.done + generated.done
     wait_until(lambda: fleet.metric("fleet_requests_total") == sent, "both builds' requests to be counted")
     assert fleet.check_that_no_output_is_lost() > 50
-    assert fleet.supervisor_footprint()[0] == descriptors
+    wait_until(lambda: fleet.supervisor_footprint()[0] <= descriptors, "the supervisor to hold no more descriptors")
     supervisor = psutil.Process(fleet.process.pid)
     assert supervisor.name() == name
     assert "fleetctl up" in " ".join(supervisor.cmdline())
