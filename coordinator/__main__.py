@@ -13,19 +13,13 @@ from coordinator.core.coordinator import Coordinator, WorkerNaming
 from coordinator.server.app import create_app
 from coordinator.server.http_server import HttpServer
 from coordinator.workers.client import open_session
+from ipc import cycles
 from ipc.child import Child, Drain, ProcessTable, Ready, Reconfigure, ToChild
 from ipc.settings.coordinator import CoordinatorSettings
 
 _LAST_REPLIES_SECONDS = 1.0
 # More than a scrape makes and frees, so that none starts a collection, which would hold up selections.
 _YOUNG_OBJECTS = 20_000
-_COLLECT_SECONDS = 60
-
-
-def _collect_cycles_regularly() -> None:
-    """Rare cycles, such as a removed worker's, would take hours to reach the threshold."""
-    gc.collect(1)  # Leaves out the oldest generation, which holds the routing state.
-    asyncio.get_running_loop().call_later(_COLLECT_SECONDS, _collect_cycles_regularly)
 
 
 class CoordinatorProcess:
@@ -50,7 +44,7 @@ class CoordinatorProcess:
             await server.start(coordinator, app, sockets)
             gc.freeze()
             gc.set_threshold(_YOUNG_OBJECTS)
-            _collect_cycles_regularly()
+            cycles.collect_regularly()
             self._child.send(Ready())
             await self._serve(coordinator)
             server.stop_accepting()

@@ -27,7 +27,7 @@ from frontends.server.gateway import Gateway
 from frontends.server.state import ServerState
 from frontends.store.leases import LeasedRuns
 from frontends.store.store import open_store
-from ipc import metrics, shortage
+from ipc import cycles, metrics, shortage
 from ipc.child import Child, Drain, Ready, Reconfigure, ToChild
 from ipc.settings.frontend import FrontendSettings
 
@@ -36,7 +36,6 @@ _POLL_SECONDS = 0.05
 # When nobody takes over, an idle connection gets only long enough for a request that is already on its way.
 _IDLE_GRACE_SECONDS = 0.2
 _FLUSH_SECONDS = 1.0
-_COLLECT_TICKS = 240  # a minute
 
 log = logging.getLogger(__name__)
 
@@ -88,8 +87,7 @@ class Frontend(uvicorn.Server):
         # Collects rarely and little: what start-up made lives for ever, and requests are freed by reference counting.
         gc.freeze()
         gc.set_threshold(50_000, 20, 100)
-        # A rare cycle, such as an error's traceback, would otherwise wait for days to reach that threshold.
-        self._wiring.clock.every(_COLLECT_TICKS, _collect_cycles)
+        cycles.collect_regularly()
         self._child.send(Ready())
         await self._drain_asked.wait()
 
@@ -154,7 +152,3 @@ class Frontend(uvicorn.Server):
             await self.serve(listeners)
         else:
             self._wiring.close()
-
-
-def _collect_cycles(now: float) -> None:
-    gc.collect(1)  # Leaves out the oldest generation, which may hold thousands of streams.
