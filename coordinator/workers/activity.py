@@ -14,6 +14,7 @@ from ipc.workers import Activity, WorkerSpec
 _WINDOW_SECONDS = 0.5
 # A search for listeners reads every open file of the machine. So one serves all ports, and they are spaced out.
 _SEARCH_TIME_SHARE = 0.01
+_MAX_SEARCH_PAUSE_SECONDS = 10.0
 _COMPUTING_SHARE = 0.05  # of one core. It is low, because a loaded machine gives each process only a part.
 
 
@@ -68,7 +69,8 @@ class ActivityMonitor:
                 return None
             started = time.thread_time()
             self._listeners = _find_listeners()
-            self._next_search_at = time.monotonic() + (time.thread_time() - started) / _SEARCH_TIME_SHARE
+            pause = (time.thread_time() - started) / _SEARCH_TIME_SHARE
+            self._next_search_at = time.monotonic() + min(pause, _MAX_SEARCH_PAUSE_SECONDS)
             return self._listeners.get(port)
 
 

@@ -128,7 +128,7 @@ def test_a_model_is_loaded_and_unloaded_by_its_routes_and_its_log_stays(fleet):
     ("method", "path", "status", "cause"),
     [
         ("POST", "/processes/onyl-0/restart", 404, "did you mean only-0"),
-        ("POST", "/processes/supervisor/restart", 409, "whole fleet"),
+        ("POST", "/processes/supervisor/restart", 409, "fleetctl upgrade"),
         ("POST", "/processes/rare/restart", 409, "not running"),
         ("POST", "/models/nothing/load", 404, "no model or entry"),
         ("GET", "/processes/..%2Ffleet/log", 404, "no process"),

@@ -137,7 +137,7 @@ async def test_every_request_ends_once_and_releases_what_it_held(seed, live_obje
 
 async def test_the_histories_reach_every_state():
     states = set()
-    for seed in range(10):
+    for seed in range(40):
         history = History(seed)
         for _ in range(80):
             await history.step()
