@@ -317,6 +317,7 @@ def test_top_follows_the_fleet_and_gives_the_terminal_back(fleet, tmp_path):
         return re.search(pattern, tmux("capture-pane", "-p"))
 
     top = shlex.join([FLEETCTL, "top", "--interval", "0.2", "--run-dir", str(fleet.run_dir)])
+    top = f"env -u LINES -u COLUMNS {top}"  # The test runner's own would hide the window's size.
     tmux("new-session", "-d", "-x", "100", "-y", "50", f"{top}; echo left with $?; stty -a; cat")
     try:
         wait_until(lambda: shows(r"(?s)Fleet .*MODEL.*healthy.*frontend-1"), "the first view")
