@@ -11,6 +11,8 @@ JSON_HEADERS = b"content-type: application/json\r\n"
 SSE_HEADERS = b"content-type: text/event-stream; charset=utf-8\r\ncache-control: no-cache\r\n"
 # Tells nginx and its like to pass each event on at once.
 UNBUFFERED_HEADER = b"x-accel-buffering: no\r\n"
+# After a read this large the event loop would go on reading, up to 8 MB, before it serves anyone else.
+FULL_READ_BYTES = 250_000
 
 
 class WholeReply(NamedTuple):

@@ -12,6 +12,7 @@ from frontends.api.errors import ApiError
 
 # What an open request takes beside its head and body: its objects, its connections, and copies of a small body.
 REQUEST_BYTES = 16 * 2**10
+UNCOUNTED_BYTES = REQUEST_BYTES // 4  # That covers a copy of a body, or a part of a reply, up to this size.
 # Smaller claims come and go too quickly to tell which of them a forked process shares.
 _LARGE_BYTES = 2**20
 

@@ -14,7 +14,7 @@ from frontends.api.translation import Translation
 from frontends.api.usage import UNREPORTED, counts_in_reply
 from frontends.http.headers import answer_headers, worker_header
 from frontends.http.messages import JSON_HEADERS, WholeReply
-from frontends.memory.budget import REQUEST_BYTES, Claim
+from frontends.memory.budget import UNCOUNTED_BYTES, Claim
 from frontends.memory.subprocess import LIGHT_BYTES, is_heavy
 from frontends.proxy import fallback
 from frontends.proxy.editing import Edit, edit_forked
@@ -45,7 +45,6 @@ from ipc.engines import TOKEN_API
 from ipc.link import Outcome, Refusal
 from ipc.workers import DECODE, Worker
 
-_UNCOUNTED_BYTES = REQUEST_BYTES // 4  # The request's own claim covers the copies of so small a body.
 _OK = Outcome.OK  # Reading a member from its class is slow.
 _NO_SUCH_ROUTE = (404, 405, 501)
 _ABORTED = Failure(Fault.ABORTED, "it aborted the request")
@@ -76,7 +75,7 @@ class Exchange(Lifecycle):
             if request.endpoint.translation and not request.pinned and self._translates(worker, resumer is not None):
                 translation = request.endpoint.translation
                 request = to_chat_route(request)
-            if len(request.body) <= _UNCOUNTED_BYTES and not resumer:
+            if len(request.body) <= UNCOUNTED_BYTES and not resumer:
                 self._send(for_worker(request, worker, self._deps.relay, translation), worker, now)
             elif resumer or is_heavy(request.body):
                 self._run(EDITING, partial(self._edit_and_send, request, worker, translation, resumer))

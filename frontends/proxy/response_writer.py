@@ -8,7 +8,7 @@ from frontends.api.transcript import TextTranscript
 from frontends.api.translation import ReplyFilter
 from frontends.api.usage import UsageScanner
 from frontends.http.messages import SSE_HEADERS, UNBUFFERED_HEADER, Sink, WholeReply
-from frontends.memory.budget import REQUEST_BYTES, Claim, MemoryBudget
+from frontends.memory.budget import UNCOUNTED_BYTES, Claim, MemoryBudget
 from frontends.proxy.event_stream import EventStream
 from frontends.proxy.request import ProxyRequest
 from frontends.proxy.topology import meets
@@ -18,7 +18,6 @@ from ipc.workers import Worker
 
 # A JSON reply up to this size is sent whole, so that a failure in its middle can still be retried.
 _WHOLE_REPLY_BYTES = 8 * 2**20
-_UNCOUNTED_BYTES = REQUEST_BYTES // 4
 # A stream is never ended for a smaller part of an event than this.
 _LARGE_EVENT_BYTES = 2**18
 
@@ -148,7 +147,7 @@ class ResponseWriter:
                 self._limit_stream_memory(stream)
             return True
         self.write_events(stream.feed(data))
-        if stream.unsent_bytes > _UNCOUNTED_BYTES:
+        if stream.unsent_bytes > UNCOUNTED_BYTES:
             self._limit_stream_memory(stream)
         if not stream.had_output:
             return False
@@ -165,7 +164,7 @@ class ResponseWriter:
             return
         self._size += len(data)
         parts.append(data)
-        if self._size > _UNCOUNTED_BYTES and not self._gathers_more():
+        if self._size > UNCOUNTED_BYTES and not self._gathers_more():
             self._parts = None
             self.count_memory()
             # Do not join the parts: that is a copy, and a write buffer keeps all of it until its last byte is sent.
@@ -239,7 +238,7 @@ class ResponseWriter:
         size = self._size if self._parts else 0
         if self.stream:
             size += self.stream.transcript.size + self.stream.unsent_bytes
-        if self.claim is None and size > _UNCOUNTED_BYTES:
+        if self.claim is None and size > UNCOUNTED_BYTES:
             self.claim = Claim(self._budget)
         if self.claim:
             self.claim.resize(size)
@@ -257,8 +256,8 @@ class ResponseWriter:
     def _limit_stream_memory(self, stream: EventStream) -> None:
         """Past the budget, tool calls go on to the client as they come. Raises `ApiError`."""
         self.count_memory()
-        if self._budget.room < 0 and stream.unsent_bytes > _UNCOUNTED_BYTES:
-            if len(stream.held) > _UNCOUNTED_BYTES:
+        if self._budget.room < 0 and stream.unsent_bytes > UNCOUNTED_BYTES:
+            if len(stream.held) > UNCOUNTED_BYTES:
                 self.write_events(stream.stop_holding())
                 self.count_memory()
             if stream.unsent_bytes > _LARGE_EVENT_BYTES:

@@ -16,7 +16,7 @@ from math import inf
 from typing import Any, cast
 
 from frontends.api.errors import ApiError
-from frontends.http.messages import ConnectTunnel
+from frontends.http.messages import FULL_READ_BYTES, ConnectTunnel
 from frontends.memory.budget import Claim
 from frontends.server.gateway import Gateway
 from frontends.server.parser import RequestParser
@@ -25,8 +25,6 @@ from frontends.server.request import IncomingRequest, RequestHead
 
 # Reading never pauses for pipelined requests, because a hang-up behind them would go unseen.
 _MAX_PIPELINED = 1024
-# After a read this large the event loop would go on reading, up to 8 MB, before it serves anyone else.
-_FULL_READ_BYTES = 250_000
 _BYTES_ACKED = struct.Struct("120xQ")  # in Linux's `struct tcp_info`
 _LINGER_SECONDS = 5.0
 _TLS_CLOSE_SECONDS = 2.0
@@ -103,7 +101,7 @@ class ClientConnection(asyncio.Protocol):
         if self._tunnel and not self._discard_input:
             self._tunnel(data)
             return
-        if len(data) > _FULL_READ_BYTES:
+        if len(data) > FULL_READ_BYTES:
             self._yield_turn()
         if self._discard_input:
             return

@@ -8,6 +8,7 @@ import httptools
 
 from frontends.http.headers import STRIPPED_REPLY_HEADERS, without_named
 from frontends.http.json_body import Pieces
+from frontends.http.messages import FULL_READ_BYTES
 from frontends.http.writes import SMALL_BYTES, WriteBatch
 from frontends.proxy.request import Receiver
 
@@ -16,8 +17,6 @@ _MAX_HEAD_BYTES = 2**16
 _SLICE_BYTES = 2**20
 # Hundreds of legs may each write a slice of the fields that they share in one turn of the event loop.
 _SHARED_SLICE_BYTES = 2**16
-# After a read this large the event loop would go on reading, up to 8 MB, before it serves anyone else.
-_FULL_READ_BYTES = 250_000
 _SPECIAL_HEADERS = STRIPPED_REPLY_HEADERS | {b"content-type"}
 
 
@@ -140,7 +139,7 @@ class UpstreamConnection(asyncio.Protocol):
         elif problem and self._requester is requester:
             self.abandon()
             requester.on_lost(problem, True, False)
-        elif len(data) > _FULL_READ_BYTES:
+        elif len(data) > FULL_READ_BYTES:
             requester.yield_turn()
 
     def pause_writing(self) -> None:
